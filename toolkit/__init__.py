@@ -1,0 +1,6 @@
+"""Lazy tracing, a graph viewer, a tensor debugger and TensorBoard summaries for JAX."""
+
+from .capture import name, trace
+from .debugger import Debugger, debug
+from .errors import ToolkitError
+from .graph import Graph, Node, Tensor

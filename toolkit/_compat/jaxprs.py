@@ -1,0 +1,133 @@
+"""Reading and running jaxprs, whose parameters drift from one JAX release to the next."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from types import CodeType
+from typing import Any, NamedTuple
+
+import jax
+from jax._src import core, source_info_util
+
+VERSION = jax.__version_info__
+JAX_DIR = os.path.dirname(jax.__file__) + os.sep
+
+Literal = core.Literal
+ShapedArray = core.ShapedArray
+Tracer = core.Tracer
+typeof = core.typeof
+
+RawFrame = tuple[CodeType, int]  # A code object, and the offset of its running instruction.
+
+_TRACERS_FILE = os.path.join(JAX_DIR, "_src", "interpreters", "partial_eval.py")
+_TRACING_STARTS = {"trace_to_jaxpr_dynamic", "trace_to_jaxpr", "trace_to_jaxpr_nocache"}
+_BODY_PARAMETER = {
+    "jit": "jaxpr",
+    "remat2": "jaxpr",
+    "shard_map": "jaxpr",
+    "closed_call": "call_jaxpr",
+    "call": "call_jaxpr",
+    "eval_jaxpr": "call_jaxpr",
+    "custom_jvp_call": "call_jaxpr",
+    "custom_vjp_call": "call_jaxpr",
+}
+
+
+class LoopForm(NamedTuple):
+    """A `scan` or `while`. The operands are the test's constants, the body's, the carry and xs."""
+
+    body: Any
+    test: Any
+    test_consts: int
+    consts: int
+    carries: int
+    length: Any
+    reverse: bool
+
+
+def open_jaxpr(jaxpr: Any) -> tuple[Any, Sequence[Any]]:
+    """A jaxpr and its constants. Before jax 0.12 some primitives held closed ones, some open."""
+    return getattr(jaxpr, "jaxpr", jaxpr), getattr(jaxpr, "consts", ())
+
+
+def call_body(op: str, params: Mapping[str, Any]) -> Any:
+    """The jaxpr that a call-like primitive runs once, or None for any other primitive."""
+    return params[_BODY_PARAMETER[op]] if op in _BODY_PARAMETER else None
+
+
+def loop_form(op: str, params: Mapping[str, Any]) -> LoopForm | None:
+    """The parts of a loop, or None for any other primitive."""
+    if op == "while":
+        body, test = params["body_jaxpr"], params["cond_jaxpr"]
+        counts = params["cond_nconsts"], params["body_nconsts"], len(body.out_avals)
+        return LoopForm(body, test, *counts, None, False)
+    if op != "scan":
+        return None
+    if "ft_in" in params:  # jax 0.12 replaced the counts by a tree.
+        consts, carries, _ = map(len, params["ft_in"].unpack())
+    else:
+        consts, carries = params["num_consts"], params["num_carry"]
+    return LoopForm(params["jaxpr"], None, 0, consts, carries, params["length"], params["reverse"])
+
+
+def is_inlined(params: Mapping[str, Any]) -> bool:
+    """Whether JAX dissolves this `jit` call when it traces it. `inline` is an enum in jax 0.12."""
+    inline = params["inline"]
+    return inline is True or getattr(inline, "name", "").startswith("JAX_")
+
+
+def defined_in(jaxpr: Any) -> str:
+    """The file of the function that was traced, or "" when JAX does not know."""
+    return open_jaxpr(jaxpr)[0].debug_info.func_filename or ""
+
+
+def raw_frames(traceback: Any) -> list[RawFrame]:
+    """A traceback's frames, outermost first, from where JAX last began to trace a function.
+
+    Anything further out belongs to whoever called that function first, as its jaxpr is cached.
+    """
+    frames = []
+    for code, offset in zip(*traceback.raw_frames()) if traceback else ():
+        if code.co_name in _TRACING_STARTS and code.co_filename == _TRACERS_FILE:
+            break
+        frames.append((code, offset))
+    return frames[::-1]
+
+
+def line_of(frame: RawFrame) -> int:
+    return source_info_util.Traceback.code_addr2line(*frame)
+
+
+def name_stack(stack: Any) -> tuple[tuple[str, ...], tuple[str, ...]]:
+    """The named scopes in a name stack, and its transformations such as "jvp"."""
+    scopes = [part.name for part in stack.stack if isinstance(part, source_info_util.Scope)]
+    others = [part.name for part in stack.stack if isinstance(part, source_info_util.Transform)]
+    return tuple(scopes), tuple(others)
+
+
+def bind(primitive: Any, args: Sequence[Any], params: Mapping[str, Any]) -> list[Any]:
+    """Apply a primitive, given its parameters as a jaxpr holds them."""
+    bound = primitive.get_bind_params(params)
+    if isinstance(bound, tuple):  # Before jax 0.10, sub-functions came first, as arguments.
+        results = primitive.bind(*bound[0], *args, **bound[1])
+    else:
+        results = primitive.bind(*args, **bound)
+    return list(results) if primitive.multiple_results else [results]
+
+
+def with_weak_type(value: Any, aval: Any) -> Any:
+    """`value`, weakly typed exactly when `aval` is."""
+    from jax._src.lax.lax import _convert_element_type
+
+    if getattr(typeof(value), "weak_type", False) == getattr(aval, "weak_type", False):
+        return value
+    return _convert_element_type(value, aval.dtype, aval.weak_type)
+
+
+@contextlib.contextmanager
+def eagerly() -> Iterator[None]:
+    """Run JAX operations at once, even in lazy mode or under a transformation."""
+    with core.set_current_trace(core.eval_trace):
+        yield

@@ -1,0 +1,3 @@
+"""The debugger."""
+
+from ._debugger import Debugger, debug

@@ -1,0 +1,25 @@
+"""The graph that every other part of toolkit reads."""
+
+from ._graph import Graph
+from ._ir import (
+    CONSTANT,
+    IDENTITY,
+    INPUT,
+    PARAMETER,
+    Body,
+    Branch,
+    Call,
+    Loop,
+    Missing,
+    Node,
+    Phase,
+    Tensor,
+    describe_type,
+    walk,
+)
+from ._lookup import parse_name
+from ._paths import argument_names, leaf_names
+from ._record import Recorder
+from ._run import apply_node, run_body
+from ._source import Frame, Origin, is_user_file
+from ._walk import ancestors, operands_of

@@ -1,0 +1,83 @@
+"""The one `Graph` that lazy mode and `trace` build, and that everything else reads."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections import defaultdict
+from collections.abc import Mapping
+from typing import Any
+
+from . import _run
+from ._ir import Body, Node, Tensor, walk
+from ._lookup import Directory
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Graph:
+    """An immutable record of a computation, which is also a JAX function."""
+
+    body: Body
+    in_tree: Any  # The structure of `(args, kwargs)`.
+    out_tree: Any
+    aliases: Mapping[str, Tensor] = dataclasses.field(default_factory=dict)
+    arguments: tuple[Any, ...] | None = None  # The recorded inputs. One may be `Missing`.
+
+    @functools.cached_property
+    def nodes(self) -> tuple[Node, ...]:
+        """The nodes in execution order, with those of loops and branches.
+
+        A library's call is one node. `node.bodies` opens it, and `node` finds names inside it.
+        """
+        return tuple(walk(self.body, libraries=False))
+
+    @property
+    def inputs(self) -> tuple[Tensor, ...]:
+        return tuple(node.outputs[0] for node in self.body.parameters)
+
+    @property
+    def outputs(self) -> tuple[Tensor, ...]:
+        return self.body.results
+
+    @functools.cached_property
+    def directory(self) -> Directory:
+        return Directory(walk(self.body), self.aliases)
+
+    @functools.cached_property
+    def readers(self) -> Mapping[Tensor, list[Node]]:
+        """The nodes that read each tensor that is read at all."""
+        readers = defaultdict(list)
+        for node in walk(self.body):
+            for tensor in dict.fromkeys(node.inputs):
+                readers[tensor].append(node)
+        return dict(readers)
+
+    def node(self, name: str) -> Node:
+        """The node called `name`, or the one that makes the tensor called `name`."""
+        return self.directory.find(name)[0]
+
+    def tensor(self, name: str) -> Tensor:
+        """The tensor called `name`. A node's name alone means its slot 0."""
+        node, slot = self.directory.find(name)
+        if not node.outputs:
+            self.directory.find(f"{node.name}:0")  # It raises.
+        return node.outputs[slot or 0]
+
+    def inputs_of(self, name: str) -> list[str]:
+        """The names of the tensors that feed a node, in operand order."""
+        return [tensor.name for tensor in self.node(name).inputs]
+
+    def consumers_of(self, name: str) -> list[str]:
+        """The names of the nodes that read a tensor or, given a node, any of its outputs."""
+        node, slot = self.directory.find(name)
+        tensors = node.outputs if slot is None else (node.outputs[slot],)
+        found = (reader.name for tensor in tensors for reader in self.readers.get(tensor, ()))
+        return list(dict.fromkeys(found))
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        """Run the graph. One from lazy mode runs on its recorded inputs when given none."""
+        return _run.call(self, args, kwargs)
+
+    def __repr__(self) -> str:
+        counts = len(self.nodes), len(self.inputs), len(self.outputs)
+        return "<Graph of {} nodes, {} inputs and {} outputs>".format(*counts)

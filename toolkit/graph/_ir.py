@@ -1,0 +1,201 @@
+"""Tensors, nodes and bodies: what a `Graph` is made of."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, Literal
+
+from ._source import Frame, is_user_file
+
+Phase = Literal["input", "forward", "backward"]
+
+INPUT = "input"  # An argument of the graph.
+PARAMETER = "parameter"  # An argument of a body.
+CONSTANT = "constant"  # A literal or a captured value, held in `Node.stored`.
+IDENTITY = "identity"  # Output i is input i. `name` makes these.
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False, slots=True, weakref_slot=True)
+class Tensor:
+    """One output of a node."""
+
+    node: Node
+    slot: int
+    aval: Any
+    phase: Phase = "forward"
+    loss: Tensor | None = None  # What was differentiated with respect to this tensor.
+    cotangent: Tensor | None = None  # That derivative, as the program computed it.
+    sharding: Any = None  # Where lazy mode put it, when that spans devices.
+
+    @property
+    def name(self) -> str:
+        return f"{self.node.name}:{self.slot}"
+
+    @property
+    def shape(self) -> tuple[Any, ...]:
+        return tuple(getattr(self.aval, "shape", ()))
+
+    @property
+    def dtype(self) -> Any:
+        return getattr(self.aval, "dtype", None)
+
+    @property
+    def nbytes(self) -> Any:
+        return math.prod(self.shape) * getattr(self.dtype, "itemsize", 0)
+
+    @property
+    def type(self) -> str:
+        """Such as `f32[128,64]`."""
+        return describe_type(self.aval)
+
+    def __repr__(self) -> str:
+        return f"<Tensor {self.name} {self.type}>"
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False, slots=True, weakref_slot=True)
+class Node:
+    """One operation. Make it with `new_node`."""
+
+    op: str
+    inputs: tuple[Tensor, ...]
+    outputs: tuple[Tensor, ...] = ()
+    name: str = ""
+    params: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    primitive: Any = None  # With `params`, what JAX binds. Loops and branches do not need it.
+    context: Any = None  # Its `.manager` restores the JAX settings that were in force.
+    inner: Call | Loop | Branch | None = None
+    parent: Node | None = None  # The call, loop or branch whose body holds this node.
+    stack: tuple[Frame, ...] = ()  # Outermost first.
+    phase: Phase = "forward"
+    differentiates: Node | None = None  # The forward node of which this is derivative code.
+    effectful: bool = False  # It, or something in it, prints, calls back or uses a ref.
+    stored: tuple[Any, ...] | None = None  # The outputs' values, kept as they cannot be recomputed.
+    device: str | None = None
+    pending: bool = False  # Lazy mode had not run it when the graph was made.
+
+    @property
+    def frame(self) -> Frame | None:
+        """The user's innermost frame or, with none, the innermost of all."""
+        users = (frame for frame in reversed(self.stack) if is_user_file(frame.file))
+        return next(users, self.stack[-1] if self.stack else None)
+
+    @property
+    def file(self) -> str | None:
+        return frame.file if (frame := self.frame) else None
+
+    @property
+    def line(self) -> int | None:
+        return frame.line if (frame := self.frame) else None
+
+    @property
+    def bodies(self) -> tuple[Body, ...]:
+        return self.inner.bodies if self.inner else ()
+
+    def __repr__(self) -> str:
+        return f"<Node {self.name} = {self.op}>"
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Body:
+    """Nodes in execution order. They read only each other, so a body is a closed function."""
+
+    parameters: tuple[Node, ...]  # These are the first of `nodes` too.
+    nodes: tuple[Node, ...]
+    results: tuple[Tensor, ...]
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Call:
+    """A body that runs once, on the node's inputs.
+
+    It is a library function that JAX wraps as a unit, a function with a custom derivative, or a
+    `shard_map`. Users' `jit` calls and `checkpoint`s are not calls: their nodes join the caller's.
+    """
+
+    body: Body
+    library: bool  # Views keep a library's call closed until someone asks.
+
+    @property
+    def bodies(self) -> tuple[Body, ...]:
+        return (self.body,)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Loop:
+    """A `scan`, or with a `test` a `while_loop`.
+
+    The node's inputs are `test_consts` values for the test, `consts` values for the body,
+    `carries` values to start from, and then the arrays that are scanned over. The body takes the
+    last three groups, and gives the carry and then the values to stack. The test takes its
+    constants and the carry.
+    """
+
+    body: Body
+    test: Body | None
+    test_consts: int
+    consts: int
+    carries: int
+    length: Any  # None for a `while_loop`.
+    reverse: bool
+
+    @property
+    def bodies(self) -> tuple[Body, ...]:
+        return (self.test, self.body) if self.test else (self.body,)
+
+    def split(self, inputs: Sequence[Any]) -> tuple[list[Any], list[Any], list[Any], list[Any]]:
+        """The test's constants, the body's constants, the carry and the scanned arrays."""
+        first, items = self.test_consts + self.consts, list(inputs)
+        last = first + self.carries
+        consts = items[self.test_consts : first]
+        return items[: self.test_consts], consts, items[first:last], items[last:]
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Branch:
+    """A `cond` or `switch`. The node's first input picks a body, which takes the other inputs."""
+
+    bodies: tuple[Body, ...]
+
+
+@dataclasses.dataclass(frozen=True)
+class Missing:
+    """Stands for a value that cannot be had, with the reason and the way to get it."""
+
+    reason: str
+
+
+def new_node(op: str, inputs: Sequence[Tensor], avals: Sequence[Any], **fields: Any) -> Node:
+    """A node with one output for each of `avals`, which adopts the nodes of its bodies."""
+    node = Node(op, tuple(inputs), **fields)
+    settle(node, outputs=tuple(Tensor(node, i, aval, node.phase) for i, aval in enumerate(avals)))
+    for body in node.bodies:
+        for child in body.nodes:
+            settle(child, parent=node)
+    return node
+
+
+def settle(part: Node | Tensor, **fields: Any) -> None:
+    """Fill in fields of a node or tensor. Only for one that is not yet part of a `Graph`."""
+    for field, value in fields.items():
+        object.__setattr__(part, field, value)
+
+
+def walk(body: Body, *, libraries: bool = True) -> Iterator[Node]:
+    """The nodes of a body at any depth, in execution order: a body before the node that has it."""
+    for node in body.nodes:
+        if libraries or not (isinstance(node.inner, Call) and node.inner.library):
+            for inner in node.bodies:
+                yield from walk(inner, libraries=libraries)
+        yield node
+
+
+def describe_type(aval: Any) -> str:
+    """Such as `f32[128,64]`, for anything with a shape and a dtype."""
+    if not hasattr(aval, "dtype"):
+        return str(aval)
+    name = str(aval.dtype)
+    for long, short in ("float", "f"), ("uint", "u"), ("int", "i"), ("complex", "c"):
+        name = name.replace(long, short)
+    return f"{name}[{','.join(map(str, aval.shape))}]"

@@ -1,0 +1,76 @@
+"""Finding nodes and tensors by name."""
+
+from __future__ import annotations
+
+import difflib
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+
+from ..errors import ArgumentTypeError, SlotError, UnknownNameError
+from ._ir import Node, Tensor
+
+_SLOT = re.compile(r"(.*):([0-9]+)", re.DOTALL)
+_MOST_SUGGESTIONS = 5
+
+
+def parse_name(text: str) -> tuple[str, str | None]:
+    """A node's name and the digits of its slot, if any: `a:b:2` is slot 2 of `a:b`."""
+    text = text.removeprefix("^")
+    match = _SLOT.fullmatch(text)
+    return (match[1], match[2]) if match else (text, None)
+
+
+class Directory:
+    """The names of one graph. A unique tail of a path is enough."""
+
+    def __init__(self, nodes: Iterable[Node], aliases: Mapping[str, Tensor]) -> None:
+        self._entries: dict[str, Node | Tensor] = {**aliases, **{node.name: node for node in nodes}}
+        self._by_leaf: defaultdict[str, list[str]] = defaultdict(list)
+        for name in self._entries:
+            self._by_leaf[name.rpartition("/")[2]].append(name)
+
+    def find(self, text: str) -> tuple[Node, int | None]:
+        """The node that `text` means, and its slot if `text` picks one."""
+        if not isinstance(text, str):
+            raise ArgumentTypeError(f"A name is a string such as 'x:1', not {type(text).__name__}.")
+        name, digits = parse_name(text)
+        entry = self._entries.get(name) or self._by_tail(name)
+        node, slot = (entry.node, entry.slot) if isinstance(entry, Tensor) else (entry, None)
+        if digits is None:
+            return node, slot
+        digits, count = digits.lstrip("0") or "0", len(node.outputs)
+        if slot is not None and digits == "0":
+            return node, slot
+        if len(digits) > 9 or int(digits) >= count:
+            raise SlotError(
+                f"There is no {text:.80}: {node.name} has {count} output{'s' * (count != 1)}, "
+                f"counted from 0. Try `ni {node.name}`."
+            )
+        return node, int(digits)
+
+    def _by_tail(self, name: str) -> Node | Tensor:
+        leaf = name.rpartition("/")[2]
+        matches = [full for full in self._by_leaf.get(leaf, ()) if full.endswith("/" + name)]
+        forward = [full for full in matches if not full.startswith("gradients/")]
+        if len(forward or matches) == 1:
+            return self._entries[(forward or matches)[0]]
+        if matches:
+            raise UnknownNameError(
+                f"{name!r} could be any of {len(matches)} nodes. "
+                f"Give more of its path: {_listed(forward or matches)}."
+            )
+        close = self.suggest(name)
+        hint = f"Did you mean {_listed(close)}?" if close else "`lt` lists the names."
+        raise UnknownNameError(f"There is no node named {name[:200]!r}. {hint}")
+
+    def suggest(self, name: str) -> list[str]:
+        """Names that are close to `name`, the best first."""
+        inside = [full for full in self._entries if full.startswith(name + "/")]
+        leaves = difflib.get_close_matches(name.rpartition("/")[2][:200], self._by_leaf, cutoff=0.5)
+        return inside or [full for leaf in leaves for full in self._by_leaf[leaf]]
+
+
+def _listed(names: list[str]) -> str:
+    more = ", …" if len(names) > _MOST_SUGGESTIONS else ""
+    return ", ".join(names[:_MOST_SUGGESTIONS]) + more

@@ -1,0 +1,31 @@
+"""Names for the leaves of pytrees, such as `params/dense/kernel`."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+
+
+def leaf_names(root: str, tree: Any) -> list[str]:
+    """A name for each leaf of `tree`: `root`, and then the leaf's path."""
+    paths = (path for path, _ in jax.tree.leaves_with_path(tree))
+    tails = (jax.tree_util.keystr(path, simple=True, separator="/") for path in paths)
+    return ["/".join(filter(None, (root, tail))) for tail in tails]
+
+
+def argument_names(
+    fn: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> list[str]:
+    """A name for each leaf of `(args, kwargs)`, by parameter and tree path."""
+    try:
+        parameters = list(inspect.signature(fn).parameters.values())
+    except ValueError:  # Some built-in functions have no signature.
+        parameters = []
+    roots = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+    rest = next((p.name for p in parameters if p.kind is p.VAR_POSITIONAL), "args")
+    roots += [f"{rest}/{i}" for i in range(len(args) - len(roots))]
+    named = [*zip(roots, args), *sorted(kwargs.items())]
+    return [name for root, tree in named for name in leaf_names(root, tree)]
