@@ -1,3 +1,4 @@
 """Views as data, and their rendering as text or HTML."""
 
-from ._document import Document, Link, Row, Table, Text
+from ._document import Cell, Document, Link, Row, Span, Table, Text
+from ._render import STYLE, plain, to_html, to_text

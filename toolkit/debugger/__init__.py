@@ -1,3 +1,4 @@
 """The debugger."""
 
+from ._commands import is_command
 from ._debugger import Debugger, debug

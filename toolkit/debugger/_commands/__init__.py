@@ -1,0 +1,8 @@
+"""The debugger's commands. Importing a file registers those in it."""
+
+from . import (
+    _help,
+)
+from ._line import complete, run_line
+from ._links import counted, exact, node_link, size_text, source_link, tensor_link
+from ._registry import Argument, Flag, command, is_command

@@ -1,0 +1,110 @@
+"""Running a whole line, redirection included, and completing a part of one."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import os
+import re
+import shlex
+from collections.abc import Iterable, Iterator
+from typing import IO, TYPE_CHECKING
+
+from ..._display import Document, Row, Text
+from ...errors import ArgumentTypeError, UsageError
+from .._parse import Word, split
+from ._registry import COMMANDS, Command, find_command
+
+if TYPE_CHECKING:
+    from .._debugger import Debugger
+
+MOST_COMPLETIONS = 200
+
+# What follows `>` in an expression, when it is the right side of a comparison and not a file.
+_OPERAND = re.compile(r"=.*|[-+]?[0-9.]+(e[-+]?[0-9]+)?|.*[`(].*|-?j?np\.\w+", re.DOTALL)
+
+
+def run_line(debugger: Debugger, line: str) -> Document:
+    if not isinstance(line, str):
+        raise ArgumentTypeError(f"A command is a string such as 'lt', not {type(line).__name__}.")
+    first, *words = split(line.lstrip("\ufeff")) or split("help")
+    command = find_command(first.text)
+    words, path = _redirection(command, words)
+    if words and words[-1].typed in ("-h", "--help"):
+        return COMMANDS["help"].run(debugger, command=first.text)
+    document = command.run(debugger, **command.parse(words))
+    if path is None:
+        return document
+    with writing(path) as file:
+        file.write(f"{document}\n".encode())
+    saved = Row(Text(f"Saved this output to {path}.", "dim"))
+    return Document(document.title, [*document.blocks, saved], document.data)
+
+
+@contextlib.contextmanager
+def writing(path: str) -> Iterator[IO[bytes]]:
+    try:
+        with open(os.path.expanduser(path), "wb") as file:
+            yield file
+    except (OSError, ValueError) as error:
+        reason = getattr(error, "strerror", error)
+        raise UsageError(f"Cannot write to {path[:200]!r}: {reason}. Give another path.") from None
+
+
+def _redirection(command: Command, words: list[Word]) -> tuple[list[Word], str | None]:
+    typed = ["", "", "", *(word.typed for word in words)]
+    if typed[-1] == ">":
+        raise UsageError("A final `>` needs the name of the file to save the output to.")
+    flag = command.flag(typed[-3])  # As in `lp -o >100us`.
+    if typed[-2] != ">" or (flag and flag.takes):
+        return words, None
+    if command.takes_expression and typed[3][0] not in "'\"" and _OPERAND.fullmatch(typed[-1]):
+        return words, None
+    if typed[-3] == ">":
+        raise UsageError("`>>` is not supported. `> FILE` saves the output in a file of its own.")
+    return words[:-2], words[-1].text
+
+
+def complete(debugger: Debugger, line: str) -> list[str]:
+    """The words that could stand for the last word of `line`, quoted as they need to be."""
+    try:
+        *before, last = split(line + "\0")
+    except UsageError:
+        return []
+    start = last.text[:-1]
+    if not before:
+        return sorted(name for name in COMMANDS if name.startswith(start))
+    if not (command := COMMANDS.get(before[0].text)):
+        return []
+    if (flag := command.flag(before[-1].text)) and flag.takes:
+        known = flag.choices or _known(
+            debugger, {"FILTER": "filter", "NAME": "node"}.get(flag.takes)
+        )
+    elif start.startswith("-"):
+        known = [spelling for flag in command.flags for spelling in (flag.short, flag.long)]
+    elif start.count("`") % 2:
+        head, _, start = start.rpartition("`")
+        return [f"{head}`{name}`" for name in _matching(_known(debugger, "node"), start)]
+    elif command.arguments:
+        known = _known(debugger, command.arguments[-1].kind)
+    else:
+        known = []
+    return [shlex.quote(word) for word in _matching(known, start)]
+
+
+def _known(debugger: Debugger, kind: str | None) -> Iterable[str]:
+    if kind == "node":
+        return [*(node.name for node in debugger.graph.nodes), *debugger.graph.aliases]
+    if kind == "input":
+        return [tensor.node.name for tensor in debugger.graph.inputs]
+    if kind == "source":
+        return [debugger.sources.label(path) for path in debugger.sources.paths]
+    return {"filter": debugger.filters, "command": COMMANDS}.get(kind or "", ())
+
+
+def _matching(known: Iterable[str], start: str) -> list[str]:
+    """The words that begin with `start` or, with none, those in which a part of the path does."""
+    words = [word for word in dict.fromkeys(known) if word]
+    found = [word for word in words if word.startswith(start)]
+    tails = (word for word in words if "/" + start in word)
+    return list(itertools.islice(found or tails, MOST_COMPLETIONS))
