@@ -42,3 +42,7 @@ class DeviceError(ToolkitError, ValueError):
 
 class UnsupportedJaxError(ToolkitError, RuntimeError):
     """The installed JAX lacks a hook that toolkit needs."""
+
+
+class LayoutError(ToolkitError, RuntimeError):
+    """Graphviz is missing, failed, or took too long."""
