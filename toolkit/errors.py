@@ -46,3 +46,11 @@ class UnsupportedJaxError(ToolkitError, RuntimeError):
 
 class LayoutError(ToolkitError, RuntimeError):
     """Graphviz is missing, failed, or took too long."""
+
+
+class StorageError(ToolkitError, OSError):
+    """A file or directory cannot be read or written."""
+
+
+class FileFormatError(ToolkitError, ValueError):
+    """A file is not a saved run, or is damaged, too new or too large."""
