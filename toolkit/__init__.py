@@ -4,3 +4,4 @@ from .capture import name, trace
 from .debugger import Debugger, debug
 from .errors import ToolkitError
 from .graph import Graph, Node, Tensor
+from .summary import SummaryWriter, tensorboard

@@ -1,0 +1,5 @@
+"""Summaries for TensorBoard."""
+
+from ._base import flush_all
+from ._notebook import tensorboard
+from ._writer import SummaryWriter

@@ -1,0 +1,197 @@
+"""What was logged and is not yet on disk, and the thread that gets it there."""
+
+from __future__ import annotations
+
+import atexit
+import collections
+import concurrent.futures.thread  # noqa: F401  (Its exit hook must run after ours.)
+import contextlib
+import os
+import threading
+import time
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from ..errors import ExecutionError, StorageError, ToolkitError
+from ._files import EventFile, Folder
+from ._values import Held
+
+_MOST_WEIGHT = 64 << 20  # Roughly, bytes that may wait. Past that, whoever logs must help.
+_ENTRY_WEIGHT = 16 << 10
+
+_outboxes: weakref.WeakSet[Outbox] = weakref.WeakSet()
+
+
+class Entry(NamedTuple):
+    """`write(*values)` is called once all `values` are ready, in order for each `tag`."""
+
+    tag: str
+    write: Callable[..., None]
+    values: Sequence[Any]
+    nbytes: int = 0
+
+    def held(self) -> list[Held]:
+        return [value for value in self.values if type(value) is Held]
+
+
+class Outbox:
+    """The way from one writer to its directory."""
+
+    def __init__(self, folder: Folder, suffix: str, purge_step: int | None, period: float) -> None:
+        self.folder, self._suffix = folder, suffix
+        self._purge_step, self._period = purge_step, period
+        self.reset()
+        _outboxes.add(self)
+
+    def reset(self) -> None:
+        self._entries: collections.deque[Entry] = collections.deque()
+        self._files: dict[str, EventFile] = {}
+        self._lock = threading.RLock()  # Its holder never waits for a device.
+        self._running = threading.Lock()  # Held for as long as the thread lives.
+        self._weight = 0
+        self._stuck = False  # The last attempt to write failed.
+        self._dropped: ToolkitError | None = None  # Why an entry could not be written.
+
+    def open(self) -> None:
+        """Make the first file, so that a bad directory fails before any work is done."""
+        try:
+            self.file().push(sync=False)
+        except StorageError as error:
+            self.discard()
+            raise StorageError(
+                f"Cannot write summaries to {self.folder.logdir}: {error.__cause__}. "
+                "Choose another directory, or check its space and permissions."
+            ) from error.__cause__
+
+    def file(self, run: str = "") -> EventFile:
+        if run not in self._files:
+            self._files[run] = EventFile(self.folder, run, self._suffix, self._purge_step)
+        return self._files[run]
+
+    def put(self, entry: Entry, may_fail: bool) -> None:
+        """Queue an entry. An error in a callback would cost the user the program's results."""
+        self._entries.append(entry)
+        self._weight += _ENTRY_WEIGHT + entry.nbytes
+        if self._running.acquire(blocking=False):
+            self._start()
+        if may_fail and (self._stuck or self._dropped):
+            self._drain(sync=False)
+            self._raise_dropped()
+        if self._weight > _MOST_WEIGHT:
+            with contextlib.suppress(StorageError):
+                self._drain(sync=False)
+
+    def flush(self) -> None:
+        """Compute and write all that was logged."""
+        with self._lock:
+            entries = list(self._entries)
+        try:
+            self._wait(entries)
+        finally:
+            self._drain(sync=True)
+        self._raise_dropped()
+
+    def _wait(self, entries: list[Entry]) -> None:
+        for entry in entries:
+            try:
+                for held in entry.held():
+                    held.wait()
+            except Exception as error:  # The program that computes it failed.
+                self._drop(entry, error)
+                with self._lock:
+                    for position, other in enumerate(list(self._entries)):
+                        if other is entry:
+                            del self._entries[position]
+
+    def _drain(self, sync: bool) -> None:
+        """Write what is ready."""
+        with self._lock:
+            self._weight, kept, blocked = 0, list[Entry](), set[str]()
+            try:
+                for _ in range(len(self._entries)):
+                    kept.append(entry := self._entries.popleft())
+                    if entry.tag not in blocked and self._write(entry):
+                        kept.pop()
+                    else:
+                        blocked.add(entry.tag)
+                for file in list(self._files.values()):
+                    file.push(sync)
+                self._stuck = False
+            except StorageError:
+                self._stuck = True
+                raise
+            finally:
+                self._entries.extendleft(reversed(kept))
+
+    def _write(self, entry: Entry) -> bool:
+        try:
+            if not all(held.is_ready() for held in entry.held()):
+                return False
+            entry.write(*[x.read() if type(x) is Held else x for x in entry.values])
+        except StorageError:
+            raise
+        except Exception as error:  # One bad entry must not cost the others.
+            self._drop(entry, error)
+        return True
+
+    def _drop(self, entry: Entry, error: Exception) -> None:
+        self._dropped = ExecutionError(f"The summary {entry.tag!r} was not written: {error}")
+        self._dropped.__cause__ = error
+
+    def _raise_dropped(self) -> None:
+        error, self._dropped = self._dropped, None
+        if error:
+            raise error
+
+    def _start(self) -> None:
+        if threading.main_thread().is_alive():  # Later on, the hook at exit does the work.
+            threading.Thread(target=self._run, name="toolkit summaries", daemon=True).start()
+
+    def _run(self) -> None:
+        """Drain until nothing is left. Meanwhile the thread keeps a forgotten writer alive."""
+        while True:
+            time.sleep(self._period)
+            with contextlib.suppress(StorageError):  # The user's next call raises it.
+                self._drain(sync=False)
+            if not self._entries and not self._stuck:
+                self._running.release()
+                if not (self._entries and self._running.acquire(blocking=False)):
+                    return
+
+    def discard(self) -> None:
+        """Give up on what could not be written."""
+        with self._lock:
+            self._entries.clear()
+            self._files.clear()
+            self._stuck, self._purge_step = False, None
+
+
+def flush_outboxes() -> None:
+    """Flush every writer, and then raise the first error."""
+    errors = []
+    for outbox in list(_outboxes):
+        try:
+            outbox.flush()
+        except ToolkitError as error:
+            errors.append(error)
+    if errors:
+        raise errors[0]
+
+
+def _after_fork() -> None:
+    for outbox in _outboxes:  # What waits is the parent's to write, in the parent's files.
+        outbox.reset()
+        outbox.discard()
+
+
+def at_exit(flush: Callable[[], None]) -> None:
+    # Unlike `atexit`, this hook also runs in the children of `multiprocessing`, and at a time when
+    # the thread pools of bucket libraries still take work.
+    if threading.main_thread().is_alive():
+        threading._register_atexit(flush)  # type: ignore[attr-defined]
+    atexit.register(flush)
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)

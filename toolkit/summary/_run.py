@@ -1,0 +1,93 @@
+"""Turning values that have reached the host into the events of one run."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from . import _histogram
+from ._outbox import Outbox
+
+
+def fenced(text: str) -> str:
+    """Markdown that shows `text` exactly as it is."""
+    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
+    return f"{fence}\n{text}\n{fence}"
+
+
+class Run:
+    """One of TensorBoard's runs. Only the holder of its outbox's lock calls it."""
+
+    def __init__(self, outbox: Outbox, path: str) -> None:
+        from tensorboardX.proto.event_pb2 import Event
+
+        self._outbox, self._path, self._event = outbox, path, Event
+        self._kinds: dict[str, str] = {}
+        self._steps: dict[str, int] = {}
+        self._bad: dict[str, bool] = {}  # For tags that were ever not finite: are they now?
+
+    def event(self, time: float, **fields: Any) -> None:
+        self._outbox.file(self._path).add(self._event(wall_time=time, **fields))
+
+    def value(self, kind: str, tag: str, step: Any, time: float, **fields: Any) -> int:
+        """Write one value of a series, and return the step that it got."""
+        while self._kinds.setdefault(tag, kind) != kind:  # TensorBoard has one kind to a tag.
+            tag = f"{tag}/{kind}"
+        # Going back to step 0 would make TensorBoard drop the series so far.
+        step = self._steps[tag] = self._steps.get(tag, 0) if step is None else int(step)
+        event = self._event(wall_time=time, step=step)
+        event.summary.value.add(tag=tag, **fields)
+        self._outbox.file(self._path).add(event)
+        return step
+
+    def summary(self, kind: str, summary: Any, step: Any, time: float) -> None:
+        """Write what one of tensorboardX's encoders made."""
+        for value in summary.value:
+            self.value(kind, value.tag, step, time, tensor=value.tensor, metadata=value.metadata)
+
+    def text(self, tag: str, text: str, step: Any, time: float) -> None:
+        from tensorboardX import summary
+
+        self.summary("text", summary.text(tag, text), step, time)
+
+    def scalar(self, tag: str, value: Any, step: Any, time: float, metadata: Any = None) -> None:
+        number = value if type(value) is float else float(value)
+        step = self.value("scalar", tag, step, time, simple_value=number, metadata=metadata)
+        if not math.isfinite(number):
+            self._report(tag, f"is {number}", step, time)
+        elif tag in self._bad:
+            self._bad[tag] = False
+
+    def histogram(
+        self, tag: str, value: Any, step: Any, time: float, bins: Any, max_bins: int | None
+    ) -> None:
+        proto, (nan, below, above) = _histogram.encode(value, bins, max_bins)
+        step = self.value("histogram", tag, step, time, histo=proto)
+        if bad := nan + below + above:
+            self._report(tag, f"has {nan} NaN, {below} -inf and {above} +inf", step, time)
+        if tag in self._bad:
+            self._bad[tag] = bad > 0
+            self.scalar(f"non_finite/{tag}", bad, step, time)
+
+    def _report(self, tag: str, news: str, step: int, time: float) -> None:
+        """Charts sample long series, so say in words where one stops being finite."""
+        if not self._bad.get(tag):
+            self.text(f"non_finite/{tag}", fenced(f"{tag} {news} at step {step}."), step, time)
+        self._bad[tag] = True
+
+    def hparams(self, settings: Mapping[str, Any], time: float) -> None:
+        from tensorboardX import summary
+
+        # Without an experiment's summary, TensorBoard takes its columns from all the runs.
+        for part in summary.hparams(settings, {})[1:]:
+            (value,) = part.value
+            self.value("hparams", value.tag, 0, time, metadata=value.metadata)
+
+    def curve(self, tag: str, rows: Sequence[Any], step: Any, time: float) -> None:
+        """A precision-recall curve: four rows of counts, then precision and recall."""
+        from tensorboardX import summary
+
+        found = summary.pr_curve_raw(tag, *rows, num_thresholds=len(rows[0]))
+        self.summary("pr_curve", found, step, time)

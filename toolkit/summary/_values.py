@@ -1,0 +1,111 @@
+"""Keeping hold of logged values, without waiting for them and without cutting a lazy trace."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from .. import runtime
+from .._compat import jaxprs
+from ..errors import ArgumentTypeError, UsageError
+from ..graph import leaf_names
+
+PLAIN = (int, float, bool, type(None))
+_READ_AT_ONCE = 1024  # Elements. Reading so few costs less than copying them on the device.
+
+Reduce = Callable[[Any], Any]
+_copy = jax.jit(jnp.copy)
+
+
+def as_array(value: Any, what: str) -> Any:
+    """`value` as an array of numbers. One of JAX's is left where it is."""
+    if isinstance(value, jax.Array):
+        keys = jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key)
+        return jax.random.key_data(value) if keys else value
+    if isinstance(value, list | tuple) and any(isinstance(x, jax.Array) for x in value):
+        return jnp.stack([jnp.asarray(x) for x in value])
+    try:
+        array = np.asarray(value)
+    except ValueError as error:
+        raise UsageError(f"{what} is not an array: {error}") from None
+    if array.dtype != bool and not jax.dtypes.issubdtype(array.dtype, np.number):
+        raise ArgumentTypeError(f"{what} must hold numbers, but is {value!r:.60}.")
+    return array
+
+
+def tagged_leaves(tag: str, tree: Any) -> dict[str, Any]:
+    """The arrays of a pytree, each under its own path. A list of numbers is one array."""
+    if isinstance(tree, jax.Array | np.ndarray) or (
+        isinstance(tree, list | tuple) and tree and all(map(np.isscalar, tree))
+    ):
+        return {tag: as_array(tree, repr(tag))}
+    if tree is None:
+        raise ArgumentTypeError(f"{tag!r} must hold numbers, but is None.")
+    found: dict[str, Any] = {}
+    for name, leaf in zip(leaf_names(tag, tree), jax.tree.leaves(tree)):
+        if leaf is not tree and callable(leaf):  # Equinox keeps activation functions as leaves.
+            continue
+        while name in found:  # As for {"a/b": x, "a": {"b": y}}.
+            name += "_"
+        found[name] = as_array(leaf, repr(name))
+    return found
+
+
+class Held:
+    """A private copy of an array, or of what `reduce` makes of it.
+
+    It is private because the user may change a NumPy array, or donate one of JAX's, at once.
+    """
+
+    __slots__ = ("_lazy", "_reduce", "_value")
+
+    def __init__(self, array: Any, reduce: Reduce | None = None) -> None:
+        self._lazy, self._reduce = None, reduce
+        self._value: Any = None
+        if runtime.is_lazy(array):
+            self._lazy = array
+            runtime.when_launched(array, self._take)
+        else:
+            self._take(array)
+
+    def _take(self, array: Any) -> None:
+        if not isinstance(array, jax.Array) or (
+            array.size <= _READ_AT_ONCE and array.is_fully_addressable and array.is_ready()
+        ):
+            self._value = np.array(array)
+        else:
+            with jaxprs.eagerly():
+                self._value = _on_device(array, self._reduce)
+        self._lazy = None
+
+    def is_ready(self) -> bool:
+        return self._lazy is None and all(x.is_ready() for x in self._on_device())
+
+    def wait(self) -> None:
+        if (lazy := self._lazy) is not None:
+            runtime.materialize(lazy)  # Launching it calls `_take`.
+        for array in self._on_device():
+            array.block_until_ready()
+
+    def read(self) -> Any:
+        return jax.device_get(self._value) if self._on_device() else self._value
+
+    def _on_device(self) -> list[Any]:
+        if isinstance(self._value, np.ndarray):
+            return []
+        return jax.tree.leaves(self._value)
+
+
+def _on_device(array: Any, reduce: Reduce | None) -> Any:
+    if array.is_fully_replicated and len(array.sharding.device_set) > 1:
+        array = array.addressable_data(0)  # Then other processes need not take part.
+    if reduce and (reduced := reduce(array)) is not None:
+        return reduced
+    if array.is_fully_addressable:
+        return _copy(array)
+    everywhere = jax.NamedSharding(array.sharding.mesh, jax.sharding.PartitionSpec())
+    return jax.device_put(array, everywhere).addressable_data(0)
