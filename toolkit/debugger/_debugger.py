@@ -2,43 +2,105 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any
+import dataclasses
+import inspect
+import warnings
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import jax
 
 from .. import runtime
 from .._compat import jaxprs
 from .._display import Document
-from ..graph import Graph, Tensor
+from ..errors import ArgumentTypeError, UsageError
+from ..graph import Graph, Missing, Tensor
 from . import _commands
 from ._health import has_inf_or_nan
-from ._locate import Iteration, value_at
+from ._locate import Iteration, choose, value_at
+from ._memory import Memory
 from ._replay import Replay
 from ._sources import Sources
+from ._stepper import Stepper
+from ._sweep import Filter
 
-Filter = Callable[[Tensor, Any], Any]
+_CLOSED = Missing("this debugger was closed. Open another with `debug`.")
+
+
+class _Run(NamedTuple):
+    recording: runtime.Recording
+    replay: Replay
+    sources: Sources
 
 
 class Debugger:
-    """One run of a graph, open for questions."""
+    """One run of a graph, open for questions. `debug` makes one."""
 
-    def __init__(self, recording: runtime.Recording, *, sources: Sources | None = None) -> None:
-        self.recording = recording
-        self.replay = Replay(recording.graph.body, recording.graph.arguments or ())
-        self.sources = sources or Sources(recording.graph)
+    def __init__(self, run: runtime.Recording | Stepper, *, sources: Sources | None = None) -> None:
+        self.stepper = run if isinstance(run, Stepper) else None
         self.filters: dict[str, Filter] = {"has_inf_or_nan": has_inf_or_nan}
+        self._memory = Memory()
+        self._open: _Run | None = None
+        if not isinstance(run, Stepper):
+            self.open(run, sources)
+
+    def open(self, recording: runtime.Recording, sources: Sources | None = None) -> None:
+        """Turn to another run."""
+        graph = recording.graph
+        self._memory.clear()
+        replay = Replay(graph.body, graph.arguments or (), self._memory, recording.results)
+        self._open = _Run(recording, replay, sources or Sources(graph))
+
+    @property
+    def _run(self) -> _Run:
+        if self._open is None and self.stepper:  # Nobody has typed `run` yet.
+            self.open(self.stepper.record())
+        assert self._open
+        return self._open
+
+    @property
+    def recording(self) -> runtime.Recording:
+        return self._run.recording
+
+    @property
+    def replay(self) -> Replay:
+        return self._run.replay
+
+    @property
+    def sources(self) -> Sources:
+        return self._run.sources
 
     @property
     def graph(self) -> Graph:
         return self.recording.graph
 
-    def value(self, name: str | Tensor, iteration: Iteration = None) -> Any:
+    @property
+    def budget(self) -> int:
+        """The bytes that recomputed values may take. Set it to trade memory for time."""
+        return self._memory.budget
+
+    @budget.setter
+    def budget(self, nbytes: int) -> None:
+        if not isinstance(nbytes, int | float) or not 0 <= nbytes < float("inf"):
+            raise UsageError(f"A budget is a number of bytes, 0 or more, not {nbytes!r:.80}.")
+        self._memory.budget = int(nbytes)
+        self.release()
+
+    def value(
+        self, name: str | Tensor, iteration: Iteration = None, shard: Iteration = None
+    ) -> Any:
         """Any tensor, as an array.
 
-        Inside a loop, `iteration` counts from 0, and nested loops take a tuple, outermost first.
-        Without one, the values of all iterations are stacked.
+        Inside a loop, `iteration` counts from 0, as in the forward pass. Nested loops take a tuple,
+        outermost first. Inside a `shard_map`, `shard` counts from 0. Each loop or `shard_map`
+        that is given no number adds a leading axis.
         """
         tensor = name if isinstance(name, Tensor) else self.graph.tensor(name)
-        return value_at(self.replay, tensor, iteration)
+        value = value_at(self.replay, tensor, choose(tensor, iteration, shard))
+        if isinstance(name, str) and (how := self.replay.departures.get(tensor)):
+            message = f"The replay does not reproduce the recorded {tensor.name}: {how}."
+            warnings.warn(message, RuntimeWarning, stacklevel=2)
+        return value
 
     def command(self, line: str) -> Document:
         """The output of a command such as `li -r x:1`. `help` lists them."""
@@ -50,13 +112,70 @@ class Debugger:
         return _commands.complete(self, line)
 
     def add_tensor_filter(self, name: str, predicate: Filter) -> None:
-        """Make `predicate(tensor, value)` a filter for `lt -f` and `run -f`."""
+        """Make `predicate(tensor, value) -> bool` a filter for `lt -f` and `run -f`."""
+        if not isinstance(name, str) or not callable(predicate):
+            raise ArgumentTypeError("A filter is a name, and then a function of (tensor, value).")
+        if not name:
+            raise UsageError("A filter's name cannot be empty.")
         self.filters[name] = predicate
 
     def release(self) -> None:
         """Forget every recomputed value. The debugger stays usable."""
-        self.replay = Replay(self.graph.body, self.graph.arguments or ())
+        if self._open:
+            self._open.replay.release()
+
+    def close(self) -> None:
+        """Let go of every tensor, the run's inputs too. Only the graph's structure stays."""
+        graph = self.graph if self._open else runtime.record(lambda: None)[1].graph
+        graph = dataclasses.replace(graph, arguments=(_CLOSED,) * len(graph.inputs))
+        closed = runtime.Recording(graph, (_CLOSED,) * len(graph.outputs))
+        self.stepper, sources = None, self.sources if self._open else None
+        self.open(closed, sources)
+
+    def __repr__(self) -> str:
+        return f"<Debugger on {self.graph!r}>" if self._open else "<Debugger before its first step>"
 
 
 def debug(target: Any, /, *args: Any, **kwargs: Any) -> Debugger:
-    return Debugger(runtime.record(target, *args, **kwargs)[1])
+    """A `Debugger` on one call, on the history of lazy arrays, or on a loop.
+
+    - `debug(fn, *args, **kwargs)` runs `fn`, a function or a `Graph`, once, with its effects.
+    - `debug(lazy_arrays, step=None)` opens their history, or an earlier step that is still kept.
+    - `debug(generator)` opens a loop that yields once a step. The `run` command advances it.
+    """
+    if inspect.isgeneratorfunction(target):
+        return Debugger(Stepper(target(*args, **kwargs)))
+    if isinstance(target, Graph):
+        return Debugger(_run_graph(target, args, kwargs))
+    if callable(target) and (args or set(kwargs) - {"step"} or not _holds_lazy_arrays(target)):
+        recording = runtime.record(target, *args, **kwargs)[1]
+        if (error := recording.error) is not None:
+            error.__dict__["debugger"] = Debugger(recording)
+            error.add_note("This error's `.debugger` is open on what ran before it was raised.")
+            raise error
+        return Debugger(recording)
+    if args or set(kwargs) - (set() if isinstance(target, Iterator) else {"step"}):
+        raise ArgumentTypeError(
+            f"`debug` got arguments for a {type(target).__name__}, which is not a function. Write "
+            "debug(fn, *args), debug(lazy_arrays, step=None) or debug(generator)."
+        )
+    if isinstance(target, Iterator):
+        return Debugger(Stepper(target))
+    return Debugger(runtime.recall(target, **kwargs))
+
+
+def _holds_lazy_arrays(tree: Any) -> bool:
+    """A model can be both a function and a tree of arrays."""
+    return any(map(runtime.is_lazy, jax.tree.leaves(tree)))
+
+
+def _run_graph(graph: Graph, args: tuple[Any, ...], kwargs: dict[str, Any]) -> runtime.Recording:
+    """A graph keeps its own names. One from lazy mode has already run, on its recorded inputs."""
+    if not args and not kwargs and graph.arguments is not None:
+        unknown = Missing("only the graph was given, without its results.")
+        return runtime.Recording(graph, (unknown,) * len(graph.outputs))
+    with jaxprs.eagerly():
+        args, kwargs = runtime.materialize((args, kwargs))
+        results = tuple(jax.tree.leaves(graph(*args, **kwargs)))
+    arguments = tuple(jax.tree.leaves((args, kwargs)))
+    return runtime.Recording(dataclasses.replace(graph, arguments=arguments), results)

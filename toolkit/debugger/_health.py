@@ -1,16 +1,17 @@
-"""What kinds of numbers a value holds, and fetching parts of values from their devices."""
+"""What kinds of numbers a value holds."""
 
 from __future__ import annotations
 
+import cmath
 import dataclasses
+import functools
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .._compat import jaxprs
 from ..graph import Tensor
+from ._shards import on_accelerator, pieces, take
 
 KINDS = ("NaN", "-inf", "negative", "zero", "positive", "+inf")
 
@@ -45,6 +46,7 @@ class Health:
         return ", ".join(f"{n:,} {kind}" for kind, n in zip(KINDS, self.counts) if n) or "empty"
 
 
+@functools.cache
 def is_inexact(dtype: Any) -> bool:
     """Whether values of this dtype can be NaN or infinite."""
     return dtype is not None and jnp.issubdtype(dtype, jnp.inexact)
@@ -57,10 +59,7 @@ def is_numeric(dtype: Any) -> bool:
 
 def to_numpy(value: Any) -> np.ndarray:
     """A value on the host. PRNG keys become their words, along one more axis."""
-    if jnp.issubdtype(getattr(value, "dtype", np.bool_), jax.dtypes.prng_key):
-        with jaxprs.eagerly():
-            value = jax.random.key_data(value)
-    return np.asarray(value)
+    return take(value)
 
 
 def as_real(array: np.ndarray) -> np.ndarray:
@@ -75,8 +74,8 @@ def health(value: Any) -> Health | None:
     """The health of an array, or None if it is not of numbers. See `as_real` for complex ones."""
     if not is_numeric(getattr(value, "dtype", None)):
         return None
-    flat = np.asarray(value).reshape(-1)
-    blocks = [flat[start : start + _BLOCK] for start in range(0, flat.size, _BLOCK)]
+    flats = [np.asarray(piece.data).reshape(-1) for piece in pieces(value)]
+    blocks = [flat[i : i + _BLOCK] for flat in flats for i in range(0, flat.size, _BLOCK)]
     counts, low, high = np.zeros(len(KINDS), np.int64), np.inf, -np.inf
     for x in map(as_real, blocks):
         ok = x[np.isfinite(x)]
@@ -94,12 +93,28 @@ def health(value: Any) -> Health | None:
 
 def has_inf_or_nan(tensor: Tensor | None, value: Any) -> bool:
     """The built-in filter. It is false for values that are not numbers."""
+    if isinstance(value, float | complex):
+        return not cmath.isfinite(value)
     if not is_inexact(getattr(value, "dtype", None)):
         return False
-    pieces = [s.data for s in value.addressable_shards] if is_spread(value) else [value]
-    return not all(np.isfinite(np.asarray(piece)).all() for piece in pieces)
+    if on_accelerator(value):
+        return not jnp.isfinite(value).all()
+    return not all(np.isfinite(np.asarray(piece.data)).all() for piece in pieces(value))
 
 
-def is_spread(value: Any) -> bool:
-    """Whether an array lies on more than one device."""
-    return isinstance(value, jax.Array) and len(value.sharding.device_set) > 1
+def difference(replayed: Any, recorded: Any) -> str | None:
+    """How a replay's result departs from the run's by more than rounding, or None."""
+    wrong, total = 0, 0
+    alike = [p.spans for p in pieces(replayed)] == [p.spans for p in pieces(recorded)]
+    sides = [[p.data for p in pieces(x)] if alike else [x] for x in (replayed, recorded)]
+    for new, old in zip(*(map(to_numpy, side) for side in sides)):
+        same = new == old
+        if is_inexact(old.dtype) and not same.all():
+            margin = 4 * float(jnp.finfo(old.dtype).eps) ** 0.5
+            wide = np.complex128 if np.iscomplexobj(old) else np.float64
+            with np.errstate(all="ignore"):
+                new, old = new.astype(wide), old.astype(wide)
+                largest = np.abs(old[np.isfinite(old)]).max(initial=0)
+                same = np.isclose(new, old, 0, margin * largest + 1e-6, equal_nan=True)
+        wrong, total = wrong + same.size - np.count_nonzero(same), total + same.size
+    return f"{wrong:,} of its {total:,} elements differ" if wrong else None

@@ -2,71 +2,271 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import contextlib
+import copy
+import functools
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import Any
 
-import jax.numpy as jnp
+import jax
+import numpy as np
 
 from .._compat import jaxprs
+from .._compat.meshes import Manual
 from ..errors import UnavailableError
-from ..graph import Body, Branch, Loop, Missing, Node, Tensor, ancestors, apply_node
+from ..graph import IDENTITY, Body, Branch, Call, Loop, Missing, Node, Tensor
+from . import _programs
+from ._health import difference
+from ._memory import Memory
+from ._place import Place, split_among_shards
+from ._programs import quietly as quietly
+from ._schedule import execute
+from ._steps import Plan, Step, is_callback, losses, not_rerun, passes_through
+from ._trips import Trips
+
+Supply = Callable[[Sequence[int]], Sequence[Any]]  # The arguments at these positions.
+
+_DELETED = Missing(
+    "an input was deleted after the step ran, probably by a call that it was donated to. "
+    "Debug the step on copies of its arguments."
+)
 
 
 class Replay:
-    """The values of one run of one body."""
+    """The values of one run of one body. It never repeats an effect.
 
-    def __init__(self, body: Body, arguments: Sequence[Any]) -> None:
+    Where a replay departs from the `recorded` results, `departures` says how.
+    """
+
+    def __init__(
+        self,
+        body: Body,
+        arguments: Sequence[Any],
+        memory: Memory | None = None,
+        recorded: Sequence[Any] = (),
+    ) -> None:
         self.body = body
-        self._values = {node.outputs[0]: x for node, x in zip(body.parameters, arguments)}
+        self.memory = memory or Memory()
+        self.recorded = dict(zip(body.results, recorded))
+        self.departures: dict[Tensor, str] = {}
+        self.verdicts: dict[Tensor, bool] | None = None  # On NaN and inf, once they are swept.
+        self._supply: Supply = lambda positions: [arguments[i] for i in positions]
+        self._key: Hashable = object()
+        self.place = Place(self.memory)
+        self._trips: Trips | None = None  # Of the loop that was entered last.
+
+    @functools.cached_property
+    def plan(self) -> Plan:
+        return Plan(self.body)
 
     def value(self, tensor: Tensor) -> Any:
         """A tensor of this body itself. Use `enter` for those of a body inside it."""
-        with jaxprs.eagerly():
-            for node in ancestors(self.body.nodes, [tensor], self._values):
-                args = [self._values.get(t) for t in node.inputs]
-                self._values.update(zip(node.outputs, _apply(node, args)))
-            if isinstance(value := self._values[tensor], Missing):
-                raise UnavailableError(f"{tensor.name} is unavailable: {value.reason}")
-            return jnp.asarray(value)
+        return self.present(tensor, self.fetch([tensor])[0])
+
+    def results(self) -> list[Any]:
+        return list(map(self.present, self.body.results, self.fetch(self.body.results)))
 
     def iterations(self, node: Node) -> int:
-        """How many times a loop's body ran."""
-        loop = node.inner
-        assert isinstance(loop, Loop)
-        if loop.test is None:
-            return loop.length
-        test_consts, consts, carry, _ = loop.split([self.value(t) for t in node.inputs])
-        count = 0
-        while Replay(loop.test, [*test_consts, *carry]).results()[0].any():
-            carry, count = Replay(loop.body, [*consts, *carry]).results(), count + 1
+        """How many times a loop's body ran, or on how many shards a `shard_map`'s did."""
+        if not isinstance(node.inner, Loop):
+            return Manual.of(node.params).size
+        if node.inner.test is None:
+            return node.inner.length
+        key = self._key, node, self.place.shard
+        if (count := self.memory.get(key)) is None:
+            with replaying():
+                count = self._loop(node).count(self.place)
+            self.memory.put(key, available(f"The number of iterations of {node.name}", count))
         return count
 
-    def enter(self, node: Node, trip: int = 0) -> Replay:
-        """The run of a call's body, of the branch that was taken, or of one trip round a loop.
+    def enter(self, node: Node, trip: int = 0, *, test: bool = False) -> Replay:
+        """The run of a call's body, of the branch that was taken, of one trip round a loop (or of
+        the `test` before it), or of one shard of a `shard_map`.
 
         Trips count in the order in which they ran, so trip 0 of a reversed scan reads the last row.
         """
-        inner, args = node.inner, [self.value(t) for t in node.inputs]
-        if isinstance(inner, Branch):
-            return Replay(inner.bodies[min(max(int(args[0]), 0), len(inner.bodies) - 1)], args[1:])
-        if not isinstance(inner, Loop):
-            return Replay(node.bodies[0], args)
-        _, consts, carry, scanned = inner.split(args)
-        for done in range(trip + 1):
-            row = inner.length - 1 - done if inner.reverse else done
-            replay = Replay(inner.body, [*consts, *carry, *(x[row] for x in scanned)])
-            carry = replay.results()[: inner.carries]
-        return replay
+        step = self.plan.of_node[node]
+        if not isinstance(loop := node.inner, Loop):
+            return self._enter(step, lambda at: self.fetch([step.inputs[i] for i in at]), trip)
+        test_consts, consts, carry, scanned = loop.split(range(len(step.inputs)))
+        inputs = [*test_consts, *carry] if test else [*consts, *carry, *scanned]
 
-    def results(self) -> list[Any]:
-        return [self.value(tensor) for tensor in self.body.results]
+        def supply(positions: Sequence[int]) -> list[Any]:
+            return self._loop(node).arguments(trip, [inputs[i] for i in positions])
+
+        return self._child(step.plans[0 if test else -1], supply, trip)
+
+    def collect(self, node: Node, tensor: Tensor) -> Any:
+        """A tensor of a loop's own body in every trip, stacked by one compiled program."""
+        count, key = self.iterations(node), (self._key, node, tensor, self.place.shard)
+        if (stacked := self.memory.get(key)) is None:
+            self.enter(node, count - 1).value(tensor)  # It raises, if there is a reason to.
+            with replaying():
+                stacked = self.place.pick(self._loop(node).collect(tensor, count))
+            self.memory.put(key, stacked, stacked.nbytes)
+        return stacked
+
+    def fetch(self, tensors: Sequence[Tensor]) -> list[Any]:
+        """Values or `Missing`s, as `present` takes them."""
+        found = dict(self.stream(tensors))
+        for tensor, value in found.items():  # What was asked for is the last to be forgotten.
+            self.keep(tensor, value)
+        return [found[tensor] for tensor in tensors]
+
+    def stream(self, tensors: Iterable[Tensor]) -> Iterator[tuple[Tensor, Any]]:
+        """Each tensor with its value, as soon as it is known. Only their ancestors are computed."""
+        wanted = dict.fromkeys(tensors)
+        known: dict[Tensor, Any] = {}
+        steps, parameters = set(), []
+        seen, stack = set(wanted), list(wanted)
+        while stack:
+            tensor = stack.pop()
+            if (value := self.at_hand(tensor)) is not None:
+                known[tensor] = value
+            elif (step := self.plan.maker.get(tensor)) is None:
+                parameters.append(tensor)
+            elif step not in steps:
+                steps.add(step)
+                stack += [t for t in dict.fromkeys(step.inputs) if t not in seen]
+                seen.update(step.inputs)
+        with replaying():
+            given = (
+                self._supply([self.plan.parameters[t] for t in parameters]) if parameters else ()
+            )
+        for tensor, value in zip(parameters, given):
+            known[tensor] = _DELETED if _is_deleted(value) else value
+            self.keep(tensor, known[tensor])
+        yield from ((tensor, known[tensor]) for tensor in wanted if tensor in known)
+        order = sorted(steps, key=lambda step: step.position)
+        for step, results in execute(order, known, self._compute, self.memory.room):
+            for tensor, value in zip(step.outputs, results):
+                if tensor in wanted and tensor not in known:
+                    yield tensor, value
+
+    def keep(self, tensor: Tensor, value: Any) -> None:
+        if not isinstance(value, Missing) and tensor.node.op != "input":
+            self.memory.put((self._key, tensor), value, tensor.nbytes * self.place.copies)
+
+    def present(self, tensor: Tensor, value: Any) -> Any:
+        """A fetched value as an array. It raises `UnavailableError` for a `Missing`."""
+        if isinstance(value, Missing) and (recorded := self.as_recorded(tensor)) is not None:
+            value = recorded
+        value = available(tensor.name, value)
+        with jaxprs.eagerly():
+            if self.place.shard:
+                return self.place.pick(value)
+            if isinstance(value, jax.Array) or tensor.dtype in (None, jax.dtypes.float0):
+                return value
+            return jax.device_put(np.asarray(value, tensor.dtype))
+
+    def as_recorded(self, tensor: Tensor) -> Any:
+        """What the run itself gave for a result, or None."""
+        value = self.recorded.get(tensor)
+        return None if isinstance(value, Missing) or _is_deleted(value) else value
+
+    def release(self) -> None:
+        self.memory.clear()
+        self._trips = None
+
+    def at_hand(self, tensor: Tensor) -> Any:
+        stored = tensor.node.stored
+        if (stored is None or self.place.shard) and is_callback(tensor.node):
+            return not_rerun(tensor.node)
+        if stored is None or tensor.slot >= len(stored) or self.place.shard:
+            return self.memory.get((self._key, tensor))
+        return _DELETED if _is_deleted(value := stored[tensor.slot]) else value
+
+    def _compute(self, step: Step, args: list[Any]) -> Sequence[Any]:
+        try:
+            with replaying():
+                results = self._apply(step, args)
+                for tensor, value in zip(step.outputs, results):
+                    recorded = self.as_recorded(tensor) if tensor in self.recorded else None
+                    checks = recorded is not None and not isinstance(value, Missing)
+                    if checks and (how := difference(value, recorded)):
+                        self.departures[tensor] = how
+        except Exception as error:  # Such as running out of memory, or the run's own failure.
+            cause = str(error).strip().partition("\n")[0]
+            results = [Missing(f"{step.node.name} failed: {cause}")] * len(step.outputs)
+        for tensor, value in zip(step.outputs, results):
+            self.keep(tensor, value)
+        return results
+
+    def _apply(self, step: Step, args: list[Any]) -> Sequence[Any]:
+        node, inner = step.node, step.node.inner
+        missing = next((x for x in args if isinstance(x, Missing)), None)
+        run = functools.partial(_programs.run_step, step)
+        if node.op == IDENTITY:
+            return args
+        if not inner:
+            if missing:
+                return [missing] * len(step.outputs)
+            if self.place.shard:
+                return self.place.launch(step.form, run, args)
+            self.memory.computed += 1
+            return run(args)
+        opaque = isinstance(inner, Call) and inner.library and not (node.effectful or missing)
+        diverges = isinstance(inner, Branch) and self.place.shard  # Each shard takes its own.
+        if opaque or diverges or isinstance(inner, Loop) or node.op == "shard_map":
+            lost, runs = losses(step, args)
+            if all(lost) or not runs:
+                return lost
+            with _programs.settings_of(node):
+                results = self.place.launch(step.form, run, args, inputs=step.inputs)
+            return [reason or value for reason, value in zip(lost, results)]
+        if isinstance(inner, Branch) and isinstance(args[0], Missing) and not passes_through(node):
+            return [args[0]] * len(step.outputs)
+        child = self._enter(step, lambda positions: [args[i] for i in positions])
+        return child.fetch(child.plan.results)
+
+    def _enter(self, step: Step, supply: Supply, shard: int = 0) -> Replay:
+        node = step.node
+        if node.op == "shard_map":
+            child = self._child(step.plans[0], functools.partial(self._split, step, supply))
+            child.place = self.place.within(Manual.of(node.params), shard)
+            return child
+        if not isinstance(node.inner, Branch):
+            return self._child(step.plans[0], supply)
+        index = 0 if passes_through(node) else int(self.present(step.inputs[0], supply([0])[0]))
+        plan = step.plans[min(max(index, 0), len(step.plans) - 1)]
+        return self._child(plan, lambda positions: supply([i + 1 for i in positions]))
+
+    def _split(self, step: Step, supply: Supply, positions: Sequence[int]) -> list[Any]:
+        found = []
+        for i, value in zip(positions, supply(positions)):
+            split = functools.partial(split_among_shards, step.node, i)
+            form = "split", Manual.of(step.node.params), step.node.params["in_specs"][i]
+            lost = isinstance(value, Missing)
+            found.append(value if lost else self.place.launch(form, split, [value]))
+        return found
+
+    def _child(self, plan: Plan, supply: Supply, trip: int = 0) -> Replay:
+        child = copy.copy(self)
+        child.body, child.plan, child.recorded, child._trips = plan.body, plan, {}, None
+        child._supply, child._key = supply, (self._key, plan.body, trip)
+        return child
+
+    def _loop(self, node: Node) -> Trips:
+        trips = self._trips
+        if trips is None or trips.step.node is not node:
+            step = self.plan.of_node[node]
+            args = self.fetch(step.inputs)
+            trips = self._trips = Trips(step, args, self.memory, (self._key, node), self.place)
+        return trips
 
 
-def _apply(node: Node, args: Sequence[Any]) -> Sequence[Any]:
-    if node.stored is not None:
-        return node.stored
-    if node.effectful and not node.inner:
-        return [Missing(f"it comes from {node.name}, which is never rerun.")] * len(node.outputs)
-    if missing := next((x for x in args if isinstance(x, Missing)), None):
-        return [missing] * len(node.outputs)
-    return apply_node(node, args, _apply)
+@contextlib.contextmanager
+def replaying() -> Iterator[None]:
+    """Compute at once, and let NaN through, whatever the user has switched on."""
+    with jaxprs.eagerly(), jax.debug_nans(False), jax.debug_infs(False), jax.disable_jit(False):
+        yield
+
+
+def available(what: str, value: Any) -> Any:
+    if isinstance(value, Missing):
+        raise UnavailableError(f"{what} is unavailable: {value.reason}")
+    return value
+
+
+def _is_deleted(value: Any) -> bool:
+    return isinstance(value, jax.Array) and value.is_deleted()

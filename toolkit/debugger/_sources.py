@@ -10,7 +10,7 @@ import sys
 from collections.abc import Mapping, Sequence
 
 from ..errors import UnknownNameError
-from ..graph import Graph, is_user_file
+from ..graph import Graph, is_user_file, walk
 
 _TERMINAL_CELL = re.compile(r"<ipython-input-([0-9]+)-[0-9a-f]+>")
 
@@ -28,12 +28,12 @@ class Sources:
         texts: Mapping[str, Sequence[str]] | None = None,
         labels: Mapping[str, str] | None = None,
     ) -> None:
-        self._graph, self._texts, self._labels = graph, texts, dict(labels or {})
+        self._body, self._texts, self._labels = graph.body, texts, dict(labels or {})
 
     @functools.cached_property
     def paths(self) -> list[str]:
         """The user's sources, and then libraries'."""
-        paths = {frame.file for node in self._graph.nodes for frame in node.stack}
+        paths = {frame.file for node in walk(self._body, libraries=False) for frame in node.stack}
         return sorted(paths, key=lambda path: (not is_user_file(path), path))
 
     def lines(self, path: str) -> Sequence[str]:

@@ -1,7 +1,13 @@
 """The debugger's commands. Importing a file registers those in it."""
 
 from . import (
+    _graph,
     _help,
+    _info,
+    _source,
+    _tensors,
+    _trees,
+    _values,
 )
 from ._line import complete, run_line
 from ._links import counted, exact, node_link, size_text, source_link, tensor_link

@@ -1,0 +1,36 @@
+"""Reading `shard_map`'s parameters, and running functions under the same mesh."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import jax
+
+
+class Manual(NamedTuple):
+    """The axes of a mesh that one `shard_map` splits by hand, in the mesh's order."""
+
+    mesh: Any
+    axes: tuple[Any, ...]
+
+    @classmethod
+    def of(cls, params: Mapping[str, Any]) -> Manual:
+        names = params.get("newly_manual_axes", params.get("manual_axes", ()))  # Renamed in 0.10.
+        return cls(params["mesh"], tuple(a for a in params["mesh"].axis_names if a in names))
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.mesh.shape[axis] for axis in self.axes)
+
+    def map(self, fn: Callable[..., Any], in_specs: Any, out_specs: Any) -> Callable[..., Any]:
+        """`shard_map` of `fn`, with no tracking of which values vary between shards."""
+        return jax.shard_map(
+            fn,
+            mesh=self.mesh,
+            in_specs=in_specs,
+            out_specs=out_specs,
+            axis_names=set(self.axes),
+            check_vma=False,
+        )

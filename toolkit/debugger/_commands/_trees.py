@@ -1,0 +1,184 @@
+"""`li`, `lo` and `path`: how nodes are joined."""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from ..._display import Document, Link, Row, Span, Table, Text
+from ...graph import IDENTITY, Graph, Node, Tensor, operands_of
+from .._edges import effect_order, flows, inputs_across
+from .._locate import enclosing
+from .._parse import count
+from ._links import counted, exact, node_link, source_link
+from ._registry import Argument, Flag, command
+
+if TYPE_CHECKING:
+    from .._debugger import Debugger
+
+_TREE = (
+    Argument("name", "A node, or a tensor such as x:1."),
+    Flag("-r", "--recursive", "Go on past the nearest ones."),
+    Flag("-d", "--depth", "How far -r goes.", "N", count, 20),
+    Flag("-c", "--control", "Add the edges that keep effects in order."),
+    Flag("-t", "--op_type", "Show each node's operation."),
+)
+_DEEPEST_INDENT = 40  # Each row states its depth, so the text need not grow with its square.
+
+
+class Edge(NamedTuple):
+    """One row of a tree. Of a `name`'s independent slots, only `slots` lead on."""
+
+    part: Node | Tensor
+    slots: tuple[int, ...] = ()
+    control: bool = False
+
+    @property
+    def node(self) -> Node:
+        return self.part.node if isinstance(self.part, Tensor) else self.part
+
+
+@command("list_inputs", "li", *_TREE)
+def list_inputs(debugger: Debugger, name: str, control: bool, **options: Any) -> Document:
+    """List the tensors that feed a node, as a tree.
+
+    Each node is expanded once. A body's parameter leads out to what it takes.
+    """
+    node = debugger.graph.node(name)
+    before = {after: first for first, after in effect_order(debugger.graph)} if control else {}
+
+    def inputs(edge: Edge) -> list[Edge]:
+        tensors = [edge.node.inputs[slot] for slot in edge.slots] or inputs_across(edge.node)
+        edges = [Edge(t, (t.slot,) if t.node.op == IDENTITY else ()) for t in tensors]
+        return edges + ([Edge(before[edge.node], control=True)] if edge.node in before else [])
+
+    return _tree(f"Inputs to {node.name}", "li", Edge(node), inputs, **options)
+
+
+@command("list_outputs", "lo", *_TREE)
+def list_outputs(debugger: Debugger, name: str, control: bool, **options: Any) -> Document:
+    """List the nodes that read a node or, given a slot, that tensor alone, as a tree.
+
+    Each node is expanded once. A body's result leads out to the loop or branch that has it.
+    """
+    graph = debugger.graph
+    node, slot = graph.directory.find(name)
+    after = dict(effect_order(graph)) if control else {}
+    results = {t for n in (*graph.nodes, *enclosing(node)) for b in n.bodies for t in b.results}
+
+    def outputs(edge: Edge) -> list[Edge]:
+        source = edge.node
+        tensors = [source.outputs[slot] for slot in edge.slots] or source.outputs
+        readers = dict.fromkeys(reader for t in tensors for reader in graph.readers.get(t, ()))
+        edges = [Edge(reader, _slots_fed(reader, tensors)) for reader in readers]
+        if source.parent and not results.isdisjoint(tensors):
+            edges.append(Edge(source.parent))
+        return edges + ([Edge(after[source], control=True)] if source in after else [])
+
+    root = Edge(node) if slot is None else Edge(node.outputs[slot], (slot,))
+    return _tree(f"Recipients of {root.part.name}", "lo", root, outputs, **options)
+
+
+def _slots_fed(reader: Node, tensors: Sequence[Tensor]) -> tuple[int, ...]:
+    inputs = reader.inputs if reader.op == IDENTITY else ()
+    return tuple(slot for slot, tensor in enumerate(inputs) if tensor in tensors)
+
+
+def _tree(
+    title: str,
+    word: str,
+    root: Edge,
+    children: Callable[[Edge], list[Edge]],
+    recursive: bool,
+    depth: int,
+    op_type: bool,
+) -> Document:
+    limit = depth if recursive else 1
+    nearest = _distances(root, children, limit)
+    rows, data, expanded = [], [], {(root.node, root.slots)}
+    stack = [(edge, 1) for edge in reversed(children(root))]
+    if not stack or not limit:
+        return Document(
+            title, [Row(Text("... (cut at depth 0)" if stack else "[None]", "dim"))], []
+        )
+    while stack:
+        edge, level = stack.pop()
+        key = edge.node, edge.slots
+        spans: list[Span] = [Text(f"({level}) ", "dim"), *["(Ctrl) "] * edge.control]
+        spans += [*[f"[{edge.node.op}] "] * op_type, node_link(edge.part)]
+        if recursive and (key in expanded or level > nearest[key]):
+            where = "above" if key in expanded else "below"
+            spans += [Text(f"  (see {where})", "dim")] * (edge.node.inputs != () or word == "lo")
+        elif recursive and (more := children(edge)):
+            expanded.add(key)
+            if level < limit:
+                stack += [(child, level + 1) for child in reversed(more)]
+            else:
+                spans += ["  ", Link("...", (word, "-r", exact(edge.part)))]
+        rows.append(Row(*spans, depth=min(level, _DEEPEST_INDENT)))
+        data.append((level, edge.part.name))
+    return Document(title + (f", to depth {limit}" if recursive else ""), rows, data)
+
+
+def _distances(
+    root: Edge, children: Callable[[Edge], list[Edge]], limit: int
+) -> dict[tuple[Node, tuple[int, ...]], int]:
+    """A node is expanded where it is nearest, so that the limit on depth hides nothing nearer."""
+    found, layer = {(root.node, root.slots): 0}, [root]
+    while layer and (level := found[layer[0].node, layer[0].slots] + 1) <= limit:
+        edges = {(e.node, e.slots): e for parent in layer for e in children(parent)}
+        layer = [edge for key, edge in edges.items() if key not in found]
+        found.update({(edge.node, edge.slots): level for edge in layer})
+    return found
+
+
+@command(
+    "path",
+    Argument("start", "The node or tensor to start from."),
+    Argument("end", "A node or tensor that is computed from it."),
+)
+def find_path(debugger: Debugger, start: str, end: str) -> Document:
+    """Show a shortest chain of tensors from one node to another, through loops and branches too."""
+    graph = debugger.graph
+    first, last = (graph.directory.find(name) for name in (start, end))
+    sources, targets = (n.outputs if i is None else n.outputs[i : i + 1] for n, i in (first, last))
+    sources_of = _edges(graph, [*enclosing(first[0]), *enclosing(last[0])])
+    if not (chain := _shortest(sources_of, sources, targets or last[0].inputs)):
+        rows = [Row(f"{end} is not computed from {start}.")]
+        if _shortest(sources_of, targets, sources):
+            rows.append(Row("There is one the other way: ", Link("path", ("path", end, start))))
+        return Document(f"No path from {start} to {end}", rows, [])
+    table = [[node_link(t), t.node.op, t.type, source_link(debugger, t.node.frame)] for t in chain]
+    title = f"A path of {counted(len(chain) - 1, 'edge')} from {chain[0].name} to {chain[-1].name}"
+    names = [tensor.name for tensor in chain]
+    return Document(title, [Table(("Tensor", "Op", "Type", "Source"), table)], names)
+
+
+def _edges(graph: Graph, opened: Sequence[Node]) -> Callable[[Tensor], Sequence[Tensor]]:
+    across = collections.defaultdict[Tensor, list[Tensor]](list)
+    for node in (*graph.nodes, *opened):
+        if node.inner and (node in opened or not getattr(node.inner, "library", False)):
+            for source, target in flows(node):
+                across[target].append(source)
+    return lambda tensor: across.get(tensor) or operands_of(tensor)
+
+
+def _shortest(
+    sources_of: Callable[[Tensor], Sequence[Tensor]],
+    starts: Sequence[Tensor],
+    ends: Sequence[Tensor],
+) -> list[Tensor]:
+    onward: dict[Tensor, Tensor | None] = dict.fromkeys(ends)
+    queue = collections.deque(onward)
+    while queue:
+        if (tensor := queue.popleft()) in starts:
+            chain = [tensor]
+            while following := onward[chain[-1]]:
+                chain.append(following)
+            return chain
+        for source in sources_of(tensor):
+            if source not in onward:
+                onward[source] = tensor
+                queue.append(source)
+    return []

@@ -1,0 +1,99 @@
+"""Compiling programs once for each form, and running them inside `shard_map`s."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import math
+import threading
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from .._compat.meshes import Manual
+from ..graph import Missing, Node, Tensor
+from ._memory import Memory
+from ._programs import filled
+from ._shards import is_key, take
+
+_calling = threading.local()
+
+
+@dataclasses.dataclass(frozen=True)
+class Place:
+    """The `shard_map`s around a body, and the shard of each that is looked at.
+
+    All shards are computed together, since collectives need them all. So a value has one more
+    leading axis for each `shard_map`.
+    """
+
+    memory: Memory
+    spread: tuple[Manual, ...] = ()
+    shard: tuple[int, ...] = ()
+
+    @property
+    def copies(self) -> int:
+        return math.prod(manual.size for manual in self.spread)
+
+    def within(self, manual: Manual, shard: int) -> Place:
+        return Place(self.memory, (*self.spread, manual), (*self.shard, shard))
+
+    def pick(self, value: Any) -> Any:
+        """This shard's own value."""
+        if not self.shard:
+            return value
+        own = jax.device_put(take(value, self.shard))
+        if is_key(value):
+            return jax.random.wrap_key_data(own, impl=jax.random.key_impl(value))
+        return own
+
+    def launch(
+        self,
+        form: Hashable,
+        fn: Callable[..., Any],
+        args: Sequence[Any],
+        *numbers: int,
+        inputs: Sequence[Tensor] = (),
+    ) -> Any:
+        """`fn(args, *numbers)`, compiled. An argument that is missing is zeros like its input."""
+
+        def run(args: list[Any], *numbers: Any) -> Any:
+            return fn(filled(inputs, args) if inputs else args, *numbers)
+
+        _calling.fn = run
+        for manual in reversed(self.spread):
+            _calling.fn = functools.partial(_on_each_shard, manual, _calling.fn)
+        self.memory.computed += 1
+        try:
+            present = [None if isinstance(x, Missing) else x for x in args]
+            return _program(form, self.spread)(present, *map(np.int32, numbers))
+        finally:
+            _calling.fn = None
+
+
+@functools.lru_cache(maxsize=1024)
+def _program(form: Hashable, spread: tuple[Manual, ...]) -> Callable[..., Any]:
+    def replay(*args: Any) -> Any:
+        return _calling.fn(*args)  # Not a closure, or the cache would keep whole graphs alive.
+
+    return jax.jit(replay, compiler_options={"xla_allow_excess_precision": False})
+
+
+def _on_each_shard(manual: Manual, fn: Callable[..., Any], args: Any, *numbers: Any) -> Any:
+    def local(args: Any, *numbers: Any) -> Any:
+        return jax.tree.map(_lead, fn(jax.tree.map(lambda x: x[0], args), *numbers))
+
+    stacked = jax.P(manual.axes)
+    return manual.map(local, (stacked, *[jax.P()] * len(numbers)), stacked)(args, *numbers)
+
+
+def split_among_shards(node: Node, position: int, args: Sequence[Any]) -> Any:
+    """What each shard gets of one input of a `shard_map`, stacked."""
+    manual = Manual.of(node.params)
+    return manual.map(_lead, node.params["in_specs"][position], jax.P(manual.axes))(*args)
+
+
+def _lead(x: Any) -> Any:
+    return jax.lax.expand_dims(x, [0])

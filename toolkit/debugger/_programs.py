@@ -1,0 +1,232 @@
+"""Steps as JAX functions that have no effects."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from .._compat.meshes import Manual
+from ..errors import UnavailableError
+from ..graph import IDENTITY, Branch, Call, Loop, Missing, Node, Tensor, apply_node
+from ._health import is_inexact
+from ._steps import Plan, Step, is_callback, is_ref, moving, passes_through, uses_refs, with_state
+
+Flags = list[Any] | None  # Vectors that say which tensors hold NaN or inf, as `watched` lists them.
+
+
+def settings_of(node: Node) -> contextlib.AbstractContextManager[Any]:
+    return node.context.manager if node.context else contextlib.nullcontext()
+
+
+def filled(tensors: Iterable[Tensor], values: Iterable[Any]) -> list[Any]:
+    """The values, with zeros for those that are missing. `losses` tells what that spoils."""
+    return [
+        _zeros(t) if x is None or isinstance(x, Missing) else x for t, x in zip(tensors, values)
+    ]
+
+
+def _zeros(tensor: Tensor) -> Any:
+    if tensor.dtype is None:
+        return lax.create_token()
+    return jnp.zeros(tensor.shape, tensor.dtype)
+
+
+def watched(steps: Iterable[Step]) -> list[Tensor]:
+    """The tensors that can be NaN or inf, at any depth but that of libraries' calls."""
+    found = []
+    for step in steps:
+        if step.node.inner and not getattr(step.node.inner, "library", False):
+            for plan in step.plans:
+                found += _watched_in(plan)
+        found += [tensor for tensor in step.outputs if is_inexact(tensor.dtype)]
+    return found
+
+
+def _watched_in(plan: Plan) -> list[Tensor]:
+    return [t for t in plan.parameters if is_inexact(t.dtype)] + watched(plan.steps)
+
+
+def flag(tensors: Iterable[Tensor], values: Iterable[Any], flags: Flags) -> None:
+    if flags is not None:
+        flags += [
+            ~jnp.isfinite(x).all()[None] for t, x in zip(tensors, values) if is_inexact(t.dtype)
+        ]
+
+
+def joined(flags: Flags) -> Any:
+    return jnp.concatenate(flags) if flags else np.zeros(0, bool)
+
+
+def run_steps(steps: Iterable[Step], values: dict[Tensor, Any], flags: Flags = None) -> None:
+    for step in steps:
+        results = run_step(step, [values[tensor] for tensor in step.inputs], flags)
+        values.update(zip(step.outputs, results))
+        flag(step.outputs, results, flags)
+
+
+def _run_plan(plan: Plan, args: Sequence[Any], flags: Flags, *more: Tensor) -> list[Any]:
+    values = dict(zip(plan.parameters, args))
+    flag(plan.parameters, args, flags)
+    run_steps(plan.steps, values, flags)
+    return [values[tensor] for tensor in (*plan.results, *more)]
+
+
+def run_step(step: Step, args: Sequence[Any], flags: Flags = None) -> Sequence[Any]:
+    """A step's outputs. A callback gives zeros. Anything with a body is meant to be traced."""
+    node, inner = step.node, step.node.inner
+    if node.stored is not None and not inner:
+        return filled(node.outputs, node.stored)
+    if node.op == IDENTITY:
+        return args
+    if not inner:
+        return _run_effect(step, args) if node.effectful else apply_node(node, args)
+    with settings_of(node):
+        if isinstance(inner, Loop):
+            return _run_loop(step, inner, args, flags)
+        if isinstance(inner, Branch):
+            return _run_branch(step, args, flags)
+        if node.op == "shard_map":
+            return _run_shard_map(step, args, flags)
+        assert isinstance(inner, Call)
+        return _run_plan(step.plans[0], args, None if inner.library else flags)
+
+
+def quietly(node: Node, args: Sequence[Any]) -> Sequence[Any]:
+    """`run_step` for `run_body`, whose bodies must not share refs."""
+    if uses_refs(node):
+        raise UnavailableError(f"{node.name} uses a ref, so it cannot be compiled on its own.")
+    return run_step(Step(node, node.inputs, node.outputs, 0), args)
+
+
+def _run_effect(step: Step, args: Sequence[Any]) -> Sequence[Any]:
+    node = step.node
+    if is_callback(node):
+        return list(map(_zeros, node.outputs))
+    assert uses_refs(node)
+    if node.op == "freeze" or any(map(is_ref, node.outputs)):
+        return [*args, *args][: len(step.outputs)] or list(map(_zeros, node.outputs))
+    copies = [jax.new_ref(jnp.array(x)) if is_ref(t) else x for t, x in zip(node.inputs, args)]
+    return [*apply_node(node, copies), *(copies[i][...] for i in step.writes)]
+
+
+def _run_branch(step: Step, args: Sequence[Any], flags: Flags) -> Sequence[Any]:
+    sizes = [0 if flags is None else len(_watched_in(plan)) for plan in step.plans]
+
+    def branch(which: int, *args: Any) -> tuple[list[Any], Any]:
+        own: Flags = None if flags is None else [np.zeros(sum(sizes[:which]), bool)]
+        results = _run_plan(step.plans[which], args, own)
+        return results, joined(own and [*own, np.zeros(sum(sizes[which + 1 :]), bool)])
+
+    count = 1 if passes_through(step.node) else len(sizes)
+    branches = [functools.partial(branch, which) for which in range(count)]
+    results, found = lax.switch(args[0], branches, *args[1:])
+    if flags is not None:
+        flags.append(found)
+    return results
+
+
+def _run_shard_map(step: Step, args: Sequence[Any], flags: Flags) -> Sequence[Any]:
+    params, manual = step.node.params, Manual.of(step.node.params)
+
+    def local(*args: Any) -> tuple[list[Any], Any]:
+        own: Flags = None if flags is None else []
+        results = _run_plan(step.plans[0], args, own)
+        return results, lax.psum(joined(own).astype(np.int32), manual.axes) > 0 if own else None
+
+    out_specs = [*params["out_specs"], *(params["in_specs"][i] for i in step.writes)]
+    results, found = manual.map(local, tuple(params["in_specs"]), (out_specs, jax.P()))(*args)
+    if flags is not None and found is not None:
+        flags.append(found)
+    return results
+
+
+def _run_loop(step: Step, loop: Loop, args: Sequence[Any], flags: Flags) -> list[Any]:
+    """Flags ride along with the state. Those of a `while_loop`'s test come first."""
+
+    def seen(plan: Plan) -> Any:
+        return np.zeros(0 if flags is None else len(_watched_in(plan)), bool)
+
+    def trip(state: Any, rows: Any) -> tuple[Any, list[Any]]:
+        own: Flags = None if flags is None else []
+        after, results = _trip(step, loop, with_state(step, args, state[0]), rows, own)
+        return (after, state[1] | joined(own)), results
+
+    def test(state: Any, tested: Any) -> tuple[Any, Any, Any]:
+        own: Flags = None if flags is None else []
+        go = _test(step, loop, with_state(step, args, state[0]), own)
+        return go.any(), state, tested | joined(own)
+
+    state = [args[i] for i in moving(step)], seen(step.plans[-1])
+    if loop.test:
+        start = test(state, seen(step.plans[0]))
+        _, state, tested = lax.while_loop(
+            lambda now: now[0], lambda now: test(trip(now[1], ())[0], now[2]), start
+        )
+        results, found = [None] * len(step.outputs), [tested, state[1]]
+    else:
+        state, results = lax.scan(trip, state, loop.split(args)[3], loop.length, loop.reverse)
+        found = [state[1]]
+    if flags is not None:
+        flags += found
+    ends = dict(zip(moving(step).values(), state[0]))
+    return [ends.get(j, stacked) for j, stacked in enumerate(results)]
+
+
+def _test(step: Step, loop: Loop, args: Sequence[Any], flags: Flags = None) -> Any:
+    """Whether a `while_loop` goes on. Under `vmap` there is an answer for each example."""
+    test_consts, _, carry, _ = loop.split(args)
+    return jnp.asarray(_run_plan(step.plans[0], [*test_consts, *carry], flags)[0])
+
+
+def _trip(
+    step: Step, loop: Loop, args: Sequence[Any], rows: Sequence[Any], flags: Flags, *more: Tensor
+) -> tuple[list[Any], list[Any]]:
+    """The state after one trip, and the body's results, with None for those in the state."""
+    _, consts, carry, _ = loop.split(args)
+    results = _run_plan(step.plans[-1], [*consts, *carry, *rows], flags, *more)
+    if loop.test and loop.test.results[0].shape:  # An example that has finished keeps its carry.
+        go = _test(step, loop, args)
+        for j, (new, old) in enumerate(zip(results, carry)):
+            mask = lax.broadcast_in_dim(go, jnp.shape(new), range(go.ndim))
+            results[j] = lax.select(mask, new, old)
+    ends = moving(step).values()
+    return [results[j] for j in ends], [None if j in ends else x for j, x in enumerate(results)]
+
+
+def rows_at(loop: Loop, scanned: Sequence[Any], trip: Any) -> list[Any]:
+    row = loop.length - 1 - trip if loop.reverse else trip
+    return [lax.dynamic_index_in_dim(x, row, keepdims=False) for x in scanned]
+
+
+def advance(step: Step, loop: Loop, args: Sequence[Any], start: Any, stop: Any) -> Any:
+    """The trip that is reached and the state there, when `args` hold the state at `start`."""
+
+    def go_on(now: Any) -> Any:
+        wants = _test(step, loop, with_state(step, args, now[1])).any() if loop.test else True
+        return (now[0] < stop) & wants
+
+    def trip(now: Any) -> Any:
+        rows = rows_at(loop, loop.split(args)[3], now[0])
+        return now[0] + 1, _trip(step, loop, with_state(step, args, now[1]), rows, None)[0]
+
+    with settings_of(step.node):
+        return lax.while_loop(go_on, trip, (start, [args[i] for i in moving(step)]))
+
+
+def collect(step: Step, loop: Loop, tensor: Tensor, count: int, args: Sequence[Any]) -> Any:
+    """A tensor of a loop's body in each of its first `count` trips, stacked."""
+
+    def trip(state: Any, number: Any) -> tuple[Any, Any]:
+        rows = rows_at(loop, loop.split(args)[3], number)
+        after, results = _trip(step, loop, with_state(step, args, state), rows, None, tensor)
+        return after, results[-1]
+
+    with settings_of(step.node):
+        return lax.scan(trip, [args[i] for i in moving(step)], jnp.arange(count))[1]

@@ -1,0 +1,214 @@
+"""A body as steps without effects, and what such steps cannot give.
+
+Here a ref is a plain value. A node that may write to one has a further output, the ref's next
+value, which later nodes read in its place.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import os
+from collections.abc import Hashable, Iterable, Sequence
+from typing import Any
+
+import numpy as np
+
+from ..graph import IDENTITY, Body, Branch, Loop, Missing, Node, Tensor
+
+Loss = Missing | None
+
+_ERROR_IF = os.path.join("equinox", "_errors.py")
+_LARGEST_LITERAL = 256  # In bytes. Larger constants are compared by identity.
+
+
+@dataclasses.dataclass(eq=False)
+class Step:
+    """A node, or one slot of a `name`, since those are independent."""
+
+    node: Node
+    inputs: tuple[Tensor, ...]
+    outputs: tuple[Tensor, ...]  # The node's, and then the refs at the positions in `writes`.
+    position: int
+    writes: tuple[int, ...] = ()
+
+    @functools.cached_property
+    def plans(self) -> tuple[Plan, ...]:
+        return tuple(map(Plan, self.node.bodies))
+
+    @functools.cached_property
+    def form(self) -> object:
+        """The same object for steps that compute the same function of their inputs."""
+        node, inner = self.node, self.node.inner
+        details: Hashable
+        if node.stored is not None and not inner:
+            details = tuple(map(_literal, node.stored))
+        elif is_callback(node):
+            details = None
+        elif inner and node.op != "shard_map":
+            counts = (inner.consts, inner.carries, inner.length) if isinstance(inner, Loop) else ()
+            details = counts, getattr(inner, "reverse", None), passes_through(node)
+        else:
+            details = tuple(p for p in node.params.items() if not (inner and p[0] == "jaxpr"))
+        avals = tuple([tensor.aval for tensor in self.outputs])
+        bodies = tuple([plan.form for plan in self.plans]) if inner else ()
+        return interned((node.op, node.primitive, node.context, details, avals, bodies))
+
+
+class Plan:
+    """The steps of a body. Its `results` end with the last value of each ref that it was given."""
+
+    def __init__(self, body: Body) -> None:
+        self.body = body
+        self.parameters = {node.outputs[0]: i for i, node in enumerate(body.parameters)}
+        self.steps: list[Step] = []
+        self.of_node: dict[Node, Step] = {}
+        latest = {tensor: tensor for tensor in self.parameters if is_ref(tensor)}
+        for node in body.nodes[len(body.parameters) :]:
+            step = Step(node, node.inputs, node.outputs, len(self.steps))
+            if node.op == IDENTITY:
+                for source, tensor in zip(node.inputs, node.outputs):
+                    self.steps.append(Step(node, (source,), (tensor,), len(self.steps)))
+                continue
+            if node.effectful and uses_refs(node):
+                step.inputs = tuple(latest.get(tensor, tensor) for tensor in node.inputs)
+                first = node.inner.test_consts if isinstance(node.inner, Loop) else 0
+                refs = [i for i, t in enumerate(node.inputs) if i >= first and is_ref(t)]
+                step.writes = () if node.op == "get" else tuple(refs)
+                for ref in (node.inputs[i] for i in step.writes):
+                    latest[ref] = Tensor(node, len(step.outputs), ref.aval)
+                    step.outputs += (latest[ref],)
+            self.steps.append(step)
+            self.of_node[node] = step
+        self.maker = {tensor: step for step in self.steps for tensor in step.outputs}
+        self.results = (*body.results, *(latest[t] for t in self.parameters if t in latest))
+
+    @functools.cached_property
+    def form(self) -> object:
+        return form_of(self.parameters, self.steps, self.results)
+
+
+def form_of(inputs: Iterable[Tensor], steps: Sequence[Step], results: Iterable[Tensor]) -> object:
+    """The same object for the same steps, joined in the same way."""
+    tensors = [*inputs, *(tensor for step in steps for tensor in step.outputs)]
+    number = {tensor: i for i, tensor in enumerate(tensors)}.__getitem__
+    joints = tuple([(step.form, *map(number, step.inputs)) for step in steps])
+    return interned((len(tensors), joints, *map(number, results)))
+
+
+@functools.lru_cache(maxsize=16384)
+def interned(description: Hashable) -> object:
+    """A stand-in that is quick to hash and compare."""
+    return object()
+
+
+def _literal(value: Any) -> Hashable:
+    if isinstance(value, Missing) or getattr(value, "nbytes", 0) > _LARGEST_LITERAL:
+        return object()
+    try:
+        return np.asarray(value).tobytes()
+    except TypeError:  # A PRNG key.
+        return object()
+
+
+def is_ref(tensor: Tensor) -> bool:
+    return hasattr(tensor.aval, "inner_aval")
+
+
+def uses_refs(node: Node) -> bool:
+    return any(map(is_ref, (*node.inputs, *node.outputs)))
+
+
+def is_callback(node: Node) -> bool:
+    """Whether running this very operation again would repeat an effect."""
+    return node.effectful and not node.inner and not uses_refs(node)
+
+
+def passes_through(node: Node) -> bool:
+    """Whether this is the branch of `equinox.error_if`, whose first body gives the value back."""
+    return (
+        node.effectful
+        and isinstance(node.inner, Branch)
+        and any(
+            is_callback(child) and any(frame.file.endswith(_ERROR_IF) for frame in child.stack[-1:])
+            for child in node.bodies[-1].nodes
+        )
+    )
+
+
+def not_rerun(node: Node) -> Missing:
+    return Missing(
+        f"it comes from the callback {node.name}, which is never run a second time. A callback's "
+        "result is kept only when it is called outside jit and loops: debug the step that way, "
+        "or pass the result in as an argument."
+    )
+
+
+class _Endless(Exception):
+    """Nobody can tell when a loop would end, so the code around it must not be run."""
+
+
+def losses(step: Step, args: Sequence[Any]) -> tuple[list[Loss], bool]:
+    """Why each output of a compiled step would be wrong, and whether it is safe to run it."""
+    try:
+        return _losses(step, [x if isinstance(x, Missing) else None for x in args]), True
+    except _Endless as error:
+        return [error.args[0]] * len(step.outputs), False
+
+
+def _losses(step: Step, lost: Sequence[Loss]) -> list[Loss]:
+    node, count = step.node, len(step.outputs)
+    if node.stored is not None and not node.inner:
+        return [x if isinstance(x, Missing) else None for x in node.stored]
+    if is_callback(node):
+        return [not_rerun(node)] * count
+    if not node.inner or not (node.effectful or any(lost)):
+        return [_first(lost)] * count
+    if isinstance(node.inner, Loop):
+        return _loop_losses(step, node.inner, lost)
+    if passes_through(node):
+        return _plan_losses(step.plans[0], lost[1:])
+    if isinstance(node.inner, Branch):
+        each = [_plan_losses(plan, lost[1:]) for plan in step.plans]
+        return [_first((lost[0], *slot)) for slot in zip(*each)]
+    return _plan_losses(step.plans[0], lost)
+
+
+def _plan_losses(plan: Plan, lost: Sequence[Loss]) -> list[Loss]:
+    found = dict(zip(plan.parameters, lost))
+    for step in plan.steps:
+        found.update(zip(step.outputs, _losses(step, [found[tensor] for tensor in step.inputs])))
+    return [found[tensor] for tensor in plan.results]
+
+
+def _loop_losses(step: Step, loop: Loop, lost: Sequence[Loss]) -> list[Loss]:
+    while True:
+        results = _plan_losses(step.plans[-1], lost[loop.test_consts :])
+        state = [_first((lost[i], results[j])) for i, j in moving(step).items()]
+        before, lost = list(lost), with_state(step, lost, state)
+        if lost == before:
+            break
+    test_consts, _, carry, _ = loop.split(lost)
+    if loop.test and (reason := _plan_losses(step.plans[0], [*test_consts, *carry])[0]):
+        raise _Endless(reason)
+    return [*carry, *results[loop.carries :]]
+
+
+def _first(lost: Iterable[Loss]) -> Loss:
+    return next(filter(None, lost), None)
+
+
+def moving(step: Step) -> dict[int, int]:
+    """A loop's state, which is its carry and refs: for each such input, the output that ends it."""
+    loop = step.node.inner
+    assert isinstance(loop, Loop)
+    first = loop.test_consts + loop.consts
+    refs = {i: j for j, i in enumerate(step.writes, len(step.node.outputs)) if i < first}
+    return {first + j: j for j in range(loop.carries)} | refs
+
+
+def with_state(step: Step, args: Sequence[Any], state: Sequence[Any]) -> list[Any]:
+    """A loop's inputs, were it to start from `state`. Its test may read the refs too."""
+    new = dict(zip(moving(step), state))
+    refs = {step.inputs[i]: new[i] for i in step.writes if i in new}
+    return [new.get(i, refs.get(tensor, x)) for i, (tensor, x) in enumerate(zip(step.inputs, args))]

@@ -1,0 +1,88 @@
+"""Reaching any trip of a loop quickly, from a few checkpoints."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+from .._progress import report
+from ..graph import Loop, Missing, Tensor
+from . import _programs
+from ._memory import Memory
+from ._place import Place
+from ._steps import Step, losses, moving, with_state
+
+_LONGEST_STRIDE = 1 << 16  # Trips of a `while_loop` between two chances to cancel.
+
+
+class Trips:
+    """One run of a loop. It holds the loop's inputs, and keeps checkpoints in `memory`.
+
+    The state at trip t is computed from the one at t without its lowest set bit. So a walk
+    backwards over n trips needs log n checkpoints at a time, and runs n log n trips in all.
+    """
+
+    def __init__(
+        self, step: Step, args: list[Any], memory: Memory, key: Hashable, place: Place
+    ) -> None:
+        assert isinstance(step.node.inner, Loop)
+        self.step, self._loop, self._args = step, step.node.inner, args
+        self._memory, self._key, self._launch = memory, key, place.launch
+        self._lost, self._runs = losses(step, args)
+        self._first = [args[i] for i in moving(step)]
+        self._latest = 0, self._first
+
+    def count(self, place: Place) -> int | Missing:
+        """How many times a `while_loop`'s body ran on that shard."""
+        if not self._runs:
+            return self._lost[0] or Missing("the loop's test cannot be recomputed.")
+        done, state, stride = 0, self._first, 1
+        while True:
+            report(f"Counting the iterations of {self.step.node.name}", done)
+            reached, state = self._advance(state, done, stop := done + stride)
+            if (done := int(place.pick(reached))) < stop:
+                return done
+            stride = min(2 * stride, _LONGEST_STRIDE)
+
+    def arguments(self, trip: int, positions: Sequence[int]) -> list[Any]:
+        """Those of the loop's inputs as one trip sees them: the carry then, and a row of each xs."""
+        args, ends = self._args, moving(self.step)
+        if trip and (self.step.writes or not ends.keys().isdisjoint(positions)):
+            state = self._state(trip) if self._runs else self._first
+            state = [self._lost[j] or x for j, x in zip(ends.values(), state)]
+            args = with_state(self.step, args, state)
+        first = len(args) - len(self._loop.split(args)[3])
+        scanned = {i: args[i] for i in positions if i >= first and not isinstance(args[i], Missing)}
+        if scanned:
+            rows_at = functools.partial(_programs.rows_at, self._loop)
+            form = "rows", self._loop.length, self._loop.reverse
+            scanned = dict(zip(scanned, self._launch(form, rows_at, [*scanned.values()], trip)))
+        return [scanned.get(i, args[i]) for i in positions]
+
+    def collect(self, tensor: Tensor, count: int) -> Any:
+        """A tensor of the body in every trip, stacked, if it is available in the last."""
+        plan = self.step.plans[-1]
+        maker = plan.maker.get(tensor)
+        form = "collect", self.step.form, count, maker and maker.position, tensor.slot
+        collect = functools.partial(_programs.collect, self.step, self._loop, tensor, count)
+        return self._run((*form, plan.parameters.get(tensor)), collect, self._args)
+
+    def _state(self, trip: int) -> list[Any]:
+        latest, state = self._latest
+        if trip in (0, latest):
+            return state if trip else self._first
+        if (kept := self._memory.get((self._key, trip))) is None:
+            start = latest if latest == trip - 1 else trip & (trip - 1)
+            kept = self._advance(self._state(start), start, trip)[1]
+            self._memory.put((self._key, trip), kept, sum(x.nbytes for x in kept))
+        self._latest = trip, kept
+        return kept
+
+    def _advance(self, state: list[Any], start: int, stop: int) -> Any:
+        advance = functools.partial(_programs.advance, self.step, self._loop)
+        args = with_state(self.step, self._args, state)
+        return self._run(("advance", self.step.form), advance, args, start, stop)
+
+    def _run(self, form: Hashable, fn: Callable[..., Any], args: list[Any], *numbers: int) -> Any:
+        return self._launch(form, fn, args, *numbers, inputs=self.step.inputs)
