@@ -119,6 +119,15 @@ class Debugger:
             raise UsageError("A filter's name cannot be empty.")
         self.filters[name] = predicate
 
+    def widget(self, select: str | Tensor | None = None, iteration: Iteration = None) -> Any:
+        """The widget, which is what a notebook shows for a debugger, open at a tensor."""
+        from ._widget._session import widget
+
+        return widget(self, select, iteration)
+
+    def _repr_mimebundle_(self, **_: Any) -> Any:
+        return self.widget()._repr_mimebundle_()
+
     def release(self) -> None:
         """Forget every recomputed value. The debugger stays usable."""
         if self._open:

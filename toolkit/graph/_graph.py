@@ -78,6 +78,26 @@ class Graph:
         """Run the graph. One from lazy mode runs on its recorded inputs when given none."""
         return _run.call(self, args, kwargs)
 
+    def to_graphviz(self, **options: Any) -> Any:
+        """A `graphviz.Digraph`, with scopes collapsed. `toolkit.viz.Picture` lists the options."""
+        return self._picture(**options).to_graphviz()
+
+    def draw(self, path: Any, *, timeout: float = 20.0, **options: Any) -> None:
+        """Save that drawing as .svg, .png, .pdf or .dot."""
+        self._picture(**options).save(path, timeout)
+
+    def widget(self, **options: Any) -> Any:
+        """The interactive viewer, which is what a notebook shows for a graph."""
+        return self._picture(**options).widget()
+
+    def _repr_mimebundle_(self, **_: Any) -> Any:
+        return self.widget()._repr_mimebundle_()
+
+    def _picture(self, **options: Any) -> Any:
+        from ..debugger._widget._pictures import picture_of
+
+        return picture_of(self, **options)
+
     def __repr__(self) -> str:
         counts = len(self.nodes), len(self.inputs), len(self.outputs)
         return "<Graph of {} nodes, {} inputs and {} outputs>".format(*counts)

@@ -1,0 +1,54 @@
+"""`graph`: a drawing of the nodes round one, or between two."""
+
+from __future__ import annotations
+
+import base64
+import contextlib
+import dataclasses
+from typing import TYPE_CHECKING
+
+from ..._display import Document, Link, Row, Text
+from ...errors import LayoutError
+from ...viz import Picture
+from .._parse import count
+from ._links import exact
+from ._registry import Argument, Flag, command
+
+if TYPE_CHECKING:
+    from .._debugger import Debugger
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Drawing(Document):
+    """A tree of names as text, and in a cell the picture in `data`."""
+
+    def _repr_html_(self) -> str:
+        with contextlib.suppress(LayoutError):
+            svg = base64.b64encode(self.data.export("svg")).decode()
+            return (
+                f'<img alt="Graph" style="max-width: 100%" src="data:image/svg+xml;base64,{svg}">'
+            )
+        return super()._repr_html_()
+
+
+@command(
+    "graph",
+    Argument("name", "The node in the middle. Without one, the whole graph.", required=False),
+    Flag("-d", "--depth", "How many steps away to go.", "N", count, 2),
+    Flag("-t", "--to", "Draw the paths to this node instead.", "NAME"),
+    Flag("-w", "--write_path", "Save the drawing as .svg, .png, .pdf or .dot.", "PATH"),
+)
+def graph(
+    debugger: Debugger, name: str | None, depth: int, to: str | None, write_path: str | None
+) -> Document:
+    """Draw the graph round a node, or between two."""
+    focus = [word for word in (name, to) if word]
+    picture = Picture(debugger.graph, debugger.sources, focus=focus, radius=depth)
+    rows = [
+        Row(Link(title, ("ni", exact(node))) if node else title, rest, depth=level)
+        for level, node, title, rest in picture.lines()
+    ]
+    if write_path:
+        picture.save(write_path)
+        rows.append(Row(Text(f"Saved the drawing to {write_path}.", "dim")))
+    return Drawing(picture.summary(), rows, picture)

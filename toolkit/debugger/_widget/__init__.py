@@ -1,0 +1,1 @@
+"""The debugger's widget. Only `_session` imports anywidget, and nothing imports that early."""

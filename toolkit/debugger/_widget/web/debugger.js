@@ -1,0 +1,121 @@
+// The debugger widget. It holds the one selection that every pane shows, and the way back.
+import { GraphPane } from "../../../viz/web/graph.js";
+import { Shell, button, el, onKeys } from "../../../viz/web/shell.js";
+import { Console } from "./console.js";
+import { TensorList } from "./list.js";
+import { ValuePane } from "./value.js";
+
+const MOST_VISITS = 200;
+
+class DebuggerView {
+  constructor(shell) {
+    Object.assign(this, { shell, visits: [], at: -1 });
+    const pick = (name) => this.visit({ name });
+    this.list = new TensorList(shell, (name) => pick(`^${name}`));
+    this.graph = new GraphPane(shell, pick);
+    this.graph.prepare = ({ color }) => color !== "health" || shell.ask("scan").then((n) => n !== null);
+    this.value = new ValuePane(shell, (work) => this.list.after(work));
+    this.console = new Console(shell, (line) => this.run(line));
+    this.back = button("←", "Back (Alt+Left)", () => this.travel(-1));
+    this.forward = button("→", "Forward (Alt+Right)", () => this.travel(1));
+    [this.title, this.facts, this.step] = [el("b.tk-selection"), el("span.tk-grow"), el("span")];
+    this.links = el(".tk-links", { "aria-label": "Inputs and outputs", role: "group", tabindex: -1 });
+    this.place = el(".tk-note");
+    this.source = el(".tk-source", { "aria-label": "Source", role: "group", tabindex: -1 });
+    shell.root.classList.add("tk-debugger");
+    shell.root.append(
+      el(".tk-bar.tk-top", {}, el(".tk-segments", {}, this.back, this.forward), this.title, this.facts,
+        shell.busy, this.step,
+        button("×", "Close, and free the tensors", () => shell.model.send({ kind: "close" }))),
+      shell.problem,
+      el(".tk-panes", {}, this.list.element, this.graph.element,
+        el("section.tk-node", { "aria-label": "Node" }, this.links, this.place, this.source),
+        this.value.element),
+      this.console.element);
+    const follow = ({ target }) => this.follow(target.closest("[data-command], [data-select]"));
+    shell.root.addEventListener("click", follow);
+    onKeys(shell.root, {
+      Enter: follow,
+      "Alt+ArrowLeft": ({ target }) => !target.matches("[type=text]") && this.travel(-1),
+      "Alt+ArrowRight": ({ target }) => !target.matches("[type=text]") && this.travel(1),
+      ":": ({ target }) => !target.matches("input") && this.console.input.focus(),
+    });
+    this.open();
+  }
+
+  /** Starts on a step: the first, or the one that `run` moved to. */
+  async open(visit = {}) {
+    const step = await this.shell.ask("open", { name: visit.name ?? this.name });
+    if (!step) return;
+    this.epoch = step.epoch;
+    this.step.textContent = step.title;
+    this.shell.complain(step.problem);
+    this.graph.version = this.name = undefined;
+    await this.list.reset();
+    if (!step.name) return this.list.load();
+    await this.visit({ iteration: this.visits.length ? null : step.iteration, ...visit, name: step.name });
+  }
+
+  follow(link) {
+    if (!link) return false;
+    const pane = link.closest(".tk-links, .tk-source, .tk-output");
+    pane.focus({ preventScroll: true }); // The link is about to go.
+    const { select, command } = link.dataset;
+    return select ? this.visit({ name: select }) : this.run(command, pane === this.links);
+  }
+
+  /** Runs a command. A `quiet` one only moves the selection. */
+  async run(line, quiet = false) {
+    const fail = (error) => this.console.show({ line, error });
+    const kind = quiet && !line.startsWith("ni -a ") ? "subject" : "command";
+    const reply = await this.list.after(this.shell.ask(kind, { line }, fail));
+    if (!reply) return;
+    const { name, slice, iteration, shard, focus, stepped, ...page } = reply;
+    const visit = { name, slice, iteration, shard, focus, ...(page.html && { shown: { line, ...page } }) };
+    await (stepped ? this.open(visit) : this.visit(visit));
+  }
+
+  visit({ name = this.name, shown = this.console.shown, ...more }) {
+    this.visits = [...this.visits.slice(0, this.at + 1), { name, shown, ...more }].slice(-MOST_VISITS);
+    this.at = this.visits.length - 1;
+    return this.travel(0);
+  }
+
+  async travel(by) {
+    const visit = this.visits[this.at + by];
+    if (!visit) return;
+    this.at += by;
+    this.back.disabled = this.at === 0;
+    this.forward.disabled = this.at === this.visits.length - 1;
+    if (visit.shown !== this.console.shown) this.console.show(visit.shown);
+    const moved = visit.name !== this.name || visit.slice || visit.iteration || visit.shard || visit.focus;
+    const node = visit.name && moved && (await this.shell.ask("node", { name: visit.name }));
+    if (!node) return;
+    if (node.epoch !== this.epoch) return this.open(visit); // A cell has run the debugger on.
+    this.name = visit.name = node.name;
+    this.title.textContent = this.title.title = node.title;
+    this.facts.textContent = node.facts;
+    this.links.innerHTML = node.html;
+    this.showSource(node.source);
+    this.value.select(node.tensor && node.name, visit);
+    this.list.select(node.tensor && node.name, node.title);
+    this.graph.select(node.name, { focus: visit.focus });
+  }
+
+  showSource(source) {
+    this.place.textContent = source?.label ?? "No source line";
+    this.source.replaceChildren(...(source?.lines ?? []).map(([number, text, name]) =>
+      el("", { "data-select": name, "aria-current": number === source.line && "true", title: name },
+        el(name ? "a" : "span", { role: name && "link", tabindex: name && 0 }, `${number}`), text)));
+    const line = this.source.querySelector("[aria-current]");
+    if (line) this.source.scrollTop = line.offsetTop - (this.source.clientHeight - line.offsetHeight) / 2;
+  }
+}
+
+function render({ model, el: host }) {
+  const shell = new Shell(model, host);
+  new DebuggerView(shell);
+  return () => shell.dispose();
+}
+
+export default { render };

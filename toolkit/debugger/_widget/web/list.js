@@ -1,0 +1,158 @@
+// The tensor list. Only the rows in view exist, here and in the kernel's replies.
+import { button, el, field, onKeys, uniqueId } from "../../../viz/web/shell.js";
+import { healthBar } from "./health.js";
+
+const ROW = 22;
+const SPARE = 8; // Rows fetched beyond each end of the view.
+const COLUMNS = { order: "#", name: "Tensor", op: "Op", size: "Type" };
+
+export class TensorList {
+  constructor(shell, onpick) {
+    Object.assign(this, { shell, onpick, rows: [], start: 0, total: 0, at: null, id: uniqueId() });
+    this.query = { text: "", sort: "order", reverse: false, bad: false };
+    this.filter = field("Filter tensors", { oninput: () => this.change({ text: this.filter.value }) });
+    this.badOnly = button("NaN / inf", "List only the tensors with NaN or inf", () => this.scan());
+    this.headings = Object.entries(COLUMNS).map(([sort, words]) =>
+      button(words, `Sort by ${sort}`, () =>
+        this.change({ sort, reverse: sort === this.query.sort && !this.query.reverse })));
+    this.body = el();
+    this.scroller = el(".tk-rows", {
+      tabindex: 0,
+      role: "listbox",
+      "aria-label": "Tensors",
+      onscroll: () => this.scrolled(),
+    }, this.body);
+    this.note = el(".tk-note");
+    this.element = el("section.tk-list", { "aria-label": "Tensor list" },
+      el(".tk-bar", {}, el(".tk-grow", {}, this.filter), this.badOnly),
+      el(".tk-tensor.tk-headings", {}, this.headings, el("span", {}, "Health")),
+      this.scroller, this.note);
+    const page = () => Math.floor(this.scroller.clientHeight / ROW);
+    onKeys(this.scroller, {
+      ArrowDown: () => this.go((this.at ?? -1) + 1),
+      ArrowUp: () => this.go((this.at ?? 1) - 1),
+      PageDown: () => this.go(this.at + page()),
+      PageUp: () => this.go(this.at - page()),
+      Home: () => this.go(0),
+      End: () => this.go(this.total - 1),
+      "/": () => this.filter.select(),
+    });
+    const enter = () => this.scroller.focus() ?? this.go(0);
+    onKeys(this.filter, { ArrowDown: enter, Enter: enter });
+  }
+
+  get inView() {
+    const first = Math.floor(this.scroller.scrollTop / ROW);
+    return [first, first + Math.ceil((this.scroller.clientHeight || 330) / ROW) + 1];
+  }
+
+  async load(more = {}) {
+    const [first, last] = this.inView;
+    const window = { start: first - SPARE, count: last - first + 2 * SPARE };
+    const reply = await this.shell.ask("rows", { ...this.query, ...window, ...more });
+    if (!reply) return;
+    Object.assign(this, { rows: reply.rows, start: reply.start, total: reply.total });
+    const some = reply.total < reply.of ? `${reply.total.toLocaleString("en")} of ` : "";
+    this.note.textContent = `${some}${reply.of.toLocaleString("en")} tensors`;
+    if (more.around) this.at = reply.at;
+    this.paint();
+    if (more.around && this.at !== null) this.scrollTo(this.at, true);
+    this.measure();
+  }
+
+  change(query) {
+    Object.assign(this.query, query);
+    this.at = null;
+    this.scroller.scrollTop = 0;
+    return this.load({ start: 0 });
+  }
+
+  async scan() {
+    const bad = !this.query.bad;
+    if (!bad || (await this.shell.ask("scan")) !== null) await this.change({ bad });
+  }
+
+  /** Starts again, on the tensors of another step. */
+  async reset() {
+    this.rows = [];
+    if (this.query.bad) this.query.bad = (await this.shell.ask("scan")) !== null;
+  }
+
+  select(name, title) {
+    this.selected = title;
+    const i = this.rows.findIndex((row) => row.name === title);
+    if (i < 0) return this.load({ around: name });
+    this.at = this.start + i;
+    this.paint();
+    this.scrollTo(this.at);
+  }
+
+  async go(position) {
+    const at = Math.max(0, Math.min(this.total - 1, position));
+    this.at = at;
+    this.scrollTo(at);
+    if (!this.rows[at - this.start]) await this.load();
+    const row = this.rows[at - this.start];
+    if (row && at === this.at) this.onpick(row.name);
+  }
+
+  scrollTo(at, centred = false) {
+    const { scrollTop, clientHeight } = this.scroller;
+    const nearest = Math.max((at + 1) * ROW - clientHeight, Math.min(scrollTop, at * ROW));
+    const far = centred && nearest !== scrollTop;
+    this.scroller.scrollTop = far ? (at + 0.5) * ROW - clientHeight / 2 : nearest;
+  }
+
+  scrolled() {
+    const [first, last] = this.inView;
+    const covered = first >= this.start && Math.min(last, this.total) <= this.start + this.rows.length;
+    clearTimeout(this.timer);
+    this.timer = setTimeout(() => (covered ? this.measure() : this.load()), 40);
+  }
+
+  /** Fills in the health of the rows in view. The kernel drops this for anything more urgent. */
+  async measure() {
+    const [first, last] = this.inView.map((at) => Math.max(0, at - this.start));
+    const rows = this.rows.slice(first, last).filter((row) => !row.health);
+    if (!rows.length || this.held) return;
+    const found = await this.shell.ask("health", { numbers: rows.map((row) => row.number) });
+    found?.forEach((health, i) => {
+      rows[i].health = health;
+      rows[i].element.lastChild.replaceWith(healthBar(health));
+    });
+  }
+
+  /** Keeps health from being asked for until `work` is done. */
+  async after(work) {
+    this.held = (this.held ?? 0) + 1;
+    const result = await work;
+    this.held -= 1;
+    if (result) this.measure(); // Not after Cancel.
+    return result;
+  }
+
+  paint() {
+    const { sort, reverse, bad } = this.query;
+    this.badOnly.setAttribute("aria-pressed", bad);
+    Object.keys(COLUMNS).forEach((key, i) => {
+      this.headings[i].dataset.arrow = key !== sort ? "" : reverse ? " ▾" : " ▴";
+    });
+    this.body.style.cssText = `height: ${this.total * ROW}px; padding-top: ${this.start * ROW}px`;
+    this.body.replaceChildren(...this.rows.map((row, i) => {
+      const cut = row.name.lastIndexOf("/") + 1;
+      return (row.element = el(".tk-tensor", {
+        id: `${this.id}-${this.start + i}`,
+        role: "option",
+        "aria-selected": `${row.name === this.selected}`,
+        "data-name": row.name,
+        onmousedown: () => this.onpick(row.name),
+      }, el("span", {}, `${row.number}`),
+      el("span.tk-name", { title: row.name }, el("span", {}, row.name.slice(0, cut)), el("span", {}, row.name.slice(cut))),
+      el("span", { title: row.op }, row.op), el("span", { title: row.type }, row.type),
+      healthBar(row.health)));
+    }));
+    if (!this.total) this.body.append(el(".tk-empty", {}, bad && !this.query.text
+      ? "No tensor has NaN or inf." : "No tensor matches."));
+    this.scroller.setAttribute("aria-activedescendant", `${this.id}-${this.at}`);
+  }
+}

@@ -1,0 +1,108 @@
+// Three views of a value: numbers, a heat map and a histogram.
+import { el } from "../../../viz/web/shell.js";
+
+const CELL = { width: 88, height: 20, margin: 44 };
+const MOST_SCROLL = 4e6; // Pixels. Browsers cannot scroll much further.
+const SPECIAL = { 253: [160, 95, 214], 254: [230, 180, 0], 255: [240, 48, 74] }; // -inf, inf, NaN
+
+/** A grid that fetches the window of numbers which is scrolled to. */
+export class Numbers {
+  constructor(shell) {
+    this.shell = shell;
+    this.table = el("table");
+    this.extent = el("", {}, this.table);
+    this.element = el(".tk-numbers", {
+      tabindex: 0,
+      "aria-label": "Numbers",
+      onscroll: () => this.fetch(),
+    }, this.extent);
+  }
+
+  show({ size, numbers, shape }, [row, column] = [], keepPlace = false) {
+    Object.assign(this, { size, rank: shape.length, marked: [row, column] });
+    this.extent.style.height = `${Math.min(MOST_SCROLL, (size[0] + 1) * CELL.height)}px`;
+    this.extent.style.width = `${Math.min(MOST_SCROLL, size[1] * CELL.width + CELL.margin)}px`;
+    if (row !== undefined || !keepPlace) {
+      const [down, across] = this.axes();
+      this.element.scrollTo(across.pixels * (((column ?? 0) - 1) / across.cells || 0),
+        down.pixels * (((row ?? 0) - 2) / down.cells || 0));
+    }
+    if (this.element.scrollTop || this.element.scrollLeft || this.element.clientWidth > 900) this.fetch();
+    else this.paint(numbers);
+  }
+
+  /** For each axis: how far it scrolls in pixels and in cells, and how many cells fit. */
+  axes() {
+    const { clientHeight, clientWidth, scrollHeight, scrollWidth, scrollTop, scrollLeft } = this.element;
+    const axis = (size, fit, pixels, at) => {
+      const cells = Math.max(0, size - Math.floor(fit));
+      return { pixels, cells, count: Math.ceil(fit), first: Math.round((cells * at) / pixels) || 0 };
+    };
+    return [
+      axis(this.size[0], clientHeight / CELL.height - 1, scrollHeight - clientHeight, scrollTop),
+      axis(this.size[1], (clientWidth - CELL.margin) / CELL.width, scrollWidth - clientWidth, scrollLeft),
+    ];
+  }
+
+  async fetch() {
+    const [down, across] = this.axes();
+    const window = { top: down.first, left: across.first, rows: down.count, columns: across.count };
+    const numbers = await this.shell.ask("numbers", window);
+    if (numbers) this.paint(numbers);
+  }
+
+  paint({ top, left, cells }) {
+    const [down, across] = this.axes();
+    const rows = cells.slice(0, down.count).map((row) => row.slice(0, across.count));
+    const cell = (text, row, column) => el(/NaN|nan|inf/.test(text) ? "td.tk-odd" : "td", {
+      "aria-current": row === this.marked[0] && column === this.marked[1] && "true",
+      title: text,
+    }, text);
+    this.table.style.width = `${(rows[0]?.length ?? 0) * CELL.width + CELL.margin}px`;
+    this.table.replaceChildren(
+      el("tr", {}, el("th"), (rows[0] ?? []).map((_, j) => el("th", {}, this.rank ? `${left + j}` : ""))),
+      ...rows.map((row, i) => el("tr", {}, el("th", {}, this.rank > 1 ? `${top + i}` : ""),
+        row.map((text, j) => cell(text, top + i, left + j)))));
+  }
+}
+
+/** Zero is clear, so it suits either theme. NaN and inf are hatched. `onpick` gets an index. */
+export function heatMap({ heat: { pixels, size: [height, width], steps, reach }, size }, onpick) {
+  const ZOOM = 4;
+  const canvas = el("canvas", { width: width * ZOOM, height: height * ZOOM, role: "img", "aria-label": "Heat map" });
+  const pen = canvas.getContext("2d");
+  const kinds = new Set();
+  [...atob(pixels)].forEach((letter, i) => {
+    const code = letter.charCodeAt(0);
+    const [x, y] = [ZOOM * (i % width), ZOOM * Math.floor(i / width)];
+    const colour = SPECIAL[code] ?? (code < 126 ? [25, 167, 181] : [59, 110, 230]);
+    pen.fillStyle = `rgba(${colour}, ${SPECIAL[code] ? 1 : Math.abs(code / 126 - 1) ** 0.75})`;
+    pen.fillRect(x, y, ZOOM, ZOOM);
+    if (!SPECIAL[code]) return;
+    kinds.add(code);
+    for (let k = 0; k < ZOOM; k++) pen.clearRect(x + k, y + ZOOM - 1 - k, 1, 1);
+  });
+  const indexAt = ({ offsetX, offsetY }) => [
+    Math.floor((offsetY / canvas.clientHeight) * height) * steps[0],
+    Math.floor((offsetX / canvas.clientWidth) * width) * steps[1],
+  ].map((at, axis) => Math.max(0, Math.min(at, size[axis] - 1)));
+  canvas.addEventListener("pointermove", (event) => { canvas.title = `[${indexAt(event).join(", ")}]`; });
+  canvas.addEventListener("click", (event) => onpick(indexAt(event)));
+  canvas.style.cssText = `max-width: ${48 * width}px; max-height: ${48 * height}px`;
+  const pooled = steps[0] * steps[1] > 1 && el("span", {}, `largest of each ${steps.join("×")}`);
+  return el(".tk-plot", {}, el(".tk-heat", {}, canvas),
+    el(".tk-axis", {}, el("span.tk-key", {}, `−${reach}`, el("i.tk-scale"), reach), pooled));
+}
+
+export function histogram({ histogram: found }) {
+  if (!found) return el(".tk-empty", {}, "No element is finite.");
+  const { counts, edges } = found;
+  const most = Math.max(...counts);
+  const bars = counts.map((count, i) => el("span", {
+    title: `${edges[i]} to ${edges[i + 1]}: ${count.toLocaleString("en")}`,
+  }, count > 0 && el(edges[i + 1].startsWith("-") ? "i.tk-negative" : "i.tk-positive", { style: `height: ${(100 * count) / most}%` })));
+  const ticks = [0, 0.25, 0.5, 0.75, 1].map((share) => edges[Math.round(share * counts.length)]);
+  return el(".tk-plot", {},
+    el(".tk-histogram", { role: "img", "aria-label": "Histogram", "data-most": most.toLocaleString("en") }, bars),
+    el(".tk-axis", {}, [...new Set(ticks)].map((tick) => el("span", {}, tick))));
+}

@@ -1,0 +1,258 @@
+"""A graph's nodes as a tree of groups, each built when it is first opened."""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+import functools
+import itertools
+import operator
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, Literal, Protocol
+
+from ..graph import CONSTANT, Body, Branch, Call, Frame, Graph, Loop, Node, is_user_file
+from ._repeats import find_repeats
+
+Kind = Literal["scope", "statement", "range", "repeat", "copies", "body", "loop", "branch", "call"]
+Kept = Mapping[Body, Sequence[Node]]  # A focus. A body that it does not mention is kept whole.
+
+ROOMY = 16  # A scope with more parts than this is divided further.
+_LEAST_STATEMENT = 3
+_LEAST_REPEAT = 6
+
+
+class Sources(Protocol):
+    """The text behind a graph, and what its files and cells are called."""
+
+    def line(self, path: str, number: int) -> str: ...
+
+    def short_label(self, path: str) -> str: ...
+
+
+@dataclasses.dataclass(eq=False, repr=False)
+class Group:
+    """Nodes of one body that can be drawn as one box, or opened into `parts`."""
+
+    outline: Outline
+    kind: Kind
+    label: str
+    nodes: Sequence[Node]
+    depth: int = 0  # How many leading parts of its nodes' names are already accounted for.
+    path: str = ""  # The name by which users ask for it, if it has one.
+    count: int = 1  # How many like layers it stands for.
+    given: Sequence[Part] | None = None  # Its parts, when they are known from the start.
+
+    @property
+    def owner(self) -> Node | None:
+        """The loop, branch or call that this group opens."""
+        return self.nodes[0] if self.kind in ("loop", "branch", "call") else None
+
+    @property
+    def modest(self) -> bool:
+        """Whether it stays closed until someone asks: it is library code, or more of the same."""
+        inner = self.owner and self.owner.inner
+        return self.kind == "copies" or (isinstance(inner, Call) and inner.library)
+
+    @functools.cached_property
+    def parts(self) -> Sequence[Part]:
+        return self.outline.divide(self) if self.given is None else self.given
+
+    def __repr__(self) -> str:
+        return f"<Group {self.label} of {len(self.nodes)}>"
+
+
+Part = Group | Node
+
+
+def nodes_of(part: Part) -> Sequence[Node]:
+    return part.nodes if isinstance(part, Group) else (part,)
+
+
+def node_of(part: Part) -> Node | None:
+    return part.owner if isinstance(part, Group) else part
+
+
+def label_of(part: Part) -> str:
+    return part.label if isinstance(part, Group) else part.name.rpartition("/")[2]
+
+
+class Outline:
+    """Scopes first. A crowded one is then divided by statement, by repetition, and by position."""
+
+    def __init__(self, graph: Graph, sources: Sources, kept: Kept | None = None) -> None:
+        self.graph, self.sources = graph, sources
+        self._kept = kept or {}
+        self._position: dict[Node, int] = {}
+        self.literals: dict[
+            Node, list[Node]
+        ] = {}  # The scalar constants that a node is first to read.
+        self.root = Group(self, "scope", "", self._members(graph.body))
+
+    def trail(self, node: Node) -> list[Group]:
+        """The groups to open to see `node`, outermost first. Empty if it is out of focus."""
+        if is_literal(node):
+            node = next(iter(self.graph.readers.get(node.outputs[0], ())), node)
+        wanted, trail = set(lineage(node)), [self.root]
+        while part := next(
+            (p for p in trail[-1].parts if not wanted.isdisjoint(nodes_of(p))), None
+        ):
+            if not isinstance(part, Group) or part.owner is node:
+                return trail
+            trail.append(part)
+            wanted.discard(part.owner)  # type: ignore[arg-type]
+        return []
+
+    def divide(self, group: Group) -> list[Part]:
+        if group.owner:
+            return [*self._bodies(group.owner), group.owner]
+        parts = self._by_scope(group)
+        if len(parts) > ROOMY or (self._crowded and len(parts) > ROOMY / 2):
+            parts = self._by_statement(parts, group.depth)
+        if len(parts) > ROOMY or self._crowded:
+            parts = self._fold(parts)
+        return self._in_ranges(parts)
+
+    @functools.cached_property
+    def _crowded(self) -> bool:
+        return not self._kept and len(self.graph.nodes) > 4 * ROOMY
+
+    def _members(self, body: Body) -> list[Node]:
+        """The nodes of a body that get a box. Scalar constants are written on their readers."""
+        nodes, folded = self._kept.get(body, body.nodes), set()
+        for position, node in enumerate(nodes):
+            self._position[node] = position
+            for tensor in node.inputs:
+                if is_literal(tensor.node) and tensor.node not in folded:
+                    folded.add(tensor.node)
+                    self.literals.setdefault(node, []).append(tensor.node)
+        return [node for node in nodes if node not in folded]
+
+    def _bodies(self, owner: Node) -> Iterator[Part]:
+        labels = [f"branch {i}" for i in range(len(owner.bodies))]
+        if isinstance(owner.inner, Loop):
+            labels = ["while", "do"]
+        for label, body in zip(labels, owner.bodies):
+            if nodes := self._members(body):
+                shared = shared_start([node.name.split("/")[:-1] for node in nodes])
+                group = Group(self, "body", label, nodes, len(shared), "/".join(shared))
+                yield from group.parts if len(owner.bodies) == 1 else [group]
+
+    def _single(self, node: Node) -> Part:
+        if node.inner is None:
+            return node
+        kinds: dict[type, Kind] = {Loop: "loop", Branch: "branch", Call: "call"}
+        return Group(self, kinds[type(node.inner)], label_of(node), [node], path=node.name)
+
+    def _by_scope(self, group: Group) -> list[Part]:
+        depth, parts = group.depth, list[Part]()
+        scopes = collections.defaultdict(list)
+        for node in group.nodes:
+            words = node.name.split("/", depth + 1)
+            if len(words) > depth + 1:
+                scopes[words[depth]].append(node)
+            else:
+                parts.append(self._single(node))
+        for nodes in scopes.values():
+            if len(nodes) == 1:
+                parts.append(self._single(nodes[0]))
+                continue
+            names = [node.name for node in nodes]
+            path = shared_start(names).rpartition("/")[0]
+            label = path.split("/", depth)[-1]
+            parts.append(Group(self, "scope", label, nodes, path.count("/") + 1, path))
+        # By their ends, since JAX computes some of the backward pass early.
+        return sorted(parts, key=lambda part: self._position[nodes_of(part)[-1]])
+
+    def _by_statement(self, parts: list[Part], depth: int) -> list[Part]:
+        """Gather neighbours from one line: the user's or, if they all share that, a library's."""
+        nodes = {part: node for part in parts if (node := node_of(part)) and node.stack}
+        lines = {part: node.frame for part, node in nodes.items()}
+        level = len(shared_start([node.stack for node in nodes.values()]))
+        if len(set(lines.values())) == 1:
+            lines = {p: node.stack[level] for p, node in nodes.items() if len(node.stack) > level}
+        found = list[Part]()
+        for frame, items in itertools.groupby(parts, lines.get):
+            run = list(items)
+            if frame and _LEAST_STATEMENT <= len(run) < len(parts):
+                members = _joined(run)
+                label = _statement(self.sources, frame, members)
+                found.append(Group(self, "statement", label, members, depth))
+            else:
+                found += run
+        return found
+
+    def _fold(self, parts: list[Part]) -> list[Part]:
+        """Show a layer that repeats once, followed by one box for its copies."""
+        found, done = list[Part](), 0
+        for start, period, count in find_repeats(list(map(_signature, parts))):
+            end = start + period * count
+            nodes = _joined(parts[start:end])
+            layered = len(nodes) > period * count > 2 and nodes[0].phase != "input"
+            if len(nodes) < (_LEAST_REPEAT if layered else 2 * ROOMY):
+                continue
+            layers = [self._range(parts[i : i + period]) for i in range(start, end, period)]
+            rest = self._range(layers[1:]) if count > 2 else layers[1]
+            copies = Group(self, "copies", label_of(rest), nodes_of(rest), count=count - 1)
+            copies.given = rest.parts if isinstance(rest, Group) and count > 2 else [rest]
+            first = self._in_ranges(parts[start : start + period])
+            repeat = Group(self, "repeat", _span(parts[start:end]), nodes, count=count)
+            repeat.given = [*first, copies]
+            found += [*parts[done:start], repeat]
+            done = end
+        return found + parts[done:]
+
+    def _range(self, parts: list[Part]) -> Part:
+        if len(parts) == 1:
+            return parts[0]
+        return Group(self, "range", _span(parts), _joined(parts), given=self._in_ranges(parts))
+
+    def _in_ranges(self, parts: list[Part]) -> list[Part]:
+        while len(parts) > 2 * ROOMY:
+            size = min(ROOMY, -(-len(parts) // 8))
+            parts = [self._range(parts[i : i + size]) for i in range(0, len(parts), size)]
+        return parts
+
+
+def is_literal(node: Node) -> bool:
+    return node.op == CONSTANT and not node.outputs[0].shape
+
+
+def lineage(node: Node) -> list[Node]:
+    """The loops, branches and calls around a node, outermost first, and then the node."""
+    nodes = [node]
+    while parent := nodes[-1].parent:
+        nodes.append(parent)
+    return nodes[::-1]
+
+
+def shared_start(sequences: Sequence[Any]) -> Any:
+    """The longest start that all of these strings or tuples have."""
+    low, high = min(sequences, default=()), max(sequences, default=())
+    return low[: sum(1 for _ in itertools.takewhile(bool, map(operator.eq, low, high)))]
+
+
+def _joined(parts: Sequence[Part]) -> list[Node]:
+    return [node for part in parts for node in nodes_of(part)]
+
+
+def _statement(sources: Sources, frame: Frame, nodes: Sequence[Node]) -> str:
+    """The user's own words for a line, or the function that a library's line calls."""
+    if is_user_file(frame.file) and (text := sources.line(frame.file, frame.line).strip()):
+        return text
+    stack = shared_start([node.stack for node in nodes])
+    if called := stack[stack.index(frame) + 1 :] if frame in stack else ():
+        return called[0].function.rpartition(".")[2]
+    return f"{frame.function.split('.<locals>')[0]}:{frame.line}"
+
+
+def _span(parts: Sequence[Part]) -> str:
+    named = [p for p in parts if isinstance(p, Group) and p.kind != "statement" and not p.owner]
+    labels = list(map(label_of, named or parts))
+    first, last = labels[0].split(" … ")[0], labels[-1].split(" … ")[-1]
+    return first if first == last else f"{first} … {last}"
+
+
+def _signature(part: Part) -> int:
+    """Equal for like layers: those with the same operations, and one name but for its number."""
+    stem = part.label.rstrip("_0123456789") if isinstance(part, Group) and not part.owner else ""
+    return hash((stem, *((node.op, *(t.shape for t in node.outputs)) for node in nodes_of(part))))

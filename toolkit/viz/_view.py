@@ -1,0 +1,224 @@
+"""An outline with some groups open, as boxes, clusters and edges."""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+import heapq
+import itertools
+from collections.abc import Collection, Iterator, Mapping, Sequence
+
+from ..graph import Branch, Loop, Node, Tensor
+from ._outline import Group, Outline, Part, is_literal, node_of, nodes_of
+
+_LONGEST_EDGE = 10  # In rows of the drawing. Long edges are what makes layout slow.
+_LEAST_LAYER = 2
+_SMALL = 40  # Up to this many single nodes keep all their edges.
+_MOST_EDGES = 3  # Out of one box, apart from those to the next row. A tree of inputs gets one.
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Box:
+    """A node, or a closed group."""
+
+    id: str
+    part: Part
+    within: Cluster
+    members: Sequence[Node]  # All that it stands for, without descending into their bodies.
+
+    @property
+    def node(self) -> Node | None:
+        return node_of(self.part)
+
+    @property
+    def ends_cluster(self) -> bool:
+        """Whether it stands only for the results of an open loop, branch or call."""
+        return self.part is self.within.group.owner
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Cluster:
+    """An open group."""
+
+    id: str
+    group: Group
+    path: str  # Of the nearest scope, which the names inside need not repeat.
+    items: list[Box | Cluster]
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Edge:
+    source: Box
+    target: Box
+    tensors: Sequence[Tensor]
+    carried: bool = False  # It feeds the next trip round a loop.
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Stub:
+    """What a box reads from far away, or from outside the focus, in place of long edges."""
+
+    id: str
+    target: Box
+    tensors: Sequence[Tensor]
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class View:
+    root: Cluster
+    clusters: Sequence[Cluster]
+    boxes: Sequence[Box]
+    edges: Sequence[Edge]
+    stubs: Sequence[Stub]
+    box_of: Mapping[Node, Box]
+
+    def showing(self, node: Node | None) -> Box | None:
+        """The box that is `node`, or that has it inside."""
+        while node and node not in self.box_of:
+            node = node.parent
+        return self.box_of[node] if node else None
+
+
+def fit(outline: Outline, max_boxes: int, opened: Collection[Group] = ()) -> set[Group]:
+    """The groups to open, `opened` among them: all if `max_boxes` allows, or else an overview."""
+    found, whole = _fill(outline, max_boxes, max_boxes, opened)
+    return found if whole else _fill(outline, max_boxes, max_boxes // 4, opened)[0]
+
+
+def _fill(
+    outline: Outline, most: int, enough: int, opened: Collection[Group]
+) -> tuple[set[Group], bool]:
+    """Open the model's structure, and then details until there are `enough` boxes."""
+    found, whole, boxes, order = set[Group](), True, 1, itertools.count()
+    queue = [((False, 0), next(order), outline.root)]
+    while queue:
+        (detail, depth), _, group = heapq.heappop(queue)
+        if group not in opened:
+            if group.modest:
+                continue
+            if (detail and boxes >= enough) or boxes + len(group.parts) - 1 > most:
+                whole = False
+                continue
+        found.add(group)
+        boxes += len(group.parts) - 1
+        for part in group.parts:
+            if isinstance(part, Group):
+                rank = (False, -1) if part in opened else (_is_detail(part), max(depth, 0) + 1)
+                heapq.heappush(queue, (rank, next(order), part))
+    return found, whole
+
+
+def _is_detail(group: Group) -> bool:
+    """Whether it holds only operations, inputs or derivative code, and no layers of the model."""
+    if group.nodes[-1].phase != "forward" or group.kind in ("statement", "range"):
+        return True
+    if group.kind != "scope":
+        return False
+    scopes = collections.Counter(node.name.rpartition("/")[0] for node in group.nodes)
+    layers = [size for scope, size in scopes.items() if scope != group.path]
+    return (
+        max(layers, default=0) < _LEAST_LAYER
+        and not any(isinstance(node.inner, Loop) for node in group.nodes)
+        and 2 * len(group.nodes) < len(group.outline.root.nodes)
+    )
+
+
+def lay_open(outline: Outline, opened: Collection[Group]) -> View:
+    """The view in which `opened` are clusters, and all other groups are boxes."""
+    root = Cluster("c0", outline.root, "", [])
+    clusters, boxes = [root], list[Box]()
+    for cluster in clusters:  # It grows as groups are found open.
+        for part in cluster.group.parts if outline.root in opened else [outline.root]:
+            if isinstance(part, Group) and part in opened:
+                clusters.append(Cluster(f"c{len(clusters)}", part, part.path or cluster.path, []))
+                cluster.items.append(clusters[-1])
+            else:
+                nodes = nodes_of(part)
+                literals = [x for node in nodes for x in outline.literals.get(node, ())]
+                boxes.append(Box(f"n{len(boxes)}", part, cluster, [*literals, *nodes]))
+                cluster.items.append(boxes[-1])
+    box_of = {node: box for box in boxes for node in box.members}
+    owners = {cluster.group.owner for cluster in clusters}
+    flows = collections.defaultdict[tuple[Box | None, Box, bool], dict[Tensor, None]](dict)
+    for node, box in box_of.items():
+        if node in owners:
+            for tensor, reader, carried in _through(node):
+                source = box_of.get(tensor.node)
+                if reader in box_of and (source or tensor.node.parent is not node):
+                    flows[source, box_of[reader], carried][tensor] = None
+        else:
+            for tensor in node.inputs:
+                if (source := box_of.get(tensor.node)) is not box:
+                    flows[source, box, False][tensor] = None
+    edges, far = list[Edge](), collections.defaultdict[Box, list[Tensor]](list)
+    for (source, target, carried), found in flows.items():
+        if source is not target and (tensors := [t for t in found if not is_literal(t.node)]):
+            if source is None:
+                far[target] += tensors
+            else:
+                edges.append(Edge(source, target, tensors, carried))
+    long = _long(boxes, edges)
+    for edge in (edge for edge in edges if edge in long):
+        far[edge.target] += edge.tensors
+    stubs = [Stub(f"s{i}", box, tensors) for i, (box, tensors) in enumerate(far.items())]
+    return View(root, clusters[1:], boxes, [e for e in edges if e not in long], stubs, box_of)
+
+
+def _through(node: Node) -> Iterator[tuple[Tensor, Node, bool]]:
+    """How values enter and leave an open node: each tensor, its reader, and if it is carried."""
+    inner, feeds = node.inner, [node.inputs]
+    if isinstance(inner, Branch):
+        yield node.inputs[0], node, False
+        feeds = [node.inputs[1:]] * len(inner.bodies)
+    elif isinstance(inner, Loop):
+        test_consts, consts, carry, scanned = inner.split(node.inputs)
+        feeds = [(*test_consts, *carry), (*consts, *carry, *scanned)][-len(inner.bodies) :]
+        carries = inner.body.parameters[inner.consts :][: inner.carries]
+        for tensor, parameter in zip(inner.body.results, carries):
+            yield tensor, parameter, True
+    for body, tensors in zip(node.bodies, feeds):
+        yield from ((tensor, p, False) for tensor, p in zip(tensors, body.parameters))
+        yield from ((tensor, node, False) for tensor in body.results)
+
+
+def _long(boxes: Sequence[Box], edges: Sequence[Edge]) -> set[Edge]:
+    """The edges to cut: those that skip many rows, or that skip any into the backward pass."""
+    if len(boxes) <= _SMALL and all(box.node for box in boxes):
+        return set()
+    edges = [edge for edge in edges if not edge.carried]
+    row = _rows(boxes, edges)
+    long, drawn = set(), collections.Counter[Box]()
+    for edge in sorted(edges, key=lambda edge: abs(row[edge.target] - row[edge.source])):
+        span = row[edge.target] - row[edge.source]
+        phases = edge.source.members[-1].phase, edge.target.members[-1].phase
+        crossing = phases[0] != phases[1] == "backward"
+        drawn[edge.source] += 1
+        spare = drawn[edge.source] > 1  # The source keeps a shorter edge.
+        most = 1 if phases[0] == "input" and not edge.source.node else _MOST_EDGES
+        far = abs(span) > _LONGEST_EDGE and (spare or crossing)
+        if far or (abs(span) > 1 and spare and (crossing or drawn[edge.source] > most)):
+            long.add(edge)
+    return long
+
+
+def _rows(boxes: Sequence[Box], edges: Sequence[Edge]) -> dict[Box, int]:
+    """About where `dot` will put each box. Closed groups can form cycles, which are broken."""
+    targets = collections.defaultdict(list)
+    for edge in edges:
+        targets[edge.source].append(edge.target)
+    waiting = collections.Counter(edge.target for edge in edges)
+    sources = [box for box in boxes if not waiting[box]]
+    row, done = dict.fromkeys(boxes, 0), set[Box]()
+    ready = [*reversed(boxes), *sources]  # The sources are taken first.
+    while ready:
+        if (box := ready.pop()) not in done:
+            done.add(box)
+            for target in targets[box]:
+                waiting[target] -= 1
+                if target not in done:
+                    row[target] = max(row[target], row[box] + 1)
+                    ready += [target] * (not waiting[target])
+    for box in sorted(boxes, key=row.__getitem__, reverse=True):
+        if row[box] <= 1 and targets[box]:  # Inputs, and what prepares them, sink to their readers.
+            row[box] = min(row[target] for target in targets[box]) - 1
+    return row

@@ -1,0 +1,135 @@
+"""What both widgets share: answering the page off the kernel's thread, and being closed."""
+
+from __future__ import annotations
+
+import concurrent.futures
+import pathlib
+import re
+import threading
+import time
+import traceback
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple, Protocol
+
+import anywidget
+import traitlets
+
+from .. import _progress
+from ..errors import ToolkitError
+from . import _cells
+
+WEB = pathlib.Path(__file__).with_name("web")
+STATIC_NOTE = (
+    "This is a static view. For the interactive one, run the cell in a Jupyter whose "
+    "server has anywidget (pip install anywidget)."
+)
+_REPORT_SECONDS = 0.15
+
+
+class Handler(NamedTuple):
+    """Answers one kind of request. Those of a lane take turns, and lanes run side by side."""
+
+    answer: Callable[..., Any]
+    lane: str
+    newest_only: bool = True  # A request makes the earlier ones of its kind pointless.
+    yields: bool = False  # It stops for any other request in its lane.
+
+
+class Session(Protocol):
+    """The state behind one widget."""
+
+    def handlers(self) -> Mapping[str, Handler]: ...
+
+    def static(self) -> dict[str, str]: ...
+
+    def close(self) -> None: ...
+
+
+def bundle(*files: pathlib.Path) -> str:
+    """Files joined into one. The page gets a single module, so imports between them are dropped."""
+    texts = (file.read_text(encoding="utf-8") for file in files)
+    return re.sub(r"(?m)^import .*\n", "", "\n".join(texts))
+
+
+class Widget(anywidget.AnyWidget):
+    """It syncs no state: the page asks for what is in view, and a saved notebook stays small."""
+
+    # Declared here because anywidget would otherwise make a new class for them in each instance.
+    _esm = traitlets.Unicode().tag(sync=True)
+    _css = traitlets.Unicode().tag(sync=True)
+
+    def __init__(self, session: Session, scripts: Sequence[pathlib.Path], css: str = "") -> None:
+        self.session: Session | None = session
+        self._lanes: dict[str, concurrent.futures.ThreadPoolExecutor] = {}
+        self._running: dict[str, tuple[str, threading.Event]] = {}
+        styles = [s.with_suffix(".css") for s in scripts if s.with_suffix(".css").exists()]
+        super().__init__(_esm=bundle(*scripts), _css=css + bundle(*styles))
+        self.on_msg(self._on_request)
+        _cells.adopt(self)
+
+    def _repr_mimebundle_(self, **_: Any) -> tuple[dict[str, Any], dict[str, Any]]:
+        if self.session is None:
+            return {"text/plain": "This widget was closed."}, {}
+        _cells.shown(self)
+        data, metadata = super()._repr_mimebundle_() or ({}, {})
+        return {**data, **self.session.static()}, metadata
+
+    _ipython_display_ = None  # That of ipywidgets 7 would leave the static views out.
+
+    def close(self) -> None:
+        """Stop its work, take it off the page, and let go of its tensors."""
+        if (session := getattr(self, "session", None)) is not None:
+            self.session = None
+            self._stop(lambda kind: True)
+            for lane in self._lanes.values():
+                lane.shutdown(wait=False, cancel_futures=True)
+            _cells.forget(self)
+            session.close()
+            self.layout.close()
+        super().close()
+
+    def _stop(self, which: Callable[[str], bool]) -> None:
+        for kind, stopped in list(self._running.values()):
+            if which(kind):
+                stopped.set()
+
+    def _on_request(self, _widget: Any, request: dict[str, Any], _buffers: Any) -> None:
+        kind = request["kind"]
+        if kind == "close" or self.session is None:
+            return self.close()
+        if kind == "cancel":
+            return self._stop(lambda kind: True)
+        handlers = self.session.handlers()
+        handler = handlers[kind]
+        self._stop(lambda other: other == kind and handler.newest_only)
+        self._stop(lambda other: handlers[other].yields and handlers[other].lane == handler.lane)
+        self._running[request["id"]] = kind, threading.Event()
+        if handler.lane not in self._lanes:
+            self._lanes[handler.lane] = concurrent.futures.ThreadPoolExecutor(1, "toolkit-widget")
+        self._lanes[handler.lane].submit(self._answer, handler, request)
+
+    def _answer(self, handler: Handler, request: dict[str, Any]) -> None:
+        stopped, reported = self._running[request["id"]][1], time.monotonic()
+
+        def watch(what: str, done: int, total: int) -> None:
+            nonlocal reported
+            if stopped.is_set():
+                raise _progress.Cancelled
+            if time.monotonic() - reported > _REPORT_SECONDS:
+                reported = time.monotonic()
+                self.send({"id": request["id"], "progress": [what, done, total]})
+
+        reply: dict[str, Any] = {"cancelled": True}
+        try:
+            with _progress.watching(watch):
+                _progress.report("Starting")
+                reply = {"result": handler.answer(**request["args"])}
+        except _progress.Cancelled:
+            pass
+        except ToolkitError as error:
+            reply = {"error": str(error)}
+        except Exception:  # No cell is running, so the page is the only place to show it.
+            reply = {"error": traceback.format_exc()}
+        finally:
+            del self._running[request["id"]]
+            self.send({"id": request["id"], **reply})

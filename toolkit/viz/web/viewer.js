@@ -1,0 +1,18 @@
+// The graph viewer as a widget by itself.
+import { GraphPane } from "./graph.js";
+import { Shell } from "./shell.js";
+
+function render({ model, el: host }) {
+  const shell = new Shell(model, host);
+  let height = 0;
+  const graph = new GraphPane(shell, (name) => graph.select(name), () => {
+    const wanted = Math.max(220, Math.min(620, 1.2 * graph.canvas.height + 70));
+    if (wanted > height) graph.element.style.height = `${(height = wanted)}px`;
+  });
+  shell.root.classList.add("tk-viewer");
+  shell.root.append(shell.problem, graph.element, shell.busy);
+  graph.draw();
+  return () => shell.dispose();
+}
+
+export default { render };
