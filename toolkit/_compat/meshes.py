@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 
 import jax
 
+from .pretend_mesh import PretendMesh
+
 
 class Manual(NamedTuple):
     """The axes of a mesh that one `shard_map` splits by hand, in the mesh's order."""
@@ -26,6 +28,8 @@ class Manual(NamedTuple):
 
     def map(self, fn: Callable[..., Any], in_specs: Any, out_specs: Any) -> Callable[..., Any]:
         """`shard_map` of `fn`, with no tracking of which values vary between shards."""
+        if isinstance(self.mesh, PretendMesh):
+            return self.mesh.map(fn, self.axes, in_specs, out_specs)
         return jax.shard_map(
             fn,
             mesh=self.mesh,

@@ -128,6 +128,12 @@ class Debugger:
     def _repr_mimebundle_(self, **_: Any) -> Any:
         return self.widget()._repr_mimebundle_()
 
+    def save(self, path: Any) -> None:
+        """Write this run to one file, which `toolkit.load` opens without the model's code."""
+        from ._saved import save
+
+        save(self, path)
+
     def release(self) -> None:
         """Forget every recomputed value. The debugger stays usable."""
         if self._open:

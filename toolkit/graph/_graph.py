@@ -22,6 +22,7 @@ class Graph:
     out_tree: Any
     aliases: Mapping[str, Tensor] = dataclasses.field(default_factory=dict)
     arguments: tuple[Any, ...] | None = None  # The recorded inputs. One may be `Missing`.
+    sources: Mapping[str, Any] | None = None  # For a graph from a file: the lines of each source.
 
     @functools.cached_property
     def nodes(self) -> tuple[Node, ...]:
@@ -77,6 +78,12 @@ class Graph:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         """Run the graph. One from lazy mode runs on its recorded inputs when given none."""
         return _run.call(self, args, kwargs)
+
+    def save(self, path: Any) -> None:
+        """Write the graph to one file, which `toolkit.load` opens without the model's code."""
+        from ._store import save
+
+        save(self, path)
 
     def to_graphviz(self, **options: Any) -> Any:
         """A `graphviz.Digraph`, with scopes collapsed. `toolkit.viz.Picture` lists the options."""

@@ -1,0 +1,74 @@
+"""`Debugger.save` and `load`."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+import os
+
+from ..errors import ExecutionError, ToolkitError
+from ..graph import Graph, Missing, Tensor, _store
+from ..runtime import Recording
+from ._debugger import Debugger
+from ._health import has_inf_or_nan
+from ._sources import Sources
+
+Path = str | os.PathLike[str]
+
+
+def save(debugger: Debugger, path: Path) -> None:
+    runs, sources, stored = _runs(debugger.recording), debugger.sources, {}
+    for node in _store.unstorable(debugger.graph):
+        stored[node] = debugger.replay.fetch(node.outputs)
+    texts = _store.excerpts((run.graph for run in runs), sources.lines)
+    labels = {file: sources.label(file) for file in texts if sources.label(file) != file}
+    _store.write(path, _store.Saved(runs, texts, labels), stored)
+
+
+def _runs(recording: Recording) -> list[_store.Run]:
+    """The run, and the earlier steps that `why` goes back to. Only it knows which those are."""
+    runs: list[_store.Run] = []
+
+    def noted(recording: Recording) -> Recording:
+        graph, error, links = recording.graph, recording.error, dict[int, int]()
+        text = error and f"{type(error).__name__}: {error}"
+        runs.append(_store.Run(graph, recording.results, recording.step, text, links))
+
+        @functools.cache
+        def gone_bad(tensor: Tensor) -> Recording | None:
+            if (earlier := recording.gone_bad(tensor)) is None:
+                return None
+            links[graph.inputs.index(tensor)] = len(runs)
+            return noted(earlier)
+
+        return dataclasses.replace(recording, gone_bad=gone_bad)
+
+    watched, graph = noted(recording), recording.graph
+    inputs = (p for p in zip(graph.inputs, graph.arguments or ()) if not isinstance(p[1], Missing))
+    # Reading an array that spans processes would need all of them to be saving.
+    local = all(getattr(x, "is_fully_addressable", True) for x in graph.arguments or ())
+    if local and any(has_inf_or_nan(t, x) and recording.gone_bad(t) for t, x in inputs):
+        with contextlib.suppress(ToolkitError):
+            Debugger(watched).why()
+    return runs
+
+
+def load(path: Path, *other_parts: Path) -> Graph | Debugger:
+    """Open what `graph.save` or `debugger.save` wrote. No code from the file is run.
+
+    For a run that spanned processes, give the file that each of them saved.
+    """
+    saved = _store.read([path, *other_parts])
+    if saved.runs[0].results is None:
+        return saved.runs[0].graph
+    recordings: dict[int, Recording] = {}
+    for position, run in reversed(list(enumerate(saved.runs))):
+        earlier = {
+            t: recordings[run.gone_bad[i]]
+            for i, t in enumerate(run.graph.inputs)
+            if i in run.gone_bad
+        }
+        error = None if run.error is None else ExecutionError(run.error)
+        recordings[position] = Recording(run.graph, run.results or (), run.step, error, earlier.get)
+    return Debugger(recordings[0], sources=Sources(recordings[0].graph, labels=saved.labels))

@@ -1,0 +1,5 @@
+"""Graphs and runs as files. docs/saved-runs.md describes the format."""
+
+from ._read import read
+from ._saved import Run, Saved
+from ._write import excerpts, save, unstorable, write

@@ -1,0 +1,174 @@
+"""The reverse of `_encode`. A malformed value raises one of Python's own errors."""
+
+from __future__ import annotations
+
+import enum
+import functools
+import math
+import re
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from ..._compat import jaxprs, primitives
+from ..._compat.pretend_mesh import PretendMesh
+from .._ir import Body, Missing
+from ._archive import ALIGNMENT, MOST_DEPTH, too_large
+from ._saved import Described, Program
+
+_MOST_DEVICES = 256  # An array that was spread over more comes back on one.
+_MOST_SHARDS = 1 << 16
+_DTYPE = re.compile(r"bool|(u?int|b?float|complex)[0-9]+(_\w+)?")
+_SIZE = re.compile(r"(?!.*\^\s*[0-9]{2}).{1,300}")  # A large power would take for ever to parse.
+
+
+def check(condition: Any, problem: str) -> None:
+    if not condition:
+        raise ValueError(problem)
+
+
+def typed(value: Any, *kinds: type) -> Any:
+    check(type(value) in kinds, f"{value!r:.40} is not a {kinds[0].__name__}")
+    return value
+
+
+def row(table: Sequence[Any], position: Any) -> Any:
+    check(typed(position, int) >= 0, "a position is negative")
+    return table[position]
+
+
+class Decoder:
+    """`parts` are the document and the arrays' bytes of each process's file."""
+
+    def __init__(self, parts: Sequence[tuple[Any, bytes]], body: Callable[[int], Body]) -> None:
+        self._body = body
+        self._scopes: dict[tuple[str, ...], Any] = {}
+        self._rows = parts[0][0]["arrays"]
+        self._pieces: list[dict[Any, np.ndarray]] = [{} for _ in self._rows]
+        self._arrays: dict[tuple[int, bool], Any] = {}
+        self.incomplete: set[int] = set()  # Arrays of which some process's part is absent.
+        for entry in self._rows:  # Only before JAX starts can it be given more devices.
+            self.sharding(entry.get("sharding"))
+        for document, data in parts:
+            self._index(document["arrays"], data)
+        self.types: list[Any] = []
+        for entry in parts[0][0]["types"]:
+            self.types.append(self._type(entry))
+
+    def value(self, x: Any, depth: int = 0) -> Any:
+        if depth > MOST_DEPTH:
+            raise too_large("A parameter", f"{MOST_DEPTH} levels of nesting")
+        if isinstance(x, list):
+            return tuple([self.value(item, depth + 1) for item in x])
+        if not isinstance(x, dict):
+            return x
+        ((tag, data),) = x.items()
+        match tag:
+            case "enum":
+                check(issubclass(kind := primitives.CLASSES[data[0]], enum.Enum), "not an enum")
+                return kind[data[1]]
+            case "record":
+                fields = {name: self.value(item, depth + 1) for name, item in data[1].items()}
+                return primitives.CLASSES[data[0]](**fields)
+            case "float":
+                return float(data)
+            case "dtype":
+                return _dtype(data)
+            case "generator":
+                return primitives.key_impl(typed(data, str))
+            case "spec":
+                return jax.P(*self.value(data, depth + 1))
+            case "mesh":
+                sizes = [typed(size, int) for _, size in data]
+                check(min(sizes, default=1) > 0 and math.prod(sizes) <= _MOST_SHARDS, "a bad mesh")
+                return PretendMesh(tuple(typed(name, str, int) for name, _ in data), tuple(sizes))
+            case "set":
+                return frozenset(self.value(data, depth + 1))
+            case "size":
+                return self._size(data[0], tuple(data[1]))
+            case "program":
+                return Program(self._body(data[0]), typed(data[1], bool))
+            case "primitive":
+                return primitives.by_name()[data]
+            case "text":
+                return Described(typed(data, str))
+        raise ValueError(f"{tag!r:.40} is no kind of value")
+
+    def _size(self, text: str, constraints: tuple[str, ...]) -> Any:
+        check(all(map(_SIZE.fullmatch, (text, *constraints))), "a symbolic size is too complex")
+        if constraints not in self._scopes:
+            self._scopes[constraints] = jax.export.SymbolicScope(constraints)
+        (size,) = jax.export.symbolic_shape(text, scope=self._scopes[constraints])
+        return size
+
+    def _type(self, entry: Any) -> Any:
+        if entry is None:
+            return primitives.TOKEN
+        if isinstance(entry, dict):
+            return primitives.AbstractRef(typed(row(self.types, entry["ref"]), jaxprs.ShapedArray))
+        dtype, shape, weak = entry
+        sizes = self.value(typed(shape, list))
+        fits = (jax.export.is_symbolic_dim(n) or 0 <= typed(n, int) < 1 << 62 for n in sizes)
+        check(len(sizes) <= 64 and all(fits), "a shape is impossible")
+        return jaxprs.ShapedArray(sizes, _dtype(dtype), weak_type=typed(weak, bool))
+
+    def sharding(self, entry: Any) -> Any:
+        """The same layout over this machine's devices, if it has enough."""
+        if entry is None:
+            return None
+        mesh, spec = self.value(entry)
+        count = math.prod(mesh.sizes)
+        if count > _MOST_DEVICES or (devices := primitives.devices(count)) is None:
+            return None
+        grid = np.array(devices).reshape(mesh.sizes)
+        return jax.NamedSharding(jax.sharding.Mesh(grid, mesh.axis_names), spec)
+
+    def _index(self, rows: Sequence[Any], data: bytes) -> None:
+        start = 0
+        for pieces, entry in zip(self._pieces, rows, strict=True):
+            shape, dtype = [typed(n, int) for n in entry["shape"]], _dtype(entry["dtype"])
+            dtype = dtype if isinstance(dtype, np.dtype) else np.dtype(np.uint32)  # Keys.
+            for bounds in entry.get("pieces", [[(0, n) for n in shape]]):
+                check(all(0 <= a <= b <= n for (a, b), n in zip(bounds, shape)), "a bad piece")
+                sizes = [b - a for a, b in bounds]
+                check(math.prod(shape) <= _MOST_SHARDS * math.prod(sizes), "a piece is too small")
+                piece = np.ndarray(sizes, dtype, data, start)
+                start += piece.nbytes + -piece.nbytes % ALIGNMENT
+                pieces.setdefault(tuple(map(tuple, bounds)), piece)
+
+    def array(self, position: Any, aval: Any, on_device: bool) -> Any:
+        if isinstance(position, str):
+            return Missing(position)
+        if (position, on_device) not in self._arrays:
+            self._arrays[position, on_device] = self._array(position, on_device)
+        array = self._arrays[position, on_device]
+        check((array.shape, array.dtype) == (aval.shape, aval.dtype), "an array has another type")
+        return array
+
+    def _array(self, position: int, on_device: bool) -> Any:
+        entry, pieces = row(self._rows, position), self._pieces[position]
+        array = next(iter(pieces.values()))
+        if "pieces" in entry:
+            array = np.full(
+                entry["shape"], not jnp.issubdtype(array.dtype, np.integer), array.dtype
+            )
+            for bounds, piece in pieces.items():
+                array[tuple(slice(*ends) for ends in bounds)] = piece
+            if sum(piece.size for piece in pieces.values()) < array.size:
+                self.incomplete.add(position)
+        if impl := primitives.key_impl_name(_dtype(entry["dtype"])):
+            array = jax.random.wrap_key_data(array, impl=impl)
+        elif not on_device or array.dtype == jax.dtypes.float0:
+            return array
+        with primitives.settings(True, True):
+            return jax.device_put(array, self.sharding(entry.get("sharding")))
+
+
+@functools.lru_cache(maxsize=256)
+def _dtype(name: str) -> Any:
+    if name == "float0":
+        return jax.dtypes.float0
+    return np.dtype(name) if _DTYPE.fullmatch(name) else primitives.key_dtype(name)

@@ -1,0 +1,140 @@
+"""Parameters, types, pytrees and arrays as JSON. An object with one key is a tagged value."""
+
+from __future__ import annotations
+
+import enum
+import inspect
+import math
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import jax
+import numpy as np
+
+from ..._compat import primitives
+from ..._compat.pretend_mesh import PretendMesh
+from .._ir import Missing
+from ._archive import MOST_DEPTH, too_large
+from ._saved import Described, Program
+
+_CLASS_NAMES = {kind: name for name, kind in primitives.CLASSES.items()}
+_SHARED_BYTES = 64  # Equal arrays up to this size are stored once.
+
+
+class Table(list[Any]):
+    """Rows that are stored once, and referred to by position."""
+
+    def __init__(self) -> None:
+        self._positions: dict[Hashable, int] = {}
+
+    def position(self, key: Hashable, make: Callable[[], Any]) -> int:
+        if key not in self._positions:
+            self.append(make())
+            self._positions[key] = len(self) - 1
+        return self._positions[key]
+
+
+class Encoder:
+    """`program` turns a jaxpr or a `Program` into the number of a body."""
+
+    def __init__(self, program: Callable[[Any], int]) -> None:
+        self._program = program
+        self.types, self.arrays = Table(), Table()
+        self.pieces: list[Any] = []  # The data behind `arrays`, in order.
+        self._alive: list[Any] = []  # What is known by its `id`.
+
+    def value(self, x: Any, depth: int = 0) -> Any:
+        if depth > MOST_DEPTH:
+            raise too_large("A parameter", f"{MOST_DEPTH} levels of nesting")
+
+        def each(items: Any) -> list[Any]:
+            return [self.value(item, depth + 1) for item in items]
+
+        if name := _CLASS_NAMES.get(type(x)):
+            if isinstance(x, enum.Enum):
+                return {"enum": [name, x.name]}
+            fields = list(inspect.signature(type(x)).parameters)
+            return {"record": [name, dict(zip(fields, each(getattr(x, f) for f in fields)))]}
+        if isinstance(x, np.generic):
+            x = x.item()
+        if isinstance(x, enum.Enum):  # A later release's choice of method, so leave it open.
+            return None
+        if x is None or isinstance(x, bool | int | str):
+            return x
+        if isinstance(x, float):
+            return x if math.isfinite(x) else {"float": str(float(x))}
+        if impl := primitives.key_impl_name(x):
+            return {"dtype" if hasattr(x, "itemsize") else "generator": impl}
+        if isinstance(x, jax.P):
+            return {"spec": each(part if isinstance(part, str | tuple) else None for part in x)}
+        if isinstance(x, jax.sharding.Mesh | jax.sharding.AbstractMesh | PretendMesh):
+            return {"mesh": each(x.shape.items())}
+        if isinstance(x, jax.sharding.Sharding):
+            return None
+        if isinstance(x, tuple | list):
+            return each(x)
+        if isinstance(x, set | frozenset):
+            return {"set": each(sorted(x, key=str))}
+        if isinstance(x, np.dtype) or (isinstance(x, type) and hasattr(x, "dtype")):
+            return {"dtype": np.dtype(x).name}
+        if jax.export.is_symbolic_dim(x):
+            return {"size": [str(x), [c.debug_str for c in x.scope._explicit_constraints]]}
+        if isinstance(x, Program) or primitives.is_jaxpr(x):
+            closed = x.closed if isinstance(x, Program) else hasattr(x, "consts")
+            return {"program": [self._program(x), closed]}
+        if isinstance(x, primitives.Primitive) and x.name in primitives.by_name():
+            return {"primitive": x.name}
+        if isinstance(x, Described):
+            return {"text": x.text}
+        return {"text": f"<{getattr(x, '__name__', type(x).__name__)}>"}
+
+    def type(self, aval: Any) -> int:
+        def make() -> Any:
+            if hasattr(aval, "inner_aval"):
+                return {"ref": self.type(aval.inner_aval)}
+            if not hasattr(aval, "dtype"):
+                return None  # A token.
+            weak = bool(getattr(aval, "weak_type", False))
+            return [self._dtype(aval.dtype), self.value(aval.shape), weak]
+
+        return self.types.position(aval, make)
+
+    def _dtype(self, dtype: Any) -> str:
+        return "float0" if dtype == jax.dtypes.float0 else self.value(dtype)["dtype"]
+
+    def sharding(self, sharding: Any) -> Any:
+        if isinstance(sharding, jax.NamedSharding) and sharding.mesh.size > 1:
+            return self.value((sharding.mesh, sharding.spec))
+        return None
+
+    def array(self, x: Any, aval: Any) -> Any:
+        """The number of an array, or why there is none."""
+        if isinstance(x, Missing):
+            return x.reason
+        if isinstance(x, jax.core.Tracer) or not hasattr(aval, "dtype"):
+            return "it had no value when it was saved."
+        if isinstance(x, jax.Array) and x.is_deleted():
+            return "it had been deleted when the run was saved."
+        self._alive.append(x)
+        key: Hashable = id(x), aval.dtype
+        if not isinstance(x, jax.Array):
+            x = np.asarray(x, aval.dtype)
+            key = (x.dtype, x.shape, x.tobytes()) if x.nbytes <= _SHARED_BYTES else key
+        return self.arrays.position(key, lambda: self._array(x))
+
+    def _array(self, x: Any) -> dict[str, Any]:
+        row: dict[str, Any] = {"dtype": self._dtype(x.dtype)}
+        if sharding := self.sharding(getattr(x, "sharding", None)):
+            row["sharding"] = sharding
+        if primitives.key_impl_name(x.dtype):
+            x = jax.random.key_data(x)
+        row["shape"] = list(x.shape)
+        if getattr(x, "is_fully_addressable", True) or x.is_fully_replicated:
+            self.pieces += [x] if x.dtype != jax.dtypes.float0 else []
+            return row
+        pieces = {
+            tuple(part.indices(size)[:2] for part, size in zip(shard.index, x.shape)): shard.data
+            for shard in x.addressable_shards
+        }
+        self.pieces += pieces.values()
+        return row | {"pieces": self.value(list(pieces))}

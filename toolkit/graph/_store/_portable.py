@@ -1,0 +1,123 @@
+"""Turning the Python code behind a node into data, where tracing can."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+
+from ..._compat import jaxprs, primitives
+from ..._compat.meshes import Manual
+from .._ir import Body, Call, Missing, Node, Tensor, walk
+from .._record import Recorder
+from .._run import apply_node
+from .._source import Origin
+from ._operations import PORTABLE, Operation, is_inexact
+
+_expansions: weakref.WeakKeyDictionary[Node, Body | None] = weakref.WeakKeyDictionary()
+
+
+def is_value(value: Any) -> bool:
+    return not isinstance(value, Missing)
+
+
+def is_lost(node: Node) -> bool:
+    """Whether nothing that a file can hold computes this very node."""
+    if isinstance(node.primitive, Operation):
+        return node.primitive.lost
+    return _is_foreign(node) and expansion(node) is None
+
+
+def has_rule(node: Node) -> bool:
+    """Whether the derivative of a call is not that of its body."""
+    if not isinstance(node.inner, Call) or node.primitive is None or node.op == "shard_map":
+        return False
+    return isinstance(node.primitive, Operation) or node.primitive.name != "jit"
+
+
+def _is_foreign(node: Node) -> bool:
+    if node.inner or node.primitive is None or (not node.outputs and node.op != "addupdate"):
+        return False
+    if "tree" in node.params and node.op in PORTABLE:
+        return _index(node.params["tree"]) is None
+    return node.op not in PORTABLE and primitives.by_name().get(node.op) is not node.primitive
+
+
+def expansion(node: Node) -> Body | None:
+    """What a library's own primitive computes, if it is written in JAX."""
+    if isinstance(node.primitive, Operation):
+        return None if node.inner else node.primitive.body
+    if not _is_foreign(node) or node.effectful:
+        return None
+    if node not in _expansions:
+        body = _traced(node, primitives.expansion(node.primitive, node.params), node.inputs)
+        if body and (
+            any(
+                inner.primitive is node.primitive and inner.params == node.params
+                for inner in walk(body)
+            )
+            or [t.type for t in body.results] != [t.type for t in node.outputs]
+        ):
+            body = None
+        _expansions[node] = body
+    return _expansions[node]
+
+
+def pullback(node: Node) -> Body | None:
+    """A custom rule: from the inputs and the outputs' cotangents, those of the inputs."""
+    if isinstance(node.primitive, Operation):
+        return node.primitive.pullback
+    count, consts = len(node.inputs), node.params.get("num_consts", 0)
+    moving = [i for i, tensor in enumerate(node.inputs) if is_inexact(tensor)]
+
+    def pull(*args: Any) -> Sequence[Any]:
+        def forward(*values: Any) -> list[Any]:
+            new = {i: value for i, value in zip(moving, values) if i >= consts}
+            results = apply_node(node, [new.get(i, x) for i, x in enumerate(args[:count])])
+            return [x for x, tensor in zip(results, node.outputs) if is_inexact(tensor)]
+
+        return jax.vjp(forward, *(args[i] for i in moving))[1](list(args[count:]))
+
+    return _traced(node, pull, [*node.inputs, *filter(is_inexact, node.outputs)])
+
+
+def _traced(node: Node, fn: Callable[..., Any], inputs: Sequence[Tensor]) -> Body | None:
+    try:
+        avals = [jaxprs.ShapedArray(t.shape, t.dtype, weak_type=t.aval.weak_type) for t in inputs]
+        with node.context.manager:
+            return body_of(jax.make_jaxpr(fn)(*avals))
+    except Exception:  # It is somebody's Python, which need not be traceable.
+        return None
+
+
+def body_of(jaxpr: Any) -> Body:
+    recorder = Recorder()
+    inputs = [recorder.input("x", var.aval) for var in jaxprs.open_jaxpr(jaxpr)[0].invars]
+    results = recorder.operation(jaxpr, inputs, Origin())
+    return recorder.finish(results, jax.tree.structure([0] * len(results))).body
+
+
+def params_of(node: Node) -> Mapping[str, Any]:
+    """The parameters worth keeping. Those of loops, branches and calls are in `node.inner`."""
+    if isinstance(node.primitive, Operation):
+        return node.params
+    if node.op == "shard_map":
+        manual, params = Manual.of(node.params), node.params
+        specs = {name: params[name] for name in ("in_specs", "out_specs")}
+        return {"mesh": manual.mesh, "manual_axes": frozenset(manual.axes), **specs}
+    if node.inner or _is_foreign(node):
+        return {k: v for k, v in node.params.items() if k == "name"}
+    return {"index": _index(node.params["tree"])} if "tree" in node.params else node.params
+
+
+def _index(tree: Any) -> tuple[Any, ...] | None:
+    """A ref's index as plain data, unless it is a view of a view."""
+    views = tree.unflatten([("at", i) for i in range(tree.num_leaves)])
+    if len(views) > 1 or not all(hasattr(view, "indices") for view in views):
+        return None
+    parts = views[0].indices if views else ()
+    return tuple(
+        (p.start, p.size, p.stride) if isinstance(p, primitives.Slice) else p for p in parts
+    )

@@ -1,0 +1,50 @@
+"""What a file holds."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from .._graph import Graph
+from .._ir import Body
+
+
+@dataclasses.dataclass(frozen=True)
+class Run:
+    """A graph, and for a debugger what running it gave."""
+
+    graph: Graph
+    results: tuple[Any, ...] | None = None
+    step: int | None = None
+    error: str | None = None
+    # For some inputs, by position: the later item of `Saved.runs` in which they went bad.
+    gone_bad: Mapping[int, int] = dataclasses.field(default_factory=dict)
+
+
+@dataclasses.dataclass(frozen=True)
+class Saved:
+    runs: Sequence[Run]
+    sources: Mapping[str, Sequence[str]]  # The lines of each path. Those far from a node are blank.
+    labels: Mapping[str, str] = dataclasses.field(default_factory=dict)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Program:
+    """A parameter that was a jaxpr, such as a scatter's update."""
+
+    body: Body
+    closed: bool
+
+    def __repr__(self) -> str:
+        return f"<{', '.join(node.op for node in self.body.nodes[len(self.body.parameters) :])}>"
+
+
+@dataclasses.dataclass(frozen=True)
+class Described:
+    """A parameter that is not data, of which only a description is kept."""
+
+    text: str
+
+    def __repr__(self) -> str:
+        return self.text
