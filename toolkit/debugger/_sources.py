@@ -28,7 +28,8 @@ class Sources:
         texts: Mapping[str, Sequence[str]] | None = None,
         labels: Mapping[str, str] | None = None,
     ) -> None:
-        self._body, self._texts, self._labels = graph.body, texts, dict(labels or {})
+        self._body, self._labels = graph.body, dict(labels or {})
+        self._texts = graph.sources if texts is None else texts
 
     @functools.cached_property
     def paths(self) -> list[str]:
