@@ -1,5 +1,9 @@
 """The debugger."""
 
+from ._blame import Diagnosis, why
 from ._commands import is_command
 from ._debugger import Debugger, debug
+from ._diff import diff
+from ._difference import Difference
+from ._watch import Alarm, watch
 from ._saved import load

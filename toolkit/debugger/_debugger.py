@@ -16,6 +16,7 @@ from .._display import Document
 from ..errors import ArgumentTypeError, UsageError
 from ..graph import Graph, Missing, Tensor
 from . import _commands
+from ._blame import Diagnosis, why_run
 from ._health import has_inf_or_nan
 from ._locate import Iteration, choose, value_at
 from ._memory import Memory
@@ -101,6 +102,10 @@ class Debugger:
             message = f"The replay does not reproduce the recorded {tensor.name}: {how}."
             warnings.warn(message, RuntimeWarning, stacklevel=2)
         return value
+
+    def why(self) -> Diagnosis | None:
+        """Where the NaN or inf in this run's results came from, or None when they are finite."""
+        return why_run(self)
 
     def command(self, line: str) -> Document:
         """The output of a command such as `li -r x:1`. `help` lists them."""

@@ -8,6 +8,7 @@ from . import (
     _tensors,
     _trees,
     _values,
+    _why,
 )
 from ._line import complete, run_line
 from ._links import counted, exact, node_link, size_text, source_link, tensor_link

@@ -1,0 +1,197 @@
+"""`Diagnosis`: the answer that `why` gives, as data and as a document."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+import textwrap
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from ..._display import Cell, Document, Row, Span, Table, Text
+from ...graph import CONSTANT, INPUT, PARAMETER, Frame, Phase, is_user_file
+from .._commands._links import source_link, tensor_link
+from .._locate import enclosing
+from ._elements import Index
+from ._explain import explain, label, number, visible
+from ._search import Finding
+from ._shards import Shard, shard_of
+from ._trail import Hop, Kind, is_library
+
+if TYPE_CHECKING:
+    from .._debugger import Debugger
+
+_MOST_PATH_ROWS = 12
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Diagnosis:
+    """Where a NaN or an infinity came from. `print` it, or show it in a notebook."""
+
+    tensor: str
+    index: Index
+    file: str | None  # With `line`, the user's innermost frame. An input has none.
+    line: int | None
+    phase: Phase
+    iteration: int | None  # Of the innermost loop, numbered as in the forward pass.
+    iterations: tuple[int, ...]  # Of each loop around it, outermost first.
+    step: int | None
+    shard: Shard | None
+    sure: bool  # False when some operation on the way had no exact rule.
+    reason: str
+    repair: str
+    path: tuple[str, ...]  # The tensors from here to the result.
+    debugger: Debugger  # On the step that holds `tensor`.
+    document: Document
+
+    def widget(self) -> Any:
+        """The debugger's widget, open at the tensor."""
+        return self.debugger.widget(select=self.tensor, iteration=self.iterations or None)
+
+    def __str__(self) -> str:
+        return str(self.document)
+
+    __repr__ = __str__
+
+    def _repr_mimebundle_(self, **kwargs: Any) -> Any:
+        import ipywidgets
+
+        html = self.document._repr_html_()
+        button = ipywidgets.Button(description="Open the debugger here", layout={"width": "auto"})
+        box = ipywidgets.VBox([ipywidgets.HTML(html), ipywidgets.HBox([button])])
+        button.on_click(lambda _: setattr(box, "children", (box.children[0], self.widget())))
+        view = {"version_major": 2, "version_minor": 0, "model_id": box.model_id}
+        return {
+            "text/plain": str(self),
+            "text/html": html,
+            "application/vnd.jupyter.widget-view+json": view,
+        }
+
+
+def diagnose(finding: Finding) -> Diagnosis:
+    """Put a finding into words."""
+    cause, debugger = finding.cause, finding.debugger
+    hop = visible(cause)
+    is_input = cause.kind == Kind.INPUT or hop.tensor.node.op == INPUT
+    frame = None if is_input else hop.tensor.node.frame
+    phase = (hop if cause.kind == Kind.WRITTEN else cause.hop).tensor.phase
+    reason, repair = explain(finding)
+    diagnosis = Diagnosis(
+        tensor=hop.tensor.name,
+        index=hop.index,
+        file=frame and frame.file,
+        line=frame and frame.line,
+        phase="input" if is_input else phase,
+        iteration=hop.loops[-1] if hop.loops else None,
+        iterations=hop.loops,
+        step=debugger.recording.step,
+        shard=shard_of(cause),
+        sure=cause.hop.sure and all(later.cause.hop.sure for later in finding.later),
+        reason=reason,
+        repair=repair,
+        path=tuple(dict.fromkeys(h.tensor.name for h in _landmarks(hop))),
+        debugger=debugger,
+        document=Document(""),
+    )
+    return dataclasses.replace(diagnosis, document=_document(diagnosis, finding, hop))
+
+
+def _document(diagnosis: Diagnosis, finding: Finding, hop: Hop) -> Document:
+    debugger, cause = finding.debugger, finding.cause
+    blocks: list[Row | Table] = []
+    if diagnosis.phase != "input":
+        blocks += _source_rows(debugger, hop)
+    blocks += [Row(), *_prose(diagnosis.reason), *_notes(diagnosis, finding), Row()]
+    blocks += [Row(Text("On its way to the result", "strong")), _path_table(debugger, hop)]
+    for later in finding.later:
+        *_, result = later.cause.hop.path()
+        step, given = later.debugger.recording.step, label(later.cause.hop.tensor)
+        blocks += _prose(
+            f"{'A later step' if step is None else f'Step {step}'} is given it in `{given}`, "
+            f"and passes it on to `{label(result.tensor)}`."
+        )
+    if diagnosis.repair:
+        blocks += [Row(), Row(Text("The usual repair", "strong")), *_prose(diagnosis.repair)]
+    subject = "A check fails" if cause.kind == Kind.COMPARED else f"{number(hop.value)} appears"
+    where = [
+        "in an input" if diagnosis.phase == "input" else f"in the {diagnosis.phase} pass",
+        *([] if diagnosis.step is None else [f"at step {diagnosis.step}"]),
+        *([] if diagnosis.iteration is None else [f"in iteration {diagnosis.iteration}"]),
+        *([f"in {diagnosis.shard}"] if diagnosis.shard else []),
+    ]
+    place = label(hop.tensor) + (str(list(hop.index)) if hop.index else "")
+    return Document(f"{subject} {', '.join(where)}: {place}", blocks)
+
+
+def _prose(text: str) -> list[Row]:
+    """A paragraph as rows, which do not wrap by themselves."""
+    lines = textwrap.wrap(text, 100, break_long_words=False, break_on_hyphens=False)
+    return [Row(line) for line in lines]
+
+
+def _source_rows(debugger: Debugger, hop: Hop) -> list[Row]:
+    node = hop.tensor.node
+    if (frame := node.frame) is None:
+        return []
+    rows = [Row(source_link(debugger, frame), f", in {frame.function.rpartition('.')[2]}")]
+    rows.append(Row(Text(_text(debugger, frame), "code"), depth=2))
+    if not is_user_file((inner := node.stack[-1]).file) and inner != frame:
+        rows.append(Row(Text(f"inside {inner.function}, ", "dim"), source_link(debugger, inner)))
+    return rows
+
+
+def _notes(diagnosis: Diagnosis, finding: Finding) -> list[Row]:
+    notes, cause = [], finding.cause
+    if cause.kind == Kind.TURNED and finding.mask:
+        mask = visible(finding.mask)
+        place = _place(finding.debugger, mask)
+        notes.append(f"The {number(mask.value)} was put there on purpose, {place}.")
+    turning = (hop for hop in cause.hop.path() if np.isnan(hop.value))
+    if np.isinf(cause.hop.value) and (hop := next(turning, None)):
+        place = _place(finding.debugger, hop)
+        notes.append(f"It turns into NaN in `{hop.tensor.node.op}`, {place}.")
+    if not diagnosis.sure and cause.kind < Kind.FUSED and not finding.problem:
+        guesses = (h.toward for h in cause.hop.path() if h.toward and h.toward.sure > h.sure)
+        op = next((f"`{hop.tensor.node.op}`" for hop in guesses), "one operation")
+        notes.append(f"This is less sure than usual: the elements behind {op} had to be guessed.")
+    return [row for note in notes for row in _prose(note)]
+
+
+def _place(debugger: Debugger, hop: Hop) -> str:
+    if (frame := hop.tensor.node.frame) is None or hop.tensor.node.op == INPUT:
+        return f"in `{label(hop.tensor)}`"
+    return f"at {debugger.sources.short_label(frame.file)}:{frame.line}"
+
+
+def _text(debugger: Debugger, frame: Frame | None) -> str:
+    return debugger.sources.line(frame.file, frame.line).strip() if frame else ""
+
+
+def _landmarks(start: Hop) -> list[Hop]:
+    """The start, and then the last tensor of each line on the way to the result."""
+
+    def is_shown(hop: Hop) -> bool:
+        node = hop.tensor.node
+        hidden = (is_library(outer) and outer.frame == node.frame for outer in enclosing(node))
+        return node.op not in (PARAMETER, CONSTANT) and not any(hidden)
+
+    def key(hop: Hop) -> Any:
+        return hop.tensor.node.frame, hop.tensor.phase, hop.loops
+
+    rest = filter(is_shown, itertools.islice(start.path(), 1, None))
+    return [start, *(list(hops)[-1] for _, hops in itertools.groupby(rest, key))]
+
+
+def _path_table(debugger: Debugger, start: Hop) -> Table:
+    rows: list[list[Cell]] = []
+    for hop in _landmarks(start):
+        frame = None if hop.tensor.node.op == INPUT else hop.tensor.node.frame
+        name: list[Span] = [tensor_link(hop.tensor, hop.loops)]
+        name += [Text(f" in iteration {hop.loops[-1]}", "dim")] if hop.loops else []
+        cells = Text(number(hop.value), "bad"), source_link(debugger, frame)
+        rows.append([Row(*name, depth=1), *cells, Text(_text(debugger, frame)[:60], "code")])
+    if (extra := len(rows) - _MOST_PATH_ROWS) > 1:
+        gap = Row(Text(f"… {extra:,} more", "dim"), depth=1)
+        rows[_MOST_PATH_ROWS - 4 : -4] = [[gap, "", "", ""]]
+    return Table((), rows)

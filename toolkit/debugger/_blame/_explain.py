@@ -1,0 +1,190 @@
+"""A cause in words, with the elements and values behind it."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ...errors import UnavailableError
+from ...graph import CONSTANT, Node, Tensor
+from .._health import is_inexact, is_numeric
+from .._locate import enclosing, loops_around, repeats
+from . import _faults
+from ._elements import Index, first, only, to_host
+from ._reads import is_elementwise
+from ._search import Finding, loss_is_finite
+from ._sweep import ask
+from ._trail import PASSING, Cause, Hop, Kind, Scope, is_library
+
+_DECOMPOSITIONS = {"eig", "eigh", "svd"}
+
+
+class Operand(NamedTuple):
+    """The elements of an operand that one element was computed from."""
+
+    tensor: Tensor
+    index: Index  # Of the most extreme of them.
+    values: np.ndarray
+
+    def __str__(self) -> str:
+        name = element(self.tensor, self.index)
+        if self.tensor.node.op == CONSTANT and not self.index:
+            name = "the constant"
+        if self.values.size == 1:
+            return f"{name} is {number(self.values[0])}"
+        if not np.isfinite(self.values).all() or np.iscomplexobj(self.values):
+            return f"{name} is {number(self.values[np.argmax(_extremity(self.values))])}"
+        low, high = number(self.values.min()), number(self.values.max())
+        return f"it reads {self.values.size:,} elements of `{label(self.tensor)}`, {low} to {high}"
+
+
+def label(tensor: Tensor) -> str:
+    return tensor.node.name if len(tensor.node.outputs) == 1 else tensor.name
+
+
+def element(tensor: Tensor, index: Index) -> str:
+    return f"`{label(tensor)}{list(index) if index else ''}`"
+
+
+def number(value: Any) -> str:
+    value = np.asarray(value).item()
+    if isinstance(value, int):
+        return str(value)
+    return "NaN" if value != value else f"{value + 0:.6g}"
+
+
+def explain(finding: Finding) -> tuple[str, str]:
+    """What went wrong, and the usual repair."""
+    cause, hop = finding.cause, finding.cause.hop
+    made = f"{element(hop.tensor, hop.index)} is {number(hop.value)}"
+    if finding.problem:
+        return f"{made}, and it cannot be followed back. {finding.problem}", ""
+    if cause.kind == Kind.UNREPEATABLE:
+        return (
+            f"{made}, but it is finite when it is recomputed, compiled or not. The run depended on "
+            "something that the graph does not hold, such as how it was fused or its device.",
+            "",
+        )
+    if cause.kind == Kind.INPUT:
+        array = cause.scope.array(hop.tensor)
+        count = f"{np.count_nonzero(~np.isfinite(array)):,} of its {array.size:,} elements"
+        more = f" Not finite: {count}." if array.size > 1 else ""
+        return f"{made} as it comes in.{more}", _faults.BAD_INPUT
+    if cause.kind == Kind.WRITTEN:
+        return f"This line writes {number(hop.value)}, and it reaches the result.", _faults.WRITTEN
+    op, operands = f"`{cause.node.op}`", _operands(cause.scope, hop)
+    values = " and ".join(map(str, operands))
+    if cause.kind == Kind.COMPARED:
+        return f"A check fails at {op}: {values or made}.", ""
+    if cause.kind == Kind.TURNED:
+        return f"{op} turns an infinity into NaN: {values}.", _faults.MASK_MET
+    fault = _faults.fault_of(hop.tensor, hop.value, [operand.values for operand in operands])
+    reason = f"{op} {fault.what}: {values}." if values else f"{op} {fault.what}."
+    if cause.kind == Kind.FUSED:
+        return f"It happens only when the program is compiled as a whole. {reason}", _faults.FUSED
+    if hop.tensor.phase == "backward":
+        return _derivative(finding, fault, reason)
+    if any(h.tensor.phase == "backward" for h in hop.path()) and loss_is_finite(finding.debugger):
+        return f"{reason} The loss stays finite, but its gradient does not.", (
+            fault.repair if fault.overflow else _faults.GUARD
+        )
+    return reason, fault.repair
+
+
+def _derivative(finding: Finding, fault: _faults.Fault, reason: str) -> tuple[str, str]:
+    cause, hop = finding.cause, finding.cause.hop
+    forward = cause.node.differentiates
+    if fault.overflow:
+        return f"In the derivative, {reason}", _faults.EXPLODING
+    if forward is None or forward.frame != cause.node.frame:  # A rule that the user wrote.
+        return f"In the derivative, {reason}", fault.repair
+    subject = f"`{forward.op}` has {'no' if np.isnan(hop.value) else 'an infinite'} derivative"
+    if at := _forward_operands(finding, forward):
+        point = ", ".join(number(operand.values[0]) for operand in at)
+        values = " and ".join(map(str, at))
+        point = f"({point})" if len(at) > 1 else point
+        return f"{subject} at {point}, and {values}.", _faults.SINGULAR_DERIVATIVE
+    inside = {forward.op, *(node.op for body in forward.bodies for node in body.nodes)}
+    repair = _faults.REPEATED_VALUES if inside & _DECOMPOSITIONS else _faults.SINGULAR_DERIVATIVE
+    return f"{subject} here. In working it out, {reason}", repair
+
+
+def _forward_operands(finding: Finding, forward: Node) -> list[Operand]:
+    """The point at which an elementwise operation was differentiated."""
+    hop, shape = finding.cause.hop, forward.outputs[0].shape
+    depth = len(loops_around(forward))
+    aligned = hop.tensor.shape[len(hop.index) - len(shape) :] == shape
+    if not (is_elementwise(forward) and aligned and depth == len(hop.loops)):
+        return []
+    found = []
+    for tensor in forward.inputs:
+        index = tuple(np.minimum(hop.index[::-1][: len(tensor.shape)][::-1], _last(tensor)).tolist())
+        try:
+            value = to_host(finding.debugger.value(tensor, hop.loops, hop.shards))[index]
+        except UnavailableError:
+            return []
+        found.append(Operand(tensor, index, np.atleast_1d(value)))
+    return found
+
+
+def _last(tensor: Tensor) -> np.ndarray:
+    return np.array(tensor.shape, int) - 1
+
+
+def _operands(scope: Scope, hop: Hop) -> list[Operand]:
+    node, found = hop.tensor.node, []
+    read, _ = ask(scope, hop.tensor, only(hop.index, hop.tensor.shape))
+    if node.op == "gather":
+        return _stray_index(scope, node)
+    for position, mask in read.items():
+        inner, tensor = scope, node.inputs[position]
+        if not (mask.any() and is_numeric(tensor.dtype)):
+            continue
+        try:
+            array = scope.array(tensor)
+        except UnavailableError:
+            continue
+        values, mask = array[mask], np.asarray(mask)
+        mask = only(tuple(np.argwhere(mask)[np.argmax(_extremity(values))]), mask.shape)
+        while True:  # Go back to the name that the user knows.
+            inner, tensor = inner.source(tensor)
+            if tensor.node.op != "broadcast_in_dim":
+                break
+            tensor, mask = tensor.node.inputs[0], ask(inner, tensor, mask)[0][0]
+        found.append(Operand(tensor, first(mask), values))
+    return found
+
+
+def _stray_index(scope: Scope, node: Node) -> list[Operand]:
+    indices = scope.array(node.inputs[1])
+    axes = list(node.params["dimension_numbers"].start_index_map)
+    last = np.subtract(node.inputs[0].shape, node.params["slice_sizes"])[axes]
+    stray = (indices < 0) | (indices > last)
+    index = first(stray)
+    return [Operand(node.inputs[1], index, np.atleast_1d(indices[index]))] if stray.any() else []
+
+
+def _extremity(values: np.ndarray) -> np.ndarray:
+    return np.abs(values.astype(np.result_type(values, np.float32)))
+
+
+def visible(cause: Cause) -> Hop:
+    """The hop to name: the library call around the cause, or the tensor that takes a literal."""
+    best = cause.hop
+    if cause.kind in (Kind.INPUT, Kind.COMPARED):
+        return best
+    calls = []
+    for outer in reversed(enclosing(cause.node)):
+        if repeats(outer) or outer.frame != cause.node.frame:
+            break
+        calls += [outer] if is_library(outer) else []
+    for hop in cause.hop.path():
+        node = hop.tensor.node
+        if cause.kind == Kind.WRITTEN:
+            if node.frame != cause.node.frame and best.tensor.node.op not in (CONSTANT, *PASSING):
+                break
+            best = hop
+        elif node in calls and is_inexact(hop.tensor.dtype):
+            best = hop
+    return best

@@ -1,0 +1,136 @@
+"""Choosing the results to start from, and the one cause to blame, across steps too."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+import jax
+import numpy as np
+
+from ...errors import UnavailableError
+from ...graph import CONSTANT, INPUT, Missing, Node, Tensor
+from .._health import is_inexact
+from ._elements import to_host
+from ._fused import narrow
+from ._sweep import Sweep
+from ._trail import PASSING, Cause, Flow, Kind, Scope
+
+if TYPE_CHECKING:
+    from .._debugger import Debugger
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Finding:
+    """The cause to blame, and what else the explanation needs."""
+
+    debugger: Debugger
+    cause: Cause
+    mask: Cause | None = None  # For an infinity that turned into NaN: where it was written.
+    later: tuple[Finding, ...] = ()  # The later steps that were given the bad value.
+    problem: str | None = None  # Why the walk could not be made.
+
+    @property
+    def is_harmless(self) -> bool:
+        """Whether it is an infinity that was meant, or a NaN that only holds a place."""
+        hops = list(self.cause.hop.path())
+        return self.cause.kind == Kind.WRITTEN and (
+            not np.isnan(hops[-1].value)
+            or all(hop.tensor.node.op in (CONSTANT, *PASSING) for hop in hops)
+        )
+
+
+def search(debugger: Debugger, slots: slice = slice(None)) -> Finding | None:
+    """What to blame for these of a run's results, or None when they are finite."""
+    fallback = None
+    for tensor, array in _bad_results(debugger, slots):
+        nan = np.isnan(array)
+        finding = _from_result(debugger, tensor, array, nan if nan.any() else np.isinf(array))
+        if not finding.is_harmless and not finding.problem:
+            return finding
+        fallback = finding if not fallback or fallback.is_harmless > finding.is_harmless else fallback
+    return fallback
+
+
+def search_from(debugger: Debugger, scope: Scope, tensor: Tensor, flow: Flow) -> Finding | None:
+    """What to blame for some elements of a tensor, or None when the replay has them finite."""
+    causes = Sweep(scope, tensor, flow).causes
+    if is_inexact(tensor.dtype):
+        causes = [cause for cause in causes if cause.kind != Kind.COMPARED]
+    inputs = [cause for cause in causes if cause.node.op == INPUT and cause.kind == Kind.INPUT]
+    meant = []
+    for cause in sorted(inputs, key=lambda cause: not np.isnan(cause.hop.value)):
+        if earlier := _earlier(debugger, cause):
+            if earlier.cause.kind != Kind.WRITTEN or np.isnan(cause.hop.value):
+                return dataclasses.replace(earlier, later=(*earlier.later, Finding(debugger, cause)))
+            meant.append(cause)
+    causes = [dataclasses.replace(c, kind=Kind.WRITTEN) if c in meant else c for c in causes]
+    causes.sort(key=lambda cause: cause.kind)
+    if not causes:
+        return None
+    mask = next((cause for cause in causes if cause.kind == Kind.WRITTEN), None)
+    return Finding(debugger, _prefer_derivative(debugger, causes), mask)
+
+
+def loss_is_finite(debugger: Debugger) -> bool:
+    """Whether the run differentiated something, and all that it differentiated was finite."""
+    losses = {t.loss for node in debugger.graph.body.nodes for t in node.outputs if t.loss}
+    try:
+        values = [debugger.replay.value(loss) for loss in losses if not loss.node.parent]
+    except UnavailableError:
+        return False
+    return bool(values) and all(np.isfinite(to_host(value)).all() for value in values)
+
+
+def _prefer_derivative(debugger: Debugger, causes: list[Cause]) -> Cause:
+    """The first cause, unless the loss discards it and the same line's derivative fails too."""
+    best = causes[0]
+    if best.kind == Kind.MADE and best.hop.tensor.phase == "forward":
+        for other in causes[1:]:
+            same = other.kind == best.kind and other.node.frame == best.node.frame
+            if same and loss_is_finite(debugger):
+                return other
+    return best
+
+
+def _earlier(debugger: Debugger, cause: Cause) -> Finding | None:
+    recording = debugger.recording.gone_bad(cause.hop.tensor)
+    return search(type(debugger)(recording), slice(1)) if recording else None
+
+
+def _from_result(
+    debugger: Debugger, tensor: Tensor, array: np.ndarray, mask: np.ndarray
+) -> Finding:
+    scope, flow = Scope(debugger.replay), Flow(np.asarray(mask))
+    try:
+        finding = search_from(debugger, scope, tensor, flow)
+        return finding or Finding(debugger, narrow(scope, flow.hop(scope, tensor, array)))
+    except UnavailableError as error:
+        hop = flow.over(mask, exact=False).hop(scope, tensor, array)
+        return Finding(debugger, Cause(Kind.MADE, scope, hop), problem=str(error))
+
+
+def _bad_results(debugger: Debugger, slots: slice) -> Iterator[tuple[Tensor, np.ndarray]]:
+    """Those of the forward pass first, since its faults spoil the gradients too. Then NaN."""
+    graph, found = debugger.graph, []
+    order = _order(graph.body.nodes)
+    for tensor, value in list(zip(graph.outputs, debugger.recording.results))[slots]:
+        if not is_inexact(tensor.dtype):
+            continue
+        if isinstance(value, Missing) or (isinstance(value, jax.Array) and value.is_deleted()):
+            value = debugger.replay.value(tensor)
+        if not np.isfinite(array := to_host(value)).all():
+            late, position = order[tensor.node]
+            found.append(((late, not np.isnan(array).any(), position), tensor, value))
+    found.sort(key=lambda entry: entry[0])
+    return ((tensor, to_host(value)) for _, tensor, value in found)
+
+
+def _order(nodes: tuple[Node, ...]) -> dict[Node, tuple[bool, int]]:
+    """For each node, whether it depends on derivative code, and its position."""
+    order: dict[Node, tuple[bool, int]] = {}
+    for position, node in enumerate(nodes):
+        late = node.phase == "backward" or any(order[tensor.node][0] for tensor in node.inputs)
+        order[node] = late, position
+    return order

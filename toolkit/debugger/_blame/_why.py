@@ -1,0 +1,110 @@
+"""`why`: the line, the element and the step behind a NaN or an infinity."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+import jax
+import numpy as np
+
+from ... import runtime
+from ...errors import UsageError
+from ...graph import INPUT, Tensor
+from .._health import has_inf_or_nan, is_inexact
+from .._locate import Iteration, choose, enclosing, renumber, runs
+from .._replay import replaying
+from ._checks import failed_check
+from ._diagnosis import Diagnosis, diagnose
+from ._search import search, search_from
+from ._trail import PASSING, Flow, Scope
+
+if TYPE_CHECKING:
+    from .._debugger import Debugger
+
+_CARRYING = {*PASSING, "device_put", "dynamic_update_slice", "max", "min", "scatter", "select_n"}
+
+
+def why(target: Any, /, *args: Any, **kwargs: Any) -> Diagnosis | None:
+    """Where the NaN or inf in a result came from, or None when the result is finite.
+
+    `why(fn, *args, **kwargs)` calls `fn` once. `why(arrays)` looks at the history of lazy arrays,
+    and goes back to the step at which they went bad. When a `checkify.check` or an
+    `equinox.error_if` fails, the answer is about the values that failed it.
+    """
+    from .._debugger import Debugger
+
+    if isinstance(target, Debugger):
+        return target.why()
+    leaves = jax.tree.leaves(target)  # A model can be both a function and a tree of arrays.
+    if not callable(target) or (not args and not kwargs and any(map(runtime.is_lazy, leaves))):
+        if args or kwargs:
+            raise UsageError(
+                f"`why` takes a function and its arguments, or one tree of lazy arrays, but it was "
+                f"given a {type(target).__name__} and more. For several arrays, try `why((a, b))`."
+            )
+        return _why_arrays(target)
+    with jax.debug_nans(False), jax.debug_infs(False):
+        recording = runtime.record(target, *args, **kwargs)[1]
+    diagnosis = why_run(Debugger(recording))
+    if diagnosis is None and recording.error is not None:
+        raise recording.error
+    return diagnosis
+
+
+def why_run(debugger: Debugger) -> Diagnosis | None:
+    """The diagnosis of a run's failed check, or else of its results."""
+    with _looking():
+        if failed := failed_check(Scope(debugger.replay), debugger.recording):
+            scope, flag = failed
+            mask = scope.array(flag) != 0
+            finding = search_from(debugger, scope, flag, Flow(np.asarray(mask | ~mask.any())))
+        else:
+            finding = search(debugger) if debugger.recording.error is None else None
+        return diagnose(finding) if finding else None
+
+
+def why_tensor(
+    debugger: Debugger, tensor: Tensor, iteration: Iteration = None, part: Any = ...
+) -> Diagnosis | None:
+    """The diagnosis of any tensor, or of the `part` that an index picks, in its first bad run."""
+    if not is_inexact(tensor.dtype):
+        return None
+    mask = np.zeros(tensor.shape, bool)
+    mask[part] = True
+    with _looking():
+        for choice, _ in runs(debugger.replay, tensor, choose(tensor, iteration)):
+            scope = Scope(debugger.replay)
+            for outer in enclosing(tensor.node):
+                scope = scope.enter(outer, renumber(outer, choice.get(outer, 0)))
+            if tensor.node not in scope.replay.body.nodes:
+                raise UsageError(f"{tensor.name} is in a loop's test. Ask about the loop's carry.")
+            nan = mask & np.isnan(scope.array(tensor))
+            if finding := search_from(debugger, scope, tensor, Flow(nan if nan.any() else mask)):
+                return diagnose(finding)
+    return None
+
+
+def passes_infinity_on(debugger: Debugger, slot: int) -> bool:
+    """Whether a result's only bad elements are infinities that it takes straight from an input."""
+    with _looking():
+        finding = search(debugger, slice(slot, slot + 1))
+    hops = list(finding.cause.hop.path()) if finding else []
+    carried = (hop.tensor.node.inner or hop.tensor.node.op in _CARRYING for hop in hops[1:])
+    return bool(hops) and hops[0].tensor.node.op == INPUT and np.isinf(hops[-1].value) and all(carried)
+
+
+def _why_arrays(tree: Any) -> Diagnosis | None:
+    from .._debugger import Debugger
+
+    leaves = [leaf for leaf in jax.tree.leaves(tree) if isinstance(leaf, jax.Array | np.ndarray)]
+    if leaves and not any(has_inf_or_nan(None, leaf) for leaf in runtime.materialize(leaves)):
+        return None  # This needs no history.
+    return why_run(Debugger(runtime.recall(tree)))
+
+
+@contextlib.contextmanager
+def _looking() -> Iterator[None]:
+    with replaying(), np.errstate(all="ignore"):
+        yield

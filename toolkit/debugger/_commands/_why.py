@@ -1,0 +1,46 @@
+"""`why`."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from ..._display import Document, Row, Table, plain
+from .. import _parse
+from ._registry import Argument, Flag, command
+from ._values import _find
+
+if TYPE_CHECKING:
+    from .._debugger import Debugger
+
+
+@command(
+    "why",
+    Argument("name", "A tensor to start from, or a slice of one.", required=False),
+    Flag("-n", "--number", "The iteration, or K,K for nested loops.", "K", _parse.integers),
+)
+def why(debugger: Debugger, name: str | None, number: tuple[int, ...] | None) -> Document:
+    """Follow a NaN or inf back to its cause.
+
+    It starts from the step's results, or from the tensor that you name.
+    """
+    from .._blame import why_run, why_tensor
+
+    if name is None:
+        found, clean = why_run(debugger), "The results hold no NaN or inf."
+    else:
+        node, slot, cut = _find(debugger, name)
+        tensor = debugger.graph.tensor(f"{node.name}:{slot or 0}")
+        part = ... if cut is None else _parse.index(cut, tensor.shape)
+        found, clean = why_tensor(debugger, tensor, number, part), f"{name} holds no NaN or inf."
+    if found is None:
+        return Document(clean)
+    blocks = found.document.blocks
+    if found.debugger is not debugger:  # A link would show this step's value, and not that one's.
+        blocks = [
+            Table((), [list(map(plain, row)) for row in block.rows])
+            if isinstance(block, Table)
+            else Row(plain(block))
+            for block in blocks
+        ]
+        blocks += [Row(), Row("That is an earlier step. `debugger.why().debugger` opens it.")]
+    return Document(found.document.title, blocks, found)

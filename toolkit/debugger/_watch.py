@@ -1,0 +1,167 @@
+"""`watch`: a step function that raises `Alarm` on the first call that goes bad."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Callable, Hashable
+from typing import Any, ParamSpec, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.experimental import multihost_utils
+
+from .. import runtime
+from .._compat import jaxprs
+from ..errors import ArgumentTypeError, ToolkitError, UsageError
+from ._blame import Diagnosis, passes_infinity_on
+from ._debugger import Debugger
+from ._health import has_inf_or_nan, is_inexact
+from ._replay import replaying
+from ._sweep import Filter, passing
+from ._watched_call import Caller, Outcome, by_devices, recorded, signature
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+_MOST_SIGNATURES = 64
+
+
+class Alarm(ToolkitError, FloatingPointError):
+    """A watched call went bad. `step` counts the calls from 0, and `debugger` is open on this one.
+
+    `tensor` names the first bad result, or the first tensor that passed the filter. It is None
+    when only another process has one.
+    """
+
+    step: int
+    debugger: Debugger
+    tensor: str | None
+
+    def why(self) -> Diagnosis | None:
+        """The cause of the call's NaN or inf."""
+        return self.debugger.why()
+
+
+def watch(fn: Callable[P, R], until: str | Filter = "has_inf_or_nan") -> Callable[P, R]:
+    """`fn` at jit speed, which raises `Alarm` when a call's results hold NaN or inf.
+
+    An infinity that the first call only hands on from its arguments, such as a mask in the state,
+    raises nothing. `until` may instead be a `predicate(tensor, value)`, and then every call is
+    replayed to test each of its tensors. Under `jax.distributed`, every process must make each
+    call, and they all raise at the same step.
+    """
+    if not callable(fn):
+        raise ArgumentTypeError(f"`watch` takes a function, not a {type(fn).__name__}.")
+    if not callable(until) and not (isinstance(until, str) and until == "has_inf_or_nan"):
+        raise UsageError(
+            f"There is no filter {until!r:.80}. `until` is \"has_inf_or_nan\", or a function of "
+            "(tensor, value)."
+        )
+    watcher = _Watcher(fn, until if callable(until) else None)
+
+    @functools.wraps(fn, updated=())
+    def watched(*args: P.args, **kwargs: P.kwargs) -> R:
+        return watcher.call(args, kwargs)
+
+    return watched
+
+
+class _Watcher:
+    def __init__(self, fn: Callable[..., Any], predicate: Filter | None) -> None:
+        self._fn, self._predicate = fn, predicate
+        self._callers: dict[Hashable, Caller] = {}
+        self._allowed: dict[int, int] = {}  # How many infinities each result may hold.
+        self._step = -1
+
+    def call(self, args: Any, kwargs: Any) -> Any:
+        leaves, tree = jax.tree.flatten((args, kwargs))
+        if any(isinstance(leaf, jaxprs.Tracer) for leaf in leaves):
+            raise UsageError(
+                "A watched function cannot be traced, as it must see values. Put `watch` outside: "
+                "`watch(jax.jit(step))`, and not `jax.jit(watch(step))`."
+            )
+        self._step += 1
+        with jaxprs.eagerly():
+            if self._predicate:
+                outcome = recorded(self._fn, args, kwargs)
+                self._test_tensors(outcome, self._predicate)
+            else:
+                leaves = runtime.materialize(leaves)
+                outcome = self._caller(tree, leaves)(args, kwargs, leaves)
+                self._test_results(outcome)
+        return outcome.result
+
+    def _caller(self, tree: Any, leaves: list[Any]) -> Caller:
+        if (key := signature(tree, leaves)) not in self._callers:
+            if len(self._callers) >= _MOST_SIGNATURES:
+                del self._callers[next(iter(self._callers))]
+            self._callers[key] = Caller(self._fn, tree, leaves)
+        return self._callers[key]
+
+    def _debugger(self, outcome: Outcome) -> Debugger:
+        return Debugger(dataclasses.replace(outcome.recording(), step=self._step))
+
+    def _test_results(self, outcome: Outcome) -> None:
+        debugger, worst = functools.cache(lambda: self._debugger(outcome)), None
+        for slot, (nans, infs) in _bad_counts(outcome.leaves).items():
+            if not self._step and not nans and passes_infinity_on(debugger(), slot):
+                self._allowed[slot] = infs
+            elif nans or infs > self._allowed.get(slot, 0):
+                worst = slot
+                break
+        if _anywhere(worst is not None):
+            name = None if worst is None else debugger().graph.outputs[worst].name
+            self._raise(debugger(), name, "holds NaN or inf", "`.why()` finds the cause")
+
+    def _test_tensors(self, outcome: Outcome, predicate: Filter) -> None:
+        debugger = self._debugger(outcome)
+        tensors = [tensor for node in debugger.graph.nodes for tensor in node.outputs]
+        passed = passing(debugger.replay, tensors, predicate).passed
+        if _anywhere(bool(passed)):
+            debugger.add_tensor_filter("until", predicate)
+            name = next((tensor.name for tensor in tensors if tensor in passed), None)
+            self._raise(debugger, name, "passes the filter", "`lt -f until` lists all that do")
+
+    def _raise(self, debugger: Debugger, name: str | None, verdict: str, hint: str) -> None:
+        subject = name or "a tensor of another process"
+        alarm = Alarm(
+            f"At step {self._step}, {subject} {verdict}. This error's `.debugger` is open on that "
+            f"call, and its {hint}."
+        )
+        alarm.step, alarm.debugger, alarm.tensor = self._step, debugger, name
+        raise alarm
+
+
+def _anywhere(flag: bool) -> bool:
+    """Whether the flag is set on any process."""
+    if jax.process_count() == 1:
+        return flag
+    return bool(multihost_utils.process_allgather(np.asarray(flag)).any())
+
+
+def _bad_counts(leaves: list[Any]) -> dict[int, tuple[int, int]]:
+    """For each leaf that has any, how many of its elements are NaN, and how many infinite."""
+    slots = [i for i, x in enumerate(leaves) if isinstance(x, jax.Array) and is_inexact(x.dtype)]
+    with replaying():
+        totals = by_devices(lambda arrays: np.asarray(_totals(arrays)), [leaves[i] for i in slots])
+        suspects = [slots[i] for i in np.flatnonzero(~np.isfinite(totals))]
+        counts = by_devices(lambda xs: np.asarray(_counts(xs)), [leaves[i] for i in suspects])
+    found = {slot: (int(nans), int(infs)) for slot, (nans, infs) in zip(suspects, counts)}
+    for slot, leaf in enumerate(leaves):
+        if isinstance(leaf, np.ndarray | np.generic) and has_inf_or_nan(None, leaf):
+            found[slot] = np.count_nonzero(np.isnan(leaf)), np.count_nonzero(np.isinf(leaf))
+    return {slot: pair for slot, pair in found.items() if any(pair)}
+
+
+@jax.jit
+def _totals(arrays: list[Any]) -> Any:
+    """A sum is the cheapest test: it is finite unless an element is bad, or it overflows."""
+    wide = [x.astype(jnp.float32) if x.dtype.itemsize < 4 else x for x in arrays]
+    return jnp.stack([jnp.abs(x.sum()).astype(jnp.float32) for x in wide])
+
+
+@jax.jit
+def _counts(arrays: list[Any]) -> Any:
+    return jnp.array([[jnp.isnan(x).sum(), jnp.isinf(x).sum()] for x in arrays])
