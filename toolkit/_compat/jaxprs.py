@@ -9,12 +9,17 @@ from types import CodeType
 from typing import Any, NamedTuple
 
 import jax
-from jax._src import core, source_info_util
+import numpy as np
+from jax._src import ad_checkpoint, core, source_info_util
+from jax._src.export.shape_poly import ShapeAssertionEffect
+from jax._src.state import types as state_types
 
 VERSION = jax.__version_info__
 JAX_DIR = os.path.dirname(jax.__file__) + os.sep
 
+AbstractRef = state_types.AbstractRef
 Literal = core.Literal
+Ref = core.Ref
 ShapedArray = core.ShapedArray
 Tracer = core.Tracer
 typeof = core.typeof
@@ -81,6 +86,44 @@ def is_inlined(params: Mapping[str, Any]) -> bool:
 def defined_in(jaxpr: Any) -> str:
     """The file of the function that was traced, or "" when JAX does not know."""
     return open_jaxpr(jaxpr)[0].debug_info.func_filename or ""
+
+
+def function_name(jaxpr: Any) -> str:
+    return open_jaxpr(jaxpr)[0].debug_info.func_name
+
+
+def parameter_names(jaxpr: Any) -> Sequence[str]:
+    """Such as `carry[0]`. One may be empty, and there are none after most transformations."""
+    names = jaxpr.debug_info.arg_names or ()
+    return names if len(names) == len(jaxpr.invars) else ()
+
+
+def is_jaxpr(value: Any) -> bool:
+    return isinstance(getattr(value, "jaxpr", value), core.Jaxpr)
+
+
+def jaxprs_in(params: Mapping[str, Any]) -> Iterator[Any]:
+    """The jaxprs among a primitive's parameters."""
+    for value in params.values():
+        yield from filter(is_jaxpr, value if isinstance(value, tuple) else (value,))
+
+
+def has_effects(eqn: Any) -> bool:
+    """Whether a user could see an equation run. JAX calls some callbacks pure, but they count."""
+    if any(not isinstance(e, core.NamedAxisEffect | ShapeAssertionEffect) for e in eqn.effects):
+        return True
+    inner = (inner for jaxpr in jaxprs_in(eqn.params) for inner in open_jaxpr(jaxpr)[0].eqns)
+    return eqn.primitive.name == "pure_callback" or any(map(has_effects, inner))
+
+
+def label(value: Any, name: str) -> Any:
+    """`value`, through the primitive behind `checkpoint_name`, which has every rule and no cost."""
+    return ad_checkpoint.name_p.bind(value, name=name)
+
+
+def snapshot(constant: Any) -> Any:
+    """A captured value that nobody can change. Before jax 0.10, a wrapper held NumPy's arrays."""
+    return constant if isinstance(constant, jax.Array | Ref) else np.array(constant)
 
 
 def raw_frames(traceback: Any) -> list[RawFrame]:

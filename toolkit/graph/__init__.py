@@ -1,5 +1,6 @@
 """The graph that every other part of toolkit reads."""
 
+from ._arguments import is_array
 from ._graph import Graph
 from ._ir import (
     CONSTANT,
@@ -15,8 +16,10 @@ from ._ir import (
     Phase,
     Tensor,
     describe_type,
+    settle,
     walk,
 )
+from ._links import is_float
 from ._lookup import parse_name
 from ._paths import argument_names, leaf_names
 from ._record import Recorder

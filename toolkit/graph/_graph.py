@@ -4,10 +4,14 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import os
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
+import jax
+
+from ..errors import UsageError
 from . import _run
 from ._ir import Body, Node, Tensor, walk
 from ._lookup import Directory
@@ -22,6 +26,9 @@ class Graph:
     out_tree: Any
     aliases: Mapping[str, Tensor] = dataclasses.field(default_factory=dict)
     arguments: tuple[Any, ...] | None = None  # The recorded inputs. One may be `Missing`.
+    # Leaves of those two structures that are not tensors, such as strings, by their positions.
+    fixed_arguments: Mapping[int, Any] = dataclasses.field(default_factory=dict)
+    fixed_results: Mapping[int, Any] = dataclasses.field(default_factory=dict)
     sources: Mapping[str, Any] | None = None  # For a graph from a file: the lines of each source.
 
     @functools.cached_property
@@ -74,6 +81,36 @@ class Graph:
         tensors = node.outputs if slot is None else (node.outputs[slot],)
         found = (reader.name for tensor in tensors for reader in self.readers.get(tensor, ()))
         return list(dict.fromkeys(found))
+
+    def subgraph(
+        self,
+        feeds: Iterable[str | Tensor] = (),
+        fetches: Iterable[str | Tensor] = (),
+        *,
+        config: str | os.PathLike[str] | None = None,
+    ) -> Graph:
+        """The graph that takes `feeds` and returns a tuple of `fetches`, with the rest pruned.
+
+        `config` is a `tf2xla.Config` text file that lists them instead.
+        """
+        from ._subgraph import cut, named_ends
+
+        if config is None:
+            return cut(self, named_ends(self, feeds, "feed"), named_ends(self, fetches, "fetch"))
+        if feeds or fetches:
+            raise UsageError("Give either `feeds` and `fetches`, or a `config` that lists them.")
+        from ._config import subgraph_from
+
+        return subgraph_from(self, config)
+
+    def export(self, platforms: Sequence[str] | None = None) -> jax.export.Exported:
+        """The graph lowered by `jax.export`, to run in a process that has only JAX."""
+        return _run.export(self, platforms)
+
+    @functools.cached_property
+    def compiled(self) -> Callable[..., list[Any]]:
+        """A jitted function from the values of `inputs` to those of `outputs`."""
+        return _run.compile_body(self.body)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         """Run the graph. One from lazy mode runs on its recorded inputs when given none."""

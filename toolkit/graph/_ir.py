@@ -7,6 +7,9 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Literal
 
+import numpy as np
+
+from .._compat import jaxprs
 from ._source import Frame, is_user_file
 
 Phase = Literal["input", "forward", "backward"]
@@ -70,6 +73,10 @@ class Node:
     stack: tuple[Frame, ...] = ()  # Outermost first.
     phase: Phase = "forward"
     differentiates: Node | None = None  # The forward node of which this is derivative code.
+    repeats: Node | None = None  # The forward node that this computes again, under `checkpoint`.
+    from_rule: bool = (
+        False  # Code of a custom derivative rule, which differentiating would not follow.
+    )
     effectful: bool = False  # It, or something in it, prints, calls back or uses a ref.
     stored: tuple[Any, ...] | None = None  # The outputs' values, kept as they cannot be recomputed.
     device: str | None = None
@@ -174,6 +181,12 @@ def new_node(op: str, inputs: Sequence[Tensor], avals: Sequence[Any], **fields: 
         for child in body.nodes:
             settle(child, parent=node)
     return node
+
+
+def filler(name: str = "") -> Node:
+    """An empty constant, for a slot of a `name` whose value has been pruned."""
+    aval = jaxprs.ShapedArray((0,), np.dtype(np.float32))
+    return new_node(CONSTANT, (), [aval], name=name, stored=(np.zeros(0, np.float32),))
 
 
 def settle(part: Node | Tensor, **fields: Any) -> None:

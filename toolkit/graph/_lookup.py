@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping
 
 from ..errors import ArgumentTypeError, SlotError, UnknownNameError
-from ._ir import Node, Tensor
+from ._ir import PARAMETER, Call, Node, Tensor
 
 _SLOT = re.compile(r"(.*):([0-9]+)", re.DOTALL)
 _MOST_SUGGESTIONS = 5
@@ -52,23 +52,36 @@ class Directory:
     def _by_tail(self, name: str) -> Node | Tensor:
         leaf = name.rpartition("/")[2]
         matches = [full for full in self._by_leaf.get(leaf, ()) if full.endswith("/" + name)]
-        forward = [full for full in matches if not full.startswith("gradients/")]
-        if len(forward or matches) == 1:
-            return self._entries[(forward or matches)[0]]
+        best = min(map(self._obscurity, matches), default=None)
+        matches = [full for full in matches if self._obscurity(full) == best]
+        if len({_first(self._entries[full]) for full in matches}) == 1:
+            return self._entries[matches[0]]
         if matches:
             raise UnknownNameError(
                 f"{name!r} could be any of {len(matches)} nodes. "
-                f"Give more of its path: {_listed(forward or matches)}."
+                f"Give more of its path: {_listed(matches)}."
             )
         close = self.suggest(name)
         hint = f"Did you mean {_listed(close)}?" if close else "`lt` lists the names."
         raise UnknownNameError(f"There is no node named {name[:200]!r}. {hint}")
+
+    def _obscurity(self, name: str) -> tuple[bool, bool, bool]:
+        """Tensors that the user wrote come before those that only share a word with them."""
+        entry = self._entries[name]
+        node = entry.node if isinstance(entry, Tensor) else entry
+        holder = node.parent and node.parent.inner
+        derived = name.startswith(("gradients/", "recomputed/"))
+        return derived, isinstance(holder, Call) and holder.library, node.op == PARAMETER
 
     def suggest(self, name: str) -> list[str]:
         """Names that are close to `name`, the best first."""
         inside = [full for full in self._entries if full.startswith(name + "/")]
         leaves = difflib.get_close_matches(name.rpartition("/")[2][:200], self._by_leaf, cutoff=0.5)
         return inside or [full for leaf in leaves for full in self._by_leaf[leaf]]
+
+
+def _first(entry: Node | Tensor) -> Node | Tensor:
+    return entry.node if isinstance(entry, Tensor) and not entry.slot else entry
 
 
 def _listed(names: list[str]) -> str:

@@ -11,9 +11,15 @@ import jax
 
 def leaf_names(root: str, tree: Any) -> list[str]:
     """A name for each leaf of `tree`: `root`, and then the leaf's path."""
-    paths = (path for path, _ in jax.tree.leaves_with_path(tree))
+    parts = jax.tree.leaves_with_path(tree, is_leaf=_is_variable)
+    paths = (path for path, part in parts for _ in jax.tree.leaves(part))
     tails = (jax.tree_util.keystr(path, simple=True, separator="/") for path in paths)
     return ["/".join(filter(None, (root, tail))) for tail in tails]
+
+
+def _is_variable(part: Any) -> bool:
+    """Whether this is Flax's box around a parameter, which adds nothing to its path."""
+    return any(kind.__module__ == "flax.nnx.variablelib" for kind in type(part).__mro__)
 
 
 def argument_names(

@@ -3,15 +3,20 @@
 from __future__ import annotations
 
 import dataclasses
+import re
 from collections.abc import Container, Mapping, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 
 from .._compat import jaxprs
+from ._equations import places_of
 from ._graph import Graph
 from ._ir import (
     CONSTANT,
+    IDENTITY,
     INPUT,
     PARAMETER,
     Body,
@@ -20,16 +25,20 @@ from ._ir import (
     Loop,
     Node,
     Tensor,
+    filler,
     new_node,
     settle,
 )
-from ._names import Namer
+from ._links import link_cotangents
+from ._lookup import parse_name
+from ._names import Mark, Namer
 from ._phases import mark_phases
+from ._places import Place, Places
 from ._source import Origin, is_user_file
-from ._walk import ancestors
+from ._walk import pruned
 
-_DISSOLVED = {"jit", "remat2", "closed_call", "call", "eval_jaxpr"}
-_CALLBACKS = {"pure_callback"}  # JAX calls it pure, but users can see it run.
+_DISSOLVED = {"remat2", "closed_call", "call", "eval_jaxpr"}
+_WORDS = re.compile(r"\w+")
 
 
 class Recorder:
@@ -38,10 +47,14 @@ class Recorder:
     def __init__(self) -> None:
         self._nodes: list[Node] = []  # Of the body that is being recorded.
         self._inputs: dict[Node, Any] = {}
-        self._origins: dict[Node, Origin] = {}
-        self._namer = Namer(self._origins)
+        self._stacks = Places()
+        self._places: dict[Node, Place] = {}
+        self._namer = Namer(self._places)
         self._derivatives: dict[Node, Node] = {}
         self._fields: Mapping[str, Any] = {}
+        self._has_user_code: dict[Any, bool] = {}
+        self._folded: set[Node] = set()
+        self._tuple: Node | None = None  # The latest node of a `name` with slots.
 
     def input(self, name: str, aval: Any, value: Any = None, **fields: Any) -> Tensor:
         """An argument of the graph, with its recorded value if it has one."""
@@ -51,11 +64,17 @@ class Recorder:
         return node.outputs[0]
 
     def constant(self, value: Any, aval: Any, origin: Origin) -> Tensor:
-        return self._add(CONSTANT, (), [aval], origin, stored=(value,))[0]
+        return self._constant(value, aval, self._stacks.of(origin))
 
     def suggest(self, tensor: Tensor, name: str) -> None:
         """Say that the user holds `tensor` under this variable and tree path."""
         self._namer.suggest(tensor, name)
+
+    def suggest_constants(self, names: Mapping[int, str]) -> None:
+        """Say which variables hold captured values, given by their `id`."""
+        for node in self._nodes:
+            if node.op == CONSTANT and node.stored and id(node.stored[0]) in names:
+                self.suggest(node.outputs[0], names[id(node.stored[0])])
 
     def link(self, tensor: Tensor, loss: Tensor, cotangent: Tensor) -> None:
         """Say that `cotangent` is the derivative of `loss` with respect to `tensor`."""
@@ -81,12 +100,16 @@ class Recorder:
         `fields` are set on every node.
         """
         self._fields, first, starts = fields, len(self._nodes), list[int]()
-        results = self._inline(jaxpr, inputs, origin, own_frames, starts)
+        results = self._inline(jaxpr, inputs, self._stacks.of(origin), own_frames, starts)
         self._fields = {}
         if differentiates is not None:
             for position, (start, end) in enumerate(zip(starts, [*starts[1:], len(self._nodes)])):
-                if position not in recomputed:
-                    self._derivatives.update(dict.fromkeys(self._nodes[start:end], differentiates))
+                for node in self._nodes[start:end]:
+                    if position in recomputed:
+                        place = self._places[node]
+                        self._places[node] = dataclasses.replace(place, recomputed=True)
+                    else:
+                        self._derivatives[node] = differentiates
         if stored is not None:
             values = dict(zip(results, stored))
             for node in self._nodes[first:]:
@@ -107,10 +130,11 @@ class Recorder:
 
         `prune` leaves out what the results do not need, apart from their `backward` pass.
         """
-        body = Body(tuple(self._inputs), (*self._inputs, *self._nodes), tuple(results))
-        mark_phases(body, self._origins, self._derivatives)
+        body = self._close(tuple(self._inputs), [*self._inputs, *self._nodes], results)
+        link_cotangents(body, mark_phases(body, self._places, self._derivatives))
+        self._namer.study(body)
         if prune:
-            body = _pruned(body, backward)
+            body = pruned(body, backward)
         aliases = self._namer.name(body)
         if in_tree is not None:
             return Graph(body, in_tree, out_tree, aliases)
@@ -119,90 +143,157 @@ class Recorder:
         return Graph(body, in_tree, out_tree, aliases, arguments)
 
     def _add(
-        self, op: str, inputs: Sequence[Tensor], avals: Sequence[Any], origin: Origin, **fields: Any
+        self, op: str, inputs: Sequence[Tensor], avals: Sequence[Any], place: Place, **fields: Any
     ) -> list[Tensor]:
         node = new_node(op, inputs, avals, **self._fields, **fields)
         self._nodes.append(node)
-        self._origins[node] = origin
+        self._places[node] = place
         return list(node.outputs)
+
+    def _constant(self, value: Any, aval: Any, place: Place) -> Tensor:
+        return self._add(CONSTANT, (), [aval], place, stored=(value,))[0]
 
     def _inline(
         self,
         closed: Any,
         inputs: Sequence[Tensor],
-        call: Origin,
+        call: Place,
         own_frames: bool,
         starts: list[int] | None = None,
     ) -> list[Tensor]:
         jaxpr, consts = jaxprs.open_jaxpr(closed)
         tensors = dict(zip(jaxpr.invars, inputs))
         for var, value in zip(jaxpr.constvars, consts):
-            tensors[var] = self.constant(value, var.aval, call)
+            tensors[var] = self._constant(value, var.aval, call)
 
-        def read(atom: Any, origin: Origin) -> Tensor:
+        def read(atom: Any, place: Place) -> Tensor:
             if isinstance(atom, jaxprs.Literal):
-                return self.constant(atom.val, atom.aval, origin)
+                return self._constant(atom.val, atom.aval, place)
             return tensors[atom]
 
-        for eqn in jaxpr.eqns:
+        for eqn, place in zip(jaxpr.eqns, places_of(jaxpr.eqns, call, self._stacks, own_frames)):
             if starts is not None:
                 starts.append(len(self._nodes))
-            traceback = eqn.source_info.traceback if own_frames else None
-            origin = Origin.of(traceback, eqn.source_info.name_stack).within(call)
-            operands = [read(atom, origin) for atom in eqn.invars]
-            tensors.update(zip(eqn.outvars, self._equation(eqn, operands, origin)))
+            operands = [read(atom, place) for atom in eqn.invars]
+            tensors.update(zip(eqn.outvars, self._equation(eqn, operands, place)))
         return [read(atom, call) for atom in jaxpr.outvars]
 
-    def _equation(self, eqn: Any, inputs: list[Tensor], origin: Origin) -> list[Tensor]:
+    def _equation(self, eqn: Any, inputs: list[Tensor], place: Place) -> list[Tensor]:
         op, params = eqn.primitive.name, eqn.params
         inner: Call | Loop | Branch | None = None
+        title = None
+        if op == "name":
+            return [self._named(inputs[0], params["name"], place)]
+        if op == "convert_element_type" and (folded := self._fold(inputs[0], eqn, place)):
+            return [folded]
         if (called := jaxprs.call_body(op, params)) is not None:
-            library = op != "shard_map" and not is_user_file(jaxprs.defined_in(called))
-            if op == "jit" and not library:
-                origin = dataclasses.replace(origin, scopes=(*origin.scopes, params["name"]))
-            if op in _DISSOLVED and (op != "jit" or not library or jaxprs.is_inlined(params)):
-                return self._inline(called, inputs, origin, op != "jit" or not library)
-            inner = Call(self._body(called, origin, not library), library)
-            op = params["name"] if op == "jit" else op
+            title = params["name"] if op == "jit" else jaxprs.function_name(called)
+            title = title.strip("_<>") or op
+            library = op != "shard_map" and not self._is_users(called, op, place)
+            if op == "jit" and not library and place.stack.users and params["name"] != "__call__":
+                place = place.scoped(title)
+            if op in _DISSOLVED or (op == "jit" and not library):
+                return self._inline(called, inputs, place, True)
+            if op == "jit" and jaxprs.is_inlined(params):
+                return self._inline(called, inputs, place, False)
+            inner = Call(self._body(called, place, library), library)
+            op = title if library else op
         elif loop := jaxprs.loop_form(op, params):
-            test = loop.test and self._body(loop.test, origin)
-            inner = Loop(self._body(loop.body, origin), test, *loop[2:])
+            test = loop.test and self._body(loop.test, place)
+            inner = Loop(self._body(loop.body, place), test, *loop[2:])
         elif op == "cond":
-            inner = Branch(tuple(self._body(branch, origin) for branch in params["branches"]))
-        within = (node.effectful for body in (inner.bodies if inner else ()) for node in body.nodes)
-        return self._add(
-            op,
-            inputs,
-            [var.aval for var in eqn.outvars],
-            origin,
-            params=params,
-            primitive=eqn.primitive,
-            context=eqn.ctx,
-            inner=inner,
-            effectful=any(within) if inner else bool(eqn.effects) or op in _CALLBACKS,
-        )
+            inner = Branch(tuple(self._body(branch, place) for branch in params["branches"]))
+        if inner:
+            effectful = any(node.effectful for body in inner.bodies for node in body.nodes)
+        else:
+            effectful = jaxprs.has_effects(eqn)
+        avals = [var.aval for var in eqn.outvars]
+        fields = {"params": params, "primitive": eqn.primitive, "context": eqn.ctx}
+        outputs = self._add(op, inputs, avals, place, inner=inner, effectful=effectful, **fields)
+        if title:
+            self._namer.titles[self._nodes[-1]] = title
+        return outputs
 
-    def _body(self, closed: Any, call: Origin, own_frames: bool = True) -> Body:
-        call = dataclasses.replace(call, scopes=())
+    def _is_users(self, called: Any, op: str, place: Place) -> bool:
+        """Whether the user wrote a function, or code that it calls, or asked to see it alone."""
+        file = jaxprs.defined_in(called)
+        if is_user_file(file) or self._reaches_user(called):
+            return True
+        return op == "jit" and not place.stack.frames and not file.startswith(jaxprs.JAX_DIR)
+
+    def _reaches_user(self, closed: Any) -> bool:
+        jaxpr = jaxprs.open_jaxpr(closed)[0]
+        if jaxpr not in self._has_user_code:
+            self._has_user_code[jaxpr] = any(
+                self._stacks.stack_of(eqn.source_info.traceback).is_users
+                or any(map(self._reaches_user, jaxprs.jaxprs_in(eqn.params)))
+                for eqn in jaxpr.eqns
+            )
+        return self._has_user_code[jaxpr]
+
+    def _body(self, closed: Any, call: Place, library: bool = False) -> Body:
+        call = call.opened(library)
         outer, self._nodes = self._nodes, []
-        variables = jaxprs.open_jaxpr(closed)[0].invars
-        inputs = [self._add(PARAMETER, (), [var.aval], call)[0] for var in variables]
-        results = self._inline(closed, inputs, call, own_frames)
-        nodes, self._nodes = tuple(self._nodes), outer
-        return Body(nodes[: len(inputs)], nodes, tuple(results))
+        jaxpr = jaxprs.open_jaxpr(closed)[0]
+        inputs = [self._add(PARAMETER, (), [var.aval], call)[0] for var in jaxpr.invars]
+        for tensor, name in zip(inputs, jaxprs.parameter_names(jaxpr)):
+            self._namer.titles[tensor.node] = "/".join(_WORDS.findall(name))
+        results = self._inline(closed, inputs, call, True)
+        nodes, self._nodes = self._nodes, outer
+        return self._close(tuple(nodes[: len(inputs)]), nodes, results)
 
+    def _close(
+        self, parameters: tuple[Node, ...], nodes: Sequence[Node], results: Sequence[Tensor]
+    ) -> Body:
+        unread = self._folded.intersection(nodes) if self._folded else None
+        if unread:
+            unread.difference_update(t.node for node in nodes for t in node.inputs)
+            unread.difference_update(t.node for t in results)
+            nodes = [n for n in nodes if n not in unread or n in self._namer.marks]
+        return Body(parameters, tuple(nodes), tuple(results))
 
-def _pruned(body: Body, backward: bool) -> Body:
-    nodes = ancestors(body.nodes, body.results)
-    if backward:
-        kept = set(nodes)
-        roots = [t for node in body.nodes if node.differentiates in kept for t in node.outputs]
-        roots += [t.cotangent for node in nodes for t in node.outputs if t.cotangent]
-        nodes = ancestors(body.nodes, [*body.results, *roots])
-    kept = set(nodes)
-    for tensor in (tensor for node in nodes for tensor in node.outputs):
-        if tensor.cotangent and not (
-            tensor.loss and {tensor.cotangent.node, tensor.loss.node} <= kept
-        ):
-            settle(tensor, cotangent=None, loss=None)
-    return Body(tuple(node for node in nodes if node.op == INPUT), tuple(nodes), body.results)
+    def _fold(self, operand: Tensor, eqn: Any, place: Place) -> Tensor | None:
+        """A Python number in the dtype that it is converted to, as tracing would have it."""
+        source, aval = operand.aval, eqn.outvars[0].aval
+        if operand.node.op != CONSTANT or source.shape or not operand.node.stored:
+            return None
+        value = operand.node.stored[0]
+        exact = source.dtype == aval.dtype
+        widens = jnp.issubdtype(aval.dtype, jnp.floating) and source.dtype.kind in "biuf"
+        if isinstance(value, jax.Array) or not (exact or widens):
+            return None
+        self._folded.add(operand.node)
+        with np.errstate(over="ignore"):
+            return self._constant(np.asarray(value, source.dtype).astype(aval.dtype), aval, place)
+
+    def _named(self, tensor: Tensor, label: str, place: Place) -> Tensor:
+        """What `name` gave back. Its label is `x` for one value, and `x:1` for one of several."""
+        name, digits = parse_name(label)
+        producer, chosen = tensor.node, self._namer.chosen
+        if place.recomputed or (producer.op == INPUT and self._namer.holds(tensor, label)):
+            return tensor
+        if digits is None or len(digits) > 6:
+            if len(producer.outputs) > 1 or not producer.primitive or producer in chosen:
+                (tensor,) = self._add(IDENTITY, [tensor], [tensor.aval], place)
+            else:
+                self._namer.marks[self._nodes[-1]].append(Mark(place, tensor))
+            chosen[tensor.node] = label
+            return tensor
+        # Each slot comes on its own, and joins the node of the slots just before it.
+        slot, at = (
+            int(digits),
+            -2 if producer.op == CONSTANT and producer in self._nodes[-1:] else -1,
+        )
+        node = self._tuple
+        open_ = node and chosen[node] == name and len(node.inputs) <= slot and node is not producer
+        if node and open_ and node in self._nodes[at:][:1]:
+            del self._nodes[at]
+        else:
+            node = self._tuple = new_node(IDENTITY, (), (), **self._fields)
+            self._places[node], chosen[node] = place, name
+        dropped = [filler() for _ in range(slot - len(node.inputs))]
+        inputs = [*(constant.outputs[0] for constant in dropped), tensor]
+        added = [Tensor(node, i, t.aval) for i, t in enumerate(inputs, len(node.inputs))]
+        settle(node, inputs=(*node.inputs, *inputs), outputs=(*node.outputs, *added))
+        self._nodes += [*dropped, node]
+        return node.outputs[slot]

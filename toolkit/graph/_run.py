@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any
 import jax
 
 from .._compat import jaxprs
-from ..errors import ArgumentTypeError, UnavailableError
-from ._ir import CONSTANT, IDENTITY, Body, Branch, Call, Loop, Missing, Node, Tensor
+from ._arguments import conform, flatten_arguments, solve_sizes
+from ._ir import CONSTANT, IDENTITY, Body, Branch, Call, Loop, Node, Tensor
 
 if TYPE_CHECKING:
     from ._graph import Graph
@@ -19,16 +19,38 @@ Apply = Callable[[Node, Sequence[Any]], Sequence[Any]]
 
 
 def call(graph: Graph, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    if not args and not kwargs and graph.arguments is not None:
-        leaves = list(graph.arguments)
-        for tensor, leaf in zip(graph.inputs, leaves):
-            if isinstance(leaf, Missing):
-                raise UnavailableError(f"{tensor.name} is unavailable: {leaf.reason}")
-    else:
-        leaves, tree = jax.tree.flatten((args, kwargs))
-        if tree != graph.in_tree:
-            raise ArgumentTypeError(f"This graph takes {graph.in_tree}, but was given {tree}.")
-    return jax.tree.unflatten(graph.out_tree, run_body(graph.body, leaves))
+    results = graph.compiled(*flatten_arguments(graph, args, kwargs))
+    for position, value in graph.fixed_results.items():
+        results.insert(position, value)
+    return jax.tree.unflatten(graph.out_tree, results)
+
+
+def compile_body(body: Body) -> Callable[..., list[Any]]:
+    """A body as a jitted function, which checks its arguments whenever it is traced."""
+    inputs = [node.outputs[0] for node in body.parameters]
+    names = [node.name for node in body.parameters]
+
+    def graph(*values: Any) -> list[Any]:
+        from ._sizes import Sized  # It runs graphs itself.
+
+        sizes = solve_sizes(inputs, [getattr(x, "shape", ()) for x in values], names)
+        tensors = (tensor for node in body.nodes for tensor in node.outputs)
+        symbolic = sizes or any(jax.export.is_symbolic_dim(n) for t in tensors for n in t.shape)
+        return run_body(
+            body, list(map(conform, inputs, values)), Sized(sizes) if symbolic else None
+        )
+
+    return jax.jit(graph)
+
+
+def export(graph: Graph, platforms: Sequence[str] | None) -> jax.export.Exported:
+    specs = [
+        jax.ShapeDtypeStruct(t.shape, t.dtype, weak_type=t.aval.weak_type) for t in graph.inputs
+    ]
+    if graph.fixed_arguments or graph.fixed_results:
+        return jax.export.export(graph.compiled, platforms=platforms)(*specs)
+    args, kwargs = jax.tree.unflatten(graph.in_tree, specs)
+    return jax.export.export(jax.jit(graph.__call__), platforms=platforms)(*args, **kwargs)
 
 
 def run_body(body: Body, args: Sequence[Any], apply: Apply | None = None) -> list[Any]:

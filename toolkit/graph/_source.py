@@ -7,13 +7,12 @@ import functools
 import os
 import site
 import sysconfig
-from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from .._compat import jaxprs
 from .._compat.jaxprs import RawFrame
 
-_OWN_DIR = os.path.dirname(os.path.dirname(__file__)) + os.sep
+OWN_DIR = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _LIBRARY_DIRS = tuple(
     os.path.join(path, "")
     for path in (
@@ -35,23 +34,14 @@ class Frame(NamedTuple):
 @functools.lru_cache(maxsize=4096)
 def is_user_file(path: str) -> bool:
     """Whether a file lies outside site-packages, the standard library, JAX and toolkit."""
-    if path.startswith((*_LIBRARY_DIRS, _OWN_DIR, jaxprs.JAX_DIR, "<frozen ")):
+    if path.startswith((*_LIBRARY_DIRS, OWN_DIR, jaxprs.JAX_DIR, "<frozen ")):
         return False
     return {"site-packages", "dist-packages"}.isdisjoint(path.split(os.sep))
 
 
-def stack_of(frames: Iterable[RawFrame]) -> tuple[Frame, ...]:
-    """The frames worth showing: all but JAX's and our own."""
-    return tuple(
-        Frame(code.co_filename, jaxprs.line_of((code, offset)), code.co_qualname)
-        for code, offset in frames
-        if not code.co_filename.startswith((_OWN_DIR, jaxprs.JAX_DIR))
-    )
-
-
 @dataclasses.dataclass(frozen=True, eq=False)
 class Origin:
-    """What the recorder knows about the call behind an operation. Names are worked out from it."""
+    """What the recorder is told about the call behind an operation. Names come from it."""
 
     frames: tuple[RawFrame, ...] = ()  # Outermost first, JAX's own included.
     scopes: tuple[str, ...] = ()
@@ -60,8 +50,3 @@ class Origin:
     @classmethod
     def of(cls, traceback: Any, name_stack: Any) -> Origin:
         return cls(tuple(jaxprs.raw_frames(traceback)), *jaxprs.name_stack(name_stack))
-
-    def within(self, call: Origin, *, own_frames: bool = True) -> Origin:
-        """This origin of an operation in a body, as seen through one call of that body."""
-        frames = call.frames + self.frames if own_frames else call.frames
-        return Origin(frames, call.scopes + self.scopes, call.transforms + self.transforms)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Container, Iterable, Sequence
 
-from ._ir import IDENTITY, Node, Tensor
+from ._ir import IDENTITY, INPUT, Body, Node, Tensor, filler, settle, walk
 
 
 def operands_of(tensor: Tensor) -> tuple[Tensor, ...]:
@@ -25,3 +25,34 @@ def ancestors(
             for tensor in wanted if node.op == IDENTITY else wanted[:1]:
                 needed.update(t for t in operands_of(tensor) if t not in known)
     return found[::-1]
+
+
+def pruned(body: Body, backward: bool) -> Body:
+    """What a body's results need and, with `backward`, the derivative code of that.
+
+    It changes the nodes, so they must not yet be part of a `Graph`.
+    """
+    nodes = ancestors(body.nodes, body.results)
+    if backward:
+        kept = set(nodes)
+        roots = [t for node in body.nodes if node.differentiates in kept for t in node.outputs]
+        roots += [t.cotangent for node in nodes for t in node.outputs if t.cotangent]
+        nodes = ancestors(body.nodes, [*body.results, *roots])
+    kept, filled = set(nodes), []
+    for node in nodes:
+        for slot, tensor in enumerate(node.inputs):
+            if tensor.node not in kept:  # Only a slot of a `name` can have lost its input.
+                filled.append(empty := filler())
+                settle(node, inputs=(*node.inputs[:slot], *empty.outputs, *node.inputs[slot + 1 :]))
+                settle(node.outputs[slot], aval=empty.outputs[0].aval)
+        filled.append(node)
+    body = Body(tuple(node for node in nodes if node.op == INPUT), tuple(filled), body.results)
+    kept = set(walk(body))
+    for node in kept:
+        for field in "differentiates", "repeats":
+            if getattr(node, field) not in kept:
+                settle(node, **{field: None})
+        for tensor in node.outputs:
+            if any(link and link.node not in kept for link in (tensor.cotangent, tensor.loss)):
+                settle(tensor, cotangent=None, loss=None)
+    return body

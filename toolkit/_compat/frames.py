@@ -1,0 +1,44 @@
+"""What JAX's own frames in a traceback say about the operation that has it."""
+
+from __future__ import annotations
+
+import enum
+import os
+from types import CodeType
+
+from .jaxprs import JAX_DIR
+
+RECOMPUTED_SCOPE = "rematted_computation"
+
+_AD = os.path.join(JAX_DIR, "_src", "interpreters", "ad.py")
+_API = os.path.join(JAX_DIR, "_src", "api.py")
+
+
+class Role(enum.Flag):
+    NONE = 0
+    BIND = enum.auto()  # A primitive is handed to a trace. What follows is machinery.
+    PASS_ON = enum.auto()  # Straight after DIFFERENTIATE, it means that no operand has a tangent.
+    DIFFERENTIATE = enum.auto()  # One operation is being differentiated.
+    FORWARD_MODE = enum.auto()
+    CUSTOM = enum.auto()  # A function with a custom derivative is being called.
+    ENTER = enum.auto()  # A differentiation begins.
+    GRAD_WITH_AUX = enum.auto()  # It returns `(gradient, aux)`.
+    CAPTURE = enum.auto()  # The traceback was taken here. What follows ran later, under it.
+
+
+def role_of(code: CodeType) -> Role:
+    """The role of one of JAX's functions."""
+    name, role = code.co_name, Role.NONE
+    if name in ("process_custom_jvp_call", "process_custom_vjp_call"):
+        role = Role.CUSTOM
+    if code.co_filename == _AD:
+        if name.startswith("process_"):
+            forward = code.co_qualname.startswith("JVPTrace.")
+            return role | Role.DIFFERENTIATE | (Role.FORWARD_MODE if forward else Role.NONE)
+        if name in ("linearize", "jvpfun", "jvp"):  # `jvpfun` became `jvp` in jax 0.10.
+            return Role.ENTER
+    if code.co_filename == _API and name == "grad_f_aux":
+        return Role.GRAD_WITH_AUX
+    return {"bind": Role.BIND, "bind_with_trace": Role.PASS_ON, "current": Role.CAPTURE}.get(
+        name, role
+    )

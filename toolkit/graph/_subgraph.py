@@ -1,0 +1,197 @@
+"""Cutting a graph at the tensors that are fed, and pruning it to those that are fetched."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Container, Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+import jax
+
+from ..errors import ArgumentTypeError, SlotError, UnknownNameError, UsageError
+from ._arguments import is_ref
+from ._graph import Graph
+from ._ir import (
+    IDENTITY,
+    INPUT,
+    Body,
+    Branch,
+    Call,
+    Loop,
+    Node,
+    Tensor,
+    filler,
+    new_node,
+    settle,
+)
+
+
+class End(NamedTuple):
+    """A feed or a fetch, with the words that an error uses for it."""
+
+    tensor: Tensor
+    label: str
+
+
+def find_end(graph: Graph, name: str | Tensor, label: str) -> End:
+    try:
+        tensor = graph.tensor(name.name if isinstance(name, Tensor) else name)
+    except (ArgumentTypeError, SlotError, UnknownNameError) as error:
+        raise type(error)(f"{label}: {error}") from None
+    for holder in _holders(tensor.node):
+        if not isinstance(holder.inner, Call) or holder.op == "shard_map":
+            kind = {Loop: "loop", Branch: "branch"}.get(type(holder.inner), "shard_map")  # type: ignore[arg-type]
+            raise UsageError(
+                f"{label}: {tensor.name} is inside the body of the {kind} {holder.name}, so it has "
+                f"no single value. Use an input or an output of {holder.name}."
+            )
+    return End(tensor, label)
+
+
+def named_ends(graph: Graph, names: Iterable[str | Tensor] | str, kind: str) -> list[End]:
+    listed = [names] if isinstance(names, str | Tensor) else names
+    if not isinstance(listed, Iterable) or isinstance(listed, set | frozenset):
+        raise ArgumentTypeError(f"Give each {kind} in a list of names, not {type(names).__name__}.")
+    return [find_end(graph, name, f"{kind} {name!r:.200}") for name in listed]
+
+
+def cut(graph: Graph, feeds: Sequence[End], fetches: Sequence[End], source: str = "") -> Graph:
+    """The graph that takes `feeds` and returns `fetches`. `source` is the file that lists them."""
+    if not fetches:
+        raise UsageError(f"{source}There is no fetch. A subgraph needs at least one.")
+    copier, labels = _Copier(), dict[Tensor, str]()
+    for tensor, label in feeds:
+        if tensor in labels:
+            raise UsageError(f"{label}: {tensor.name} is already fed, by {labels[tensor]}.")
+        labels[tensor] = label.removeprefix(source)
+    opened = {holder for end in (*feeds, *fetches) for holder in _holders(end.tensor.node)}
+    steps = list(_flattened(graph.body, opened))
+    needed = _needed(steps, labels.keys(), fetches)
+    if unfed := [t for t in graph.inputs if t in needed and t not in labels]:
+        names = ", ".join(t.node.name for t in unfed[:8]) + ", …" * (len(unfed) > 8)
+        raise UsageError(
+            f"{needed[unfed[0]]} needs the input{'s' * (len(unfed) > 1)} {names}, which "
+            f"{'are' if len(unfed) > 1 else 'is'} not fed. Feed that, or a tensor computed from it."
+        )
+    inputs = tuple(copier.feed(tensor) for tensor in labels)
+    nodes = list(inputs)
+    for step in steps:
+        if isinstance(step, _Same):
+            if step.tensor in needed and step.tensor not in labels:
+                copier.tensors[step.tensor] = copier.tensors[step.source]
+        elif step in needed:
+            nodes += copier.copy(step, needed)
+    body = Body(inputs, tuple(nodes), tuple(copier.tensors[end.tensor] for end in fetches))
+    copier.relink()
+    aliases = {name: copier.tensors[t] for name, t in graph.aliases.items() if t in copier.tensors}
+    for old, new in copier.tensors.items():  # The outputs of a call that was opened.
+        if old.node in opened and not old.slot and new.node.name != old.node.name:
+            aliases[old.node.name] = new
+    in_tree = jax.tree.structure(((0,) * len(inputs), {}))
+    return Graph(body, in_tree, jax.tree.structure((0,) * len(fetches)), aliases)
+
+
+class _Same(NamedTuple):
+    """A tensor that passes into or out of a call that has been opened."""
+
+    tensor: Tensor
+    source: Tensor
+
+
+def _holders(node: Node) -> Iterator[Node]:
+    while node.parent:
+        node = node.parent
+        yield node
+
+
+def _flattened(body: Body, opened: set[Node]) -> Iterator[Node | _Same]:
+    for node in body.nodes[len(body.parameters) :]:
+        if node in opened:
+            (inner,) = node.bodies
+            yield from map(_Same, (p.outputs[0] for p in inner.parameters), node.inputs)
+            yield from _flattened(inner, opened)
+            yield from map(_Same, node.outputs, inner.results)
+        else:
+            yield node
+
+
+def _needed(
+    steps: Sequence[Node | _Same], fed: Iterable[Tensor], fetches: Sequence[End]
+) -> dict[Tensor | Node, str]:
+    """What the fetches need, each with a fetch that needs it."""
+    needed: dict[Tensor | Node, str] = {end.tensor: end.label for end in reversed(fetches)}
+    known = set(fed)
+    for step in reversed(steps):
+        if isinstance(step, _Same):
+            if step.tensor in needed and step.tensor not in known:
+                needed.setdefault(step.source, needed[step.tensor])
+            continue
+        wanted = [t for t in step.outputs if t in needed and t not in known]
+        if step.effectful:  # It may write to a ref that is read later.
+            wanted += [t for t in step.inputs if is_ref(t) and t in needed]
+        if wanted:
+            needed[step] = label = needed[wanted[0]]
+            for tensor in (
+                [step.inputs[t.slot] for t in wanted] if step.op == IDENTITY else step.inputs
+            ):
+                needed.setdefault(tensor, label)
+    return needed
+
+
+class _Copier:
+    """Copies nodes, so that the graph they came from stays as it is."""
+
+    def __init__(self) -> None:
+        self.tensors: dict[Tensor, Tensor] = {}
+        self._nodes: dict[Node, Node] = {}
+
+    def feed(self, tensor: Tensor) -> Node:
+        old = tensor.node
+        name = old.name if len(old.outputs) == 1 else f"{old.name}/feed_{tensor.slot}"
+        node = new_node(INPUT, (), [tensor.aval], name=name, stack=old.stack, phase="input")
+        self.tensors[tensor] = node.outputs[0]
+        return node
+
+    def copy(self, old: Node, needed: Container[Tensor | Node] | None = None) -> list[Node]:
+        """The copy of a node, after any constants that fill the slots of a `name` that go unused."""
+        fillers, inputs = [], []
+        for slot, tensor in enumerate(old.inputs):
+            if needed is not None and old.op == IDENTITY and tensor not in self.tensors:
+                fillers.append(filler(f"{old.name}/unused_{slot}"))
+            inputs.append(
+                self.tensors[tensor] if tensor in self.tensors else fillers[-1].outputs[0]
+            )
+        fields = {field.name: getattr(old, field.name) for field in dataclasses.fields(old)}
+        for field in ("op", "inputs", "outputs", "parent"):
+            del fields[field]
+        if needed is not None and any(
+            h.primitive.name.startswith("custom_") for h in _holders(old)
+        ):
+            fields["from_rule"] = True
+        fields["inner"] = self._inner(old.inner)
+        avals = [t.aval for t in (inputs if old.op == IDENTITY else old.outputs)]
+        node = self._nodes[old] = new_node(old.op, inputs, avals, **fields)
+        for before, after in zip(old.outputs, node.outputs):
+            settle(after, phase=before.phase, sharding=before.sharding)
+            self.tensors.setdefault(before, after)
+        return [*fillers, node]
+
+    def relink(self) -> None:
+        for old, node in self._nodes.items():
+            links = {
+                field: self._nodes.get(getattr(old, field))
+                for field in ("differentiates", "repeats")
+            }
+            settle(node, **links)
+
+    def _inner(self, inner: Call | Loop | Branch | None) -> Call | Loop | Branch | None:
+        if isinstance(inner, Branch):
+            return Branch(tuple(map(self._body, inner.bodies)))
+        if isinstance(inner, Loop) and inner.test:
+            inner = dataclasses.replace(inner, test=self._body(inner.test))
+        return inner and dataclasses.replace(inner, body=self._body(inner.body))
+
+    def _body(self, body: Body) -> Body:
+        nodes = tuple(self.copy(node)[0] for node in body.nodes)
+        results = tuple(self.tensors[tensor] for tensor in body.results)
+        return Body(nodes[: len(body.parameters)], nodes, results)
