@@ -180,7 +180,7 @@ class Notebook:
         self.evaluate(
             'await app.commands.execute("apputils:change-theme", { theme: argument })', theme
         )
-        self.page.wait_for_selector(f'body[data-jp-theme-name="{theme}"]')
+        self.page.wait_for_selector(f'body[data-jp-theme-name="{theme}"]', state="attached")
         self.page.wait_for_selector("#jupyterlab-splash", state="detached")
 
 

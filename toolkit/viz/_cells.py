@@ -37,6 +37,10 @@ def forget(widget: Any) -> None:
         shell.events.callbacks["pre_run_cell"] = [h for h in hooks if h is not _close_replaced]
 
 
+def in_jupyterlab() -> bool:
+    return "deletedCells" in _request().get("metadata", {})
+
+
 def _close_replaced(_info: Any = None) -> None:
     request = _request()
     _close({_cell_of(request), *request.get("metadata", {}).get("deletedCells", ())})

@@ -34,7 +34,7 @@ def to_digraph(view: View, tints: Mapping[Box, Tint], marked: Collection[Node] =
     dot = Digraph(
         graph_attr=_text(10, _DIM, nodesep="0.22", ranksep="0.2", pad="0.15", tooltip=" ")
         | {"newrank": "true"},
-        node_attr=_text(11, _INK, shape="box", height="0.3", width="0.5", margin="0.11,0.05"),
+        node_attr=_text(11, _INK, shape="box", height="0.3", width="0.5", margin="0.09,0.03"),
         edge_attr=_text(9, _DIM, color=_LINE, arrowsize="0.55", tooltip=" "),
     )
     stubs = {stub.target: stub for stub in view.stubs}
@@ -89,11 +89,11 @@ def _box(box: Box, tint: Tint, last: bool, bold: bool) -> dict[str, str]:
     label = f"<b>{title}</b>" if isinstance(box.part, Group) and box.part.kind in _LAYERS else title
     if closed:
         label += f'<font color="{_DIM}">  +</font>'
-    if detail:
-        label += f'<br/><font point-size="9" color="{_DIM}">{_markup(detail)}</font>'
+    lines = [label, f'<font point-size="9" color="{_DIM}">{_markup(detail)}</font>']
+    rows = "".join(f"<tr><td>{line}</td></tr>" for line in lines[: 1 + bool(detail)])
     styles = ["filled", *["rounded"] * (phase != "backward"), *["dashed"] * _labels.is_pending(box)]
     return {
-        "label": f"<{label}>",
+        "label": f'<<table border="0" cellpadding="0" cellspacing="2">{rows}</table>>',
         "id": box.id,
         "class": "box",
         "tooltip": _plain(*_labels.tooltip(box)),

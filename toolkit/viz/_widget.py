@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import concurrent.futures
+import html
 import pathlib
 import re
 import threading
@@ -13,6 +14,7 @@ from typing import Any, NamedTuple, Protocol
 
 import anywidget
 import traitlets
+from IPython.display import display
 
 from .. import _progress
 from ..errors import ToolkitError
@@ -51,6 +53,17 @@ def bundle(*files: pathlib.Path) -> str:
     return re.sub(r"(?m)^import .*\n", "", "\n".join(texts))
 
 
+def _spare(static: Mapping[str, str]) -> str:
+    """JupyterLab shows an error for a widget that it cannot load, not the rest of its bundle.
+
+    So this copy of the static view goes before the widget, and is seen only there and then.
+    """
+    style = bundle(WEB / "spare.css")
+    text = f"<pre>{html.escape(static['text/plain'])}</pre>"
+    view = static.get("text/html") or static.get("image/svg+xml") or text
+    return f'<style>{style}</style><div class="tk-spare" style="display: none">{view}</div>'
+
+
 class Widget(anywidget.AnyWidget):
     """It syncs no state: the page asks for what is in view, and a saved notebook stays small."""
 
@@ -72,7 +85,10 @@ class Widget(anywidget.AnyWidget):
             return {"text/plain": "This widget was closed."}, {}
         _cells.shown(self)
         data, metadata = super()._repr_mimebundle_() or ({}, {})
-        return {**data, **self.session.static()}, metadata
+        static = self.session.static()
+        if _cells.in_jupyterlab():
+            display({"text/html": _spare(static)}, raw=True)
+        return data | static, metadata
 
     _ipython_display_ = None  # That of ipywidgets 7 would leave the static views out.
 

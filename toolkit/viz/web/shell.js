@@ -1,7 +1,7 @@
 // What both widgets are built from: elements, requests to the kernel, and the status bar.
 
 /** An element. Strings among the children stay text. */
-export function el(tag, attributes = {}, ...children) {
+export function el(tag = "", attributes = {}, ...children) {
   const [name, ...classes] = tag.split(".");
   const element = document.createElement(name || "div");
   element.classList.add(...classes);
