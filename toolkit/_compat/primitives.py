@@ -13,12 +13,11 @@ import numpy as np
 from jax import lax
 from jax._src import config, core, xla_bridge
 from jax._src.lax.control_flow import solves
-from jax._src.state import indexing, types
+from jax._src.state import indexing
 from jax.extend import random
 
 from . import jaxprs
 
-AbstractRef = types.AbstractRef
 Primitive = core.Primitive
 Slice = indexing.Slice
 TOKEN = core.abstract_token
@@ -39,6 +38,8 @@ CLASSES: dict[str, Any] = {
         *("ConvDimensionNumbers", "GatherDimensionNumbers", "ScatterDimensionNumbers"),
     )
 } | {"SvdAlgorithm": lax.linalg.SvdAlgorithm, "LinearSolveTuple": solves._LinearSolveTuple}
+
+TAKE_CLOSED_JAXPRS = {"custom_linear_solve", "reduce"}
 
 # Parameters that choose how to compute, and not what.
 HINTS = {"accuracy", "algorithm", "enable_eigvec_derivs", "implementation", "unroll", "use_magma"}
@@ -131,10 +132,6 @@ def expansion(primitive: Any, params: Mapping[str, Any]) -> Callable[..., Any]:
 def to_jaxpr(fn: Callable[..., Any], avals: Sequence[Any], closed: bool) -> Any:
     jaxpr = jax.make_jaxpr(fn)(*avals)
     return jaxpr if closed else jaxprs.open_jaxpr(jaxpr)[0]
-
-
-def is_jaxpr(value: Any) -> bool:
-    return isinstance(value, core.Jaxpr | core.ClosedJaxpr)
 
 
 def key_impl_name(value: Any) -> str | None:

@@ -32,7 +32,7 @@ def flatten_arguments(graph: Graph, args: tuple[Any, ...], kwargs: dict[str, Any
                 raise UnavailableError(f"{tensor.name} is unavailable: {value.reason}")
         return list(graph.arguments)
     leaves, tree = jax.tree.flatten((args, kwargs))
-    if tree != graph.in_tree:
+    if tree != graph.in_tree and not _matches_loaded(graph, tree):
         raise ArgumentTypeError(_mismatch(graph, tree))
     for position, fixed in graph.fixed_arguments.items():
         given = leaves[position]
@@ -48,6 +48,13 @@ def flatten_arguments(graph: Graph, args: tuple[Any, ...], kwargs: dict[str, Any
                 f"{tensor.node.name} must be an array, {tensor.type}, not {type(value).__name__}."
             )
     return values
+
+
+def _matches_loaded(graph: Graph, tree: Any) -> bool:
+    """A graph from a file knows the shapes of its arguments' classes, but not the classes."""
+    from ._store import _trees
+
+    return graph.sources is not None and _trees.decode(_trees.encode(tree)) == graph.in_tree
 
 
 def _mismatch(graph: Graph, tree: Any) -> str:

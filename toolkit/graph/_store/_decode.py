@@ -12,6 +12,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import export
 
 from ..._compat import jaxprs, primitives
 from ..._compat.pretend_mesh import PretendMesh
@@ -90,7 +91,7 @@ class Decoder:
             case "size":
                 return self._size(data[0], tuple(data[1]))
             case "program":
-                return Program(self._body(data[0]), typed(data[1], bool))
+                return Program(self._body(data))
             case "primitive":
                 return primitives.by_name()[data]
             case "text":
@@ -100,18 +101,18 @@ class Decoder:
     def _size(self, text: str, constraints: tuple[str, ...]) -> Any:
         check(all(map(_SIZE.fullmatch, (text, *constraints))), "a symbolic size is too complex")
         if constraints not in self._scopes:
-            self._scopes[constraints] = jax.export.SymbolicScope(constraints)
-        (size,) = jax.export.symbolic_shape(text, scope=self._scopes[constraints])
+            self._scopes[constraints] = export.SymbolicScope(constraints)
+        (size,) = export.symbolic_shape(text, scope=self._scopes[constraints])
         return size
 
     def _type(self, entry: Any) -> Any:
         if entry is None:
             return primitives.TOKEN
         if isinstance(entry, dict):
-            return primitives.AbstractRef(typed(row(self.types, entry["ref"]), jaxprs.ShapedArray))
+            return jaxprs.AbstractRef(typed(row(self.types, entry["ref"]), jaxprs.ShapedArray))
         dtype, shape, weak = entry
         sizes = self.value(typed(shape, list))
-        fits = (jax.export.is_symbolic_dim(n) or 0 <= typed(n, int) < 1 << 62 for n in sizes)
+        fits = (export.is_symbolic_dim(n) or 0 <= typed(n, int) < 1 << 62 for n in sizes)
         check(len(sizes) <= 64 and all(fits), "a shape is impossible")
         return jaxprs.ShapedArray(sizes, _dtype(dtype), weak_type=typed(weak, bool))
 

@@ -5,17 +5,18 @@ from __future__ import annotations
 import enum
 import inspect
 import math
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Mapping
 from typing import Any
 
 import jax
 import numpy as np
+from jax import export
 
-from ..._compat import primitives
+from ..._compat import jaxprs, primitives
 from ..._compat.pretend_mesh import PretendMesh
 from .._ir import Missing
 from ._archive import MOST_DEPTH, too_large
-from ._saved import Described, Program
+from ._saved import Described, Program, describe
 
 _CLASS_NAMES = {kind: name for name, kind in primitives.CLASSES.items()}
 _SHARED_BYTES = 64  # Equal arrays up to this size are stored once.
@@ -77,21 +78,26 @@ class Encoder:
             return {"set": each(sorted(x, key=str))}
         if isinstance(x, np.dtype) or (isinstance(x, type) and hasattr(x, "dtype")):
             return {"dtype": np.dtype(x).name}
-        if jax.export.is_symbolic_dim(x):
+        if export.is_symbolic_dim(x):
             return {"size": [str(x), [c.debug_str for c in x.scope._explicit_constraints]]}
-        if isinstance(x, Program) or primitives.is_jaxpr(x):
-            closed = x.closed if isinstance(x, Program) else hasattr(x, "consts")
-            return {"program": [self._program(x), closed]}
+        if isinstance(x, Program) or jaxprs.is_jaxpr(x):
+            return {"program": self._program(x)}
         if isinstance(x, primitives.Primitive) and x.name in primitives.by_name():
             return {"primitive": x.name}
-        if isinstance(x, Described):
-            return {"text": x.text}
-        return {"text": f"<{getattr(x, '__name__', type(x).__name__)}>"}
+        return {"text": describe(x)}
 
-    def type(self, aval: Any) -> int:
+    def fixed(self, leaves: Mapping[int, Any]) -> list[Any]:
+        """Leaves of pytrees that are not tensors."""
+        plain = bool, int, float, str
+        return [
+            [i, self.value(x if type(x) in plain else Described(describe(x)))]
+            for i, x in leaves.items()
+        ]
+
+    def tensor_type(self, aval: Any) -> int:
         def make() -> Any:
             if hasattr(aval, "inner_aval"):
-                return {"ref": self.type(aval.inner_aval)}
+                return {"ref": self.tensor_type(aval.inner_aval)}
             if not hasattr(aval, "dtype"):
                 return None  # A token.
             weak = bool(getattr(aval, "weak_type", False))
@@ -113,8 +119,11 @@ class Encoder:
             return x.reason
         if isinstance(x, jax.core.Tracer) or not hasattr(aval, "dtype"):
             return "it had no value when it was saved."
-        if isinstance(x, jax.Array) and x.is_deleted():
-            return "it had been deleted when the run was saved."
+        try:
+            if isinstance(x, jax.Array):
+                x.block_until_ready()
+        except RuntimeError as error:  # It was deleted, or its program failed.
+            return f"it could not be read when the run was saved: {error}"
         self._alive.append(x)
         key: Hashable = id(x), aval.dtype
         if not isinstance(x, jax.Array):

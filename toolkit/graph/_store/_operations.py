@@ -16,8 +16,11 @@ from jax import lax
 from ..._compat import jaxprs, primitives
 from ..._compat.meshes import Manual
 from ...errors import UnavailableError
-from .._ir import Body, Tensor
+from .._arguments import solve_sizes
+from .._ir import Body
+from .._links import is_float
 from .._run import run_body
+from .._sizes import Sized
 from ._saved import Program
 
 
@@ -69,7 +72,8 @@ class Operation:
                 raise ValueError(f"it has no {self.name}")
             if self.release != jax.__version__:
                 params = primitives.fit(self.name, params)
-            return jaxprs.bind(primitive, args, {k: _live(v) for k, v in params.items()})
+            closed = self.name in primitives.TAKE_CLOSED_JAXPRS
+            return jaxprs.bind(primitive, args, {k: _live(v, closed) for k, v in params.items()})
         except (TypeError, ValueError) as error:
             raise UnavailableError(
                 f"jax {jax.__version__} cannot run this {self.name}: {error}. "
@@ -80,36 +84,34 @@ class Operation:
         def backward(args: Sequence[Any], cotangents: Sequence[Any]) -> tuple[Any, ...]:
             if self.pullback is None:
                 raise UnavailableError(
-                    f"The derivative of {self.name} needs a Python rule, which the file lacks. "
+                    "A derivative here needs a Python rule, which the file lacks. "
                     "Ask for this gradient where the model's code is."
                 )
-            given = [ct for ct, tensor in zip(cotangents, body.results) if is_inexact(tensor)]
-            found = iter(run_body(self.pullback, [*args, *given]))
-            return tuple(next(found) if is_inexact(p.outputs[0]) else None for p in body.parameters)
+            given = [ct for ct, tensor in zip(cotangents, body.results) if is_float(tensor)]
+            found = iter(_run(self.pullback, *args, *given))
+            return tuple(next(found) if is_float(p.outputs[0]) else None for p in body.parameters)
 
         function = jax.custom_vjp(lambda *args: _run(body, *args))
         function.defvjp(lambda *args: (_run(body, *args), args), backward)
         return function(*args)
 
 
-def is_inexact(tensor: Tensor) -> bool:
-    return tensor.dtype is not None and jax.dtypes.issubdtype(tensor.dtype, np.inexact)
-
-
 def _run(body: Body, *args: Any) -> list[Any]:
-    return run_body(body, args)
+    inputs = [node.outputs[0] for node in body.parameters]
+    sizes = solve_sizes(inputs, list(map(np.shape, args)), [tensor.name for tensor in inputs])
+    return run_body(body, args, Sized(sizes) if sizes else None)
 
 
-def _live(value: Any) -> Any:
+def _live(value: Any, closed: bool) -> Any:
     """A parameter with each program as a jaxpr."""
     if type(value) is primitives.CLASSES["LinearSolveTuple"]:
-        return type(value)(*map(_live, value))
+        return type(value)(*(_live(part, closed) for part in value))
     if not isinstance(value, Program):
         return value
     if "jaxpr" not in vars(value):  # JAX's caches go by a jaxpr's identity.
         avals = [node.outputs[0].aval for node in value.body.parameters]
         run = functools.partial(_run, value.body)
-        vars(value)["jaxpr"] = primitives.to_jaxpr(run, avals, value.closed)
+        vars(value)["jaxpr"] = primitives.to_jaxpr(run, avals, closed)
     return vars(value)["jaxpr"]
 
 

@@ -11,10 +11,11 @@ import jax
 from ..._compat import jaxprs, primitives
 from ..._compat.meshes import Manual
 from .._ir import Body, Call, Missing, Node, Tensor, walk
+from .._links import is_float
 from .._record import Recorder
 from .._run import apply_node
 from .._source import Origin
-from ._operations import PORTABLE, Operation, is_inexact
+from ._operations import PORTABLE, Operation
 
 _expansions: weakref.WeakKeyDictionary[Node, Body | None] = weakref.WeakKeyDictionary()
 
@@ -32,9 +33,9 @@ def is_lost(node: Node) -> bool:
 
 def has_rule(node: Node) -> bool:
     """Whether the derivative of a call is not that of its body."""
-    if not isinstance(node.inner, Call) or node.primitive is None or node.op == "shard_map":
+    if not isinstance(node.inner, Call) or node.primitive is None:
         return False
-    return isinstance(node.primitive, Operation) or node.primitive.name != "jit"
+    return node.primitive.name.startswith("custom_")
 
 
 def _is_foreign(node: Node) -> bool:
@@ -70,17 +71,17 @@ def pullback(node: Node) -> Body | None:
     if isinstance(node.primitive, Operation):
         return node.primitive.pullback
     count, consts = len(node.inputs), node.params.get("num_consts", 0)
-    moving = [i for i, tensor in enumerate(node.inputs) if is_inexact(tensor)]
+    moving = [i for i, tensor in enumerate(node.inputs) if is_float(tensor)]
 
     def pull(*args: Any) -> Sequence[Any]:
         def forward(*values: Any) -> list[Any]:
             new = {i: value for i, value in zip(moving, values) if i >= consts}
             results = apply_node(node, [new.get(i, x) for i, x in enumerate(args[:count])])
-            return [x for x, tensor in zip(results, node.outputs) if is_inexact(tensor)]
+            return [x for x, tensor in zip(results, node.outputs) if is_float(tensor)]
 
         return jax.vjp(forward, *(args[i] for i in moving))[1](list(args[count:]))
 
-    return _traced(node, pull, [*node.inputs, *filter(is_inexact, node.outputs)])
+    return _traced(node, pull, [*node.inputs, *filter(is_float, node.outputs)])
 
 
 def _traced(node: Node, fn: Callable[..., Any], inputs: Sequence[Tensor]) -> Body | None:
@@ -96,7 +97,7 @@ def body_of(jaxpr: Any) -> Body:
     recorder = Recorder()
     inputs = [recorder.input("x", var.aval) for var in jaxprs.open_jaxpr(jaxpr)[0].invars]
     results = recorder.operation(jaxpr, inputs, Origin())
-    return recorder.finish(results, jax.tree.structure([0] * len(results))).body
+    return recorder.finish(results, None).body
 
 
 def params_of(node: Node) -> Mapping[str, Any]:

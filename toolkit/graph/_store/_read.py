@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-import jax
+from jax import export
 
 from ..._compat import jaxprs
 from ..._compat.meshes import Manual
@@ -120,7 +119,11 @@ class _Reader:
         body = self._own(entry["body"])
         inputs = [node.outputs[0] for node in body.parameters]
         trees = _trees.decode(entry["in_tree"]), _trees.decode(entry["out_tree"])
-        check([t.num_leaves for t in trees] == [len(inputs), len(body.results)], "a bad pytree")
+        fixed = [dict(self._decoder.value(entry[f"fixed_{of}"])) for of in ("arguments", "results")]
+        for tree, others, tensors in zip(trees, fixed, (inputs, body.results)):
+            check(len({*range(tree.num_leaves)} - others.keys()) == len(tensors), "a bad pytree")
+            check(tree.num_leaves == len(others) + len(tensors), "a bad pytree")
+        check(len(trees[0].children()) == 2, "a bad pytree")
         aliases = {name: self._tensor(tensor) for name, tensor in entry["aliases"].items()}
         arguments = self._values(entry["arguments"], inputs, on_device=True)
         known = zip(inputs, entry["arguments"] or ())
@@ -130,7 +133,7 @@ class _Reader:
             all(position < i < len(self._document["runs"]) for i in gone_bad.values()), "a bad link"
         )
         return Run(
-            Graph(body, *trees, aliases, arguments, sources=sources),
+            Graph(body, trees[0], trees[1], aliases, arguments, fixed[0], fixed[1], sources),
             self._values(entry["results"], body.results, on_device=True),
             typed(entry["step"], int, type(None)),
             typed(entry["error"], str, type(None)),
@@ -187,6 +190,7 @@ class _Reader:
             stack=row(self._stacks, entry["stack"]),
             phase=_PHASES[entry.get("phase", "forward")],
             effectful=typed(entry.get("effectful", False), bool),
+            from_rule=typed(entry.get("from_rule", False), bool),
             device=typed(entry.get("device"), str, type(None)),
         )
         settle(node, stored=self._values(entry.get("stored"), node.outputs, on_device=False))
@@ -201,7 +205,7 @@ class _Reader:
             *tests, body = map(self._own, loop["bodies"])
             counts = [typed(loop[name], int) for name in ("test_consts", "consts", "carries")]
             length = self._decoder.value(loop["length"])
-            counted = jax.export.is_symbolic_dim(length) or (type(length) is int and length >= 0)
+            counted = export.is_symbolic_dim(length) or (type(length) is int and length >= 0)
             check(min(counts) >= 0 and len(tests) == (not counted), "a bad loop")
             return Loop(
                 body, next(iter(tests), None), *counts, length, typed(loop["reverse"], bool)
@@ -209,17 +213,20 @@ class _Reader:
         return Branch(tuple(map(self._own, entry["branches"]))) if entry.get("branches") else None
 
     def _operation(self, entry: Any, inner: Any) -> Operation | None:
-        make = functools.partial(Operation, entry["op"], typed(self._document["jax"], str))
-        if entry.get("custom") or entry["op"] == "shard_map":
+        op, release = entry["op"], typed(self._document["jax"], str)
+        if entry.get("custom"):
             pullback = self._body(entry["pullback"]) if "pullback" in entry else None
-            return make(inner.body if inner else self._body(entry["expansion"]), pullback)
-        if inner or entry["op"] in (INPUT, PARAMETER, CONSTANT, IDENTITY):
+            body = inner.body if inner else self._body(entry["expansion"])
+            return Operation("custom_vjp_call" if inner else op, release, body, pullback)
+        if op == "shard_map":
+            return Operation(op, release, inner.body)
+        if inner or op in (INPUT, PARAMETER, CONSTANT, IDENTITY):
             return None
-        return make(lost=bool(entry.get("lost")), silent="types" not in entry)
+        return Operation(op, release, lost=bool(entry.get("lost")), silent="types" not in entry)
 
     def _link(self, node: Node, entry: Any) -> None:
-        if "differentiates" in entry:
-            settle(node, differentiates=row(self._nodes, entry["differentiates"]))
+        for field in entry.keys() & {"differentiates", "repeats"}:
+            settle(node, **{field: row(self._nodes, entry[field])})
         for facts in entry.get("outputs", ()):
             settle(
                 row(node.outputs, facts["slot"]),

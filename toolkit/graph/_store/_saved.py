@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import enum
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -34,17 +35,29 @@ class Program:
     """A parameter that was a jaxpr, such as a scatter's update."""
 
     body: Body
-    closed: bool
 
     def __repr__(self) -> str:
         return f"<{', '.join(node.op for node in self.body.nodes[len(self.body.parameters) :])}>"
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, eq=False)
 class Described:
-    """A parameter that is not data, of which only a description is kept."""
+    """Something that is not data, such as a function. It equals whatever is described alike."""
 
     text: str
 
+    def __eq__(self, other: object) -> bool:
+        return self.text == describe(other)
+
+    def __hash__(self) -> int:
+        return hash(self.text)
+
     def __repr__(self) -> str:
         return self.text
+
+
+def describe(value: Any) -> str:
+    if isinstance(value, Described):
+        return value.text
+    name = value if isinstance(value, enum.Enum) else getattr(value, "__name__", None)
+    return f"<{name or type(value).__name__}>"

@@ -122,6 +122,8 @@ class _Writer:
                 for name, t in graph.aliases.items()
                 if t.node in self._numbers
             },
+            "fixed_arguments": self.encoder.fixed(graph.fixed_arguments),
+            "fixed_results": self.encoder.fixed(graph.fixed_results),
             "arguments": self._values(graph.arguments, graph.inputs),
             "results": self._values(run.results, graph.outputs),
             "step": run.step,
@@ -165,11 +167,12 @@ class _Writer:
             "op": node.op,
             "name": node.name,
             "inputs": list(map(self._tensor, node.inputs)),
-            "types": [self.encoder.type(tensor.aval) for tensor in node.outputs],
+            "types": [self.encoder.tensor_type(tensor.aval) for tensor in node.outputs],
             "stack": self._stacks.position(node.stack, lambda: self._stack(node)),
             "params": {k: self.encoder.value(v) for k, v in _portable.params_of(node).items()},
             "phase": node.phase != "forward" and node.phase,
             "effectful": node.effectful,
+            "from_rule": node.from_rule,
             "device": node.device,
             "stored": self._values(self._stored.get(node, node.stored), node.outputs),
             "old_threefry": not primitives.threefry_partitionable(node.context),
@@ -215,8 +218,9 @@ class _Writer:
 
     def _link(self, node: Node, row: dict[str, Any]) -> None:
         """References that may point to later nodes."""
-        if node.differentiates in self._numbers:
-            row["differentiates"] = self._numbers[node.differentiates]
+        for field, other in ("differentiates", node.differentiates), ("repeats", node.repeats):
+            if other in self._numbers:
+                row[field] = self._numbers[other]
         for tensor in node.outputs:
             links = {"loss": tensor.loss, "cotangent": tensor.cotangent}
             facts = {k: self._tensor(t) for k, t in links.items() if t and t.node in self._numbers}
