@@ -2,3 +2,4 @@
 
 from ._document import Cell, Document, Link, Row, Span, Table, Text
 from ._render import STYLE, plain, to_html, to_text
+from ._words import amount, counted, size_text

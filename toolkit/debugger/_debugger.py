@@ -14,9 +14,11 @@ from .. import runtime
 from .._compat import jaxprs
 from .._display import Document
 from ..errors import ArgumentTypeError, UsageError
-from ..graph import Graph, Missing, Tensor
+from ..graph import Graph, Missing, Tensor, flatten_arguments
+from ..profile import Profile
 from . import _commands
 from ._blame import Diagnosis, why_run
+from ._gradient import gradients, loss_for, original
 from ._health import has_inf_or_nan
 from ._locate import Iteration, choose, value_at
 from ._memory import Memory
@@ -103,6 +105,18 @@ class Debugger:
             warnings.warn(message, RuntimeWarning, stacklevel=2)
         return value
 
+    def gradient(
+        self, name: str | Tensor, of: str | Tensor | None = None, iteration: Iteration = None
+    ) -> Any:
+        """The gradient with respect to any tensor, in the shape that `value` gives.
+
+        It is that of what the step differentiated, else of its scalar result, or of the sum of `of`.
+        """
+        tensor = original(name if isinstance(name, Tensor) else self.graph.tensor(name))
+        if not isinstance(of, Tensor):
+            of = loss_for(self.graph, tensor) if of is None else self.graph.tensor(of)
+        return gradients(self.graph, self.replay, [tensor], of, choose(tensor, iteration))[0]
+
     def why(self) -> Diagnosis | None:
         """Where the NaN or inf in this run's results came from, or None when they are finite."""
         return why_run(self)
@@ -132,6 +146,10 @@ class Debugger:
 
     def _repr_mimebundle_(self, **_: Any) -> Any:
         return self.widget()._repr_mimebundle_()
+
+    def profile(self, parameters: str | None = None) -> Profile:
+        """The graph's profile, with the trips and branches that this run took."""
+        return Profile(self.graph, None, parameters, self.replay)
 
     def save(self, path: Any) -> None:
         """Write this run to one file, which `toolkit.load` opens without the model's code."""
@@ -196,6 +214,6 @@ def _run_graph(graph: Graph, args: tuple[Any, ...], kwargs: dict[str, Any]) -> r
         return runtime.Recording(graph, (unknown,) * len(graph.outputs))
     with jaxprs.eagerly():
         args, kwargs = runtime.materialize((args, kwargs))
-        results = tuple(jax.tree.leaves(graph(*args, **kwargs)))
-    arguments = tuple(jax.tree.leaves((args, kwargs)))
+        results = tuple(graph.compiled(*flatten_arguments(graph, args, kwargs)))
+    arguments = tuple(flatten_arguments(graph, args, kwargs))
     return runtime.Recording(dataclasses.replace(graph, arguments=arguments), results)

@@ -29,6 +29,8 @@ class Graph:
     # Leaves of those two structures that are not tensors, such as strings, by their positions.
     fixed_arguments: Mapping[int, Any] = dataclasses.field(default_factory=dict)
     fixed_results: Mapping[int, Any] = dataclasses.field(default_factory=dict)
+    # Variables that differentiation may have dropped, each with the function that assigns it.
+    dropped: Mapping[str, str] = dataclasses.field(default_factory=dict)
     sources: Mapping[str, Any] | None = None  # For a graph from a file: the lines of each source.
 
     @functools.cached_property
@@ -49,7 +51,7 @@ class Graph:
 
     @functools.cached_property
     def directory(self) -> Directory:
-        return Directory(walk(self.body), self.aliases)
+        return Directory(walk(self.body), self.aliases, self.dropped)
 
     @functools.cached_property
     def readers(self) -> Mapping[Tensor, list[Node]]:
@@ -121,6 +123,12 @@ class Graph:
         from ._store import save
 
         save(self, path)
+
+    def profile(self, sizes: Mapping[str, int] | None = None, parameters: str | None = None) -> Any:
+        """FLOPs, bytes, parameters and peak memory, as a `toolkit.profile.Profile`."""
+        from ..profile import Profile
+
+        return Profile(self, sizes, parameters)
 
     def to_graphviz(self, **options: Any) -> Any:
         """A `graphviz.Digraph`, with scopes collapsed. `toolkit.viz.Picture` lists the options."""

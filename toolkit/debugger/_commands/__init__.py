@@ -1,9 +1,11 @@
 """The debugger's commands. Importing a file registers those in it."""
 
 from . import (
+    _grad,
     _graph,
     _help,
     _info,
+    _profile,
     _source,
     _tensors,
     _trees,

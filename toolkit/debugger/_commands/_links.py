@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
-from ..._display import Link, Row, Span, Text
+from ..._display import Link, Row, Span, Text, counted
+from ..._display import size_text as size_text
 from ...graph import INPUT, Frame, Node, Tensor
 
 if TYPE_CHECKING:
@@ -41,19 +42,6 @@ def source_link(debugger: Debugger, frame: Frame | None) -> Span:
         return ""
     words = ("ps", debugger.sources.label(frame.file), "-b", str(max(frame.line, 1)))
     return Link(f"{debugger.sources.short_label(frame.file)}:{frame.line}", words)
-
-
-def counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"
-
-
-def size_text(nbytes: float) -> str:
-    """Such as `512 B` or `1.5 MiB`."""
-    for unit in ("B", "KiB", "MiB", "GiB"):
-        if nbytes < 1024 or unit == "GiB":
-            break
-        nbytes /= 1024
-    return f"{nbytes:.0f} B" if unit == "B" else f"{nbytes:.1f} {unit}"
 
 
 def sharding_text(sharding: Any) -> str:

@@ -1,0 +1,145 @@
+"""`Profile`: the costs of a graph, as data."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Mapping
+from typing import Any, TypeVar
+
+import jax
+
+from .._compat import jaxprs
+from .._display import Document
+from ..errors import UsageError
+from ..graph import Call, Graph, Node, Tensor, walk
+from . import _tables
+from ._cost import Cost, Sizes, cost_of, has_rule
+from ._memory import Peak, peak_of
+from ._model import parameters_of
+from ._runs import Course, Runs
+
+Key = TypeVar("Key", bound=Hashable)
+_MEASURES = ("flops", "transcendentals", "bytes")
+
+
+class Profile:
+    """What one run of a graph costs, counted from its shapes. Printed or shown, it is a report.
+
+    `sizes` gives the values of symbolic sizes. `parameters` is a regular expression for the inputs
+    that are the model's parameters, which are otherwise told by their names and gradients.
+    """
+
+    def __init__(
+        self,
+        graph: Graph,
+        sizes: Mapping[str, int] | None = None,
+        parameters: str | None = None,
+        course: Course | None = None,
+    ) -> None:
+        self.graph, self._sizes = graph, Sizes(dict(sizes or {}))
+        if not all(type(size) is int and size >= 0 for size in self._sizes.values.values()):
+            raise UsageError(f"`sizes` maps symbols to whole numbers, not as in {sizes!r:.80}.")
+        runs = Runs(graph.body, self._sizes, course)
+        self.runs: Mapping[Node, int] = +runs.counts
+        self.notes = [f"{node.name} {note}." for node, note in runs.notes.items()]
+        self.costs: dict[Node, Cost] = {}  # Over all of a node's runs, with those of its bodies.
+        for node in walk(graph.body):
+            within = (self.costs[child] for body in node.bodies for child in body.nodes)
+            own = Cost() if node.inner else cost_of(node, self._sizes) * runs.counts[node]
+            self.costs[node] = sum(within, own)
+        if unknown := sorted({n.op for n in self.runs if not (n.inner or has_rule(n))}):
+            self.notes.append(
+                f"With no rule, these count one FLOP an element: {', '.join(unknown)}."
+            )
+        self.total = sum((self.costs[node] for node in graph.body.nodes), Cost())
+        found = parameters_of(graph, parameters)
+        self.parameters: dict[Tensor, int] = {t: math.prod(self._sizes.shape(t)) for t in found}
+
+    @property
+    def flops(self) -> int:
+        return self.total.flops
+
+    @property
+    def bytes(self) -> int:
+        return self.total.bytes
+
+    @property
+    def parameter_count(self) -> int:
+        return sum(self.parameters.values())
+
+    @functools.cached_property
+    def peak(self) -> Peak:
+        """The most memory that is live at once, with no fusion and no donation."""
+        return peak_of(self.graph.body, self._sizes, self.runs)
+
+    def __getitem__(self, name: str) -> Cost:
+        """The cost of a node, or of a scope."""
+        inside = name.rstrip("/") + "/"
+        scope = self._grouped(lambda node: node.name.startswith(inside)).get(True)
+        return scope or self.costs[self.graph.node(name)]
+
+    def by_node(self) -> dict[str, Cost]:
+        """Like the other groupings, it has the costliest first and adds up to the total."""
+        return self._grouped(lambda node: node.name)
+
+    def by_op(self) -> dict[str, Cost]:
+        return self._grouped(lambda node: node.op)
+
+    def by_phase(self) -> dict[str, Cost]:
+        return self._grouped(lambda node: node.phase)
+
+    def by_scope(self, depth: int | None = None) -> dict[str, Cost]:
+        """By each node's scope, or the first `depth` parts of it. The top level is ""."""
+        return self._grouped(lambda node: "/".join(node.name.split("/")[:-1][:depth]))
+
+    def by_line(self) -> dict[tuple[str | None, int | None], Cost]:
+        """By the user's file and line. Derivative code counts for the line that it differentiates."""
+        return self._grouped(lambda node: (node.file, node.line))
+
+    def _grouped(self, key: Callable[[Node], Key]) -> dict[Key, Cost]:
+        found: defaultdict[Key, Cost] = defaultdict(Cost)
+        for node in self.graph.nodes:
+            whole = not node.inner or (isinstance(node.inner, Call) and node.inner.library)
+            if whole and self.costs[node] != Cost():
+                found[key(node)] += self.costs[node]
+        return dict(sorted(found.items(), key=lambda item: (-item[1].flops, -item[1].bytes)))
+
+    def xla(self) -> Cost:
+        """XLA's own analysis, after it has simplified and fused the graph. This compiles it.
+
+        XLA counts a loop's body once, and a LAPACK call as nothing.
+        """
+        specs = [jax.ShapeDtypeStruct(self._sizes.shape(t), t.dtype) for t in self.graph.inputs]
+        with jaxprs.eagerly():
+            found = self.graph.compiled.lower(*specs).compile().cost_analysis() or {}
+        keys = "flops", "transcendentals", "bytes accessed"
+        return Cost(*(max(round(found.get(key, 0)), 0) for key in keys))
+
+    def model_summary(self) -> Document:
+        """The parameters, layer by layer."""
+        return _tables.model_summary(self, self._sizes)
+
+    def report(self, rows: int = 10) -> Document:
+        """The totals, and the costliest scopes, lines, nodes and tensors."""
+        return _tables.report(self, rows)
+
+    def to_graphviz(self, by: str = "flops", **options: Any) -> Any:
+        """The graph coloured by "flops", "transcendentals" or "bytes"."""
+        return self.graph.to_graphviz(cost=self._measure(by), **options)
+
+    def widget(self, by: str = "flops", **options: Any) -> Any:
+        """The interactive viewer, coloured in the same way."""
+        return self.graph.widget(cost=self._measure(by), **options)
+
+    def _measure(self, by: str) -> dict[Node, int]:
+        if by not in _MEASURES:
+            raise UsageError(f"`by` is one of {', '.join(_MEASURES)}, not {by!r:.80}.")
+        return {node: getattr(cost, by) for node, cost in self.costs.items()}
+
+    def __repr__(self) -> str:
+        return str(self.report())
+
+    def _repr_html_(self) -> str:
+        return self.report()._repr_html_()
