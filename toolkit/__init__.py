@@ -4,4 +4,18 @@ from .capture import name, trace
 from .debugger import Alarm, Debugger, Diagnosis, Difference, debug, diff, watch, why, load
 from .errors import ToolkitError
 from .graph import Graph, Node, Tensor
-from .summary import SummaryWriter, tensorboard
+from .runtime import barrier, devices, graph_of, lazy, materialize, metrics
+from .summary import SummaryWriter, summaries, tensorboard
+
+
+def load_ipython_extension(shell: object) -> None:
+    """What `%load_ext toolkit` calls."""
+    from . import _magics
+
+    _magics.load(shell)
+
+
+def unload_ipython_extension(shell: object) -> None:
+    from . import _magics
+
+    _magics.unload(shell)

@@ -1,0 +1,155 @@
+"""`summaries`: writing the tensors of an unmodified loop by name."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+import warnings
+from collections.abc import Hashable
+from typing import NamedTuple, Self
+
+from .. import runtime
+from ..errors import UsageError
+from ..graph import Missing, Tensor
+from ._choose import choose, named_tensors, suggestions
+from ._fetch import Fetcher
+from ._writer import SummaryWriter
+
+_MOST_PLANS = 32
+
+
+class _Plan(NamedTuple):
+    tags: dict[str, Tensor]
+    fetcher: Fetcher
+
+
+class Summaries:
+    """Writes tensors after each step of lazy mode, until it is closed. `summaries` makes one."""
+
+    def __init__(self, writer: SummaryWriter, pattern: re.Pattern[str] | None, every: int) -> None:
+        self.writer, self._pattern, self._every = writer, pattern, every
+        self._plans: dict[Hashable, _Plan] = {}
+        self._told: set[str] = set()
+        self._names: list[str] = []  # To suggest, as long as nothing has matched.
+        self._matched = self._graphed = self._closed = False
+        self._block_matched = False  # In the cell or `lazy()` block of the last step.
+        self._first, self._last = 0, -1  # That block's first step here, and its own last number.
+        self._exits = contextlib.ExitStack()
+        self._exits.callback(writer.close)
+        self._exits.callback(runtime.on_step(self._on_step))
+
+    def close(self) -> None:
+        """Finish the step that is under way, write it, and stop."""
+        if self._closed:
+            return
+        self._closed = True
+        with self._exits:
+            if runtime.is_active():
+                runtime.barrier()
+        if self._last < 0:
+            self._warn(
+                "No summaries were written, as lazy mode ran no step. Run the loop after "
+                "`%lazy on`, or inside `with toolkit.summaries(...):`."
+            )
+        elif not self._matched:
+            self._warn_unmatched()
+
+    def __enter__(self) -> Self:
+        if not runtime.is_active():
+            self._exits.enter_context(runtime.lazy())
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        what = repr(self._pattern.pattern) if self._pattern else "losses and named numbers"
+        return f"<Summaries of {what} in {self.writer.logdir}, every {self._every}>"
+
+    def _on_step(self, step: runtime.FinishedStep) -> None:
+        if not step.key:  # A barrier with nothing before it.
+            return
+        if step.number <= self._last:  # A new cell or block carries on the same curves.
+            self._first += (self._last + 1) * self._block_matched
+            self._block_matched = False
+        self._last, number = step.number, self._first + step.number
+        if number % self._every and self._block_matched:
+            return
+        plan = self._plans.get(step.key) or self._plan(step)
+        if plan.tags:
+            self._matched = self._block_matched = True
+            if number % self._every == 0:
+                self._write(plan, step, number)
+        elif step.number > 1 and not self._matched:  # Earlier ones may only be setting up.
+            self._warn_unmatched()
+
+    def _plan(self, step: runtime.FinishedStep) -> _Plan:
+        graph = step.recording().graph
+        tensors = named_tensors(graph)
+        tags = choose(tensors, self._pattern)
+        if not tags and not self._matched:
+            self._names = suggestions(tensors, self._pattern)
+        if tags and (not self._graphed or step.number == 1):  # Step 0 may hold the set-up too.
+            self._graphed = True
+            self.writer.add_graph(graph)
+        fetcher = Fetcher(graph.body, tags.values())
+        for tag, tensor in tags.items():
+            if reason := fetcher.refused.get(tensor):
+                self._warn(f"{tag} is not written: {reason}.", once=reason)
+        if len(self._plans) >= _MOST_PLANS:
+            del self._plans[next(iter(self._plans))]
+        return self._plans.setdefault(step.key, _Plan(tags, fetcher))
+
+    def _write(self, plan: _Plan, step: runtime.FinishedStep, number: int) -> None:
+        arguments = step.arguments()
+        needed = [arguments[i] for i in plan.fetcher.positions]
+        if missing := next((x for x in needed if isinstance(x, Missing)), None):
+            self._warn(f"Step {number} is not written: {missing.reason}", once=missing.reason)
+            return
+        try:
+            values = dict(zip(plan.fetcher.tensors, plan.fetcher.program(*needed)))
+        except (ValueError, RuntimeError) as error:  # The user's loop matters more than its log.
+            self._warn(f"Step {number} is not written: {error}", once=type(error).__name__)
+            return
+        for tag, tensor in plan.tags.items():
+            if (value := values.get(tensor)) is not None:
+                keys = not hasattr(value.dtype, "kind")
+                scalar = value.size == 1 and not keys
+                (self.writer.add_scalar if scalar else self.writer.add_histogram)(
+                    tag, value, number
+                )
+
+    def _warn_unmatched(self) -> None:
+        what = (
+            f"matches {self._pattern.pattern!r}" if self._pattern else "is a loss or a named number"
+        )
+        hint = f"Names in the step include {', '.join(self._names)}."
+        self._warn(f"No tensor {what}, so nothing is written. {hint}", once="unmatched")
+
+    def _warn(self, message: str, once: str = "") -> None:
+        if once not in self._told:
+            self._told.add(once)
+            warnings.warn(message, stacklevel=3)
+
+
+def summaries(
+    logdir: str | os.PathLike[str] | SummaryWriter,
+    tensors: str | re.Pattern[str] | None = None,
+    every: int = 1,
+) -> Summaries:
+    """From now on, write the tensors whose names match `tensors` at every `every`th step.
+
+    Scalars become curves, and the rest histograms. With no pattern it writes losses, and numbers
+    that have a variable's name. As a context manager it also turns lazy mode on, which it needs.
+    """
+    if type(every) is not int or every < 1:
+        raise UsageError(f"`every` is a number of steps, 1 or more, not {every!r:.60}.")
+    try:
+        pattern = None if tensors is None else re.compile(tensors)
+    except (re.error, TypeError) as error:
+        raise UsageError(
+            f"{tensors!r:.200} is not a regular expression: {error}. Try one such as 'loss|.*kernel'."
+        ) from None
+    writer = logdir if isinstance(logdir, SummaryWriter) else SummaryWriter(logdir)
+    return Summaries(writer, pattern, every)
