@@ -13,7 +13,7 @@ from . import _labels
 from ._layout import lay_out
 from ._outline import Group
 from ._paint import HUES, Tint, phase_of
-from ._view import Box, Cluster, Edge, View
+from ._view import Box, Cluster, Edge, Stub, View
 
 _FONT = "Helvetica,Arial,sans-serif"
 _LAYERS = ("scope", "repeat", "copies")
@@ -49,13 +49,7 @@ def to_digraph(view: View, tints: Mapping[Box, Tint], marked: Collection[Node] =
                 continue
             graph.node(item.id, **_box(item, tints[item], item not in sources, item in bold))
             if stub := stubs.get(item):
-                names = [_labels.short(tensor.name, 200) for tensor in stub.tensors[:20]]
-                look = _text(
-                    9, _DIM, shape="plaintext", height="0", margin="0.02", tooltip=_plain(*names)
-                )
-                graph.node(
-                    stub.id, _plain(_labels.origins(stub)), {"id": stub.id, "class": "stub"}, **look
-                )
+                graph.node(stub.id, **_stub(stub))
     for edge in view.edges:
         dot.edge(edge.source.id, edge.target.id, **_edge(edge))
     for stub in view.stubs:
@@ -104,6 +98,14 @@ def _box(box: Box, tint: Tint, last: bool, bold: bool) -> dict[str, str]:
     }
 
 
+def _stub(stub: Stub) -> dict[str, str]:
+    return _text(9, _DIM, shape="plaintext", height="0", margin="0.02", id=stub.id) | {
+        "label": _plain(_labels.origins(stub)),
+        "class": "stub",
+        "tooltip": _plain(*(_labels.short(tensor.name, 200) for tensor in stub.tensors[:12])),
+    }
+
+
 def _cluster(cluster: Cluster) -> Digraph:
     group = cluster.group
     made_up = group.kind in ("statement", "range", "copies", "repeat")
@@ -130,4 +132,4 @@ def _edge(edge: Edge) -> dict[str, str]:
     if moved := _labels.transfer(edge):
         lines.append(moved)
         look |= {"penwidth": "2.2", "color": _INK, "class": "transfer"}
-    return look | {"label": _plain(*(f" {line} " for line in lines))}
+    return look | {"label": _plain(*(f" {line} " for line in lines)), "weight": "3"}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 
 from ..graph import INPUT, PARAMETER, Loop, Node, Tensor
@@ -64,7 +65,7 @@ def detail(box: Box) -> str:
         return "results"
     if node.op in (INPUT, PARAMETER):
         return ""
-    named = title(box).rpartition("/")[2].rstrip("_0123456789") != _kind(node)
+    named = re.sub(r".*/|_[0-9]+$", "", title(box)) != _kind(node)
     literals = filter(None, map(literal_text, [node, *(t.node for t in node.inputs)]))
     return short(" ".join([*[_kind(node)] * named, *list(literals)[:_MOST_LISTED]]))
 

@@ -88,18 +88,19 @@ class Outline:
         ] = {}  # The scalar constants that a node is first to read.
         self.root = Group(self, "scope", "", self._members(graph.body))
 
-    def trail(self, node: Node) -> list[Group]:
-        """The groups to open to see `node`, outermost first. Empty if it is out of focus."""
+    def trail(self, node: Node, into: bool = False) -> list[Group]:
+        """The groups to open to see `node`, or `into` it. There are none if it is out of focus."""
         if is_literal(node):
             node = next(iter(self.graph.readers.get(node.outputs[0], ())), node)
         wanted, trail = set(lineage(node)), [self.root]
         while part := next(
             (p for p in trail[-1].parts if not wanted.isdisjoint(nodes_of(p))), None
         ):
-            if not isinstance(part, Group) or part.owner is node:
+            if not isinstance(part, Group) or (part.owner is node and not into):
                 return trail
             trail.append(part)
-            wanted.discard(part.owner)  # type: ignore[arg-type]
+            if part.owner is not node:
+                wanted -= {part.owner}
         return []
 
     def divide(self, group: Group) -> list[Part]:
@@ -128,14 +129,26 @@ class Outline:
         return [node for node in nodes if node not in folded]
 
     def _bodies(self, owner: Node) -> Iterator[Part]:
-        labels = [f"branch {i}" for i in range(len(owner.bodies))]
-        if isinstance(owner.inner, Loop):
-            labels = ["while", "do"]
-        for label, body in zip(labels, owner.bodies):
-            if nodes := self._members(body):
-                shared = shared_start([node.name.split("/")[:-1] for node in nodes])
-                group = Group(self, "body", label, nodes, len(shared), "/".join(shared))
-                yield from group.parts if len(owner.bodies) == 1 else [group]
+        for number, body in enumerate(owner.bodies):
+            nodes = self._members(body)
+            # A forward body can hold factors of its derivative, which are named from elsewhere.
+            split = [
+                [n for n in nodes if n.name.startswith("gradients/") == b] for b in (False, True)
+            ]
+            if groups := [self._scope(some) for some in split if some]:
+                first, *strays = groups
+                for stray in strays:
+                    stray.label = "gradients"
+                parts = [*first.parts, *strays]
+                label = _body_label(owner, number)
+                group = Group(self, "body", label, nodes, path=first.path, given=parts)
+                yield from parts if len(owner.bodies) == 1 else [group]
+
+    def _scope(self, nodes: list[Node], depth: int = 0) -> Group:
+        """The innermost scope that holds all of these nodes."""
+        path, slash, _ = (shared_start([node.name for node in nodes])).rpartition("/")
+        inner = path.count("/") + len(slash)
+        return Group(self, "scope", path.split("/", depth)[-1], nodes, inner, path)
 
     def _single(self, node: Node) -> Part:
         if node.inner is None:
@@ -153,13 +166,7 @@ class Outline:
             else:
                 parts.append(self._single(node))
         for nodes in scopes.values():
-            if len(nodes) == 1:
-                parts.append(self._single(nodes[0]))
-                continue
-            names = [node.name for node in nodes]
-            path = shared_start(names).rpartition("/")[0]
-            label = path.split("/", depth)[-1]
-            parts.append(Group(self, "scope", label, nodes, path.count("/") + 1, path))
+            parts.append(self._scope(nodes, depth) if nodes[1:] else self._single(nodes[0]))
         # By their ends, since JAX computes some of the backward pass early.
         return sorted(parts, key=lambda part: self._position[nodes_of(part)[-1]])
 
@@ -233,6 +240,12 @@ def shared_start(sequences: Sequence[Any]) -> Any:
 
 def _joined(parts: Sequence[Part]) -> list[Node]:
     return [node for part in parts for node in nodes_of(part)]
+
+
+def _body_label(owner: Node, number: int) -> str:
+    if isinstance(owner.inner, Loop):
+        return ("test", "body")[number]
+    return ("false", "true")[number] if len(owner.bodies) == 2 else f"branch {number}"
 
 
 def _statement(sources: Sources, frame: Frame, nodes: Sequence[Node]) -> str:

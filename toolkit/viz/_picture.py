@@ -102,12 +102,9 @@ class Picture:
         """Open a scope, loop or call, given its path or a tail of it, or show a node."""
         scope = f"/{name.strip('/')}/"
         inside = [node for node in self.graph.nodes if scope in f"/{node.name}"]
-        node = (
-            min(inside, key=lambda n: f"/{n.name}".index(scope))
-            if inside
-            else self.graph.node(name)
-        )
-        trail = self._outline.trail(node.bodies[0].nodes[-1] if node.inner and not inside else node)
+        forward = [node for node in inside if node.phase != "backward"] or inside
+        outermost = min(forward, key=lambda node: f"/{node.name}".index(scope), default=None)
+        trail = self._outline.trail(outermost or self.graph.node(name), into=not inside)
         ends = (i for i, group in enumerate(trail) if scope in f"/{group.path}/")
         self._show(self._opened | set(trail[: next(ends, len(trail)) + 1]))
 

@@ -8,11 +8,10 @@ import heapq
 import itertools
 from collections.abc import Collection, Iterator, Mapping, Sequence
 
-from ..graph import Branch, Loop, Node, Tensor
+from ..graph import PARAMETER, Branch, Loop, Node, Tensor
 from ._outline import Group, Outline, Part, is_literal, node_of, nodes_of
 
 _LONGEST_EDGE = 10  # In rows of the drawing. Long edges are what makes layout slow.
-_LEAST_LAYER = 2
 _SMALL = 40  # Up to this many single nodes keep all their edges.
 _MOST_EDGES = 3  # Out of one box, apart from those to the next row. A tree of inputs gets one.
 
@@ -115,12 +114,10 @@ def _is_detail(group: Group) -> bool:
     if group.kind != "scope":
         return False
     scopes = collections.Counter(node.name.rpartition("/")[0] for node in group.nodes)
-    layers = [size for scope, size in scopes.items() if scope != group.path]
-    return (
-        max(layers, default=0) < _LEAST_LAYER
-        and not any(isinstance(node.inner, Loop) for node in group.nodes)
-        and 2 * len(group.nodes) < len(group.outline.root.nodes)
-    )
+    has_layers = any(size > 1 for scope, size in scopes.items() if scope != group.path)
+    has_loops = any(isinstance(node.inner, Loop) for node in group.nodes)
+    is_most = 2 * len(group.nodes) > len(group.outline.root.nodes)
+    return not (has_layers or has_loops or is_most)
 
 
 def lay_open(outline: Outline, opened: Collection[Group]) -> View:
@@ -219,6 +216,7 @@ def _rows(boxes: Sequence[Box], edges: Sequence[Edge]) -> dict[Box, int]:
                     row[target] = max(row[target], row[box] + 1)
                     ready += [target] * (not waiting[target])
     for box in sorted(boxes, key=row.__getitem__, reverse=True):
-        if row[box] <= 1 and targets[box]:  # Inputs, and what prepares them, sink to their readers.
+        # Inputs, what prepares them and what only passes them on all sink to their readers.
+        if targets[box] and (row[box] <= 1 or box.members[-1].op == PARAMETER):
             row[box] = min(row[target] for target in targets[box]) - 1
     return row

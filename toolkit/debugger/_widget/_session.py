@@ -39,11 +39,12 @@ def widget(debugger: Debugger, select: str | Tensor | None, iteration: Iteration
 
 
 class Panes:
-    """What the widget knows about one step. `run` replaces it."""
+    """What the widget knows about one step. It stays on that step until the page opens another."""
 
     def __init__(self, debugger: Debugger, centre: Node | None) -> None:
         self.graph = debugger.graph
-        self.list, self.value = TensorList(debugger), ValuePane(debugger)
+        self.list = TensorList(self.graph, debugger.replay)
+        self.value = ValuePane(self.graph, debugger.replay)
         picture = Picture(self.graph, debugger.sources, health=node_health(self.list.scan))
         if centre and len(self.list.tensors) > picture.max_boxes:
             picture.look_at([centre])
@@ -55,20 +56,20 @@ class Session:
         self, debugger: Debugger, select: str | Tensor | None = None, iteration: Iteration = None
     ) -> None:
         self._debugger, self._epoch = debugger, 0
-        self._panes: Panes | None = None
         if select is not None:
             select = select if isinstance(select, Tensor) else debugger.graph.tensor(select)
         self._first = select and exact(select)
         self._iteration = _numbers(iteration)
         self._outputs: dict[int, Document] = {}
+        self.panes = self._new_panes()
 
-    @property
-    def panes(self) -> Panes:
-        if self._panes is None or self._panes.graph is not self._debugger.graph:
-            start = self._start()
-            self._panes = Panes(self._debugger, self._debugger.graph.node(start) if start else None)
-            self._epoch += 1
-        return self._panes
+    def _new_panes(self, name: str | None = None) -> Panes:
+        start = self._start(name)
+        return Panes(self._debugger, self._debugger.graph.node(start) if start else None)
+
+    def epoch(self) -> int:
+        """A number that changes when the debugger moves to another step."""
+        return self._epoch + (self.panes.graph is not self._debugger.graph)
 
     def handlers(self) -> Mapping[str, Handler]:
         def late(path: str) -> Callable[..., Any]:  # The panes may be replaced while it waits.
@@ -77,6 +78,7 @@ class Session:
 
         return {
             "open": Handler(self.open, "quick"),
+            "epoch": Handler(self.epoch, "quick"),
             "node": Handler(self.node, "quick"),
             "subject": Handler(self.subject, "quick"),
             "rows": Handler(late("list.rows"), "quick"),
@@ -109,6 +111,8 @@ class Session:
 
     def open(self, name: str | None = None) -> dict[str, Any]:
         """Where to start, staying on `name` if this step has it too."""
+        if (epoch := self.epoch()) != self._epoch:
+            self.panes, self._epoch = self._new_panes(name), epoch
         error = self._debugger.recording.error
         return {
             "title": self._title(),
@@ -119,6 +123,8 @@ class Session:
         }
 
     def node(self, name: str) -> dict[str, Any]:
+        if self.epoch() != self._epoch:
+            return {"epoch": self.epoch()}
         node, slot = self.panes.graph.directory.find(name)
         tensor = node.outputs[slot or 0] if node.outputs else None
         sharding = tensor and getattr(tensor.sharding, "spec", None)
@@ -147,8 +153,7 @@ class Session:
         number = max(self._outputs, default=0) + 1
         self._outputs[number] = Document(document.title, document.blocks)  # Without its arrays.
         self._outputs.pop(number - _KEPT_OUTPUTS, None)
-        stepped = self._panes is None or self._panes.graph is not self._debugger.graph
-        return self.page(number, 0) | self.subject(line, document.data) | {"stepped": stepped}
+        return self.page(number, 0) | self.subject(line, document.data) | {"epoch": self.epoch()}
 
     def subject(self, line: str, data: Any = None) -> dict[str, Any]:
         """The tensor, iteration and slice that a command is about, if any, without running it."""
@@ -184,6 +189,7 @@ class Session:
 
     def static(self) -> dict[str, str]:
         """The selected node and the tensors that lead up to it. It computes nothing."""
+        self.open()
         tensors, blocks, end = self.panes.list.tensors, list[Row | Table](), 0
         if name := self._start():
             node = self._debugger.graph.node(name)

@@ -6,17 +6,15 @@ import contextlib
 import math
 import re
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from ... import _progress
 from ...errors import UnavailableError
-from ...graph import CONSTANT, Loop, Tensor
+from ...graph import CONSTANT, Graph, Loop, Tensor
 from .._health import health
-from .._locate import enclosing
+from .._locate import enclosing, value_at
+from .._replay import Replay
 from ._pictures import bad_tensors
-
-if TYPE_CHECKING:
-    from .._debugger import Debugger
 
 MOST_ROWS = 200
 _MOST_STACKED = 1 << 24  # Elements over all iterations, past which a row's health is left out.
@@ -32,9 +30,9 @@ _ORDERS: dict[str, Callable[[Tensor], Any]] = {
 
 
 class TensorList:
-    def __init__(self, debugger: Debugger) -> None:
-        self._debugger = debugger
-        nodes = (n for n in debugger.graph.nodes if n.op != CONSTANT or n.outputs[0].shape)
+    def __init__(self, graph: Graph, replay: Replay) -> None:
+        self._graph, self._replay = graph, replay
+        nodes = (n for n in graph.nodes if n.op != CONSTANT or n.outputs[0].shape)
         self.tensors = [tensor for node in nodes for tensor in node.outputs]
         self._numbers = {tensor: number for number, tensor in enumerate(self.tensors)}
         self._query: tuple[Any, ...] | None = None
@@ -66,7 +64,7 @@ class TensorList:
             )
         at = None
         with contextlib.suppress(ValueError):
-            at = self._matches.index(self._debugger.graph.tensor(around)) if around else None
+            at = self._matches.index(self._graph.tensor(around)) if around else None
         count = min(count, MOST_ROWS)
         start = start if at is None else at - count // 2
         start = max(0, min(start, len(self._matches) - count))
@@ -90,7 +88,7 @@ class TensorList:
 
     def scan(self) -> dict[Tensor, str]:
         if self._bad is None:
-            self._bad = bad_tensors(self._debugger.graph, self._debugger.replay)
+            self._bad = bad_tensors(self._graph, self._replay)
         return self._bad
 
     def health(self, numbers: list[int]) -> list[dict[str, Any]]:
@@ -108,7 +106,7 @@ class TensorList:
         if len(loops) > 1 or (loops and trips * math.prod(tensor.shape) > _MOST_STACKED):
             return {"reason": "It is inside a long loop. Select it to see each iteration."}
         try:
-            found = health(self._debugger.value(tensor))
+            found = health(value_at(self._replay, tensor, {}))
         except UnavailableError as error:
             return {"reason": str(error)}
         return (

@@ -5,19 +5,17 @@ from __future__ import annotations
 import base64
 import math
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from ...errors import UnavailableError, UsageError
-from ...graph import Loop, Node, Tensor
+from ...graph import Graph, Loop, Node, Tensor
 from .. import _parse
 from .._health import Health, as_real, health
 from .._locate import enclosing, repeats, runs, value_at
+from .._replay import Replay
 from .._shards import take
-
-if TYPE_CHECKING:
-    from .._debugger import Debugger
 
 MOST_PIXELS = 128  # Along each side of a heat map.
 MOST_CELLS = 64  # Along each side of a window of numbers.
@@ -27,8 +25,8 @@ _NAN, _NEG_INF, _POS_INF = 255, 253, 254  # Pixel values. Those from 0 to 252 ar
 
 
 class ValuePane:
-    def __init__(self, debugger: Debugger) -> None:
-        self._debugger = debugger
+    def __init__(self, graph: Graph, replay: Replay) -> None:
+        self._graph, self._replay = graph, replay
         self._plane = np.empty((0, 0))
 
     def value(
@@ -43,10 +41,10 @@ class ValuePane:
 
         With no `leading`, that is the first plane with a NaN or an inf in it.
         """
-        tensor, loops = self._debugger.graph.tensor(name), list[dict[str, Any]]()
+        tensor, loops = self._graph.tensor(name), list[dict[str, Any]]()
         try:
             choice = self._choose(tensor, {"iteration": iteration, "shard": shard}, loops)
-            value = value_at(self._debugger.replay, tensor, choice)
+            value = value_at(self._replay, tensor, choice)
             if not hasattr(value, "shape"):
                 raise UnavailableError(f"{tensor.name} is a {tensor.type}, which has no elements.")
             text = slice.strip().removeprefix("[").removesuffix("]")
@@ -65,7 +63,7 @@ class ValuePane:
             "leading": at if array.size else [],
             "size": self._plane.shape,
             "numbers": self.numbers(),
-            "departure": self._debugger.replay.departures.get(tensor),
+            "departure": self._replay.departures.get(tensor),
         }
         if found and array.size:
             here = first and list(first[: len(outer)]) == at
@@ -84,7 +82,7 @@ class ValuePane:
         """The nearest iterations and shards that there are. Each is described in `loops` too."""
         numbers, choice = {word: iter(given) for word, given in wanted.items()}, dict[Node, int]()
         for node in filter(repeats, enclosing(tensor.node)):
-            around = runs(self._debugger.replay, node.outputs[0], choice) if node.outputs else ()
+            around = runs(self._replay, node.outputs[0], choice) if node.outputs else ()
             if not (count := next((replay.iterations(node) for _, replay in around), 0)):
                 raise UnavailableError(f"{tensor.name} has no value: {node.name} did not run it.")
             word = "iteration" if isinstance(node.inner, Loop) else "shard"

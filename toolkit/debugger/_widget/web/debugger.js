@@ -69,10 +69,13 @@ class DebuggerView {
     const fail = (error) => this.console.show({ line, error });
     const kind = quiet && !line.startsWith("ni -a ") ? "subject" : "command";
     const reply = await this.list.after(this.shell.ask(kind, { line }, fail));
-    if (!reply) return;
-    const { name, slice, iteration, shard, focus, stepped, ...page } = reply;
+    if (!reply) { // A `run` that failed or was cancelled may have taken some steps.
+      const epoch = await this.shell.ask("epoch");
+      return epoch !== null && epoch !== this.epoch && this.open();
+    }
+    const { name, slice, iteration, shard, focus, epoch = this.epoch, ...page } = reply;
     const visit = { name, slice, iteration, shard, focus, ...(page.html && { shown: { line, ...page } }) };
-    await (stepped ? this.open(visit) : this.visit(visit));
+    await (epoch === this.epoch ? this.visit(visit) : this.open(visit));
   }
 
   visit({ name = this.name, shown = this.console.shown, ...more }) {

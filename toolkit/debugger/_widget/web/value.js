@@ -1,5 +1,5 @@
 // The value pane: what to look at (iteration, slice, leading axes), and how.
-import { button, el, field } from "../../../viz/web/shell.js";
+import { button, el, field, onKeys } from "../../../viz/web/shell.js";
 import { healthLegend } from "./health.js";
 import { Numbers, heatMap, histogram } from "./plots.js";
 
@@ -14,10 +14,11 @@ export class ValuePane {
       this.view = view;
       this.paint();
     }));
-    this.slice = field("Slice, such as 0, :, -1", {
-      "aria-label": "Slice",
-      onchange: () => this.load({ slice: this.slice.value, leading: null }),
-    });
+    const reslice = () => {
+      if (this.slice.value !== this.wanted.slice) this.load({ slice: this.slice.value, leading: null });
+    };
+    this.slice = field("Slice, such as 0, :, -1", { "aria-label": "Slice", onchange: reslice });
+    onKeys(this.slice, { Enter: reslice });
     this.sliders = el(".tk-sliders");
     this.body = el(".tk-value-body");
     this.counts = el(".tk-counts");

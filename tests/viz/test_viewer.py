@@ -1,0 +1,152 @@
+"""The viewer's side in the kernel, and the life of a widget."""
+
+import gc
+import queue
+import subprocess
+import sys
+import threading
+import types
+import weakref
+
+import jax.numpy as jnp
+import pytest
+from IPython.core.interactiveshell import InteractiveShell
+
+import toolkit
+from tests.viz.programs import control_flow, training_step
+from toolkit import _progress, viz
+from toolkit.errors import LayoutError, UsageError
+from toolkit.viz import _cells, _picture
+from toolkit.viz.widgets import Handler, Widget
+
+WIDGET = "application/vnd.jupyter.widget-view+json"
+
+
+@pytest.fixture(autouse=True)
+def closed_afterwards():
+    yield
+    viz.close_widgets()
+
+
+def test_a_graph_in_a_cell_is_a_widget_a_picture_and_text():
+    data, _ = control_flow()._repr_mimebundle_()
+    assert set(data) == {WIDGET, "image/svg+xml", "text/plain"}
+    assert "pip install anywidget" in data["image/svg+xml"]
+    assert "h = tanh(" in data["text/plain"]
+
+
+def test_a_drawing_is_sent_only_when_it_has_changed():
+    viewer = training_step().widget().session
+    first = viewer.draw()
+    again = viewer.draw(first["version"], reveal="x")
+    assert "svg" not in again and first["boxes"][again["selected"]]["name"] == "x"
+    head = next(id for id, box in first["boxes"].items() if box["words"].startswith("Model/head"))
+    opened = viewer.draw(first["version"], toggle=head)
+    assert len(opened["boxes"]) == len(first["boxes"]) + 2
+    stale = viewer.draw(first["version"], toggle=head)  # Its ids mean other things now.
+    assert stale["boxes"] == opened["boxes"]
+    assert viewer.draw(opened["version"], toggle=opened["anchor"])["boxes"] == first["boxes"]
+
+
+def test_a_failed_layout_leaves_the_picture_as_it_was(monkeypatch):
+    def fail(*_):
+        raise LayoutError("too slow")
+
+    viewer = control_flow().widget().session
+    first = viewer.draw()
+    monkeypatch.setattr(_picture, "lay_out", fail)
+    with pytest.raises(LayoutError):
+        viewer.draw(first["version"], focus=["h"])
+    assert viewer.draw() == first
+
+
+def test_search_puts_the_forward_node_of_that_name_first():
+    found = training_step().widget().session.search(" block_2/dense_0/DOT_general")
+    assert found[0] == "Model/Block_2/Dense_0/dot_general"
+    assert all(name.startswith("gradients/") for name in found[1:]) and found[1:]
+
+
+class Page:
+    """Stands where the browser does."""
+
+    def __init__(self, **handlers):
+        session = types.SimpleNamespace(handlers=lambda: handlers, close=lambda: None)
+        self.widget, self.replies = Widget(session, ()), queue.Queue()
+        self.widget.send = self.replies.put
+
+    def ask(self, id, kind, **args):
+        self.widget._handle_custom_msg({"id": id, "kind": kind, "args": args}, [])
+
+    def reply(self, progress=False):
+        while ("progress" in (message := self.replies.get(timeout=60))) != progress:
+            pass
+        return message
+
+
+def endless():
+    while not threading.Event().wait(0.01):
+        _progress.report("Pondering", 1, 2)
+
+
+def test_long_work_reports_leaves_other_lanes_free_and_is_cancelled():
+    page = Page(slow=Handler(endless, "a"), quick=Handler(lambda x: x + 1, "b"))
+    page.ask("1", "slow")
+    while page.reply(progress=True)["progress"] != ["Pondering", 1, 2]:
+        pass
+    page.ask("2", "quick", x=1)
+    assert page.reply() == {"id": "2", "result": 2}
+    page.ask("3", "cancel")
+    assert page.reply() == {"id": "1", "cancelled": True}
+
+
+def test_background_work_yields_and_errors_reach_the_page():
+    def wrong():
+        raise UsageError("Try again.")
+
+    page = Page(slow=Handler(endless, "a", yields=True), wrong=Handler(wrong, "a"))
+    page.ask("1", "slow")
+    page.ask("2", "wrong")
+    assert page.reply() == {"id": "1", "cancelled": True}
+    assert page.reply() == {"id": "2", "error": "Try again."}
+
+
+@pytest.fixture
+def shell(monkeypatch, tmp_path):
+    shell = InteractiveShell(ipython_dir=str(tmp_path), user_module=types.ModuleType("cells"))
+    monkeypatch.setattr(_cells, "_shell", lambda: shell)
+    shell.user_ns.update(toolkit=toolkit, jnp=jnp)
+    return shell
+
+
+def test_running_or_deleting_a_cell_closes_its_widgets(shell):
+    def run(cell, code, **metadata):
+        shell.parent_header = {"metadata": {"cellId": cell, **metadata}}
+        shell.run_cell(code).raise_error()
+        return shell.user_ns["w"]
+
+    hooks = list(shell.events.callbacks["pre_run_cell"])
+    code = "w = toolkit.debug(jnp.sin, jnp.ones(2)).widget()"
+    first, other = run("a", code), run("b", code)
+    held = weakref.ref(first.session._debugger)
+    second = run("a", code)
+    gc.collect()
+    assert held() is None and first.comm is None
+    assert other.session and second.session
+    run("c", "pass", deletedCells=["b"])
+    assert other.session is None and second.session
+    viz.close_widgets()
+    assert second.session is None and shell.events.callbacks["pre_run_cell"] == hooks
+
+
+def test_with_no_kernel_showing_again_and_again_holds_one_widget():
+    for _ in range(3):
+        toolkit.debug(jnp.sin, jnp.ones(2))._repr_mimebundle_()
+    assert len(_cells._open) == 1
+
+
+def test_drawing_needs_no_notebook():
+    code = (
+        "import sys, toolkit; toolkit.trace(abs, 1.0).to_graphviz(); toolkit.viz.close_widgets();"
+        "print({'IPython', 'anywidget', 'ipywidgets'} & set(sys.modules))"
+    )
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
