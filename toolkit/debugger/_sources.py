@@ -5,14 +5,10 @@ from __future__ import annotations
 import functools
 import linecache
 import os
-import re
-import sys
 from collections.abc import Mapping, Sequence
 
 from ..errors import UnknownNameError
-from ..graph import Graph, is_user_file, walk
-
-_TERMINAL_CELL = re.compile(r"<ipython-input-([0-9]+)-[0-9a-f]+>")
+from ..graph import Graph, cell_label, is_user_file, walk
 
 
 class Sources:
@@ -51,8 +47,7 @@ class Sources:
     def label(self, path: str) -> str:
         """Such as `cell 4` for a notebook's cell, and otherwise the path."""
         if path not in self._labels:
-            number = _cell_number(path) if self._texts is None else None
-            self._labels[path] = path if number is None else f"cell {number}"
+            self._labels[path] = (self._texts is None and cell_label(path)) or path
         return self._labels[path]
 
     def short_label(self, path: str) -> str:
@@ -71,10 +66,3 @@ class Sources:
                 f"{problem} called {text[:200]!r}. `ls` lists them all, among them: {listed}."
             )
         return found[0]
-
-
-def _cell_number(path: str) -> int | str | None:
-    if match := _TERMINAL_CELL.fullmatch(path):
-        return match[1]
-    shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
-    return getattr(shell.compile, "_filename_map", {}).get(path) if shell else None

@@ -1,6 +1,6 @@
 """The graph that every other part of toolkit reads."""
 
-from ._arguments import is_array
+from ._arguments import flatten_arguments, is_array
 from ._graph import Graph
 from ._ir import (
     CONSTANT,
@@ -24,5 +24,5 @@ from ._lookup import parse_name
 from ._paths import argument_names, leaf_names
 from ._record import Recorder
 from ._run import apply_node, run_body
-from ._source import Frame, Origin, is_user_file
+from ._source import Frame, Origin, cell_label, is_user_file
 from ._walk import ancestors, operands_of

@@ -5,7 +5,9 @@ from __future__ import annotations
 import dataclasses
 import functools
 import os
+import re
 import site
+import sys
 import sysconfig
 from typing import Any, NamedTuple
 
@@ -50,3 +52,12 @@ class Origin:
     @classmethod
     def of(cls, traceback: Any, name_stack: Any) -> Origin:
         return cls(tuple(jaxprs.raw_frames(traceback)), *jaxprs.name_stack(name_stack))
+
+
+def cell_label(path: str) -> str | None:
+    """Such as "cell 4" for the file that IPython made for a cell, and otherwise None."""
+    if match := re.fullmatch(r"<ipython-input-([0-9]+)-[0-9a-f]+>", path):
+        return f"cell {match[1]}"
+    shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
+    number = getattr(shell.compile, "_filename_map", {}).get(path) if shell else None
+    return None if number is None else f"cell {number}"

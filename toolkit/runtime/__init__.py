@@ -1,15 +1,10 @@
-"""Lazy mode."""
+"""Lazy mode: recording plain JAX, running it fused, and remembering what ran."""
 
-import dataclasses
-
-import jax
-
-from ..capture import trace
+from ._array import is_lazy, materialize, when_launched
+from ._devices import devices, find_device
+from ._explain import RecompileWarning
+from ._metrics import Metrics
+from ._mode import barrier, is_active, lazy, lazy_cell, metrics, reset, settle
+from ._observe import FinishedStep, on_step, record, record_later
+from ._recall import graph_of, recall
 from ._recording import Recording
-
-
-def record(fn, /, *args, **kwargs):
-    graph = trace(fn, *args, **kwargs)
-    graph = dataclasses.replace(graph, arguments=tuple(jax.tree.leaves((args, kwargs))))
-    result = fn(*args, **kwargs)
-    return result, Recording(graph, tuple(jax.tree.leaves(result)))

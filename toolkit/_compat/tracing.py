@@ -1,0 +1,221 @@
+"""What lazy mode needs from JAX's tracing machinery: its state, its settings, and small jaxprs."""
+
+from __future__ import annotations
+
+import contextlib
+import operator
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax._src import ad_util, config, core, dtypes, mesh, source_info_util, xla_bridge
+from jax._src import linear_util as lu
+from jax._src.array import ArrayImpl
+from jax._src.interpreters import mlir, pxla
+from jax._src.sharding_impls import SingleDeviceSharding
+from jax._src.state import discharge
+from jax._src.state.types import AbstractRef
+
+from . import jaxprs
+
+Trace: Any = core.Trace
+Tracer: Any = core.Tracer
+Var: Any = core.Var
+RealArray: Any = ArrayImpl
+OneDevice: Any = SingleDeviceSharding
+state: Any = core.trace_ctx  # Its `.trace` is this thread's current trace.
+eval_trace: Any = core.eval_trace
+using_trace = core.set_current_trace
+escaped_tracer_error = core.escaped_tracer_error
+check_integer_conversion = core.check_integer_conversion
+concrete_value = core.to_concrete_value
+add_cotangents: Any = ad_util.add_jaxvals_p
+traceback_here = source_info_util.Traceback.get_traceback
+source: Any = source_info_util._source_info_context  # Its `.context` has the name stack.
+debug_nans: Any = config.debug_nans
+debug_infs: Any = config.debug_infs
+
+_MESHES: Any = config if hasattr(config, "device_context") else mesh  # They moved in jax 0.12.
+_AT_COMPILE_TIME: tuple[Any, ...] = (
+    config.default_device,
+    _MESHES.device_context,
+    _MESHES.abstract_mesh_context_manager,
+    config.enable_x64,
+    config.threefry_partitionable,
+    config.default_matmul_precision,
+    config.random_seed_offset,
+)
+_CHECKS: tuple[Any, ...] = config.disable_jit, config.debug_key_reuse, debug_nans, debug_infs
+_DEBUG_INFO = core.DebugInfo("lazy", "operation", None, None)
+
+# Everything that can change what a function traces to.
+trace_context: Callable[[], tuple[Any, ...]] = config.trace_context
+
+
+def settings() -> tuple[Any, ...]:
+    """The settings that still matter once an operation has been traced."""
+    return tuple(map(operator.attrgetter("value"), _AT_COMPILE_TIME))
+
+
+def default_device(settings: tuple[Any, ...]) -> Any:
+    """Where uncommitted results go under `settings`."""
+    chosen = settings[0]
+    return chosen if isinstance(chosen, jax.Device) else jax.local_devices(backend=chosen)[0]
+
+
+def mesh_devices(settings: tuple[Any, ...]) -> tuple[Any, ...] | None:
+    """The devices of the mesh that `jax.set_mesh` chose."""
+    chosen = settings[1]
+    return None if chosen is None or chosen.empty else tuple(chosen.devices.flat)
+
+
+def wants_each_result() -> bool:
+    """Whether one of JAX's debugging modes must see each operation as it happens."""
+    return any(option.value for option in _CHECKS)
+
+
+@contextlib.contextmanager
+def configured(settings: tuple[Any, ...]) -> Iterator[None]:
+    """Run eagerly under `settings`, and under none of JAX's debugging modes."""
+    wanted = [*zip(_AT_COMPILE_TIME, settings), *((option, False) for option in _CHECKS)]
+    with contextlib.ExitStack() as stack:
+        for option, value in wanted:
+            if option.value == value:
+                continue
+            if callable(option):
+                stack.enter_context(option(value))
+            else:
+                stack.callback(option.set_local, option.swap_local(value))
+        with using_trace(eval_trace):
+            yield
+
+
+def is_ref(value: Any) -> bool:
+    return isinstance(value, core.Ref)
+
+
+def is_ref_type(aval: Any) -> bool:
+    return isinstance(aval, AbstractRef)
+
+
+def is_array_type(aval: Any) -> bool:
+    """Whether values of this type are ordinary arrays in a device's own memory."""
+    return (
+        type(aval) is core.ShapedArray
+        and aval.dtype != dtypes.float0
+        and aval.memory_space == core.MemorySpace.Device
+    )
+
+
+def can_lower(primitive: Any) -> bool:
+    tables = mlir._lowerings, *mlir._platform_specific_lowerings.values()
+    return any(primitive in table for table in tables)
+
+
+def one_equation(
+    primitive: Any,
+    params: Mapping[str, Any],
+    ins: Sequence[Any],
+    outs: Sequence[Any],
+    effects: Any = core.no_effects,
+) -> Any:
+    """A jaxpr that applies one primitive."""
+    invars, outvars = list(map(core.Var, ins)), list(map(core.Var, outs))
+    eqn = core.new_jaxpr_eqn(invars, outvars, primitive, dict(params), effects)
+    return closed((), invars, outvars, [eqn], ())
+
+
+def closed(constvars: Any, invars: Any, outvars: Any, eqns: Any, consts: Any) -> Any:
+    """A jaxpr with its constants. Since jax 0.12 one class serves with them and without."""
+    jaxpr = core.Jaxpr(constvars, invars, outvars, eqns, debug_info=_DEBUG_INFO)
+    return getattr(core, "ClosedJaxpr", core.Jaxpr)(jaxpr, list(consts))
+
+
+def to_jaxpr(fn: Callable[..., Any], avals: Sequence[Any]) -> Any:
+    with using_trace(eval_trace):
+        return jax.make_jaxpr(fn)(*avals)
+
+
+def evaluate(closed: Any, args: Sequence[Any], apply: Callable[[Any, list[Any]], Any]) -> list[Any]:
+    """The results of a jaxpr, where `apply(equation, operands)` gives those of each equation."""
+    jaxpr, consts = jaxprs.open_jaxpr(closed)
+    values = dict(zip((*jaxpr.constvars, *jaxpr.invars), (*consts, *args)))
+
+    def read(atoms: Sequence[Any]) -> list[Any]:
+        return [atom.val if isinstance(atom, core.Literal) else values[atom] for atom in atoms]
+
+    for eqn in jaxpr.eqns:
+        with eqn.ctx.manager:
+            values.update(zip(eqn.outvars, apply(eqn, read(eqn.invars))))
+    return read(jaxpr.outvars)
+
+
+def bind_equation(eqn: Any, operands: list[Any]) -> list[Any]:
+    return jaxprs.bind(eqn.primitive, operands, eqn.params)
+
+
+def run_now(primitive: Any, args: list[Any], params: Mapping[str, Any]) -> list[Any]:
+    """Evaluate a primitive on real values, whatever the current trace."""
+    with using_trace(eval_trace):
+        if primitive.name in ("custom_jvp_call", "custom_vjp_call", "shard_map"):
+            return jaxprs.bind(primitive, args, params)
+        results = eval_trace.process_primitive(primitive, args, params)
+    return list(results) if primitive.multiple_results else [results]
+
+
+def without_refs(closed: Any) -> Any:
+    """A jaxpr that takes the values of `closed`'s refs, and also returns their final values."""
+    if jaxprs.VERSION >= (0, 10):
+        return discharge.discharge_state(closed)
+    return discharge.discharge_state2(closed)  # type: ignore[attr-defined]
+
+
+def with_primal(rule_owner: Any, primal: Callable[..., Any]) -> Any:
+    """`primal`, wrapped as JAX wraps the function of a custom derivative."""
+    return lu.wrap_init(primal, debug_info=rule_owner.debug_info)
+
+
+def call_custom(
+    trace: Any, primitive: Any, functions: Sequence[Any], args: Sequence[Any], **params: Any
+) -> list[Any]:
+    """Hand a function and its custom derivative rules to `trace`."""
+    forward = len(functions) == 2
+    process = trace.process_custom_jvp_call if forward else trace.process_custom_vjp_call
+    with using_trace(eval_trace):
+        return list(process(primitive, *functions, list(args), **params))
+
+
+def zero_cotangent(value: Any) -> Any:
+    return ad_util.zeros_like_aval(core.typeof(value).to_tangent_aval())
+
+
+def uncommitted(replicated: Any, aval: Any, device: Any) -> Any:
+    """The copy that `device` holds of a replicated array, as an uncommitted array."""
+    if dtypes.issubdtype(aval.dtype, dtypes.prng_key):
+        data = uncommitted(replicated._base_array, core.physical_aval(aval), device)
+        return type(replicated)(replicated._impl, data)
+    shard = next(shard.data for shard in replicated.addressable_shards if shard.device == device)
+    sharding = OneDevice(device)
+    return pxla.batched_device_put(aval, sharding, [shard], [device], committed=False)
+
+
+def host_copy(value: Any) -> Any:
+    """A NumPy array's data, safe from later writes. Anything else is returned as it is."""
+    if isinstance(value, np.ndarray):
+        return value.copy()
+    held = getattr(value, "val", None)  # jax 0.7 wraps the array.
+    return type(value)(held.copy(), value.weak_type) if isinstance(held, np.ndarray) else value
+
+
+def repacked(packed: Any, results: list[Any]) -> Any:
+    """`results` in the container that `shard_map` returned: a list before jax 0.10, then a tree."""
+    return packed.update(results) if hasattr(packed, "update") else results
+
+
+def has_started() -> bool:
+    return xla_bridge.backends_are_initialized()
+
+
+def backends() -> list[str]:
+    return list(xla_bridge.backends())

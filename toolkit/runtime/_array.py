@@ -1,0 +1,172 @@
+"""The array that lazy mode hands out."""
+
+from __future__ import annotations
+
+import operator
+import time
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import jax
+
+from .._compat import hooks, jaxprs, tracing
+from ._metrics import TOTALS
+
+if TYPE_CHECKING:
+    from ._segment import Segment
+
+T = TypeVar("T")
+
+_READS = """__array__ __bool__ __int__ __float__ __complex__ __str__ __repr__ __format__ __dlpack__
+    __dlpack_device__ __reduce_ex__ item tolist tobytes addressable_data unsafe_buffer_pointer"""
+_KEY_ATTRIBUTES = "_impl", "_base_array", "_consumed"
+_Array: Any = jax.Array
+
+
+class LazyArray(_Array):
+    """A `jax.Array` that may not have been computed yet, and that knows how it was made."""
+
+    __slots__ = ("_real", "_segment", "_slot", "aval")
+    if not _Array.__weakrefoffset__:
+        __slots__ += ("__weakref__",)  # type: ignore[assignment]
+    __array_priority__ = 100
+    __hash__ = None  # type: ignore[assignment]
+
+    aval: Any
+    _segment: Segment
+    _slot: int
+    _real: Any  # None until its segment has been launched.
+
+    shape = property(operator.attrgetter("aval.shape"))
+    dtype = property(operator.attrgetter("aval.dtype"))
+    ndim = property(operator.attrgetter("aval.ndim"))
+    size = property(operator.attrgetter("aval.size"))
+    weak_type = property(operator.attrgetter("aval.weak_type"))
+
+    def __getattr__(self, name: str) -> Any:
+        if name in _KEY_ATTRIBUTES:
+            known = jax.dtypes.issubdtype(self.dtype, jax.dtypes.prng_key)
+        else:  # JAX asks every argument of a `jit` call for its format, and can do without.
+            known = hasattr(tracing.RealArray, name) and (name != "format" or self._has_value())
+        if not known or name.startswith("__"):
+            raise AttributeError(f"'ArrayImpl' object has no attribute {name!r}")
+        return getattr(force(self), name)
+
+    def _has_value(self) -> bool:
+        return self._real is not None or not hooks.is_probing()
+
+    @property
+    def sharding(self) -> Any:
+        if self._real is None:  # `zeros_like`, `eval_shape` and `device_put` all ask.
+            segment = self._segment
+            place = segment.places.get(self._slot) or tracing.default_device(segment.settings)
+            if not isinstance(place, tuple):
+                return tracing.OneDevice(place)
+        return force(self).sharding
+
+    @property
+    def committed(self) -> bool:
+        return self._slot in self._segment.places if self._real is None else self._real.committed
+
+    _committed = committed
+
+    @property
+    def device(self) -> Any:
+        sharding = self.sharding
+        single = isinstance(sharding, tracing.OneDevice)
+        return next(iter(sharding.device_set)) if single else sharding
+
+    is_fully_addressable = property(operator.attrgetter("sharding.is_fully_addressable"))
+    is_fully_replicated = property(operator.attrgetter("sharding.is_fully_replicated"))
+    addressable_shards = property(lambda self: force(self).addressable_shards)
+    global_shards = property(lambda self: force(self).global_shards)
+
+    def devices(self) -> set[Any]:
+        return set(self.sharding.device_set)
+
+    def is_ready(self) -> bool:
+        if self._real is None:
+            return self._slot in self._segment.errors
+        return self._real.is_ready()
+
+    def is_deleted(self) -> bool:
+        return self._real is not None and self._real.is_deleted()
+
+    def delete(self) -> None:
+        force(self).delete()
+
+    def block_until_ready(self) -> LazyArray:
+        wait_for(force(self))
+        return self
+
+    def copy_to_host_async(self) -> None:
+        force(self).copy_to_host_async()
+
+    def __len__(self) -> int:
+        return self.aval._len(self)
+
+    def __iter__(self) -> Iterator[Any]:
+        eager = tracing.state.trace is tracing.eval_trace
+        return iter(force(self) if eager else self.aval._iter(self))
+
+    def __reversed__(self) -> Iterator[Any]:
+        return iter(self[::-1])
+
+    def __index__(self) -> int:
+        tracing.check_integer_conversion(self)  # `jnp.power` tries this on every exponent.
+        return operator.index(force(self))
+
+    def __buffer__(self, flags: int) -> memoryview:  # Python 3.12 and later.
+        return memoryview(force(self))
+
+
+LazyArray.__qualname__ = "LazyArray[jax.Array]"  # Some loggers look for "jax" in a type's name.
+
+
+def force(x: Any) -> Any:
+    """The real array behind a lazy one. Anything else is returned as it is."""
+    if type(x) is not LazyArray:
+        return x
+    if x._real is None:
+        x._segment.demand(x._slot)
+    return x._real
+
+
+def materialize(tree: T) -> T:
+    """The same tree, holding ordinary `jax.Array`s. Pending work is launched."""
+    return jax.tree.map(force, tree)
+
+
+def is_lazy(x: Any) -> bool:
+    """Whether `x` is an array that lazy mode made."""
+    return type(x) is LazyArray
+
+
+def when_launched(x: LazyArray, callback: Callable[[Any], None]) -> None:
+    """Call back with the real array as soon as there is one. It forces nothing."""
+    x._segment.when_launched(x, callback)
+
+
+def wait_for(arrays: Any) -> None:
+    start = time.perf_counter()
+    jax.block_until_ready(arrays)
+    TOTALS.running_seconds += time.perf_counter() - start
+
+
+def _read(name: str) -> Callable[..., Any]:
+    def method(self: LazyArray, *args: Any, **kwargs: Any) -> Any:
+        value = force(self)
+        if type(value) is tracing.RealArray:
+            return getattr(value, name)(*args, **kwargs)
+        with jaxprs.eagerly():  # An array of keys computes in order to be read.
+            return getattr(value, name)(*args, **kwargs)
+
+    method.__name__ = name
+    return method
+
+
+def register() -> None:
+    """Teach JAX the type. It happens once, and changes nothing for other types."""
+    hooks.register_array(LazyArray, force)
+    for name in _READS.split():
+        setattr(LazyArray, name, _read(name))

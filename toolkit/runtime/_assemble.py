@@ -1,0 +1,192 @@
+"""Handing remembered steps to the graph's recorder."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from .._compat import jaxprs, tracing
+from ..graph import Missing, Origin, Recorder, Tensor
+from ._history import LEFT_BUDGET, unbox
+from ._pattern import Instruction, index_of, is_scalar
+from ._program import Failure, run_each
+from ._segment import Segment
+from ._session import place_of
+from ._sites import Site, shared_depth
+from ._steps import Step
+from ._tape import Derivative, address
+from ._trace import Shown
+from ._variables import is_copy_of
+
+_BACKWARD = "transpose", "jvp"
+
+
+def positions(step: Step) -> Iterator[tuple[Segment, range]]:
+    """The instructions of a step that history still has."""
+    for segment in step.segments:
+        if segment.kept:
+            yield (
+                segment,
+                range(
+                    max(step.start - segment.start, 0), min(step.end - segment.start, segment.size)
+                ),
+            )
+
+
+def value_of(segment: Segment, operand: int) -> Any:
+    """An operand's value or `Missing`. A result that nobody kept is computed again."""
+    if not segment.kept:
+        return Missing(f"the step that made it has left history. {LEFT_BUDGET}")
+    if is_scalar(operand):
+        aval = segment.pattern.operand_types[operand]  # type: ignore[union-attr]
+        return _scalar(segment, operand, aval)
+    if operand < 0:
+        return unbox(segment.inputs[index_of(operand)])
+    inputs = list(map(unbox, segment.inputs))
+    with tracing.configured(segment.settings):
+        value = run_each(
+            segment.instructions, {operand}, inputs, segment.scalars, bool(segment.places)
+        )[operand]
+    if isinstance(value, Failure):
+        return next((x for x in inputs if isinstance(x, Missing)), Missing(str(value.error)))
+    return value
+
+
+class Assembly:
+    """The operations of some steps, as tensors of one recorder."""
+
+    def __init__(self, scalars_as_inputs: bool = False) -> None:
+        self.recorder = Recorder(lambda x: self.find(x) or self._tensors.get(id(x)))
+        self.sources: dict[Tensor, tuple[Segment, int]] = {}  # The operand behind each input.
+        self._tensors: dict[Any, Tensor] = {}  # By segment and slot, or by an input's `id`.
+        self._origins: dict[tuple[Segment, int], Origin] = {}
+        self._on_host: list[tuple[Any, Tensor]] = []
+        self._scalars_as_inputs = scalars_as_inputs
+        self._origin = functools.cache(self._origin_of)
+
+    def argument(self, name: str, x: Any, value: Any) -> None:
+        """Make `x`, whose value was `value`, an input of the graph ahead of any use."""
+        tensor = self.recorder.input(name, jaxprs.typeof(x), value)
+        self._tensors.setdefault(address(x), tensor)
+        self._tensors.setdefault(id(value), tensor)
+        if isinstance(x, np.ndarray):
+            self._on_host.append((value, tensor))
+
+    def find(self, x: Any) -> Tensor | None:
+        return self._tensors.get(address(x))
+
+    def tensor(self, result: tuple[Segment, int]) -> Tensor:
+        return self._tensors[result]
+
+    def add(self, steps: Iterable[Step]) -> None:
+        segments = {}
+        for step in steps:
+            for segment, span in positions(step):
+                instructions = segments.setdefault(segment, segment.instructions)
+                for at in span:
+                    self._instruction(
+                        segment, instructions[at], *segment.trail[2 * at : 2 * at + 2]
+                    )
+        find = self._tensors.get
+        for loss, pairs in (note for segment in segments for note in segment.notes):
+            for tensor, cotangent in ((find(a), find(b)) for a, b in pairs):
+                if tensor and cotangent and (target := find(loss)):
+                    self.recorder.link(tensor, target, cotangent)
+
+    def _instruction(
+        self, segment: Segment, instruction: Instruction, site: Site, detail: Any
+    ) -> None:
+        op, operands, slots = instruction
+        jaxpr, options = op.jaxpr, dict[str, Any]()
+        if isinstance(detail, Shown):
+            jaxpr, detail = detail.jaxpr(), detail.context
+        if isinstance(detail, Derivative):
+            origin = self._origins.get(detail) or self._origin(site, None, segment.session.entry)
+            origin = Origin(origin.frames, origin.scopes, (*origin.transforms, *_BACKWARD))
+            if forward := self._tensors.get(detail):
+                options = {"differentiates": forward.node, "recomputed": op.recomputed}
+        else:
+            origin = self._origin(site, detail, segment.session.entry)
+        inputs = [self._operand(segment, o, aval, origin) for o, aval in zip(operands, op.ins)]
+        results = self.recorder.operation(
+            jaxpr,
+            inputs,
+            origin,
+            stored=segment.stored and list(map(unbox, segment.stored)),
+            pending=segment.pattern is None,
+            device=_device_name(
+                segment.places.get(slots.start) or tracing.default_device(segment.settings)
+            ),
+            **options,
+        )
+        for slot, tensor in zip(slots, results):
+            self._tensors[segment, slot], self._origins[segment, slot] = tensor, origin
+
+    def _origin_of(self, site: Site, context: Any, entry: Site) -> Origin:
+        """The stack from the frame that entered lazy mode. JAX may know a better one."""
+        frames, depth = site.frames, shared_depth(entry, site)
+        if context is None:
+            return Origin(frames[depth:])
+        told = tuple(jaxprs.raw_frames(context.traceback))
+        if told:
+            frames = told if told[0][0] is frames[0][0] else frames + told
+        return Origin(frames[depth:], *jaxprs.name_stack(context.name_stack))
+
+    def _operand(self, segment: Segment, operand: int, aval: Any, origin: Origin) -> Tensor:
+        if is_scalar(operand):
+            value = _scalar(segment, operand, aval)
+            if not self._scalars_as_inputs:
+                return self.recorder.constant(value, aval, origin)
+            return self._input((segment, operand), "scalar", aval, value, segment, operand)
+        if operand >= 0:
+            key: Any = segment, operand
+            return self._tensors.get(key) or self._input(
+                key, _carried_name(segment, operand), aval, value_of(segment, operand), *key
+            )
+        index = index_of(operand)
+        value = unbox(segment.inputs[index])
+        key = segment.links[index] or (
+            (segment, operand) if isinstance(value, Missing) else id(value)
+        )
+        if key not in self._tensors and isinstance(key, int):
+            for original, tensor in self._on_host:
+                if is_copy_of(original, value):
+                    return self._tensors.setdefault(key, tensor)
+        return self._tensors.get(key) or self._input(
+            key, segment.names[index], aval, value, segment, operand
+        )
+
+    def _input(
+        self, key: Any, name: str | None, aval: Any, value: Any, segment: Segment, operand: int
+    ) -> Tensor:
+        committed = getattr(value, "committed", False)
+        device = _device_name(place_of(value.sharding)) if committed else None
+        tensor = self._tensors[key] = self.recorder.input(
+            name or "input", aval, value, device=device
+        )
+        self.sources[tensor] = segment, operand
+        return tensor
+
+
+def _carried_name(segment: Segment, slot: int) -> str | None:
+    """The name of a value that a step got from the one before it, when both ran in one trace."""
+    instructions, sites = segment.instructions, segment.trail[::2]
+    at, position = next(
+        (i, list(made.operands).index(slot))
+        for i, made in enumerate(instructions)
+        if slot in made.operands
+    )
+    first = instructions[sites.index(sites[at])].operands[position]
+    return segment.names[index_of(first)] if first < 0 and not is_scalar(first) else None
+
+
+def _scalar(segment: Segment, operand: int, aval: Any) -> Any:
+    return np.array(segment.scalars[index_of(operand)], aval.dtype)
+
+
+def _device_name(place: Any) -> str:
+    devices: Sequence[Any] = place if isinstance(place, tuple) else (place,)
+    return f"{devices[0].platform}:{','.join(str(device.id) for device in devices)}"

@@ -1,0 +1,96 @@
+"""Saying why a trace had to be compiled."""
+
+from __future__ import annotations
+
+import collections
+import warnings
+from typing import TYPE_CHECKING, NamedTuple
+
+from ..graph import describe_type
+from . import _sites
+from ._metrics import TOTALS, Compile
+from ._pattern import Pattern, index_of, is_scalar
+
+if TYPE_CHECKING:
+    from ._segment import Segment
+
+NOTICE_AFTER = 4  # New traces in a row at one line.
+
+
+class RecompileWarning(UserWarning):
+    """A loop's trace keeps changing, so lazy mode cannot reuse what it compiled."""
+
+
+class _Earlier(NamedTuple):
+    pattern: Pattern
+    lines: list[_sites.Site]
+
+
+_recent: collections.deque[_Earlier] = collections.deque(maxlen=16)
+_noticed: set[tuple[str, int]] = set()
+
+
+def forget() -> None:
+    _recent.clear()
+    _noticed.clear()
+
+
+def note_compile(segment: Segment, pattern: Pattern, site: _sites.Site, seconds: float) -> None:
+    entry = Compile(_sites.describe(site.line), segment.size, seconds, _cause(segment, pattern))
+    TOTALS.compiled.append(entry)
+    _recent.append(_Earlier(pattern, segment.trail[::2]))
+
+
+def notice(segment: Segment, pattern: Pattern, site: _sites.Site) -> str | None:
+    """The one notice that a line gets when its trace keeps changing."""
+    if site.misses != NOTICE_AFTER or site.line in _noticed or not site.loops:
+        return None
+    _noticed.add(site.line)
+    return (
+        f"The trace that ends here keeps changing, so it must be compiled again or run unfused: "
+        f"{_cause(segment, pattern)}. `toolkit.metrics()` lists each compile."
+    )
+
+
+def warn(message: str, site: _sites.Site) -> None:
+    warnings.warn_explicit(message, RecompileWarning, *site.line)
+
+
+def _cause(segment: Segment, pattern: Pattern) -> str:
+    sites = segment.trail[::2]
+    lines = {site.line for site in sites}
+
+    def likeness(earlier: _Earlier) -> float:
+        theirs = {site.line for site in earlier.lines}
+        return len(lines & theirs) / len(lines | theirs)
+
+    nearest = max(reversed(_recent), key=likeness, default=None)
+    if nearest is None or likeness(nearest) < 0.3:
+        return "a new trace"
+    if nearest.pattern is pattern:
+        return "more of its results are held than before"
+    for at, (old, new) in enumerate(zip(nearest.pattern.instructions, pattern.instructions)):
+        where = _sites.describe(sites[at].line)
+        if old.op is new.op:
+            if old.operands != new.operands and nearest.lines[at].line == sites[at].line:
+                return f"`{new.op.label}` reads other arrays than before at {where}"
+            if old.operands == new.operands:
+                continue
+        if old.op.label != new.op.label or nearest.lines[at].line != sites[at].line:
+            return f"it has `{new.op.label}` where it had `{old.op.label}`, at {where}"
+        for operand, was, now in zip(new.operands, old.op.ins, new.op.ins):
+            if was != now:
+                held = operand < 0 and not is_scalar(operand) and segment.names[index_of(operand)]
+                return f"`{held or 'an operand'}` went from {_type(was)} to {_type(now)} at {where}"
+        if old.op.outs != new.op.outs:
+            was, now = _type(old.op.outs[0]), _type(new.op.outs[0])
+            return f"the result of `{new.op.label}` went from {was} to {now} at {where}"
+        return f"a static argument or a setting of `{new.op.label}` changed at {where}"
+    before, after = len(nearest.pattern.instructions), len(pattern.instructions)
+    if before != after:
+        return f"it went from {before} to {after} operations"
+    return "its inputs are on other devices, or sharded differently"
+
+
+def _type(aval: object) -> str:
+    return "weak " * getattr(aval, "weak_type", False) + describe_type(aval)

@@ -1,0 +1,87 @@
+"""Keeping a fused program's arithmetic that of eager JAX, which rounds after every operation."""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from .._compat import jaxprs, tracing
+from ._ops import Op
+from ._pattern import Instruction
+
+COMPILER_OPTIONS = {"xla_allow_excess_precision": False}
+_SMALLEST_FENCED = 4096  # Elements.
+
+# XLA rewrites each of these together with a reader: log(exp(x)) to x, sqrt(x * x) to abs(x),
+# a / b / c to a / (b * c), a * b - c to one instruction. That can hide an overflow, or make a NaN.
+_PRODUCTS = {"mul", "square", "integer_pow"}
+_POWERS = {"div", "exp", "exp2", "pow", "sqrt", "rsqrt", "log", "log1p", "convert_element_type"}
+_REWRITTEN = _PRODUCTS | _POWERS | {"add", "sub", "add_any"}
+_SHIFTS = {"slice", "dynamic_slice", "pad", "concatenate", "rev", "gather", "split"}
+
+
+def primitives(op: Op) -> list[str]:
+    """The names of an operation's primitives, with `jit` calls opened."""
+    if "primitives" not in op.derived:
+        op.derived["primitives"] = _primitives(op.jaxpr)
+    return op.derived["primitives"]
+
+
+def _primitives(jaxpr: Any) -> list[str]:
+    names = []
+    for eqn in jaxpr.eqns:
+        body = jaxprs.call_body(eqn.primitive.name, eqn.params)
+        names += [eqn.primitive.name] if body is None else _primitives(body)
+    return names
+
+
+def sealed_slots(instructions: Sequence[Instruction]) -> set[int]:
+    """The results that XLA would otherwise merge with the operation that reads them."""
+    last: dict[int, tuple[int, str]] = {}  # By slot: the slot that computed it, and how.
+    sealed = set()
+    for op, operands, slots in instructions:
+        names = set(primitives(op))
+        sources = [last[operand] for operand in operands if operand in last]
+        arithmetic = [name for name in primitives(op) if name in _REWRITTEN]
+        for slot, name in sources:
+            if name in _PRODUCTS | _POWERS and arithmetic:
+                sealed.add(slot)
+        if arithmetic and jnp.issubdtype(op.outs[0].dtype, jnp.inexact):
+            last.update((slot, (slot, arithmetic[-1])) for slot in slots)
+        elif sources and names <= {"neg", "reshape", "transpose", "copy", "name", "squeeze", "abs"}:
+            last.update(dict.fromkeys(slots, sources[0]))
+    return sealed
+
+
+def seal(value: Any) -> Any:
+    """`value`, in a form that neither XLA nor LLVM sees through, and that still fuses."""
+    if not jnp.issubdtype(value.dtype, jnp.floating):
+        return value
+    sealed = jax.lax.select(jax.lax.ne(value, value), jax.lax.full_like(value, jnp.nan), value)
+    return jaxprs.with_weak_type(sealed, jaxprs.typeof(value))
+
+
+def fenced_slots(instructions: Sequence[Instruction]) -> set[int]:
+    """Large results with several shifted readers. XLA's CPU fusion recomputes them for each."""
+    readers: collections.Counter[int] = collections.Counter()
+    source: dict[int, int] = {}  # Padding a value and then slicing it shifts the value itself.
+    for op, operands, slots in instructions:
+        names = set(primitives(op))
+        if names & _SHIFTS:
+            large = (o for o, aval in zip(operands, op.ins) if aval.size >= _SMALLEST_FENCED)
+            shifted = [source.get(o, o) for o in large]
+            if names & {"pad", "concatenate"} and len(set(shifted)) == 1:
+                source.update(dict.fromkeys(slots, shifted[0]))
+            readers.update(set(shifted))
+    return {slot for slot, count in readers.items() if count > 1 and slot >= 0}
+
+
+def apply(op: Op, args: Sequence[Any]) -> list[Any]:
+    """The results of an operation, with the weak types that it was recorded with."""
+    args = list(map(jaxprs.with_weak_type, args, op.ins))
+    results = tracing.evaluate(op.jaxpr, args, tracing.bind_equation)
+    return list(map(jaxprs.with_weak_type, results, op.outs))

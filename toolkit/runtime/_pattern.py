@@ -1,0 +1,129 @@
+"""The structure of a trace: what equal traces share, and so the key of the compile cache."""
+
+from __future__ import annotations
+
+import collections
+import functools
+import math
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from ._ops import Op
+
+if TYPE_CHECKING:
+    from ._segment import Segment
+
+MOST_PATTERNS = 512
+MOST_INSTRUCTIONS = 500_000  # In all cached patterns together.
+
+# An operand is a number: a result's slot from 0 up, or an input or a scalar below 0.
+
+
+def input_operand(index: int) -> int:
+    return -2 * index - 2
+
+
+def scalar_operand(index: int) -> int:
+    return -2 * index - 1
+
+
+def index_of(operand: int) -> int:
+    """The position of an input among the inputs, or of a scalar among the scalars."""
+    return (-operand - 1) // 2
+
+
+def is_scalar(operand: int) -> bool:
+    return operand < 0 and operand % 2 == 1
+
+
+class Instruction(NamedTuple):
+    op: Op
+    operands: Sequence[int]
+    slots: range
+
+
+def decode(code: Sequence[Any]) -> list[Instruction]:
+    """Recording writes one flat list: each operation, its first slot, and its operands."""
+    instructions, at = [], 0
+    while at < len(code):
+        op, first = code[at], code[at + 1]
+        at, start = at + 2 + len(op.ins), at + 2
+        instructions.append(Instruction(op, code[start:at], range(first, first + len(op.outs))))
+    return instructions
+
+
+def needed(instructions: Sequence[Instruction], slots: Iterable[int]) -> list[Instruction]:
+    """The instructions that computing `slots` takes."""
+    wanted, found = set(slots), []
+    for instruction in reversed(instructions):
+        if not wanted.isdisjoint(instruction.slots):
+            wanted.update(instruction.operands)
+            found.append(instruction)
+    return found[::-1]
+
+
+def nbytes(aval: Any) -> int:
+    return math.prod(getattr(aval, "shape", ())) * getattr(getattr(aval, "dtype", 0), "itemsize", 0)
+
+
+class Pattern:
+    """A sequence of instructions, with the placement of their inputs."""
+
+    def __init__(self, code: Sequence[Any], placement: Hashable = ()) -> None:
+        self.instructions, self.placement = decode(code), placement
+        self.program: Any = None
+        self.runs = 0
+        self.kept: collections.deque[Segment] = collections.deque()  # Its traces in history.
+        self._reads: dict[Sequence[int], frozenset[int]] = {}
+
+    @functools.cached_property
+    def operand_types(self) -> Mapping[int, Any]:
+        """The type of each input and scalar."""
+        pairs = (pair for op, operands, _ in self.instructions for pair in zip(operands, op.ins))
+        return {operand: aval for operand, aval in pairs if operand < 0}
+
+    @functools.cached_property
+    def input_sizes(self) -> Mapping[int, int]:
+        types = self.operand_types.items()
+        return {
+            index_of(operand): nbytes(aval) for operand, aval in types if not is_scalar(operand)
+        }
+
+    @functools.cached_property
+    def producers(self) -> Mapping[int, int]:
+        """The position of the instruction that fills each slot."""
+        return {slot: at for at, made in enumerate(self.instructions) for slot in made.slots}
+
+    def inputs_behind(self, slots: Sequence[int]) -> frozenset[int]:
+        """The positions of the inputs that recomputing `slots` takes."""
+        if (found := self._reads.get(slots)) is None:
+            operands = (o for made in needed(self.instructions, slots) for o in made.operands)
+            found = frozenset(index_of(o) for o in operands if o < 0 and not is_scalar(o))
+            self._reads = {slots: found}
+        return found
+
+
+class Patterns:
+    """The compile cache. The pattern that was used longest ago goes first."""
+
+    def __init__(self) -> None:
+        self._table: collections.OrderedDict[Hashable, Pattern] = collections.OrderedDict()
+        self._size = 0
+
+    def find(self, code: Sequence[Any], placement: Hashable) -> Pattern:
+        key = placement, *code
+        if (pattern := self._table.get(key)) is not None:
+            self._table.move_to_end(key)
+            return pattern
+        pattern = self._table[key] = Pattern(code, placement)
+        self._size += len(pattern.instructions)
+        while len(self._table) > MOST_PATTERNS or self._size > MOST_INSTRUCTIONS:
+            self._size -= len(self._table.popitem(last=False)[1].instructions)
+        return pattern
+
+    def clear(self) -> None:
+        self._table.clear()
+        self._size = 0
+
+
+PATTERNS = Patterns()

@@ -1,0 +1,188 @@
+"""Running instructions: fused into XLA programs, or one at a time."""
+
+from __future__ import annotations
+
+import functools
+import time
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from .._compat import tracing
+from . import _numerics
+from ._metrics import TOTALS
+from ._ops import Op
+from ._pattern import Instruction, Pattern, index_of, is_scalar, needed
+
+
+class Executable:
+    """One XLA program, counted and timed."""
+
+    def __init__(self, fn: Callable[..., Any], placed: bool) -> None:
+        options = _numerics.COMPILER_OPTIONS  # An unused input can be what decides the device.
+        self._jitted = jax.jit(fn, keep_unused=placed, compiler_options=options)
+        self._compiled = False
+
+    def __call__(self, *args: Any) -> Any:
+        start = time.perf_counter()
+        results = self._jitted(*args)
+        TOTALS.executions += 1
+        if self._compiled:
+            TOTALS.running_seconds += time.perf_counter() - start
+        else:
+            TOTALS.compiling_seconds += time.perf_counter() - start
+            TOTALS.compiles += 1
+            self._compiled = True
+        return results
+
+
+class Program:
+    """A pattern compiled for one set of results: one XLA program for each placement."""
+
+    def __init__(
+        self, pattern: Pattern, outputs: Collection[int], places: Mapping[int, Any], home: Any
+    ) -> None:
+        self.outputs = frozenset(outputs)
+        groups: dict[Any, list[Instruction]] = {None: []}  # Uncommitted work reads no other.
+        instructions = needed(pattern.instructions, outputs)
+        for instruction in instructions:
+            groups.setdefault(places.get(instruction.slots[0]), []).append(instruction)
+        if len(groups) == 2 and _can_host(place := list(groups)[1], home):
+            groups = {place: instructions}
+        wanted = set(outputs)
+        self._parts: list[_Part] = []
+        for place, group in reversed(groups.items()):
+            if group:
+                loose = {slot for slot in wanted if place is not None and slot not in places}
+                self._parts.insert(0, part := _Part(group, wanted, place, loose, home))
+                wanted.update(part.operands)
+
+    def __call__(self, inputs: Sequence[Any], scalars: Sequence[Any]) -> dict[int, Any]:
+        values: dict[int, Any] = {}
+        for part in self._parts:
+            args = [values[o] if o >= 0 else inputs[(-o - 1) >> 1] for o in part.operands]
+            values.update(zip(part.outputs, part(args, scalars)))
+        return values
+
+
+def _can_host(place: Any, home: Any) -> bool:
+    """Whether uncommitted work can join the program of committed work, and be handed back."""
+    return place is home or (isinstance(place, tuple) and home in place)
+
+
+class _Part:
+    """The instructions of one placement, as one XLA program."""
+
+    def __init__(
+        self, group: list[Instruction], wanted: set[int], place: Any, loose: set[int], home: Any
+    ) -> None:
+        made = {slot: aval for op, _, slots in group for slot, aval in zip(slots, op.outs)}
+        types = {o: aval for op, operands, _ in group for o, aval in zip(operands, op.ins)}
+        self.operands = [o for o in types if o not in made and not is_scalar(o)]
+        self.outputs = [slot for slot in made if slot in wanted]
+        self._loose = [(i, made[slot]) for i, slot in enumerate(self.outputs) if slot in loose]
+        self._home = home
+        self._packs: dict[Any, list[int]] = {}  # Scalars travel together, one array a dtype.
+        for operand in filter(is_scalar, types):
+            self._packs.setdefault(types[operand].dtype, []).append(operand)
+        self._indices = [(dtype, list(map(index_of, pack))) for dtype, pack in self._packs.items()]
+        fused = functools.partial(_fused, group, self.operands, self._packs, self.outputs)
+        fused.__name__ = "lazy"  # type: ignore[attr-defined]
+        self._executable = Executable(fused, place is not None)
+
+    def __call__(self, args: list[Any], scalars: Sequence[Any]) -> list[Any]:
+        for dtype, indices in self._indices:
+            args.append(np.array([scalars[i] for i in indices], dtype))
+        results = self._executable(*args)
+        for i, aval in self._loose:
+            results[i] = tracing.uncommitted(results[i], aval, self._home)
+        return results
+
+
+def _fused(
+    group: list[Instruction],
+    operands: list[int],
+    packs: dict[Any, list[int]],
+    outputs: list[int],
+    *args: Any,
+) -> list[Any]:
+    values = dict(zip(operands, args))
+    for pack, packed in zip(packs.values(), args[len(operands) :]):
+        values.update(
+            (o, jax.lax.index_in_dim(packed, i, keepdims=False)) for i, o in enumerate(pack)
+        )
+    sealed, fenced = _numerics.sealed_slots(group), _numerics.fenced_slots(group)
+    for op, ins, slots in group:
+        for slot, value in zip(slots, _numerics.apply(op, [values[o] for o in ins])):
+            value = _numerics.seal(value) if slot in sealed else value
+            values[slot] = jax.lax.optimization_barrier(value) if slot in fenced else value
+    return [values[slot] for slot in outputs]
+
+
+def run_alone(op: Op, args: Sequence[Any], placed: bool) -> list[Any]:
+    """Run one operation as its own program."""
+    key = tuple([x.sharding if getattr(x, "committed", 0) else 0 for x in args]) if placed else ()
+    if (executable := op.programs.get(key)) is None:
+        executable = op.programs[key] = Executable(lambda *xs: _numerics.apply(op, xs), placed)
+    return executable(*args)
+
+
+def run_each(
+    instructions: Sequence[Instruction],
+    outputs: Collection[int],
+    inputs: Sequence[Any],
+    scalars: Sequence[Any],
+    placed: bool,
+) -> dict[int, Any]:
+    """Run instructions one at a time. What fails, and what depends on it, is a `Failure`."""
+    if len(instructions) > 1:
+        instructions = needed(instructions, outputs)
+    last_read = {o: made for made in instructions for o in made.operands}
+    values: dict[int, Any] = {}
+    failed = False
+    for made in instructions:
+        op, operands, slots = made
+        args = [
+            values[o] if o >= 0 else (scalars if o & 1 else inputs)[(-o - 1) >> 1] for o in operands
+        ]
+        failure = next((x for x in args if type(x) is Failure), None) if failed else None
+        try:
+            values.update(
+                zip(slots, [failure] * len(slots) if failure else run_alone(op, args, placed))
+            )
+        except Exception as error:
+            failed = True
+            values.update(dict.fromkeys(slots, Failure(error, slots[0])))
+        for o in operands:
+            if last_read[o] is made and o not in outputs:
+                values.pop(o, None)
+    return values
+
+
+@functools.lru_cache(maxsize=64)
+def _copier(types: tuple[Any, ...]) -> Executable:
+    return Executable(lambda *arrays: [x.copy() for x in arrays], placed=True)
+
+
+def copy_arrays(arrays: Sequence[Any]) -> list[Any]:
+    """Copies in new memory, made by one program for each set of devices."""
+    groups: dict[Any, list[int]] = {}
+    for i, x in enumerate(arrays):
+        if not x.is_deleted():
+            groups.setdefault(x.committed and x.sharding._device_assignment, []).append(i)
+    copies = list(arrays)
+    with tracing.using_trace(tracing.eval_trace):
+        for indices in groups.values():
+            group = [arrays[i] for i in indices]
+            for i, copy in zip(indices, _copier(tuple([x.aval for x in group]))(*group)):
+                copies[i] = copy
+    return copies
+
+
+class Failure:
+    """Stands for the results of an operation that failed when it ran."""
+
+    def __init__(self, error: Exception, slot: int) -> None:
+        self.error, self.slot = error.with_traceback(None), slot

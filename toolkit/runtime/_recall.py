@@ -1,0 +1,278 @@
+"""From lazy arrays to the graph of how they were computed."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import jax
+
+from ..errors import NoHistoryError
+from ..graph import Graph, Missing
+from ._array import LazyArray, force
+from ._assemble import Assembly, positions, value_of
+from ._flight import bad_counts
+from ._history import HISTORY, LEFT_BUDGET, MOST_REPEATS
+from ._pattern import index_of, is_scalar
+from ._recording import Recording
+from ._segment import LOCK, Segment
+from ._steps import Step
+from ._variables import Variables
+
+MOST_OPERATIONS = 200_000  # In one graph. What lies further back becomes an input.
+
+Address = tuple[Segment, int]  # A segment, and an operand of it.
+
+
+class _Finder:
+    """Finds the steps behind some results."""
+
+    def __init__(self) -> None:
+        self._open: dict[Any, Step] = {}
+        self._producers = functools.cache(_producers)
+
+    def step_of(self, segment: Segment, slot: int) -> Step:
+        position = segment.start + self._producers(segment)[slot]
+        for step in segment.steps:
+            if step.start <= position < step.end:
+                return step
+        session = segment.session
+        if session not in self._open:
+            self._open[session] = session.steps.current(session.recorded)
+        return self._open[session]
+
+    def behind(self, roots: Iterable[Address]) -> list[Step]:
+        """The steps that made `roots`, in order. In a loop it stops at the start of the step."""
+        steps: dict[Step, None] = {}
+        seen, todo, size = set(roots), list(roots), 0
+        instructions = functools.cache(lambda segment: segment.instructions)
+        while todo:
+            segment, slot = todo.pop()
+            step = self.step_of(segment, slot)
+            if step not in steps:
+                steps[step], size = None, size + step.end - step.start
+            for operand in instructions(segment)[self._producers(segment)[slot]].operands:
+                source = _made_by(segment, operand)
+                if source is None or source in seen or not source[0].kept:
+                    continue
+                earlier = self.step_of(*source)
+                again = earlier.site is not None and earlier.site is step.site
+                if earlier in steps or not (step.looped or again or size > MOST_OPERATIONS):
+                    seen.add(source)
+                    todo.append(source)
+        return sorted(steps, key=lambda step: (step.segments[0].began, step.start))
+
+
+def _producers(segment: Segment) -> dict[int, int]:
+    return {slot: at for at, made in enumerate(segment.instructions) for slot in made.slots}
+
+
+def _made_by(segment: Segment, operand: int) -> Address | None:
+    if operand >= 0:
+        return segment, operand
+    return None if is_scalar(operand) else segment.links[index_of(operand)]
+
+
+def _lazy_leaves(tree: Any) -> tuple[list[Any], Any]:
+    arrays = jax.tree.map(lambda x: x if isinstance(x, jax.Array) else None, tree)
+    leaves, structure = jax.tree.flatten(arrays)
+    lazy = [x for x in leaves if type(x) is LazyArray]
+    if not lazy:
+        what = "was computed outside lazy mode" if leaves else "holds no JAX array"
+        raise NoHistoryError(
+            f"This {type(tree).__name__.replace('ArrayImpl', 'array')} has no history: it {what}. "
+            "Run `%lazy on` (or use `with toolkit.lazy():`) and compute it again, "
+            "or pass a function and its arguments to `toolkit.trace` or `toolkit.debug`."
+        )
+    if not any(x._segment.kept for x in lazy):
+        if not lazy[0]._segment.session.budget:
+            raise NoHistoryError("This array has no history, since `history=0` turned that off.")
+        raise NoHistoryError(
+            f"The step that made this array has left history, which keeps a loop's last "
+            f"{MOST_REPEATS} steps within its budget. Look at a later one. {LEFT_BUDGET}"
+        )
+    return leaves, structure
+
+
+def _assemble(
+    leaves: Sequence[Any], structure: Any, backward: bool
+) -> tuple[Graph, Assembly, Step]:
+    roots = [(x._segment, x._slot) for x in leaves if type(x) is LazyArray and x._segment.kept]
+    steps, assembly, variables = _Finder().behind(roots), Assembly(), Variables()
+    assembly.add(steps)
+    results = []
+    for x in leaves:
+        name = variables.name_of(x)
+        if (tensor := assembly.find(x)) is None:
+            tensor = assembly.recorder.input(name or "input", x.aval, force(x))
+        elif name:
+            assembly.recorder.suggest(tensor, name)
+        results.append(tensor)
+    graph = assembly.recorder.finish(results, structure, prune=True, backward=backward)
+    return graph, assembly, steps[-1]
+
+
+def graph_of(tree: Any) -> Graph:
+    """The `Graph` that computed, or will compute, the lazy arrays in `tree`. It forces nothing."""
+    with LOCK:
+        return _assemble(*_lazy_leaves(tree), backward=False)[0]
+
+
+def recall(tree: Any, step: int | None = None) -> Recording:
+    """The run that made the lazy arrays in `tree`, or the same in an earlier `step`."""
+    leaves, structure = _lazy_leaves(tree)
+    results = tuple(map(_result, leaves))
+    with LOCK:
+        graph, assembly, last = _assemble(leaves, structure, backward=True)
+        if step is None or step == last.number:
+            return _recording(graph, assembly, results, last)
+        lazy = [(x._segment, x._slot) for x in leaves if type(x) is LazyArray and x._segment.kept]
+        return _recall_step(_numbered(last, step), lazy)
+
+
+def _result(x: Any) -> Any:
+    try:
+        value = force(x)
+    except RuntimeError as error:
+        return Missing(str(error))
+    return Missing("it was donated or deleted.") if value.is_deleted() else value
+
+
+def _recording(graph: Graph, assembly: Assembly, results: Sequence[Any], step: Step) -> Recording:
+    sources = {tensor: assembly.sources.get(tensor) for tensor in graph.inputs}
+    return Recording(graph, tuple(results), step.number, None, lambda t: _gone_bad(sources.get(t)))
+
+
+def _kept(session: Any) -> list[Segment]:
+    segments = {*HISTORY.segments, *HISTORY.flight.segments()}
+    return sorted((s for s in segments if s.session is session), key=lambda s: s.start)
+
+
+def _numbered(last: Step, number: int) -> Step:
+    steps = {step.number: step for s in _kept(last.segments[0].session) for step in s.steps}
+    if number not in steps:
+        runs: list[list[int]] = []
+        for kept in sorted(steps):
+            if runs and runs[-1][1] == kept - 1:
+                runs[-1][1] = kept
+            else:
+                runs.append([kept, kept])
+        listed = ", ".join(f"{a} to {b}" if a != b else str(a) for a, b in runs) or "none"
+        raise NoHistoryError(f"Step {number!r} is not in history. The steps kept are {listed}.")
+    return steps[number]
+
+
+def _recall_step(step: Step, like: Sequence[Address]) -> Recording:
+    """The recording of one step, for the results in it that correspond to those in `like`."""
+    roots = [root for address in like if (root := _counterpart(address, step))]
+    if not roots:
+        raise NoHistoryError(f"Step {step.number} did not compute these arrays.")
+    return _record_roots(step, roots)
+
+
+def _record_roots(step: Step, roots: Sequence[Address]) -> Recording:
+    assembly = Assembly()
+    assembly.add(_Finder().behind(roots))
+    tensors = [assembly.tensor(root) for root in roots]
+    structure = jax.tree.structure(tensors[0] if len(tensors) == 1 else tuple(tensors))
+    graph = assembly.recorder.finish(tensors, structure, prune=True, backward=True)
+    return _recording(graph, assembly, [_known_value(root) for root in roots], step)
+
+
+def _known_value(root: Address) -> Any:
+    """A result as the run gave it, if a later trace in history read it."""
+    for segment in _kept(root[0].session):
+        if root in segment.links:
+            return value_of(segment, -2 * segment.links.index(root) - 2)
+    return Missing("no later step read it.")
+
+
+def _counterpart(address: Address, step: Step) -> Address | None:
+    """The result in `step` that the same line made, on the same one of its visits from the end."""
+    segment, slot = address
+    at = _producers(segment)[slot]
+    made, site = segment.instructions[at], segment.trail[2 * at]
+
+    def visits(of: Step) -> list[tuple[Segment, int]]:
+        pairs = ((s, i) for s, span in positions(of) for i in span)
+        return [
+            (s, i)
+            for s, i in pairs
+            if s.trail[2 * i].line == site.line and s.instructions[i].op.label == made.op.label
+        ]
+
+    theirs, ours = visits(step), visits(_Finder().step_of(segment, slot))
+    from_end = len(ours) - ours.index((segment, at))
+    if from_end > len(theirs):
+        return None
+    other, position = theirs[-from_end]
+    slots = other.instructions[position].slots
+    return (other, slots[slot - made.slots.start]) if len(slots) == len(made.slots) else None
+
+
+def _gone_bad(source: Address | None) -> Recording | None:
+    """The step in which an input of a later step gained its NaN or inf elements."""
+    with LOCK:
+        if source is None or not source[0].kept or is_scalar(source[1]):
+            return None
+        segment, operand = source
+        root = (
+            _first_bad_in(segment, operand) if operand >= 0 else _first_bad_before(segment, operand)
+        )
+        if root is None or not root[0].kept:
+            return None
+        return _record_roots(_Finder().step_of(*root), [root])
+
+
+def _first_bad_in(segment: Segment, slot: int) -> Address:
+    """Among small steps that ran together, bisect the results of the same line."""
+    versions = [(segment, slot)]
+    for step in reversed(segment.steps):
+        if step.end <= segment.start + _producers(segment)[slot]:
+            if (root := _counterpart((segment, slot), step)) is None or root[0] is not segment:
+                break
+            versions.insert(0, root)
+    kind = 0 if bad_counts(value_of(segment, slot))[0] else 1
+    count = functools.cache(lambda i: bad_counts(value_of(*versions[i]))[kind])
+    low, high = 0, len(versions) - 1
+    if count(low) >= count(high):
+        return versions[low]
+    while high - low > 1:
+        middle = (low + high) // 2
+        low, high = (middle, high) if count(middle) <= count(0) else (low, middle)
+    return versions[high]
+
+
+def _first_bad_before(segment: Segment, operand: int) -> Address | None:
+    """Follow one input back through the traces that have the same structure."""
+    index = index_of(operand)
+    if segment.links[index] is None:
+        return None
+    kept = _kept(segment.session)
+    twins = [s for s in kept if s.pattern is segment.pattern and s.start <= segment.start] or [
+        segment
+    ]
+    counts = [bad_counts(value_of(twin, operand)) for twin in twins]
+    series = [count[0 if counts[-1][0] else 1] for count in counts]
+    if min(series) == series[-1]:
+        last_good = None
+    else:
+        last_good = max(i for i, count in enumerate(series) if count == min(series))
+    first_bad = twins[0 if last_good is None else last_good + 1]
+    link = first_bad.links[index]
+    if link is None or link[0].kept:
+        return link
+    # The trace that read it has left history, but the flight recorder pinned the one that made it.
+    since = -1 if last_good is None else twins[last_good].start
+    pinned = [s for s in kept if since <= s.start < first_bad.start and HISTORY.flight.holds(s)]
+    for candidate in pinned:
+        if candidate.pattern is link[0].pattern:
+            return candidate, link[1]
+    aval = segment.pattern.operand_types[operand]  # type: ignore[union-attr]
+    for candidate in pinned:
+        for made in reversed(candidate.instructions):
+            for slot, made_type in zip(made.slots, made.op.outs):
+                if made_type.shape == aval.shape and any(bad_counts(value_of(candidate, slot))):
+                    return candidate, slot
+    return None

@@ -1,0 +1,157 @@
+"""A trace between two cuts: first pending, then launched, and then part of history."""
+
+from __future__ import annotations
+
+import threading
+import time
+import weakref
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import jax
+
+from .._compat import tracing
+from ..errors import ExecutionError
+from . import _explain, _ops, _policy, _sites
+from ._metrics import TOTALS
+from ._pattern import PATTERNS, Instruction, Pattern, decode
+from ._program import Failure, Program, run_each
+
+if TYPE_CHECKING:
+    from ._session import Session
+    from ._steps import Step
+
+LOCK = threading.RLock()  # Any thread may read, and so launch, another's pending work.
+
+
+class Segment:
+    """Instructions, where each came from, and their inputs."""
+
+    pattern: Pattern | None = None  # Set when it is launched.
+    errors: Any = frozenset()  # The message for each result that failed, by slot.
+    stored: Sequence[Any] | None = None  # Results that a replay cannot produce.
+    kept = True  # False once history has let go of its inputs and its trail.
+    host_bytes = 0
+    variables: Any = None
+    health: Any = None
+    cleared = False  # The flight recorder knows that nothing went bad here.
+
+    def __init__(self, session: Session, settings: tuple[Any, ...], start: int) -> None:
+        self.session, self.settings = session, settings
+        self.start = start  # How many operations its session had recorded before.
+        self.began = time.perf_counter()
+        self.size = 0
+        self.code: list[Any] = []
+        self.trail: list[Any] = []  # For each instruction its site, and then its detail.
+        self.handles: list[weakref.ref[Any]] = []  # By slot.
+        self.scalars: list[Any] = []
+        self.inputs: list[Any] = []  # Arrays while it is pending, and then history's boxes.
+        self.links: list[tuple[Segment, int] | None] = []  # What made each input.
+        self.names: list[str | None] = []
+        self.operands: dict[int, int] = {}  # Of the inputs, by `id`.
+        self.places: dict[int, Any] = {}  # Of the committed operands.
+        self.shardings: list[tuple[int, Any]] = []
+        self.notes: list[Any] = []  # From the tape.
+        self.waiting: list[tuple[Any, Callable[[Any], None]]] = []
+        self.steps: list[Step] = []
+        self.counts: dict[_sites.Site, int] = {}
+
+    @property
+    def instructions(self) -> Sequence[Instruction]:
+        return self.pattern.instructions if self.pattern else decode(self.code)
+
+    def demand(self, slot: int) -> None:
+        """Make sure that a result has been launched."""
+        with LOCK:
+            if self.pattern is None:
+                self.session.cut("a value was read")
+        if slot in self.errors:
+            message, cause = self.errors[slot]
+            raise ExecutionError(message) from cause
+
+    def when_launched(self, x: Any, callback: Callable[[Any], None]) -> None:
+        with LOCK:
+            if self.pattern is None:
+                self.waiting.append((x, callback))
+            elif x._real is not None:
+                callback(x._real)
+
+    def launch(self, site: _sites.Site) -> tuple[list[Any], str | None]:
+        """Run the instructions. Returns the results that are held, and any notice for the user.
+
+        Nothing changes until they are on their way, so after an interrupt it is still pending.
+        """
+        TOTALS.recording_seconds += time.perf_counter() - self.began
+        pattern = PATTERNS.find(self.code, tuple(self.shardings))
+        held = [x for x in _policy.held(self.handles) if x._slot in pattern.producers]
+        slots = [x._slot for x in held]
+        if self.shardings or self.places:
+            slots = _policy.shared_outputs(pattern, self.places, jax.process_index()) or slots
+        values: dict[int, Any] = {}
+        notice = None
+        if slots:
+            now = _ops.context()
+            if now is not None and now.settings is self.settings:
+                with tracing.using_trace(tracing.eval_trace):
+                    values = self._run(pattern, slots, site)
+            else:
+                with tracing.configured(self.settings):
+                    values = self._run(pattern, slots, site)
+            if site.misses:
+                notice = _explain.notice(self, pattern, site)
+        for x in held:
+            value = values[x._slot]
+            if type(value) is Failure:
+                self._spoil(x._slot, value, pattern)
+            else:
+                x._real = value
+        self.pattern = pattern
+        self.code = self.handles = []
+        return held, notice
+
+    def _run(self, pattern: Pattern, slots: list[int], site: _sites.Site) -> dict[int, Any]:
+        session, program = self.session, pattern.program
+        follows_itself, session.latest = session.latest is pattern, pattern
+        pattern.runs += 1
+        try:
+            if program is not None and program.outputs.issuperset(slots):
+                if site.misses <= _policy.GAMBLES or follows_itself:
+                    site.misses = 0
+                return program(self.inputs, self.scalars)
+            lockstep = bool(self.places) and jax.process_count() > 1
+            if (
+                program
+                or lockstep
+                or _policy.should_fuse(pattern, site, session.token, follows_itself)
+            ):
+                return self._compile(pattern, {*slots, *(program.outputs if program else ())}, site)
+        except Exception:  # One at a time, only what depends on the fault is lost.
+            pass
+        finally:
+            if pattern.runs == 1:
+                for instruction in pattern.instructions:
+                    instruction.op.seen = True
+        return run_each(pattern.instructions, slots, self.inputs, self.scalars, bool(self.places))
+
+    def _compile(self, pattern: Pattern, slots: set[int], site: _sites.Site) -> dict[int, Any]:
+        start = time.perf_counter()
+        program = Program(pattern, slots, self.places, tracing.default_device(self.settings))
+        values = program(self.inputs, self.scalars)
+        pattern.program = program
+        _explain.note_compile(self, pattern, site, time.perf_counter() - start)
+        return values
+
+    def _spoil(self, slot: int, failure: Failure, pattern: Pattern) -> None:
+        at = pattern.producers[failure.slot]
+        label, where = pattern.instructions[at].op.label, _sites.describe(self.trail[2 * at].line)
+        message = (
+            f"This array depends on `{label}`, which failed when it ran. It was recorded at "
+            f"{where}. {type(failure.error).__name__}: {failure.error}"
+        )
+        self.errors = {**(self.errors or {}), slot: (message, failure.error)}
+
+    def release(self) -> None:
+        """Let go of everything but the structure."""
+        self.kept, self.stored, self.health = False, None, None
+        self.inputs = self.links = self.names = self.trail = self.scalars = self.notes = []
+        self.steps = []

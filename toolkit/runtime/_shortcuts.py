@@ -1,0 +1,110 @@
+"""Recording an operator or a `jnp` function that was seen before, without JAX's dispatch."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import jax
+
+from .._compat import hooks, jaxprs, tracing
+from . import _ops
+from ._array import LazyArray
+from ._tape import Tape, Taped
+from ._trace import LazyTrace
+
+_OPERATORS = """add radd sub rsub mul rmul truediv rtruediv floordiv mod matmul rmatmul
+    lt le gt ge eq ne and or xor"""
+_TRACES = {LazyTrace, Tape}
+_ARRAYS = {LazyArray, tracing.RealArray, Taped}
+_SCALARS = {bool, int, float, complex}
+_state = tracing.state
+_context = _ops.context
+
+
+def _operator(name: str) -> Callable[[Any, Any], Any]:
+    fn = hooks.ARRAY_OPERATORS[name]
+
+    def operator(x: Any, y: Any) -> Any:
+        trace, kind = _state.trace, type(y)
+        if type(trace) in _TRACES and (now := _context()) is not None:
+            key = name, x.aval, y.aval if kind in _ARRAYS else kind
+            op = now.table.get(key)
+            if op is None and (kind in _ARRAYS or kind in _SCALARS):
+                avals = x.aval, jaxprs.typeof(y)
+                op = now.remember(key, _ops.for_function(fn, avals, now) or False)
+            if op and (results := trace.record(op, (x, y))) is not None:
+                return results[0]
+        return fn(x, y)
+
+    return operator
+
+
+def install_operators() -> None:
+    for name in _OPERATORS.split():
+        for cls in LazyArray, Taped:
+            setattr(cls, f"__{name}__", _operator(name))
+
+
+def call(fun: Any, info: Any, run: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    """The result of calling one of JAX's own functions, or None to leave the call to JAX."""
+    trace = _state.trace
+    if type(trace) not in _TRACES or (now := _context()) is None:
+        return None
+    key, operands, statics = [id(info), id(fun)], [], info.static_argnums
+    for position, x in enumerate(args):
+        kind = type(x)
+        if x is None or position in statics:
+            key.append((kind, x))
+        elif kind in _ARRAYS or kind in _SCALARS:
+            key.append(x.aval if kind in _ARRAYS else kind)
+            operands.append(x)
+        else:
+            return None
+    for name, x in kwargs.items():
+        if x is not None and name not in info.static_argnames:
+            return None
+        key.append((name, type(x), x))
+    try:
+        entry = now.table.get(frozen := tuple(key))
+    except TypeError:
+        return None
+    if entry is None:
+        if not _is_jax_own(fun):
+            return None
+        entry = now.remember(frozen, _trace_call(fun, info, run, args, kwargs, operands, now))
+    op, tree, _ = entry
+    if op is None or (results := trace.record(op, operands)) is None:
+        return None
+    return results[0] if tree is None else tree.unflatten(results)
+
+
+def _is_jax_own(fun: Any) -> bool:
+    """Whether it is defined at the top of one of JAX's modules, so that it has no user's closure."""
+    module = getattr(fun, "__module__", None) or ""
+    defined = getattr(sys.modules.get(module), getattr(fun, "__name__", ""), None)
+    return (
+        module.startswith("jax.")
+        and defined is not None
+        and "<" not in getattr(fun, "__qualname__", "<")
+    )
+
+
+def _trace_call(
+    fun: Any, info: Any, run: Any, args: Any, kwargs: Any, operands: Any, now: _ops.Context
+) -> tuple[Any, Any, Any]:
+    trees = []
+
+    def flat(*values: Any) -> list[Any]:
+        given = iter(values)
+        static = info.static_argnums
+        filled = [x if x is None or i in static else next(given) for i, x in enumerate(args)]
+        leaves, tree = jax.tree.flatten(run(fun, info, tuple(filled), kwargs))
+        trees.append(None if tree == jax.tree.structure(0) else tree)
+        return leaves
+
+    op = _ops.for_function(flat, list(map(jaxprs.typeof, operands)), now)
+    if op is not None and (op.contents.control_flow or not op.outs):
+        op = None
+    return op, trees[0] if op else None, (fun, info)  # The key holds their ids.

@@ -1,0 +1,162 @@
+"""Call stacks, interned, and the Python loops that they run in."""
+
+from __future__ import annotations
+
+import dis
+import functools
+import linecache
+import os
+from collections.abc import Hashable
+from types import CodeType
+from typing import Any, NamedTuple
+
+from .._compat import jaxprs, tracing
+from .._compat.jaxprs import RawFrame
+from ..graph import cell_label, is_user_file
+
+MOST_SITES = 50_000
+_COLLECTS = {"LIST_APPEND", "SET_ADD", "MAP_ADD"}
+_ENDS = {"RETURN_VALUE", "RETURN_CONST", "RAISE_VARARGS", "RERAISE"}
+
+
+class Span(NamedTuple):
+    """The instructions of one loop."""
+
+    first: int
+    last: int
+    statement: bool  # A `for` or `while`, and not a comprehension.
+
+
+class Loop:
+    """A loop of the user's, as reached by one chain of calls."""
+
+    def __init__(self, depth: int) -> None:
+        self.depth = depth
+        self.offsets: set[int] = set()  # Its instructions that have led to JAX operations.
+
+
+class Site:
+    """One call stack from which JAX operations are recorded."""
+
+    def __init__(self, traceback: Any) -> None:
+        self.traceback = traceback
+        self.moves: dict[Site | None, Any] = {}  # By the site that came before: see `move_from`.
+        self.variables: dict[int, str | None] = {}  # The names of the inputs first read here.
+        self.scans = 0
+        self.statics: dict[int, Hashable] | None = {}  # None once they are known to change.
+        self.misses = 0  # New traces in a row that were cut here.
+        self.block: Any = None  # In which those were counted.
+
+    @functools.cached_property
+    def frames(self) -> tuple[RawFrame, ...]:
+        return tuple(zip(*self.traceback.raw_frames()))[::-1]
+
+    @functools.cached_property
+    def loops(self) -> tuple[Loop, ...]:
+        """The user's loops around this site, outermost first."""
+        found = []
+        for depth, (code, offset) in enumerate(self.frames):
+            for span in _spans(code) if is_user_file(code.co_filename) else ():
+                if span.statement and span.first <= offset <= span.last:
+                    found.append(loop := _loop(self.frames[:depth], code, span))
+                    loop.offsets.add(offset)
+        return tuple(found)
+
+    @functools.cached_property
+    def line(self) -> tuple[str, int]:
+        """The user's innermost file and line."""
+        users = (frame for frame in self.frames[::-1] if is_user_file(frame[0].co_filename))
+        frame = next(users, None)
+        return (frame[0].co_filename, jaxprs.line_of(frame)) if frame else ("", 0)
+
+    def move_from(self, before: Site | None) -> tuple[Loop | None] | None:
+        """None when coming from `before` leaves every loop as it was, else the one that turned."""
+        turned = _turned(before, self) if before and self.loops else None
+        same = turned is None and before is not None and before.loops == self.loops
+        move = self.moves[before] = None if same else (turned,)
+        return move
+
+
+SITES: dict[Any, Site] = {}
+
+
+def site_of(traceback: Any) -> Site:
+    if (site := SITES.get(traceback)) is None:
+        if len(SITES) >= MOST_SITES:
+            SITES.clear()
+        site = SITES[traceback] = Site(traceback)
+    return site
+
+
+def here() -> Site:
+    return site_of(tracing.traceback_here())
+
+
+def shared_depth(a: Site, b: Site) -> int:
+    """How many frames, from the outermost, two sites have in common."""
+    pairs = enumerate(zip(a.frames, b.frames))
+    return next((i for i, (x, y) in pairs if x != y), min(len(a.frames), len(b.frames)))
+
+
+def describe(line: tuple[str, int]) -> str:
+    """Such as "`print(loss)` in cell 4, line 7"."""
+    file, number = line
+    text = linecache.getline(file, number).strip()
+    where = f"{cell_label(file) or os.path.basename(file)}, line {number}" if file else "a library"
+    return f"`{text:.70}` in {where}" if text else where
+
+
+@functools.lru_cache(maxsize=4096)
+def _loop(callers: tuple[RawFrame, ...], code: CodeType, span: Span) -> Loop:
+    return Loop(len(callers))
+
+
+def _turned(before: Site, site: Site) -> Loop | None:
+    """The user's loop that must have gone round between two operations, if any."""
+    split = shared_depth(before, site)
+    if before is not site:
+        if split == min(len(before.frames), len(site.frames)):
+            return None
+        (was_in, was_at), (code, offset) = before.frames[split], site.frames[split]
+        if code is not was_in or offset > was_at:
+            return None
+    for depth in range(min(split, len(site.frames) - 1), -1, -1):
+        code, offset = site.frames[depth]
+        around = [
+            s for s in _spans(code) if s.first <= offset and before.frames[depth][1] <= s.last
+        ]
+        if not around:
+            continue
+        if not (around[-1].statement and is_user_file(code.co_filename)):
+            return None
+        loop = _loop(site.frames[:depth], code, around[-1])
+        if depth == split:
+            return loop
+        # One instruction led to both, so a built-in such as `sum` or `map` may be the real loop.
+        summing = "CALL" in dis.opname[code.co_code[offset]] and _is_operator(site, depth + 1)
+        return None if summing or len(loop.offsets) > 1 else loop
+    return None
+
+
+def _is_operator(site: Site, depth: int) -> bool:
+    return "operator" in site.frames[depth][0].co_name
+
+
+@functools.lru_cache(maxsize=4096)
+def _spans(code: CodeType) -> list[Span]:
+    """The loops of a function, outermost first, read from its bytecode."""
+    instructions = list(dis.get_instructions(code))
+    spans: dict[int, Span] = {}
+    reached, falls_through = {0}, False
+    for index, now in enumerate(instructions):
+        if not (falls_through or now.offset in reached):  # Exception handlers also jump back.
+            continue
+        always = now.opname in ("JUMP_FORWARD", "JUMP_BACKWARD", "JUMP_BACKWARD_NO_INTERRUPT")
+        falls_through = not always and now.opname not in _ENDS
+        if now.opcode in dis.hasjrel:
+            reached.add(now.argval)
+            if now.argval <= now.offset:
+                collects = any(i.opname in _COLLECTS for i in instructions[index - 2 : index])
+                statement = not collects and code.co_name != "<genexpr>"
+                spans[now.argval] = Span(now.argval, now.offset, statement)
+    return sorted(spans.values(), key=lambda span: (span.first, -span.last))

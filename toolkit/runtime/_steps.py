@@ -1,0 +1,171 @@
+"""Telling where one step of a loop ends and the next begins, with or without barriers."""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from ._sites import Loop, Site, shared_depth
+
+if TYPE_CHECKING:
+    from ._segment import Segment
+
+BATCH = 256  # Small steps run together until they have this many operations.
+MOST_SEGMENTS = 512  # Of one step, that history can find again.
+# A loop that neither differentiates nor calls a jitted function may just be walking over layers.
+# It counts as steps after this many turns, in the block itself and in a function that it calls.
+_TURNS_IN_BLOCK, _TURNS_IN_FUNCTION, _TURNS_WHEN_NESTED, _TURNS_WHEN_BUSY = 32, 64, 128, 4
+
+
+class Step:
+    """A range of a session's operations."""
+
+    __slots__ = ("end", "looped", "number", "segments", "site", "start")
+
+    def __init__(
+        self,
+        number: int,
+        start: int,
+        end: int,
+        looped: bool,
+        site: Site | None,
+        segments: list[Segment],
+    ) -> None:
+        self.number, self.start, self.end = number, start, end
+        self.looped = looped  # Its history stops at its start.
+        self.site = site  # Of the barrier that ended it.
+        self.segments = segments
+
+
+class _Run:
+    """One pass through a loop, from entering it to leaving it."""
+
+    __slots__ = ("barriers", "counted", "heavy", "loop", "read", "start", "turns")
+
+    def __init__(self, loop: Loop, start: int, barriers: int) -> None:
+        self.loop, self.start = loop, start
+        self.barriers = barriers  # How many there had been when this turn began.
+        self.turns: list[int] = []  # Where it turned, until it is known to be counted.
+        self.counted = self.heavy = self.read = False
+
+
+class Steps:
+    """Follows the user's Python loops through the sites of their operations."""
+
+    def __init__(self, entry: Site, closed: Callable[[Step], None]) -> None:
+        self._entry, self._closed = entry, closed
+        self.number = self._start = self._barriers = 0
+        self.open: collections.deque[Segment] = collections.deque(maxlen=MOST_SEGMENTS)
+        self._runs: list[_Run] = []
+        self._with_barrier: set[Loop] = set()
+        self._recent: collections.deque[Step] = collections.deque(maxlen=MOST_SEGMENTS)
+        self._depth = 0
+
+    def current(self, end: int) -> Step:
+        """The step that has not ended yet."""
+        looped = any(run.counted for run in self._runs) or self._has_barrier()
+        return Step(self.number, self._start, end, looped, None, list(self.open))
+
+    def move(self, site: Site, turned: Loop | None, position: int, pending: int) -> bool:
+        """Follow the program to `site`. Returns whether to cut the trace before it."""
+        runs = self._runs
+        if runs and turned is runs[-1].loop and site.loops[-1] is turned:
+            return self._turn(runs[-1], position, pending)
+        self._depth = shared_depth(self._entry, site)
+        loops = [loop for loop in site.loops if loop not in self._entry.loops]
+        same = 0
+        while same < min(len(runs), len(loops)) and runs[same].loop is loops[same]:
+            same += 1
+            if loops[same - 1] is turned:
+                break
+        cut = False
+        while len(runs) > same:
+            if (left := runs.pop()).counted:
+                self._end(position, True, None)
+                cut |= left.heavy
+        if runs and runs[-1].loop is turned:
+            cut |= self._turn(runs[-1], position, pending)
+        runs += [_Run(loop, position, self._barriers) for loop in loops[same:]]
+        return cut
+
+    def _has_barrier(self) -> bool:
+        return any(run.loop in self._with_barrier for run in self._runs)
+
+    def _turn(self, run: _Run, position: int, pending: int) -> bool:
+        fenced, run.barriers = run.barriers != self._barriers, self._barriers
+        if self._with_barrier and self._has_barrier():
+            return run.heavy and not fenced
+        if not run.counted:
+            run.turns.append(position)
+            if not self._is_steps(run, position):
+                return False
+            run.counted = True
+            for earlier in run.turns[:-1]:
+                self._end(earlier, True, None)
+        self._end(position, True, None)
+        return run.heavy or pending >= BATCH
+
+    def _is_steps(self, run: _Run, position: int) -> bool:
+        turns, outermost = len(run.turns), run is self._runs[0]
+        if run.heavy:
+            return True
+        if not outermost:
+            if any(outer.heavy for outer in self._runs):
+                run.turns.clear()
+            return turns >= _TURNS_WHEN_NESTED
+        if turns < _TURNS_WHEN_BUSY:
+            return False
+        if run.loop.depth > self._depth:
+            return turns >= _TURNS_IN_FUNCTION or position - run.start >= 16 * BATCH
+        return turns >= _TURNS_IN_BLOCK or run.read or position - run.start >= BATCH
+
+    def heavy_work(self) -> None:
+        """A gradient or a jitted call: the innermost loop around the first of these has steps."""
+        if self._runs and not any(run.heavy for run in self._runs):
+            self._runs[-1].heavy = True
+
+    def value_read(self) -> None:
+        if self._runs:
+            self._runs[0].read = True
+
+    def barrier(self, site: Site | None, position: int) -> None:
+        """End the step. The end of a cell has no site."""
+        loops = [loop for loop in site.loops if loop not in self._entry.loops] if site else []
+        if loops and not self._with_barrier.issuperset(loops):
+            self._with_barrier.update(loops)
+            if any(run.loop in loops for run in self._runs):
+                self._renumber(loops[0])
+        looped = bool(loops) or self.current(position).looped
+        self._barriers += 1
+        self._end(position, looped, site, even_if_empty=True)
+        for run in self._runs:
+            run.turns.clear()
+            run.counted = False
+
+    def _renumber(self, loop: Loop) -> None:
+        """This loop has a barrier after all, so the turns before it were not steps."""
+        start = next(run.start for run in self._runs if run.loop is loop)
+        for step in reversed(self._recent):
+            if step.end > start:
+                self.number = step.number
+        for step in self._recent:
+            step.number = min(step.number, self.number)
+
+    def _end(
+        self, position: int, looped: bool, site: Site | None, even_if_empty: bool = False
+    ) -> None:
+        if position <= self._start and not even_if_empty:
+            return
+        segments = [s for s in self.open if s.start < position and s.start + s.size > self._start]
+        step = Step(self.number, self._start, position, looped, site, segments)
+        for segment in segments:
+            if segment.kept:
+                segment.steps.append(step)
+        while (
+            self.open and (first := self.open[0]).pattern and first.start + first.size <= position
+        ):
+            self.open.popleft()
+        self.number, self._start = self.number + 1, position
+        self._recent.append(step)
+        self._closed(step)

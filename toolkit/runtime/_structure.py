@@ -1,0 +1,121 @@
+"""Keys that are equal for equal computations, whatever Python objects hold them."""
+
+from __future__ import annotations
+
+import dataclasses
+import weakref
+from collections.abc import Hashable, Iterable, Mapping
+from typing import Any
+
+import jax
+import numpy as np
+
+from .._compat import jaxprs, tracing
+
+_LARGEST_CONSTANT = 4096  # Elements. A jaxpr that captured more runs as it is.
+_RULES = {"jvp_jaxpr_fun", "fwd_jaxpr_thunk", "bwd", "out_trees"}  # They never change a result.
+_NEVER_FUSED = {"pure_callback", "device_put", "pallas_call", "ffi_call", "xla_pmap"}
+_CONTROL_FLOW = {"scan", "while", "cond", "shard_map", "remat2"}
+
+
+@dataclasses.dataclass(eq=False)
+class Contents:
+    """What an operation holds, at any depth. Equal jaxprs share one, so it serves as their key."""
+
+    equations: int = 0
+    fusable: bool = True
+    effectful: bool = False
+    control_flow: bool = False
+    foreign_rules: bool = False  # Custom derivatives that are not JAX's own.
+    devices: tuple[Any, ...] | None = None  # Those that its parameters name.
+
+    def add(self, other: Contents) -> None:
+        self.equations += other.equations
+        self.fusable &= other.fusable
+        self.effectful |= other.effectful
+        self.control_flow |= other.control_flow
+        self.foreign_rules |= other.foreign_rules
+        self.devices = self.devices or other.devices
+
+
+_by_identity: weakref.WeakKeyDictionary[Any, Contents] = weakref.WeakKeyDictionary()
+_by_structure: weakref.WeakValueDictionary[Hashable, Contents] = weakref.WeakValueDictionary()
+
+
+def is_jax_own(jaxpr: Any) -> bool:
+    return jaxprs.defined_in(jaxpr).startswith(jaxprs.JAX_DIR)
+
+
+def equation_key(primitive: Any, params: Mapping[str, Any], found: Contents) -> Hashable:
+    """The key of one equation. What it holds is added to `found`."""
+    name = primitive.name
+    found.equations += 1
+    found.fusable &= name not in _NEVER_FUSED
+    found.control_flow |= name in _CONTROL_FLOW
+    if name.startswith("custom_") and not ("call_jaxpr" in params and _own_rule(params)):
+        found.foreign_rules |= name != "custom_linear_solve"
+    return primitive, *[(k, _freeze(v, found)) for k, v in params.items() if k not in _RULES]
+
+
+def _own_rule(params: Mapping[str, Any]) -> bool:
+    rule = params.get("jvp_jaxpr_fun")
+    return rule is not None and (rule.debug_info.func_filename or "").startswith(jaxprs.JAX_DIR)
+
+
+def _freeze(value: Any, found: Contents) -> Hashable:
+    if isinstance(value, tuple | list):
+        return tuple([_freeze(item, found) for item in value])
+    if hasattr(value, "eqns"):
+        found.add(inner := contents(value))
+        return inner
+    mesh = getattr(value, "mesh", value)
+    if isinstance(mesh, jax.sharding.Mesh) and not mesh.empty:
+        found.devices = tuple(mesh.devices.flat)
+    elif isinstance(value, tracing.OneDevice):
+        found.fusable = False
+    try:
+        hash(value)
+    except TypeError:
+        found.fusable = False
+        return id(value)
+    return value
+
+
+def contents(closed: Any) -> Contents:
+    """What a jaxpr holds."""
+    if (found := _by_identity.get(closed)) is not None:
+        return found
+    jaxpr, consts = jaxprs.open_jaxpr(closed)
+    found, numbers = Contents(), dict[Any, int]()
+
+    def atoms(items: Iterable[Any]) -> tuple[Hashable, ...]:
+        return tuple(
+            (atom.aval, _constant(atom.val, found))
+            if isinstance(atom, jaxprs.Literal)
+            else numbers.setdefault(atom, len(numbers))
+            for atom in items
+        )
+
+    variables = *jaxpr.constvars, *jaxpr.invars
+    parts = [jaxpr.debug_info.func_src_info, atoms(variables), *(var.aval for var in variables)]
+    parts += [_constant(value, found) for value in consts]
+    for eqn in jaxpr.eqns:
+        if any(map(_is_visible, eqn.effects)) or eqn.primitive.name == "pure_callback":
+            found.fusable, found.effectful = False, True
+        key = equation_key(eqn.primitive, eqn.params, found)
+        parts.append((key, eqn.ctx, eqn.source_info.name_stack, atoms((*eqn.invars, *eqn.outvars))))
+    if found.fusable:
+        found = _by_structure.setdefault((*parts, atoms(jaxpr.outvars)), found)
+    _by_identity[closed] = found
+    return found
+
+
+def _is_visible(effect: Any) -> bool:
+    return type(effect).__name__ != "NamedAxisEffect"  # That one only marks a collective.
+
+
+def _constant(value: Any, found: Contents) -> Hashable:
+    if isinstance(value, jax.Array | jax.Ref) or np.size(value) > _LARGEST_CONSTANT:
+        found.fusable = False
+        return id(value)
+    return np.asarray(value).tobytes()

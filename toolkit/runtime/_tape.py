@@ -1,0 +1,229 @@
+"""A cheap `jax.grad`: a tape of remembered pullbacks, where JAX would linearize each operation."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from .._compat import jaxprs, tracing
+from . import _ops, _pullbacks, _sites
+from ._array import LazyArray
+from ._handover import Handover
+from ._ops import Op
+from ._trace import LazyTrace
+
+
+class Derivative(NamedTuple):
+    """The detail of an instruction of the backward pass: the result that it differentiates."""
+
+    segment: Any
+    slot: int
+
+
+class Links(NamedTuple):
+    """A tape's note on a trace: a loss, and pairs of a tensor and its cotangent."""
+
+    loss: Any
+    pairs: list[tuple[Any, Any]]
+
+
+def address(x: Any) -> Any:
+    """How a note refers to an array without keeping it alive."""
+    return (x._segment, x._slot) if type(x) is LazyArray else id(x)
+
+
+class Taped(tracing.Tracer):
+    """A value that depends on what is being differentiated."""
+
+    __slots__ = ("aval", "index", "primal")
+
+    def __init__(self, tape: Tape, primal: Any) -> None:
+        self._trace, self.primal, self.aval = tape, primal, jaxprs.typeof(primal)
+        self.index = tape.size = tape.size + 1
+
+    def to_concrete_value(self) -> Any:
+        return tracing.concrete_value(self.primal)
+
+    def _short_repr(self) -> str:
+        return f"GradTracer(primal={self.primal}, typeof(tangent)={self.aval.str_short(True)})"
+
+    __repr__ = __str__ = _short_repr
+
+
+class Tape(LazyTrace):
+    """Records each operation lazily, and notes how to pull a cotangent back through it."""
+
+    def __init__(self, parent: LazyTrace) -> None:
+        super().__init__(parent.session)
+        self.parent, self.size = parent, 0
+        self.record = self._record
+        self._entries: list[tuple[Any, ...]] = []
+        self._refs: dict[int, tuple[Any, Any]] = {}  # Refs that hold a taped value, by `id`.
+
+    def split(self, args: Sequence[Any]) -> tuple[list[Any], list[int]]:
+        """The primal values, and their places on the tape or 0."""
+        primals, indices = [], []
+        for x in args:
+            taped = type(x) is Taped and x._trace is self
+            primals.append(x.primal if taped else x)
+            indices.append(x.index if taped else 0)
+        return primals, indices
+
+    def _record(self, op: Op, args: Sequence[Any], detail: Any = None) -> list[Any] | None:
+        primals, indices = self.split(args)
+        if not any(indices):
+            return self.parent.record(op, primals, detail)
+        active = tuple(map(bool, indices))
+        varying = op.derived.get(active) or _pullbacks.varying_results(op, active)
+        if varying is None or (results := self.parent.record(op, primals, detail)) is None:
+            return None
+        if True not in varying:
+            return results
+        primals = [x if isinstance(x, _IMMUTABLE) else tracing.host_copy(x) for x in primals]
+        return self._note((op, active, primals), indices, results, varying)
+
+    def _note(self, how: Any, indices: list[int], results: Any, varying: Any) -> list[Any]:
+        taped = [Taped(self, x) if on else x for x, on in zip(results, varying)]
+        outs = [x.index if on else 0 for x, on in zip(taped, varying)]
+        self._entries.append((how, indices, outs, results))
+        return taped
+
+    def _by_jax(self, args: Sequence[Any], call: Callable[[list[Any]], Any]) -> list[Any]:
+        primals, indices = self.split(args)
+        with tracing.using_trace(self.parent):
+            if not any(indices):
+                return list(call(primals))
+            handover = Handover(call, primals, list(map(bool, indices)))
+        return self._note(handover, indices, handover.results, handover.varying)
+
+    def run_as_it_is(self, primitive: Any, args: Sequence[Any], params: Any) -> list[Any]:
+        body = jaxprs.call_body(primitive.name, params)
+        if any(id(x) in self._refs for x in getattr(body, "consts", ())):
+            with tracing.using_trace(self):
+                return tracing.evaluate(body, args, tracing.bind_equation)
+        taped = any(self.split(args)[1]) or any(id(x) in self._refs for x in args)
+        if taped and (primitive.ref_primitive or any(map(tracing.is_ref, args))):
+            return self._through_refs(primitive, args, params)
+        return self._by_jax(args, lambda xs: jaxprs.bind(primitive, xs, params))
+
+    def _through_refs(self, primitive: Any, args: Sequence[Any], params: Any) -> list[Any]:
+        """Treat a ref as the succession of the values that it holds."""
+        if primitive.ref_primitive:
+            with tracing.using_trace(self.parent):
+                (result,) = jaxprs.bind(primitive, self.split(args)[0], params)
+            if not tracing.is_ref(result):
+                return [self._refs.pop(id(args[0]))[1]]
+            self._refs[id(result)] = result, args[0]
+            return [result]
+        types = list(map(jaxprs.typeof, args))
+        stateful = tracing.to_jaxpr(lambda *xs: jaxprs.bind(primitive, xs, params), types)
+        refs = list(filter(tracing.is_ref, args))
+        with tracing.using_trace(self.parent):
+            held = {id(ref): self._refs.get(id(ref), (0, ref[...]))[1] for ref in refs}
+        with tracing.using_trace(self):
+            values = [held.get(id(x), x) for x in args]
+            results = tracing.evaluate(
+                tracing.without_refs(stateful), values, tracing.bind_equation
+            )
+        count = len(results) - len(refs)
+        with tracing.using_trace(self.parent):
+            for ref, value in zip(refs, results[count:]):
+                ref[...] = self.split([value])[0][0]
+                self._refs[id(ref)] = ref, value
+        return results[:count]
+
+    def stage_value(self, x: Any) -> Any:
+        return x if type(x) is Taped else self.parent.stage_value(x)
+
+    def custom_call(self, primitive: Any, functions: Any, args: Sequence[Any], params: Any) -> Any:
+        if not any(self.split(args)[1]):  # Its closure may still hold taped values.
+            return self.process_call(primitive, functions[0], args, {})
+
+        def call(values: list[Any]) -> list[Any]:
+            return tracing.call_custom(tracing.state.trace, primitive, functions, values, **params)
+
+        return self._by_jax(args, call)
+
+    def backward(self, loss: Any, seed: Any, inputs: Sequence[Taped]) -> list[Any]:
+        """The cotangents of `inputs`."""
+        totals = {loss.index: seed} if type(loss) is Taped else {}
+        apply, pairs = self.parent.apply, []
+        while self._entries:
+            how, ins, outs, results = self._entries.pop()
+            cotangents = [totals.pop(index, None) for index in outs]
+            present = [ct for ct in cotangents if ct is not None]
+            if not present:
+                continue
+            pairs += [
+                (address(x), address(ct)) for x, ct in zip(results, cotangents) if ct is not None
+            ]
+            detail = Derivative(*address(results[0])) if type(results[0]) is LazyArray else None
+            if type(how) is Handover:
+                parts: Any = how.pull_back(cotangents)
+            else:
+                op, active, primals = how
+                back = _pullbacks.pullback(op, active, tuple([ct is not None for ct in cotangents]))
+                if not back.reached:
+                    continue
+                parts = zip(back.reached, apply(back.op, [*primals, *results, *present], detail))
+            for position, part in parts:
+                if (index := ins[position]) in totals:
+                    part = self._add(totals[index], part, detail)
+                totals[index] = part
+        found = [
+            totals[x.index] if x.index in totals else tracing.zero_cotangent(x) for x in inputs
+        ]
+        pairs += [(address(x.primal), address(ct)) for x, ct in zip(inputs, found)]
+        if self.session.segment is not None and type(loss) is Taped:
+            self.session.segment.notes.append(Links(address(loss.primal), pairs))
+        return found
+
+    def _add(self, a: Any, b: Any, detail: Any) -> Any:
+        op = _ops.for_primitive(tracing.add_cotangents, (a, b), {})
+        return self.parent.apply(op, (a, b), detail)[0] if op else tracing.add_cotangents.bind(a, b)
+
+
+_IMMUTABLE = LazyArray, float, int, jax.Array
+
+
+def vjp(fun: Callable[..., Any], primals: Any, has_aux: bool = False, **options: Any) -> Any:
+    """What `jax.vjp` gives `jax.grad`, or None when the call is better left to JAX."""
+    parent = tracing.state.trace
+    if type(parent) is not LazyTrace or options or _ops.context() is None:
+        return None
+    leaves, tree = jax.tree.flatten(primals)
+    for x in leaves:
+        aval = jaxprs.typeof(x)
+        if not tracing.is_array_type(aval) or not jax.dtypes.issubdtype(aval.dtype, np.floating):
+            return None
+    session, tape = parent.session, Tape(parent)
+    if not session.differentiating:
+        session.visit(_sites.here())
+        session.steps.heavy_work()
+    inputs = [Taped(tape, parent.stage_value(x)) for x in leaves]
+    session.differentiating += 1
+    try:
+        with tracing.using_trace(tape):
+            out = fun(*tree.unflatten(inputs))
+    finally:
+        session.differentiating -= 1
+        tape.invalidate()
+    if has_aux and not (isinstance(out, list | tuple) and len(out) == 2):
+        raise TypeError(
+            "expected function with aux output to return a two-element tuple, "
+            f"but got type {type(out)} with value {out!r}"
+        )
+    loss = out[0] if has_aux else out
+
+    def pullback(seed: Any) -> Any:
+        session.differentiating += 1
+        try:
+            return tree.unflatten(tape.backward(loss, seed, inputs))
+        finally:
+            session.differentiating -= 1
+
+    plain = jax.tree.map(lambda x: tape.split([x])[0][0], out)
+    return (plain[0], pullback, plain[1]) if has_aux else (plain, pullback)

@@ -1,0 +1,192 @@
+"""The JAX `Trace` that stands where the evaluating one does, and so sees every primitive."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from .._compat import jaxprs, tracing
+from . import _libraries, _ops, _statics
+from ._array import LazyArray, force
+from ._ops import Op
+from ._session import Session
+
+_OPENED = {"remat2", "closed_call", "eval_jaxpr"}  # Eager JAX runs these one operation at a time.
+
+
+class Shown(NamedTuple):
+    """The detail of an instruction that graphs show as something other than what ran."""
+
+    context: Any
+    jaxpr: Callable[[], Any]
+
+
+class LazyTrace(tracing.Trace):
+    def __init__(self, session: Session) -> None:
+        super().__init__()
+        self.session = session
+        self.record: Callable[..., list[Any] | None] = session.record
+
+    def apply(self, op: Op, args: Sequence[Any], detail: Any = None) -> list[Any]:
+        """Record an operation, or run it as it is when its placement calls for that."""
+        if (results := self.record(op, args, detail)) is not None:
+            return results
+        return tracing.evaluate(op.jaxpr, args, self._dispatch_equation)
+
+    def _dispatch_equation(self, eqn: Any, args: list[Any]) -> list[Any]:
+        return self.session.dispatch(eqn.primitive, args, eqn.params)
+
+    def process_primitive(self, primitive: Any, args: Sequence[Any], params: Any) -> Any:
+        results = None
+        if primitive.name in _SPECIAL:
+            results = _SPECIAL[primitive.name](self, primitive, args, params)
+        if results is None and (op := _ops.for_primitive(primitive, args, params)) is not None:
+            results = self._fuse(op, primitive, args, params)
+        if results is None:
+            results = self.run_as_it_is(primitive, args, params)
+        return results if primitive.multiple_results else results[0]
+
+    def _fuse(self, op: Op, primitive: Any, args: Sequence[Any], params: Any) -> Any:
+        if op.users_jit and self.session.segment is None:
+            return None  # With nothing to fuse it with, JAX's own program for it is the best.
+        results = self.record(op, args)
+        self.session.relieve()
+        return results
+
+    def run_as_it_is(self, primitive: Any, args: Sequence[Any], params: Any) -> list[Any]:
+        return self.session.dispatch(primitive, args, params)
+
+    def stage_value(self, x: Any) -> Any:
+        if isinstance(x, jax.Array):
+            return x
+        if np.ndim(x):
+            return self.from_host(x, lambda copy: tracing.eval_trace.stage_value(copy))
+        return self.process_primitive(jax.lax.copy_p, [x], {})
+
+    def from_host(self, x: Any, transfer: Callable[[Any], Any]) -> Any:
+        """Move NumPy data to a device. The result is an ordinary array: an input of the trace."""
+        _libraries.adapt()
+        self.session.relieve(getattr(x, "nbytes", 0))
+        with jaxprs.eagerly():  # On a CPU the array may share the memory that it is given.
+            return transfer(tracing.host_copy(x))
+
+    def process_call(self, primitive: Any, fun: Any, args: Sequence[Any], params: Any) -> Any:
+        with tracing.using_trace(self):
+            return fun.call_wrapped(*args)
+
+    def process_custom_jvp_call(
+        self, primitive: Any, fun: Any, jvp: Any, args: Any, **params: Any
+    ) -> Any:
+        return self.custom_call(primitive, (fun, jvp), args, params)
+
+    def process_custom_vjp_call(
+        self, primitive: Any, fun: Any, fwd: Any, bwd: Any, args: Any, **params: Any
+    ) -> Any:
+        return self.custom_call(primitive, (fun, fwd, bwd), args, params)
+
+    def process_custom_transpose(self, primitive: Any, call: Any, args: Any, **_: Any) -> Any:
+        return self.process_call(primitive, call, args, {})
+
+    def custom_call(self, primitive: Any, functions: Any, args: Sequence[Any], params: Any) -> Any:
+        """Run the function as eager JAX does, and keep its derivative rule for the graph."""
+        results = self.process_call(primitive, functions[0], args, {})
+        values, count = [*args, *results], len(args)
+        inexact = (jax.dtypes.issubdtype(getattr(x, "dtype", int), np.inexact) for x in results)
+        if not any(inexact) or any(map(tracing.is_ref, values)):
+            return results
+        if (op := _ops.memoized(("custom", count), lambda *xs: xs[count:], values)) is None:
+            return results
+        with_rule = functools.partial(_with_rule, primitive, functions, params, op.ins, count)
+        return self.record(op, values, Shown(tracing.source.context, with_rule)) or results
+
+    def process_shard_map(
+        self, primitive: Any, fun: Any, args: Sequence[Any], **params: Any
+    ) -> Any:
+        packed = []
+
+        def call(trace: Any, values: Sequence[Any]) -> list[Any]:
+            packed.append(trace.process_shard_map(primitive, fun, list(values), **params))
+            return list(packed[-1])
+
+        def staged() -> list[Any]:
+            trace = tracing.state.trace
+            with jaxprs.eagerly():
+                return call(trace, args)
+
+        try:
+            jaxpr = tracing.to_jaxpr(staged, ()) if _ops.context() else None
+        except jax.errors.JAXTypeError:  # Its body reads values, which only eager JAX allows.
+            jaxpr = None
+        if jaxpr is None:
+            with jaxprs.eagerly():
+                results = call(tracing.eval_trace, list(map(force, args)))
+        else:
+            results = tracing.evaluate(jaxpr, (), self._staged_equation)
+        return tracing.repacked(packed[-1], results)
+
+    def _staged_equation(self, eqn: Any, args: list[Any]) -> list[Any]:
+        if eqn.primitive.name != "shard_map":
+            with tracing.using_trace(self):
+                return tracing.bind_equation(eqn, args)
+        op = _ops.for_primitive(eqn.primitive, args, eqn.params, [var.aval for var in eqn.outvars])
+        return (op and self.record(op, args)) or self.run_as_it_is(eqn.primitive, args, eqn.params)
+
+    def process_map(self, primitive: Any, fun: Any, args: Sequence[Any], params: Any) -> Any:
+        self.session.cut("`pmap` runs as it is")  # Since jax 0.8, `pmap` is a `shard_map`.
+        return tracing.eval_trace.process_map(primitive, fun, list(map(force, args)), params)
+
+
+def _with_rule(primitive: Any, functions: Any, params: Any, avals: Any, count: int) -> Any:
+    """A jaxpr from the arguments and the results to the results, with the custom derivative."""
+
+    def call(*values: Any) -> list[Any]:
+        results = list(map(jax.lax.stop_gradient, values[count:]))
+        primal = tracing.with_primal(functions[0], lambda *_: results)
+        rules = primal, *functions[1:]
+        return tracing.call_custom(tracing.state.trace, primitive, rules, values[:count], **params)
+
+    return tracing.to_jaxpr(call, avals)
+
+
+def _open(trace: LazyTrace, primitive: Any, args: Sequence[Any], params: Any) -> Any:
+    if type(trace) is not LazyTrace:
+        return None
+    with tracing.using_trace(trace):
+        return primitive.impl(*args, **params)
+
+
+def _device_put(trace: LazyTrace, primitive: Any, args: Sequence[Any], params: Any) -> Any:
+    if any(_ops.donated(primitive, params)) or any(isinstance(x, tracing.Tracer) for x in args):
+        return None
+    recordable = (x._real is None if type(x) is LazyArray else _is_number(x) for x in args)
+    if not any(params["devices"]) and all(recordable) and _ops.context():
+        return [trace.process_primitive(jax.lax.copy_p, [x], {}) for x in args]
+    if any(type(x) is LazyArray for x in args):
+        return None
+    copies = [trace.from_host(x, lambda copy: copy) for x in args]
+    with jaxprs.eagerly():
+        return tracing.eval_trace.process_primitive(primitive, copies, params)
+
+
+def _is_number(x: Any) -> bool:
+    return not (isinstance(x, jax.Array) or np.ndim(x))
+
+
+def _generalize(trace: LazyTrace, primitive: Any, args: Sequence[Any], params: Any) -> Any:
+    if (general := _statics.generalize(trace.session, primitive, args, params)) is None:
+        return None
+    op, operands, exact = general
+    return trace.record(op, operands, Shown(tracing.source.context, exact))
+
+
+_SPECIAL: dict[str, Callable[..., Any]] = {
+    **dict.fromkeys(_OPENED, _open),
+    "device_put": _device_put,
+    "stage": lambda trace, _, args, __: [trace.stage_value(args[0])],
+    "slice": _generalize,
+    "integer_pow": _generalize,
+}
