@@ -162,7 +162,7 @@ class ToolkitMagics(Magics):
             if name[0] != "_" and _has_arrays(value)
         ]
         close = difflib.get_close_matches(
-            word, [*names, *(debugger.command_names() if magic == "dbg" else ())]
+            word, [*names, *(debugger.COMMANDS if magic == "dbg" else ())]
         )
         return f"Did you mean {' or '.join(close)}?" if close else f"Try `%{magic}?`."
 

@@ -1,7 +1,7 @@
 """The debugger."""
 
 from ._blame import Diagnosis, why
-from ._commands import is_command
+from ._commands import COMMANDS, is_command
 from ._debugger import Debugger, debug
 from ._diff import diff
 from ._difference import Difference

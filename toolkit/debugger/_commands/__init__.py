@@ -6,6 +6,7 @@ from . import (
     _help,
     _info,
     _profile,
+    _run,
     _source,
     _tensors,
     _trees,
@@ -13,5 +14,5 @@ from . import (
     _why,
 )
 from ._line import complete, run_line
-from ._links import counted, exact, node_link, size_text, source_link, tensor_link
-from ._registry import Argument, Flag, command, is_command
+from ._links import counted, exact, node_link, source_link, tensor_link
+from ._registry import COMMANDS, Argument, Flag, command, is_command
