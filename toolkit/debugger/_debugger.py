@@ -22,7 +22,7 @@ from ._gradient import gradients, loss_for, original
 from ._health import has_inf_or_nan
 from ._locate import Iteration, choose, value_at
 from ._memory import Memory
-from ._replay import Replay
+from ._replay import Replay, snapshot
 from ._sources import Sources
 from ._stepper import Stepper
 from ._sweep import Filter
@@ -49,6 +49,8 @@ class Debugger:
 
     def open(self, recording: runtime.Recording, sources: Sources | None = None) -> None:
         """Turn to another run."""
+        if self._open and recording is self._open.recording:
+            return
         graph = recording.graph
         self._memory.clear()
         replay = Replay(graph.body, graph.arguments or (), self._memory, recording.results)
@@ -57,7 +59,7 @@ class Debugger:
     @property
     def _run(self) -> _Run:
         if self._open is None and self.stepper:  # Nobody has typed `run` yet.
-            self.open(self.stepper.record())
+            self.command("run")
         assert self._open
         return self._open
 
@@ -110,7 +112,7 @@ class Debugger:
     ) -> Any:
         """The gradient with respect to any tensor, in the shape that `value` gives.
 
-        It is that of what the step differentiated, else of its scalar result, or of the sum of `of`.
+        It is of what the step differentiated, else of its scalar result, or of the sum of `of`.
         """
         tensor = original(name if isinstance(name, Tensor) else self.graph.tensor(name))
         if not isinstance(of, Tensor):
@@ -208,12 +210,20 @@ def _holds_lazy_arrays(tree: Any) -> bool:
 
 
 def _run_graph(graph: Graph, args: tuple[Any, ...], kwargs: dict[str, Any]) -> runtime.Recording:
-    """A graph keeps its own names. One from lazy mode has already run, on its recorded inputs."""
-    if not args and not kwargs and graph.arguments is not None:
-        unknown = Missing("only the graph was given, without its results.")
+    """A graph keeps its own names. Given no arguments, it is opened and not run."""
+    if not args and not kwargs and (graph.inputs or graph.arguments is not None):
+        unknown = Missing("this graph holds no values. Give it inputs, with debug(graph, *args).")
+        graph = dataclasses.replace(
+            graph, arguments=graph.arguments or (unknown,) * len(graph.inputs)
+        )
         return runtime.Recording(graph, (unknown,) * len(graph.outputs))
+    if any(jax.export.is_symbolic_dim(size) for tensor in graph.inputs for size in tensor.shape):
+        raise UsageError(
+            "This graph has symbolic sizes, and a debugger's tensors have fixed ones. "
+            "Give `debug` the function itself, with these arguments."
+        )
     with jaxprs.eagerly():
-        args, kwargs = runtime.materialize((args, kwargs))
-        results = tuple(graph.compiled(*flatten_arguments(graph, args, kwargs)))
-    arguments = tuple(flatten_arguments(graph, args, kwargs))
+        leaves = flatten_arguments(graph, *runtime.materialize((args, kwargs)))
+        arguments = tuple(map(snapshot, leaves))
+        results = tuple(graph.compiled(*leaves))
     return runtime.Recording(dataclasses.replace(graph, arguments=arguments), results)

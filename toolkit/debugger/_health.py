@@ -10,8 +10,9 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
+from .._compat import jaxprs
 from ..graph import Tensor
-from ._shards import on_accelerator, pieces, take
+from ._shards import is_spread, on_accelerator, pieces, take
 
 KINDS = ("NaN", "-inf", "negative", "zero", "positive", "+inf")
 
@@ -97,9 +98,12 @@ def has_inf_or_nan(tensor: Tensor | None, value: Any) -> bool:
         return not cmath.isfinite(value)
     if not is_inexact(getattr(value, "dtype", None)):
         return False
+    if is_spread(value):
+        return any(has_inf_or_nan(tensor, piece.data) for piece in pieces(value))
     if on_accelerator(value):
-        return not jnp.isfinite(value).all()
-    return not all(np.isfinite(np.asarray(piece.data)).all() for piece in pieces(value))
+        with jaxprs.eagerly():
+            return not jnp.isfinite(value).all()
+    return not np.isfinite(np.asarray(value)).all()
 
 
 def difference(replayed: Any, recorded: Any) -> str | None:

@@ -13,7 +13,6 @@ import numpy as np
 from jax import lax
 
 from .._compat.meshes import Manual
-from ..errors import UnavailableError
 from ..graph import IDENTITY, Branch, Call, Loop, Missing, Node, Tensor, apply_node
 from ._health import is_inexact
 from ._steps import Plan, Step, is_callback, is_ref, moving, passes_through, uses_refs, with_state
@@ -38,22 +37,19 @@ def _zeros(tensor: Tensor) -> Any:
     return jnp.zeros(tensor.shape, tensor.dtype)
 
 
-def watched(steps: Iterable[Step]) -> list[Tensor]:
-    """The tensors that can be NaN or inf, at any depth but that of libraries' calls."""
-    found = []
-    for step in steps:
-        if step.node.inner and not getattr(step.node.inner, "library", False):
-            for plan in step.plans:
-                found += _watched_in(plan)
-        found += [tensor for tensor in step.outputs if is_inexact(tensor.dtype)]
-    return found
+def watched(step: Step) -> list[Tensor]:
+    """The tensors inside a step that can be NaN or inf, apart from those in libraries' calls."""
+    if getattr(step.node.inner, "library", False):
+        return []
+    return [tensor for plan in step.plans for tensor in _watched_in(plan)]
 
 
 def _watched_in(plan: Plan) -> list[Tensor]:
-    return [t for t in plan.parameters if is_inexact(t.dtype)] + watched(plan.steps)
+    inside = (tensor for step in plan.steps for tensor in (*watched(step), *step.outputs))
+    return [tensor for tensor in (*plan.parameters, *inside) if is_inexact(tensor.dtype)]
 
 
-def flag(tensors: Iterable[Tensor], values: Iterable[Any], flags: Flags) -> None:
+def _flag(tensors: Iterable[Tensor], values: Iterable[Any], flags: Flags) -> None:
     if flags is not None:
         flags += [
             ~jnp.isfinite(x).all()[None] for t, x in zip(tensors, values) if is_inexact(t.dtype)
@@ -68,12 +64,12 @@ def run_steps(steps: Iterable[Step], values: dict[Tensor, Any], flags: Flags = N
     for step in steps:
         results = run_step(step, [values[tensor] for tensor in step.inputs], flags)
         values.update(zip(step.outputs, results))
-        flag(step.outputs, results, flags)
+        _flag(step.outputs, results, flags)
 
 
 def _run_plan(plan: Plan, args: Sequence[Any], flags: Flags, *more: Tensor) -> list[Any]:
     values = dict(zip(plan.parameters, args))
-    flag(plan.parameters, args, flags)
+    _flag(plan.parameters, args, flags)
     run_steps(plan.steps, values, flags)
     return [values[tensor] for tensor in (*plan.results, *more)]
 
@@ -96,13 +92,6 @@ def run_step(step: Step, args: Sequence[Any], flags: Flags = None) -> Sequence[A
             return _run_shard_map(step, args, flags)
         assert isinstance(inner, Call)
         return _run_plan(step.plans[0], args, None if inner.library else flags)
-
-
-def quietly(node: Node, args: Sequence[Any]) -> Sequence[Any]:
-    """`run_step` for `run_body`, whose bodies must not share refs."""
-    if uses_refs(node):
-        raise UnavailableError(f"{node.name} uses a ref, so it cannot be compiled on its own.")
-    return run_step(Step(node, node.inputs, node.outputs, 0), args)
 
 
 def _run_effect(step: Step, args: Sequence[Any]) -> Sequence[Any]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import copy
 import functools
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Container, Hashable, Iterable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -19,7 +19,6 @@ from . import _programs
 from ._health import difference
 from ._memory import Memory
 from ._place import Place, split_among_shards
-from ._programs import quietly as quietly
 from ._schedule import execute
 from ._steps import Plan, Step, is_callback, losses, not_rerun, passes_through
 from ._trips import Trips
@@ -49,7 +48,7 @@ class Replay:
         self.memory = memory or Memory()
         self.recorded = dict(zip(body.results, recorded))
         self.departures: dict[Tensor, str] = {}
-        self.verdicts: dict[Tensor, bool] | None = None  # On NaN and inf, once they are swept.
+        self.verdicts: dict[Tensor, bool] = {}  # Which tensors hold NaN or inf, once tested.
         self._supply: Supply = lambda positions: [arguments[i] for i in positions]
         self._key: Hashable = object()
         self.place = Place(self.memory)
@@ -70,6 +69,8 @@ class Replay:
         """How many times a loop's body ran, or on how many shards a `shard_map`'s did."""
         if not isinstance(node.inner, Loop):
             return Manual.of(node.params).size
+        if jax.export.is_symbolic_dim(node.inner.length):
+            raise UnavailableError(f"{node.name} has a symbolic length, so values are unavailable.")
         if node.inner.test is None:
             return node.inner.length
         key = self._key, node, self.place.shard
@@ -108,13 +109,20 @@ class Replay:
 
     def fetch(self, tensors: Sequence[Tensor]) -> list[Any]:
         """Values or `Missing`s, as `present` takes them."""
-        found = dict(self.stream(tensors))
+        with replaying():
+            found = dict(self.stream(tensors))
         for tensor, value in found.items():  # What was asked for is the last to be forgotten.
             self.keep(tensor, value)
         return [found[tensor] for tensor in tensors]
 
-    def stream(self, tensors: Iterable[Tensor]) -> Iterator[tuple[Tensor, Any]]:
-        """Each tensor with its value, as soon as it is known. Only their ancestors are computed."""
+    def stream(
+        self, tensors: Iterable[Tensor], keeping: Container[Tensor] | None = None
+    ) -> Iterator[tuple[Tensor, Any]]:
+        """Each tensor with its value, as soon as it is known. Only their ancestors are computed.
+
+        Read it while `replaying`. A pass over everything gives `keeping`: then only those are
+        remembered, and results are not compared with the run's.
+        """
         wanted = dict.fromkeys(tensors)
         known: dict[Tensor, Any] = {}
         steps, parameters = set(), []
@@ -129,17 +137,18 @@ class Replay:
                 steps.add(step)
                 stack += [t for t in dict.fromkeys(step.inputs) if t not in seen]
                 seen.update(step.inputs)
-        with replaying():
-            given = (
-                self._supply([self.plan.parameters[t] for t in parameters]) if parameters else ()
-            )
+        given = self._supply([self.plan.parameters[t] for t in parameters]) if parameters else ()
         for tensor, value in zip(parameters, given):
-            known[tensor] = _DELETED if _is_deleted(value) else value
+            known[tensor] = _usable(value)
             self.keep(tensor, known[tensor])
         yield from ((tensor, known[tensor]) for tensor in wanted if tensor in known)
         order = sorted(steps, key=lambda step: step.position)
         for step, results in execute(order, known, self._compute, self.memory.room):
             for tensor, value in zip(step.outputs, results):
+                if keeping is None and tensor in self.recorded:
+                    self._compare(tensor, value)
+                if keeping is None or tensor in keeping:
+                    self.keep(tensor, value)
                 if tensor in wanted and tensor not in known:
                     yield tensor, value
 
@@ -164,6 +173,13 @@ class Replay:
         value = self.recorded.get(tensor)
         return None if isinstance(value, Missing) or _is_deleted(value) else value
 
+    def check(self) -> int:
+        """Replay the results, which fills `departures`. Returns how many could be compared."""
+        tensors = [tensor for tensor in self.recorded if self.as_recorded(tensor) is not None]
+        with replaying():
+            values = self.stream(tensors, keeping=())
+            return sum(self._compare(tensor, value) for tensor, value in values)
+
     def release(self) -> None:
         self.memory.clear()
         self._trips = None
@@ -174,23 +190,21 @@ class Replay:
             return not_rerun(tensor.node)
         if stored is None or tensor.slot >= len(stored) or self.place.shard:
             return self.memory.get((self._key, tensor))
-        return _DELETED if _is_deleted(value := stored[tensor.slot]) else value
+        return _usable(stored[tensor.slot])
+
+    def _compare(self, tensor: Tensor, value: Any) -> bool:
+        recorded = self.as_recorded(tensor)
+        comparable = recorded is not None and not isinstance(value, Missing)
+        if comparable and (how := difference(value, recorded)):
+            self.departures[tensor] = how
+        return comparable
 
     def _compute(self, step: Step, args: list[Any]) -> Sequence[Any]:
         try:
-            with replaying():
-                results = self._apply(step, args)
-                for tensor, value in zip(step.outputs, results):
-                    recorded = self.as_recorded(tensor) if tensor in self.recorded else None
-                    checks = recorded is not None and not isinstance(value, Missing)
-                    if checks and (how := difference(value, recorded)):
-                        self.departures[tensor] = how
+            return self._apply(step, args)
         except Exception as error:  # Such as running out of memory, or the run's own failure.
             cause = str(error).strip().partition("\n")[0]
-            results = [Missing(f"{step.node.name} failed: {cause}")] * len(step.outputs)
-        for tensor, value in zip(step.outputs, results):
-            self.keep(tensor, value)
-        return results
+            return [Missing(f"{step.node.name} failed: {cause}")] * len(step.outputs)
 
     def _apply(self, step: Step, args: list[Any]) -> Sequence[Any]:
         node, inner = step.node, step.node.inner
@@ -266,6 +280,17 @@ def available(what: str, value: Any) -> Any:
     if isinstance(value, Missing):
         raise UnavailableError(f"{what} is unavailable: {value.reason}")
     return value
+
+
+def snapshot(value: Any) -> Any:
+    """What a ref or a NumPy array holds now, since either can be written to later."""
+    if isinstance(value, jax.Ref):
+        return jax.numpy.array(value[...])
+    return value.copy() if isinstance(value, np.ndarray) else value
+
+
+def _usable(value: Any) -> Any:
+    return _DELETED if _is_deleted(value) else value[...] if isinstance(value, jax.Ref) else value
 
 
 def _is_deleted(value: Any) -> bool:

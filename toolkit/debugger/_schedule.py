@@ -37,22 +37,29 @@ def execute(
     last = {tensor: i for i, work in enumerate(works) for tensor in work.inputs}
     idle_from, room = _idle_from(works, last, known, room)
     values, waiting, held = dict(known), dict[Tensor, None](), 0
+    dropped: list[Tensor] = []  # The last of these will be wanted first.
 
     def park(tensor: Tensor, wanted: Container[Tensor]) -> None:
         nonlocal held
         waiting[tensor], held = None, held + tensor.nbytes
         while held > room and (oldest := next((t for t in waiting if t not in wanted), None)):
             del waiting[oldest], values[oldest]
+            dropped.append(oldest)
             held -= oldest.nbytes
 
     for i, work in enumerate(works):
         report("Recomputing", i, len(works))
-        if dropped := [tensor for tensor in work.inputs if tensor not in values]:
-            again = _ancestors(works[:i], dropped, values)
+        if roots := [tensor for tensor in work.inputs if tensor not in values]:
+            free = room - held - sum(tensor.nbytes for tensor in roots)
+            while dropped and free >= dropped[-1].nbytes:
+                if (tensor := dropped.pop()) not in values and last[tensor] > i:
+                    roots.append(tensor)
+                    free -= tensor.nbytes
+            again, wanted = _ancestors(works[:i], roots, values), set(roots)
             given = {t: values[t] for w in again for t in w.inputs if t in values}
             for redone, results in execute(again, given, run, float("inf")):
                 for tensor, value in zip(redone.outputs, results):
-                    if tensor not in values and last.get(tensor, 0) >= i:
+                    if tensor in wanted and tensor not in values:
                         values[tensor] = value
                         park(tensor, work.inputs)
             del given
@@ -79,7 +86,8 @@ def _idle_from(
     for i, work in enumerate(works):
         for tensor in work.outputs:
             if tensor in last and tensor not in known:
-                change[i] += (size := tensor.nbytes)
+                size = tensor.nbytes if isinstance(tensor.nbytes, int) else 0  # It may be symbolic.
+                change[i] += size
                 change[last[tensor]] -= size
     live = list(itertools.accumulate(change))
     if (peak := max(live)) <= room:

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-import os
 from collections.abc import Hashable, Iterable, Sequence
 from typing import Any
 
@@ -18,7 +17,6 @@ from ..graph import IDENTITY, Body, Branch, Loop, Missing, Node, Tensor
 
 Loss = Missing | None
 
-_ERROR_IF = os.path.join("equinox", "_errors.py")
 _LARGEST_LITERAL = 256  # In bytes. Larger constants are compared by identity.
 
 
@@ -126,14 +124,12 @@ def is_callback(node: Node) -> bool:
 
 def passes_through(node: Node) -> bool:
     """Whether this is the branch of `equinox.error_if`, whose first body gives the value back."""
-    return (
-        node.effectful
-        and isinstance(node.inner, Branch)
-        and any(
-            is_callback(child) and any(frame.file.endswith(_ERROR_IF) for frame in child.stack[-1:])
-            for child in node.bodies[-1].nodes
-        )
-    )
+    if not (node.effectful and isinstance(node.inner, Branch)):
+        return False
+    outer = node.parent
+    while outer and outer.op != "branched_error_if_impl":
+        outer = outer.parent
+    return outer is not None
 
 
 def not_rerun(node: Node) -> Missing:

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import collections
 import dataclasses
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -13,16 +12,15 @@ from .._progress import report
 from ..errors import ExecutionError, UnavailableError
 from ..graph import Body, Loop, Missing, Node, Tensor
 from . import _programs
+from ._finite import non_finite
 from ._health import has_inf_or_nan, is_inexact
 from ._locate import enclosing, repeats
 from ._replay import Replay, replaying
-from ._schedule import execute
-from ._steps import Plan, Step, form_of, is_callback, passes_through
+from ._steps import is_callback, passes_through
 
 Filter = Callable[[Tensor, Any], Any]
 
-_LONGEST_CHUNK = 128
-_SHORTEST_CHUNK = 12
+_MANY_TRIPS = 100  # Past this, compiling the tests into a loop is quicker than stepping through it.
 
 
 @dataclasses.dataclass
@@ -33,153 +31,109 @@ class Findings:
     untested: dict[Tensor, str] = dataclasses.field(default_factory=dict)
 
 
+@replaying()
 def passing(replay: Replay, tensors: Collection[Tensor], predicate: Filter) -> Findings:
-    """Test tensors at any depth. `has_inf_or_nan` is compiled in, where nothing is missing."""
-    found = Findings()
-    if predicate is has_inf_or_nan:
-        tensors = [tensor for tensor in tensors if is_inexact(tensor.dtype)]
-        if tensors and (verdicts := _compiled_verdicts(replay)):
-            found.passed.update(tensor for tensor in tensors if verdicts.get(tensor))
-            tensors = [tensor for tensor in tensors if tensor not in verdicts]
-    within = collections.defaultdict[Node, list[Tensor]](list)
-    for tensor in tensors:
-        for node in enclosing(tensor.node):
-            within[node].append(tensor)
-    _visit(replay, set(tensors), within, predicate, found)
+    """Test tensors at any depth. The verdicts of `has_inf_or_nan` are remembered."""
+    if predicate is not has_inf_or_nan:
+        return _Sweep(tensors, predicate).run(replay)
+    verdicts = replay.verdicts
+    new = [tensor for tensor in tensors if tensor not in verdicts and is_inexact(tensor.dtype)]
+    found = _Sweep(new, predicate).run(replay)
+    verdicts.update((t, t in found.passed) for t in new if t not in found.untested)
+    for tensor in new:
+        recorded = replay.as_recorded(tensor)
+        if recorded is not None and (bad := predicate(tensor, recorded)) != verdicts.get(tensor):
+            if tensor in verdicts:
+                replay.departures[tensor] = "only one of the two holds NaN or inf"
+            verdicts[tensor] = bad or verdicts.get(tensor, False)
+    found.passed.update(filter(verdicts.get, tensors))
     return found
 
 
-def _visit(
-    replay: Replay,
-    wanted: set[Tensor],
-    within: dict[Node, list[Tensor]],
-    predicate: Filter,
-    found: Findings,
-) -> None:
-    nodes = replay.body.nodes
-    own = [t for node in nodes for t in node.outputs if t in wanted and t not in found.passed]
-    for tensor, value in replay.stream(own):
+class _Sweep:
+    def __init__(self, tensors: Collection[Tensor], predicate: Filter) -> None:
+        self._predicate, self._found = predicate, Findings()
+        self._wanted = set(tensors)
+        self._within: dict[Node, list[Tensor]] = {}
+        for tensor in tensors:
+            for node in enclosing(tensor.node):
+                self._within.setdefault(node, []).append(tensor)
+
+    def run(self, replay: Replay, times: int = 1) -> Findings:
+        """Test one run of a body, which is one of about so many `times`."""
+        found, nodes = self._found, replay.body.nodes
+        own = [
+            t for node in nodes for t in node.outputs if t in self._wanted and t not in found.passed
+        ]
+        holders = [node for node in nodes if node in self._within]
+        values = replay.stream(own, keeping={t for node in holders for t in node.inputs})
+        if self._predicate is has_inf_or_nan:
+            found.passed.update(non_finite(self._present(replay, values), replay.memory.room))
+        else:
+            found.passed.update(t for t, x in self._present(replay, values) if self._test(t, x))
+        for node in holders:
+            try:
+                self._enter(replay, node, times)
+            except UnavailableError as error:
+                found.untested.update(dict.fromkeys(self._within[node], str(error)))
+        return found
+
+    def _present(
+        self, replay: Replay, values: Iterable[tuple[Tensor, Any]]
+    ) -> Iterator[tuple[Tensor, Any]]:
+        as_is = self._predicate is has_inf_or_nan and not replay.place.shard
+        for tensor, value in values:
+            try:
+                ready = as_is and not isinstance(value, Missing)
+                yield tensor, value if ready else replay.present(tensor, value)
+            except UnavailableError as error:
+                self._found.untested[tensor] = str(error)
+
+    def _test(self, tensor: Tensor, value: Any) -> bool:
         try:
-            value = replay.present(tensor, value)
-        except UnavailableError as error:
-            found.untested[tensor] = str(error)
-            continue
-        try:
-            with replaying():
-                if predicate(tensor, value):
-                    found.passed.add(tensor)
+            return bool(self._predicate(tensor, value))
         except Exception as error:
             raise ExecutionError(
                 f"The filter raised {type(error).__name__} on {tensor.name} ({tensor.type}): "
                 f"{error}. It must give one truth value for any (tensor, value)."
             ) from error
-    for node in filter(within.__contains__, nodes):
-        try:
-            for inner in _runs(replay, node):
-                _visit(inner, wanted, within, predicate, found)
-                if found.passed.issuperset(within[node]):
-                    break
-        except UnavailableError as error:
-            found.untested.update(dict.fromkeys(within[node], str(error)))
 
+    def _enter(self, replay: Replay, node: Node, times: int) -> None:
+        count = replay.iterations(node) if repeats(node) else 1
+        many = isinstance(node.inner, Loop) and count * times > _MANY_TRIPS
+        if many and self._predicate is has_inf_or_nan and self._compiled(replay, node):
+            return
+        for trip in range(count + 1):
+            report(f"Testing {node.name}", trip, count)
+            if isinstance(node.inner, Loop) and node.inner.test:
+                self.run(replay.enter(node, trip, test=True), count * times)
+            if trip == count or self._found.passed.issuperset(self._within[node]):
+                return
+            self.run(replay.enter(node, trip), count * times)
 
-def _runs(replay: Replay, node: Node) -> Iterator[Replay]:
-    count = replay.iterations(node) if repeats(node) else 1
-    for trip in range(count + 1):
-        report(f"Testing {node.name}", trip, count)
-        if isinstance(node.inner, Loop) and node.inner.test:
-            yield replay.enter(node, trip, test=True)
-        if trip < count:
-            yield replay.enter(node, trip)
+    def _compiled(self, replay: Replay, node: Node) -> bool:
+        """Test a whole loop in one program, unless that would take a guess at some value."""
+        step = replay.plan.of_node[node]
+        watched, args = _programs.watched(step), replay.fetch(step.inputs)
+        if any(isinstance(x, Missing) for x in args) or any(map(_calls_back, node.bodies)):
+            return False
+        if not set(watched).issuperset(self._within[node]):
+            return False
 
+        def flagged(args: list[Any]) -> Any:
+            _programs.run_step(step, args, flags := list[Any]())
+            return _programs.joined(flags)
 
-@dataclasses.dataclass(eq=False)
-class _Chunk:
-    """Consecutive steps that make one program. Repeated layers share their programs."""
-
-    steps: Sequence[Step]
-    inputs: list[Tensor]
-    outputs: list[Tensor]
-
-    def run(self, args: Sequence[Any]) -> tuple[list[Any], Any]:
-        values, flags = dict(zip(self.inputs, args)), list[Any]()
-        _programs.run_steps(self.steps, values, flags)
-        return [values[tensor] for tensor in self.outputs], _programs.joined(flags)
-
-
-def _compiled_verdicts(replay: Replay) -> dict[Tensor, bool]:
-    """Whether each tensor holds NaN or inf. It is empty when some value would be a guess."""
-    if replay.verdicts is not None:
-        return replay.verdicts
-    plan = replay.plan
-    stored = [step for step in plan.steps if step.node.stored is not None and not step.node.inner]
-    given = [*plan.parameters, *(tensor for step in stored for tensor in step.outputs)]
-    known = dict(replay.stream(given))
-    if any(isinstance(value, Missing) for value in known.values()) or _calls_back(replay.body):
-        return {}
-    verdicts = {tensor: has_inf_or_nan(tensor, value) for tensor, value in known.items()}
-
-    def run(chunk: _Chunk, args: list[Any]) -> list[Any]:
-        form = "health", form_of(chunk.inputs, chunk.steps, chunk.outputs)
-        results, flags = replay.place.launch(form, chunk.run, args)
-        verdicts.update(zip(_programs.watched(chunk.steps), np.asarray(flags).tolist()))
-        return results
-
-    room = replay.memory.room
-    try:
-        with replaying():
-            collections.deque(execute(_chunks(plan, known, room), known, run, room), maxlen=0)
-    except Exception:  # As when steps lie on different devices. One by one, each gives its reason.
-        return {}
-    for tensor in replay.recorded:
-        recorded = replay.as_recorded(tensor)
-        if recorded is not None and has_inf_or_nan(tensor, recorded) != verdicts.get(tensor, False):
-            replay.departures[tensor] = "only one of the two holds NaN or inf"
-            verdicts[tensor] = not verdicts.get(tensor)
-    replay.verdicts = verdicts
-    return verdicts
+        flags = replay.place.pick(replay.place.launch(("health", step.form), flagged, args))
+        bad = {tensor for tensor, flag in zip(watched, np.asarray(flags)) if flag}
+        self._found.passed |= bad & self._wanted
+        return True
 
 
 def _calls_back(body: Body) -> bool:
-    """Whether a body has a callback whose results were not kept."""
+    """Whether a body has a callback with results."""
     return any(
-        (is_callback(node) and node.outputs and node.stored is None)
-        or any(map(_calls_back, node.bodies))
+        (is_callback(node) and node.outputs) or any(map(_calls_back, node.bodies))
         for node in body.nodes
         if node.effectful and not passes_through(node)
     )
-
-
-def _chunks(plan: Plan, known: Collection[Tensor], room: int) -> list[_Chunk]:
-    steps = [step for step in plan.steps if step.outputs and step.outputs[0] not in known]
-    last = {tensor: step.position for step in steps for tensor in step.inputs}
-    chunks = []
-    for part in _cut(steps, room):
-        made = dict.fromkeys(tensor for step in part for tensor in step.outputs)
-        inputs = dict.fromkeys(t for step in part for t in step.inputs if t not in made)
-        outputs = [tensor for tensor in made if last.get(tensor, 0) > part[-1].position]
-        chunks.append(_Chunk(part, list(inputs), outputs))
-    return chunks
-
-
-def _cut(steps: list[Step], room: int) -> Iterator[list[Step]]:
-    """Cut where an earlier chunk's sequence of forms begins again, or when a chunk is full."""
-    forms = [step.form for step in steps]
-    earlier = collections.defaultdict[tuple[object, ...], list[list[object]]](list)
-
-    def repeated(at: int) -> int:
-        chunks = earlier.get(tuple(forms[at : at + _SHORTEST_CHUNK]), ())
-        return max((len(c) for c in chunks if forms[at : at + len(c)] == c), default=0)
-
-    start = 0
-    while start < len(steps):
-        end = start + repeated(start)
-        if end == start:
-            size, limit = 0, min(start + _LONGEST_CHUNK, len(steps))
-            while end < limit and (
-                end < start + _SHORTEST_CHUNK or (size < room and not repeated(end))
-            ):
-                size, end = size + sum(tensor.nbytes for tensor in steps[end].outputs), end + 1
-            earlier[tuple(forms[start : start + _SHORTEST_CHUNK])].append(forms[start:end])
-        yield steps[start:end]
-        start = end

@@ -46,7 +46,7 @@ class Trips:
             stride = min(2 * stride, _LONGEST_STRIDE)
 
     def arguments(self, trip: int, positions: Sequence[int]) -> list[Any]:
-        """Those of the loop's inputs as one trip sees them: the carry then, and a row of each xs."""
+        """Some of the loop's inputs as one trip sees them: the carry then, and a row of each xs."""
         args, ends = self._args, moving(self.step)
         if trip and (self.step.writes or not ends.keys().isdisjoint(positions)):
             state = self._state(trip) if self._runs else self._first

@@ -5,14 +5,14 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from ..._display import Cell, Document, Row, Table, Text
+from ..._display import Cell, Document, Row, Table, Text, counted
 from ...errors import UnavailableError
 from ...graph import Loop, Node, Tensor
 from .._edges import inputs_across
 from .._health import health
 from .._locate import enclosing
 from ._arrays import health_cell, shard_table
-from ._links import counted, node_link, placement, source_link, tensor_link
+from ._links import node_link, placement, source_link, tensor_link
 from ._registry import Argument, Flag, command
 
 if TYPE_CHECKING:

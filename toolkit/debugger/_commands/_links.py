@@ -5,7 +5,6 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 from ..._display import Link, Row, Span, Text, counted
-from ..._display import size_text as size_text
 from ...graph import INPUT, Frame, Node, Tensor
 
 if TYPE_CHECKING:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import difflib
 import inspect
+import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
@@ -165,5 +166,5 @@ def expression_of(words: Sequence[Word]) -> str:
     first = words[0]
     if len(words) == 1 and first.typed[0] in "'\"" and first.typed[0] == first.typed[-1]:
         return first.text
-    gaps = [b.start > a.start + len(a.typed) for a, b in zip(words, words[1:])]
+    gaps = [b.start > a.start + len(a.typed) for a, b in itertools.pairwise(words)]
     return "".join(" " * gap + word.typed for gap, word in zip([False, *gaps], words))

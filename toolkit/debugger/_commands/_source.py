@@ -5,11 +5,11 @@ from __future__ import annotations
 import collections
 from typing import TYPE_CHECKING
 
-from ..._display import Cell, Document, Link, Row, Table, Text
+from ..._display import Cell, Document, Link, Row, Table, Text, counted
 from ...errors import UsageError
 from ...graph import Node, is_user_file
 from .._parse import count, pattern
-from ._links import counted, node_link, tensor_link
+from ._links import node_link, tensor_link
 from ._registry import Argument, Flag, command
 from ._tensors import Pattern
 

@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
+import math
 import re
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
-from ..._display import Cell, Document, Link, Row, Table, Text
+from ..._display import Cell, Document, Link, Row, Table, Text, counted, size_text
 from ...errors import UsageError
 from ...graph import Graph, Tensor
 from .._parse import pattern
 from .._sweep import Filter, Findings, passing
-from ._links import counted, departure_rows, node_link, placement, size_text, tensor_link
+from ._links import departure_rows, node_link, placement, tensor_link
 from ._registry import Flag, command, did_you_mean
 
 if TYPE_CHECKING:
@@ -24,7 +25,7 @@ EXCLUDE = Flag(
 )
 _ORDERS: dict[str, Callable[[Tensor], Any]] = {
     "timestamp": lambda tensor: 0,
-    "dump_size": lambda tensor: tensor.nbytes,
+    "dump_size": lambda tensor: size if isinstance(size := tensor.nbytes, int) else math.inf,
     "op_type": lambda tensor: tensor.node.op,
     "tensor_name": lambda tensor: (tensor.node.name, tensor.slot),
 }
@@ -113,7 +114,7 @@ def tensor_list(
     rows = [
         [
             str(position[tensor.node]),
-            size_text(tensor.nbytes),
+            size_text(size) if isinstance(size := tensor.nbytes, int) else f"{size} B",
             Link(tensor.node.op, node_link(tensor.node).runs),
             tensor.type,
             tensor_link(tensor),

@@ -6,12 +6,12 @@ import collections
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from ..._display import Document, Link, Row, Span, Table, Text
+from ..._display import Document, Link, Row, Span, Table, Text, counted
 from ...graph import IDENTITY, Graph, Node, Tensor, operands_of
 from .._edges import effect_order, flows, inputs_across
 from .._locate import enclosing
 from .._parse import count
-from ._links import counted, exact, node_link, source_link
+from ._links import exact, node_link, source_link
 from ._registry import Argument, Flag, command
 
 if TYPE_CHECKING:

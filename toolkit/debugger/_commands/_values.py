@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ..._display import Cell, Document, Link, Row, Table, Text, plain
+from ..._display import Cell, Document, Link, Row, Table, Text, counted, plain
 from ...errors import ToolkitError, UnknownNameError, UsageError
 from ...graph import Loop, Node, Tensor
 from .. import _parse
@@ -28,7 +28,7 @@ from ._arrays import (
     summary_blocks,
 )
 from ._line import writing
-from ._links import counted, departure_rows, exact, sharding_text, tensor_link
+from ._links import departure_rows, exact, sharding_text, tensor_link
 from ._registry import Argument, Flag, command
 
 if TYPE_CHECKING:
@@ -76,7 +76,7 @@ def print_feed(debugger: Debugger, name: str, **options: Any) -> Document:
     node, slot, cut = _find(debugger, name)
     if node not in debugger.graph.body.parameters:
         raise UsageError(
-            f"{node.name} is not an input of the step. `ri` lists those, and `pt` prints any tensor."
+            f"{node.name} is not an input of the step. `ri` lists those; `pt` prints any tensor."
         )
     return _print(debugger, node, slot, cut, _Options(**options))
 
