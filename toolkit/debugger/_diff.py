@@ -133,12 +133,16 @@ class _Runs:
         if trips <= _FEW_TRIPS:
             return next(filter(parts, range(trips)), 0)
         if found.tensor.slot >= loop.carries and found.element:  # That row is known to part.
-            trips = min(trips, loop.length - found.element[0] if loop.reverse else found.element[0] + 1)
+            trips = min(
+                trips, loop.length - found.element[0] if loop.reverse else found.element[0] + 1
+            )
         return bisect.bisect_left(range(trips - 1), True, key=parts)
 
     def _enter(self, node: Node, twin: Node, trip: int, found: Comparison) -> _Runs:
         a, b = self.a.enter(node, trip), self.b.enter(twin, trip)
-        if isinstance(node.inner, Branch) and node.bodies.index(a.body) != twin.bodies.index(b.body):
+        if isinstance(node.inner, Branch) and node.bodies.index(a.body) != twin.bodies.index(
+            b.body
+        ):
             raise UnavailableError("The runs took different branches.")
         numbers = (renumber(node, trip),) if isinstance(node.inner, Loop) else ()
         parameters = match_by_name(a.body.parameters, b.body.parameters)

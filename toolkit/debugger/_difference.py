@@ -8,7 +8,7 @@ from typing import Any
 
 from .._display import Cell, Document, Row, Table, Text
 from ..graph import Node, Tensor
-from ._commands import source_link, tensor_link
+from ._commands._links import source_link, tensor_link
 from ._debugger import Debugger
 
 _MOST_ROWS = 12
@@ -67,7 +67,9 @@ def describe(
 ) -> Difference:
     node, iteration = first.tensor.node, first.iterations[-1] if first.iterations else None
     blocks: list[Row | Table] = []
-    for debugger, tensor, value, run in zip(debuggers, (first.tensor, first.other), first.values, "ab"):
+    for debugger, tensor, value, run in zip(
+        debuggers, (first.tensor, first.other), first.values, "ab"
+    ):
         element = f"{tensor.name}{list(first.element) if first.element else ''}"
         blocks.append(Row(f"In {run}, {element} ({tensor.type}) is {value!s}"))
         if frame := tensor.node.frame:
@@ -82,7 +84,9 @@ def describe(
     for run, nodes in ("a", only_a), ("b", only_b):
         if nodes:
             more = f", and {len(nodes) - _MOST_ROWS:,} more" * (len(nodes) > _MOST_ROWS)
-            blocks.append(Row(f"Only in {run}: {', '.join(n.name for n in nodes[:_MOST_ROWS])}{more}"))
+            blocks.append(
+                Row(f"Only in {run}: {', '.join(n.name for n in nodes[:_MOST_ROWS])}{more}")
+            )
     during = "" if iteration is None else f", in iteration {iteration}"
     return Difference(
         tensor=first.tensor.name,

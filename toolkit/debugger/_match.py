@@ -23,7 +23,7 @@ def match(a: Body, b: Body, parameters: Mapping[Node, Node]) -> dict[Node, Node]
     named = {node.name: node for node in other}
     for node in own:
         twin, stem = named.get(node.name), _stem(node)
-        if twin and _is_chosen(node) and counts[stem] == other_counts[stem] and _fit(node, twin):
+        if twin and is_chosen(node) and counts[stem] == other_counts[stem] and _fit(node, twin):
             pairs[node] = twin
             taken.add(twin)
     readers: dict[tuple[str, Node | None], list[Node]] = defaultdict(list)
@@ -64,14 +64,14 @@ def operations(body: Body) -> list[Node]:
 
 def is_plumbing(node: Node) -> bool:
     """Whether a node only changes a dtype or a device, and has no name of the user's."""
-    return node.op in _CONVERTING and not _is_chosen(node)
+    return node.op in _CONVERTING and not is_chosen(node)
 
 
 def _stem(node: Node) -> str:
     return re.sub(r"_[0-9]+$", "", node.name)
 
 
-def _is_chosen(node: Node) -> bool:
+def is_chosen(node: Node) -> bool:
     """Whether its name is a variable's. Derivative code is only named after the forward code."""
     return node.phase != "backward" and _stem(node).rpartition("/")[2] != node.op
 

@@ -56,7 +56,7 @@ def watch(fn: Callable[P, R], until: str | Filter = "has_inf_or_nan") -> Callabl
         raise ArgumentTypeError(f"`watch` takes a function, not a {type(fn).__name__}.")
     if not callable(until) and not (isinstance(until, str) and until == "has_inf_or_nan"):
         raise UsageError(
-            f"There is no filter {until!r:.80}. `until` is \"has_inf_or_nan\", or a function of "
+            f'There is no filter {until!r:.80}. `until` is "has_inf_or_nan", or a function of '
             "(tensor, value)."
         )
     watcher = _Watcher(fn, until if callable(until) else None)
@@ -150,7 +150,9 @@ def _bad_counts(leaves: list[Any]) -> dict[int, tuple[int, int]]:
         counts = by_devices(lambda xs: np.asarray(_counts(xs)), [leaves[i] for i in suspects])
     found = {slot: (int(nans), int(infs)) for slot, (nans, infs) in zip(suspects, counts)}
     for slot, leaf in enumerate(leaves):
-        if isinstance(leaf, np.ndarray | np.generic) and has_inf_or_nan(None, leaf):
+        if isinstance(leaf, np.ndarray | np.generic | float) and has_inf_or_nan(
+            None, np.asarray(leaf)
+        ):
             found[slot] = np.count_nonzero(np.isnan(leaf)), np.count_nonzero(np.isinf(leaf))
     return {slot: pair for slot, pair in found.items() if any(pair)}
 

@@ -30,10 +30,11 @@ class Outcome(NamedTuple):
 
 def recorded(fn: Callable[..., Any], args: Any, kwargs: Any) -> Outcome:
     """Record the call as it runs."""
-    both, recording = runtime.record(_with_changes(fn), *args, **kwargs)
-    if recording.error is not None:
-        raise recording.error
-    return Outcome(both[0], list(recording.results), lambda: recording)
+    both, error, recording = runtime.record_later(_with_changes(fn), *args, **kwargs)
+    if error is not None:
+        raise error
+    numbers = [x for x in jax.tree.leaves(both) if is_array(x) or isinstance(x, float)]
+    return Outcome(both[0], numbers, recording)
 
 
 class Caller:
@@ -81,7 +82,9 @@ class Caller:
 
 def signature(tree: Any, leaves: Sequence[Any]) -> Hashable:
     """What tells apart the calls that need their own `Caller`."""
-    return tree, *[None if _is_dynamic(x) else (x if isinstance(x, Hashable) else id(x),) for x in leaves]
+    return tree, *[
+        None if _is_dynamic(x) else (x if isinstance(x, Hashable) else id(x),) for x in leaves
+    ]
 
 
 def by_devices(program: Callable[[list[Any]], Any], arrays: Sequence[Any]) -> list[Any]:
@@ -123,7 +126,9 @@ def _jit(fn: Callable[..., Any], tree: Any, leaves: Sequence[Any]) -> Callable[.
     @jax.jit
     def watched(dynamic: list[Any]) -> Any:
         rest = iter(dynamic)
-        args, kwargs = tree.unflatten(static[i] if i in static else next(rest) for i in range(count))
+        args, kwargs = tree.unflatten(
+            static[i] if i in static else next(rest) for i in range(count)
+        )
         return fn(*args, **kwargs)
 
     try:

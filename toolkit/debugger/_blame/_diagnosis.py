@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from ..._display import Cell, Document, Row, Span, Table, Text
-from ...graph import CONSTANT, INPUT, PARAMETER, Frame, Phase, is_user_file
+from ...graph import CONSTANT, INPUT, PARAMETER, Frame, Node, Phase, is_user_file
 from .._commands._links import source_link, tensor_link
 from .._locate import enclosing
 from ._elements import Index
@@ -87,7 +87,7 @@ def diagnose(finding: Finding) -> Diagnosis:
         iterations=hop.loops,
         step=debugger.recording.step,
         shard=shard_of(cause),
-        sure=cause.hop.sure and all(later.cause.hop.sure for later in finding.later),
+        sure=cause.kind < Kind.FUSED and _guess(finding) is None,
         reason=reason,
         repair=repair,
         path=tuple(dict.fromkeys(h.tensor.name for h in _landmarks(hop))),
@@ -102,7 +102,7 @@ def _document(diagnosis: Diagnosis, finding: Finding, hop: Hop) -> Document:
     blocks: list[Row | Table] = []
     if diagnosis.phase != "input":
         blocks += _source_rows(debugger, hop)
-    blocks += [Row(), *_prose(diagnosis.reason), *_notes(diagnosis, finding), Row()]
+    blocks += [Row(), *_prose(diagnosis.reason), *_notes(finding), Row()]
     blocks += [Row(Text("On its way to the result", "strong")), _path_table(debugger, hop)]
     for later in finding.later:
         *_, result = later.cause.hop.path()
@@ -137,24 +137,28 @@ def _source_rows(debugger: Debugger, hop: Hop) -> list[Row]:
     rows = [Row(source_link(debugger, frame), f", in {frame.function.rpartition('.')[2]}")]
     rows.append(Row(Text(_text(debugger, frame), "code"), depth=2))
     if not is_user_file((inner := node.stack[-1]).file) and inner != frame:
-        rows.append(Row(Text(f"inside {inner.function}, ", "dim"), source_link(debugger, inner)))
+        function = inner.function.partition(".<")[0]
+        rows.append(Row(Text(f"inside {function}, ", "dim"), source_link(debugger, inner)))
     return rows
 
 
-def _notes(diagnosis: Diagnosis, finding: Finding) -> list[Row]:
+def _guess(finding: Finding) -> Node | None:
+    return next(filter(None, (f.cause.hop.guess for f in (finding, *finding.later))), None)
+
+
+def _notes(finding: Finding) -> list[Row]:
     notes, cause = [], finding.cause
     if cause.kind == Kind.TURNED and finding.mask:
-        mask = visible(finding.mask)
-        place = _place(finding.debugger, mask)
-        notes.append(f"The {number(mask.value)} was put there on purpose, {place}.")
+        place = _place(finding.debugger, visible(finding.mask))
+        notes.append(f"The {number(finding.mask.hop.value)} was put there on purpose, {place}.")
     turning = (hop for hop in cause.hop.path() if np.isnan(hop.value))
     if np.isinf(cause.hop.value) and (hop := next(turning, None)):
         place = _place(finding.debugger, hop)
         notes.append(f"It turns into NaN in `{hop.tensor.node.op}`, {place}.")
-    if not diagnosis.sure and cause.kind < Kind.FUSED and not finding.problem:
-        guesses = (h.toward for h in cause.hop.path() if h.toward and h.toward.sure > h.sure)
-        op = next((f"`{hop.tensor.node.op}`" for hop in guesses), "one operation")
-        notes.append(f"This is less sure than usual: the elements behind {op} had to be guessed.")
+    if (guess := _guess(finding)) and not finding.problem:
+        notes.append(
+            f"This is less sure than usual: which elements `{guess.op}` passed on is a guess."
+        )
     return [row for note in notes for row in _prose(note)]
 
 
@@ -177,10 +181,16 @@ def _landmarks(start: Hop) -> list[Hop]:
         return node.op not in (PARAMETER, CONSTANT) and not any(hidden)
 
     def key(hop: Hop) -> Any:
-        return hop.tensor.node.frame, hop.tensor.phase, hop.loops
+        return hop.tensor.node.frame, hop.tensor.phase, bool(np.isnan(hop.value))
 
-    rest = filter(is_shown, itertools.islice(start.path(), 1, None))
-    return [start, *(list(hops)[-1] for _, hops in itertools.groupby(rest, key))]
+    *rest, result = start.path()
+    runs = (list(hops)[-1] for _, hops in itertools.groupby(filter(is_shown, rest[1:]), key))
+    firsts: dict[Any, Hop] = {}
+    for hop in runs:  # A loop comes by the same lines again and again.
+        firsts.setdefault(key(hop), hop)
+    if firsts and key(result) == next(reversed(firsts)):
+        firsts.popitem()
+    return list(dict.fromkeys([start, *firsts.values(), result]))
 
 
 def _path_table(debugger: Debugger, start: Hop) -> Table:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,6 +11,7 @@ from ...errors import UnavailableError
 from ...graph import CONSTANT, Node, Tensor
 from .._health import is_inexact, is_numeric
 from .._locate import enclosing, loops_around, repeats
+from .._match import is_chosen
 from . import _faults
 from ._elements import Index, first, only, to_host
 from ._reads import is_elementwise
@@ -18,13 +20,15 @@ from ._sweep import ask
 from ._trail import PASSING, Cause, Hop, Kind, Scope, is_library
 
 _DECOMPOSITIONS = {"eig", "eigh", "svd"}
+_MOVES = {"broadcast_in_dim", "reshape", "select_n", "slice", "squeeze", "transpose"}
+_MOST_OPERANDS = 2
 
 
 class Operand(NamedTuple):
     """The elements of an operand that one element was computed from."""
 
     tensor: Tensor
-    index: Index  # Of the most extreme of them.
+    index: Index  # Of the first of them.
     values: np.ndarray
 
     def __str__(self) -> str:
@@ -33,10 +37,10 @@ class Operand(NamedTuple):
             name = "the constant"
         if self.values.size == 1:
             return f"{name} is {number(self.values[0])}"
-        if not np.isfinite(self.values).all() or np.iscomplexobj(self.values):
-            return f"{name} is {number(self.values[np.argmax(_extremity(self.values))])}"
-        low, high = number(self.values.min()), number(self.values.max())
-        return f"it reads {self.values.size:,} elements of `{label(self.tensor)}`, {low} to {high}"
+        sizes = np.abs(self.values) if np.iscomplexobj(self.values) else self.values
+        low, high = number(sizes.min()), number(sizes.max())
+        spread = f"are all {low}" if low == high else f"lie between {low} and {high}"
+        return f"the {sizes.size:,} elements read from `{label(self.tensor)}` {spread}"
 
 
 def label(tensor: Tensor) -> str:
@@ -74,7 +78,7 @@ def explain(finding: Finding) -> tuple[str, str]:
     if cause.kind == Kind.WRITTEN:
         return f"This line writes {number(hop.value)}, and it reaches the result.", _faults.WRITTEN
     op, operands = f"`{cause.node.op}`", _operands(cause.scope, hop)
-    values = " and ".join(map(str, operands))
+    values = " and ".join(list(dict.fromkeys(map(str, operands)))[:_MOST_OPERANDS])
     if cause.kind == Kind.COMPARED:
         return f"A check fails at {op}: {values or made}.", ""
     if cause.kind == Kind.TURNED:
@@ -119,7 +123,9 @@ def _forward_operands(finding: Finding, forward: Node) -> list[Operand]:
         return []
     found = []
     for tensor in forward.inputs:
-        index = tuple(np.minimum(hop.index[::-1][: len(tensor.shape)][::-1], _last(tensor)).tolist())
+        index = tuple(
+            np.minimum(hop.index[::-1][: len(tensor.shape)][::-1], _last(tensor)).tolist()
+        )
         try:
             value = to_host(finding.debugger.value(tensor, hop.loops, hop.shards))[index]
         except UnavailableError:
@@ -136,33 +142,38 @@ def _operands(scope: Scope, hop: Hop) -> list[Operand]:
     node, found = hop.tensor.node, []
     read, _ = ask(scope, hop.tensor, only(hop.index, hop.tensor.shape))
     if node.op == "gather":
-        return _stray_index(scope, node)
+        read = {1: _stray_indices(scope, node)}
     for position, mask in read.items():
-        inner, tensor = scope, node.inputs[position]
-        if not (mask.any() and is_numeric(tensor.dtype)):
-            continue
-        try:
-            array = scope.array(tensor)
-        except UnavailableError:
-            continue
-        values, mask = array[mask], np.asarray(mask)
-        mask = only(tuple(np.argwhere(mask)[np.argmax(_extremity(values))]), mask.shape)
-        while True:  # Go back to the name that the user knows.
-            inner, tensor = inner.source(tensor)
-            if tensor.node.op != "broadcast_in_dim":
-                break
-            tensor, mask = tensor.node.inputs[0], ask(inner, tensor, mask)[0][0]
-        found.append(Operand(tensor, first(mask), values))
+        tensor = node.inputs[position]
+        if mask.any() and is_numeric(tensor.dtype):
+            with contextlib.suppress(UnavailableError):
+                values = scope.array(tensor)[mask]
+                if node.op == "gather" or not np.isfinite(values).all():
+                    worst = int(np.argmax(_extremity(values)))
+                    mask = only(tuple(np.argwhere(mask)[worst]), mask.shape)
+                    values = values[worst : worst + 1]
+                found.append(Operand(*_familiar(scope, tensor, first(mask)), values))
     return found
 
 
-def _stray_index(scope: Scope, node: Node) -> list[Operand]:
+def _familiar(scope: Scope, tensor: Tensor, index: Index) -> tuple[Tensor, Index]:
+    """The same element under the name that the user knows it by, before it was moved about."""
+    while True:
+        scope, tensor = scope.source(tensor)
+        node = tensor.node
+        hidden = any(map(is_library, enclosing(node)[-1:]))
+        if node.inner or node.op not in _MOVES or (is_chosen(node) and not hidden):
+            return tensor, index
+        read = ask(scope, tensor, only(index, tensor.shape))[0]
+        position = next(position for position, mask in read.items() if mask.any())
+        tensor, index = node.inputs[position], first(read[position])
+
+
+def _stray_indices(scope: Scope, node: Node) -> np.ndarray:
     indices = scope.array(node.inputs[1])
     axes = list(node.params["dimension_numbers"].start_index_map)
     last = np.subtract(node.inputs[0].shape, node.params["slice_sizes"])[axes]
-    stray = (indices < 0) | (indices > last)
-    index = first(stray)
-    return [Operand(node.inputs[1], index, np.atleast_1d(indices[index]))] if stray.any() else []
+    return (indices < 0) | (indices > last)
 
 
 def _extremity(values: np.ndarray) -> np.ndarray:
@@ -172,7 +183,9 @@ def _extremity(values: np.ndarray) -> np.ndarray:
 def visible(cause: Cause) -> Hop:
     """The hop to name: the library call around the cause, or the tensor that takes a literal."""
     best = cause.hop
-    if cause.kind in (Kind.INPUT, Kind.COMPARED):
+    if cause.kind in (Kind.INPUT, Kind.COMPARED) or (
+        best.tensor.phase == "backward" and cause.kind != Kind.WRITTEN
+    ):
         return best
     calls = []
     for outer in reversed(enclosing(cause.node)):

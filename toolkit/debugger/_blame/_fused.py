@@ -59,7 +59,7 @@ def narrow(scope: Scope, result: Hop) -> Cause:
         return {t for node in nodes if node.inputs for t in node.outputs if is_inexact(t.dtype)}
 
     if not spoiled(result.tensor).any():
-        return Cause(Kind.UNREPEATABLE, scope, dataclasses.replace(result, sure=False))
+        return Cause(Kind.UNREPEATABLE, scope, result)
     worst, suspects = result.tensor, above(result.tensor)
     tensors = [t for node in scope.replay.body.nodes for t in node.outputs]
     while suspects:
@@ -71,5 +71,5 @@ def narrow(scope: Scope, result: Hop) -> Cause:
                 worst, suspects = probe, suspects & above(probe)
                 break
             suspects -= {probe, *above(probe)}
-    flow = Flow(spoiled(worst), None if worst is result.tensor else result, sure=False)
+    flow = Flow(spoiled(worst), None if worst is result.tensor else result)
     return Cause(Kind.FUSED, fused, flow.hop(scope, worst, fused.array(worst)))

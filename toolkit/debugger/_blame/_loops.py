@@ -111,7 +111,7 @@ class _Rewind:
             flow, self.carry = next(iter(self.carry.values())), Flows()
             for k, tensor in enumerate(self.node.outputs[: self.loop.carries]):
                 if is_inexact(tensor.dtype):
-                    self.carry.add(k, flow.over(np.ones(tensor.shape, bool), exact=False))
+                    self.carry.add(k, flow.over(np.ones(tensor.shape, bool), self.node))
             return grown if grown <= trip else -1
         if any((since[k][flow.mask] < 0).any() for k, flow in self.carry.items()):
             # They were bad from the start, but a filler may have been overwritten with worse.

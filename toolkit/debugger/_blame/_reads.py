@@ -37,12 +37,16 @@ _RULES: dict[str, Rule] = {}
 
 def reads(question: Question) -> tuple[Reads, bool]:
     """The answer, and whether it is exact. With no rule, every element might have been read."""
-    if rule := _RULES.get(question.node.op):
+    if rule := _rule_of(question.node):
         try:
             return rule(question), True
         except NotImplementedError:  # JAX has no derivative for this form of the operation.
             pass
     return {i: np.broadcast_to(True, shape) for i, shape in enumerate(question.shapes)}, False
+
+
+def _rule_of(node: Node) -> Rule | None:
+    return None if node.inner else _RULES.get(node.op)  # A call's `op` is only a function's name.
 
 
 def _rule(ops: str) -> Callable[[Rule], Rule]:
@@ -68,12 +72,21 @@ def _elementwise(q: Question) -> Reads:
 
 
 def is_elementwise(node: Node) -> bool:
-    return _RULES.get(node.op) is _elementwise
+    return _rule_of(node) is _elementwise
 
 
-@_rule(f"{IDENTITY} device_put optimization_barrier")
+@_rule(f"""
+    {IDENTITY} announce_jaxpr device_put nonbatchable nondifferentiable_backward nontraceable
+    optimization_barrier
+""")
 def _slotwise(q: Question) -> Reads:
     return {q.slot: q.mask}
+
+
+@_rule("select_if_vmap")
+def _first_choice(q: Question) -> Reads:
+    """Equinox's loops use this. Under `vmap` it has already become a `select_n`."""
+    return {1: q.mask}
 
 
 @_rule("select_n")

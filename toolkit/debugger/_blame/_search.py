@@ -49,7 +49,9 @@ def search(debugger: Debugger, slots: slice = slice(None)) -> Finding | None:
         finding = _from_result(debugger, tensor, array, nan if nan.any() else np.isinf(array))
         if not finding.is_harmless and not finding.problem:
             return finding
-        fallback = finding if not fallback or fallback.is_harmless > finding.is_harmless else fallback
+        fallback = (
+            finding if not fallback or fallback.is_harmless > finding.is_harmless else fallback
+        )
     return fallback
 
 
@@ -63,7 +65,9 @@ def search_from(debugger: Debugger, scope: Scope, tensor: Tensor, flow: Flow) ->
     for cause in sorted(inputs, key=lambda cause: not np.isnan(cause.hop.value)):
         if earlier := _earlier(debugger, cause):
             if earlier.cause.kind != Kind.WRITTEN or np.isnan(cause.hop.value):
-                return dataclasses.replace(earlier, later=(*earlier.later, Finding(debugger, cause)))
+                return dataclasses.replace(
+                    earlier, later=(*earlier.later, Finding(debugger, cause))
+                )
             meant.append(cause)
     causes = [dataclasses.replace(c, kind=Kind.WRITTEN) if c in meant else c for c in causes]
     causes.sort(key=lambda cause: cause.kind)
@@ -107,7 +111,7 @@ def _from_result(
         finding = search_from(debugger, scope, tensor, flow)
         return finding or Finding(debugger, narrow(scope, flow.hop(scope, tensor, array)))
     except UnavailableError as error:
-        hop = flow.over(mask, exact=False).hop(scope, tensor, array)
+        hop = flow.over(mask, tensor.node).hop(scope, tensor, array)
         return Finding(debugger, Cause(Kind.MADE, scope, hop), problem=str(error))
 
 

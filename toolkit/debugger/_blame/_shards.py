@@ -36,13 +36,17 @@ def shard_of(cause: Cause) -> Shard | None:
     value = cause.scope.replay.fetch([cause.hop.tensor])[0]
     if not is_spread(value):
         return None
-    index = cause.scope.shards or cause.hop.index  # In a `shard_map`, a value's first axes are shards.
+    index = (
+        cause.scope.shards or cause.hop.index
+    )  # In a `shard_map`, a value's first axes are shards.
     holders: dict[tuple[range, ...], Any] = {}
     for device, parts in value.sharding.devices_indices_map(value.shape).items():
         spans = tuple(range(size)[part] for size, part in zip(value.shape, parts))
         holders.setdefault(spans[: len(index)], device)
     ordered = sorted(holders, key=lambda spans: [span.start for span in spans])
-    number = next(n for n, spans in enumerate(ordered) if all(map(range.__contains__, spans, index)))
+    number = next(
+        n for n, spans in enumerate(ordered) if all(map(range.__contains__, spans, index))
+    )
     return Shard(number, len(ordered), holders[ordered[number]]) if len(ordered) > 1 else None
 
 

@@ -81,7 +81,7 @@ class Sweep:
         """A flow, split by what its elements are, with the tensor added to its path."""
         array = scope.array(tensor)
         for mask in kinds(array, flow.mask) if is_inexact(tensor.dtype) else [flow.mask]:
-            yield Flow(mask, flow.over(mask).hop(scope, tensor, array), flow.sure)
+            yield Flow(mask, flow.over(mask).hop(scope, tensor, array), flow.guess)
 
     def _nested(self, scope: Scope, node: Node, flows: dict[int, Flow], wanted: Flows) -> None:
         entering = Flows()
@@ -117,7 +117,7 @@ class Sweep:
         else:
             found = self._behind_number(scope, node, read, flow, wanted)
         for position, mask in found.items():
-            wanted.add(node.inputs[position], flow.over(mask, exact=exact))
+            wanted.add(node.inputs[position], flow.over(mask, None if exact else node))
 
     def _behind_number(
         self, scope: Scope, node: Node, read: Reads, flow: Flow, wanted: Flows
@@ -199,7 +199,7 @@ def _exp_of_minus_inf(
     scope: Scope, tensor: Tensor, mask: np.ndarray
 ) -> tuple[Tensor, np.ndarray] | None:
     """The -inf elements behind zeros that `exp` made of them. `log` only brings those back."""
-    while tensor.node.op in _KEEPING_ZERO or tensor.node.op == "exp":
+    while not tensor.node.inner and tensor.node.op in (*_KEEPING_ZERO, "exp"):
         node, mask = tensor.node, ask(scope, tensor, mask)[0][0]
         tensor = node.inputs[0]
         if node.op == "exp":

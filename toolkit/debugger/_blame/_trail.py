@@ -79,7 +79,7 @@ class Scope:
     def maker(self, tensor: Tensor) -> Node:
         """The node that makes a tensor's values, before any that only hand them on."""
         scope, tensor = self.source(tensor)
-        while tensor.node.op in PASSING and tensor.node.inputs:
+        while tensor.node.op in PASSING and tensor.node.inputs and not tensor.node.inner:
             scope, tensor = scope.source(tensor.node.inputs[tensor.slot])
         return tensor.node
 
@@ -97,7 +97,7 @@ class Hop:
     index: Index
     value: Any
     toward: Hop | None  # The next, on the way to the result.
-    sure: bool  # No rule between here and the result had to guess.
+    guess: Node | None  # A node between here and the result for which there is no exact rule.
 
     def path(self) -> Iterator[Hop]:
         hop: Hop | None = self
@@ -112,14 +112,14 @@ class Flow:
 
     mask: np.ndarray
     toward: Hop | None = None
-    sure: bool = True
+    guess: Node | None = None
 
-    def over(self, mask: np.ndarray, *, exact: bool = True) -> Flow:
-        return Flow(np.asarray(mask), self.toward, self.sure and exact)
+    def over(self, mask: np.ndarray, guess: Node | None = None) -> Flow:
+        return Flow(np.asarray(mask), self.toward, self.guess or guess)
 
     def hop(self, scope: Scope, tensor: Tensor, array: np.ndarray) -> Hop:
         index = first(self.mask)
-        return Hop(tensor, scope.loops, scope.shards, index, array[index], self.toward, self.sure)
+        return Hop(tensor, scope.loops, scope.shards, index, array[index], self.toward, self.guess)
 
 
 class Flows(dict[Any, Flow]):
@@ -129,7 +129,7 @@ class Flows(dict[Any, Flow]):
         if not flow.mask.any():
             return
         if known := self.get(key):
-            flow = (flow if flow.sure > known.sure else known).over(known.mask | flow.mask)
+            flow = (flow if known.guess and not flow.guess else known).over(known.mask | flow.mask)
         self[key] = flow
 
 

@@ -46,6 +46,8 @@ def why(target: Any, /, *args: Any, **kwargs: Any) -> Diagnosis | None:
             )
         return _why_arrays(target)
     with jax.debug_nans(False), jax.debug_infs(False):
+        if any(map(_is_nan, jax.tree.leaves((args, kwargs)))):  # A number would be a literal.
+            args, kwargs = jax.tree.map(_nan_as_array, (args, kwargs))
         recording = runtime.record(target, *args, **kwargs)[1]
     diagnosis = why_run(Debugger(recording))
     if diagnosis is None and recording.error is not None:
@@ -92,7 +94,18 @@ def passes_infinity_on(debugger: Debugger, slot: int) -> bool:
         finding = search(debugger, slice(slot, slot + 1))
     hops = list(finding.cause.hop.path()) if finding else []
     carried = (hop.tensor.node.inner or hop.tensor.node.op in _CARRYING for hop in hops[1:])
-    return bool(hops) and hops[0].tensor.node.op == INPUT and np.isinf(hops[-1].value) and all(carried)
+    return (
+        bool(hops) and hops[0].tensor.node.op == INPUT and np.isinf(hops[-1].value) and all(carried)
+    )
+
+
+def _is_nan(leaf: Any) -> bool:
+    return isinstance(leaf, float | np.floating) and bool(np.isnan(leaf))
+
+
+def _nan_as_array(leaf: Any) -> Any:
+    with replaying():
+        return jax.numpy.asarray(leaf) if _is_nan(leaf) else leaf
 
 
 def _why_arrays(tree: Any) -> Diagnosis | None:

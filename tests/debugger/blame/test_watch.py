@@ -1,0 +1,135 @@
+"""`watch` stops a loop at its first bad call, and keeps that call."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import toolkit
+from toolkit.errors import ArgumentTypeError, UsageError
+
+
+def step(state, batch):
+    level = state["level"] - batch
+    return {**state, "level": level}, jnp.sqrt(level).sum()
+
+
+def alarm_of(watched, state=None):
+    state = state or {"level": jnp.array([9.5, 4.5])}
+    with pytest.raises(toolkit.Alarm) as caught:
+        for _ in range(8):
+            state, _ = watched(state, np.ones(2, np.float32))
+    return caught.value
+
+
+@pytest.mark.parametrize("fn", [step, jax.jit(step), jax.jit(step, donate_argnums=0)])
+def test_it_keeps_the_failing_call(fn):
+    alarm = alarm_of(toolkit.watch(fn))
+    assert alarm.step == 4
+    np.testing.assert_array_equal(alarm.debugger.value("state/level"), [5.5, 0.5])
+    found = alarm.why()
+    assert (found.step, found.index, found.line) == (4, (1,), step.__code__.co_firstlineno + 2)
+    assert isinstance(alarm, toolkit.ToolkitError) and "step 4" in str(alarm)
+
+
+def test_results_and_donation_are_as_without_it():
+    state = {"level": jnp.array([9.0, 5.0])}
+    after, loss = toolkit.watch(jax.jit(step, donate_argnums=0))(state, batch=jnp.ones(2))
+    assert state["level"].is_deleted()
+    np.testing.assert_allclose([*after["level"], loss], [8, 4, 8**0.5 + 2], rtol=1e-6)
+
+
+def test_a_plain_function_is_compiled_once_and_no_effect_is_repeated():
+    traces, effects = [], []
+
+    def noisy(state, batch):
+        traces.append(1)
+        jax.debug.callback(lambda: effects.append(1))
+        return step(state, batch)
+
+    alarm_of(toolkit.watch(noisy)).why()
+    jax.effects_barrier()
+    assert (len(traces), len(effects)) == (2, 5)  # The second trace builds the graph.
+
+
+def test_a_function_that_needs_values_runs_as_it_is():
+    def branching(state, batch):
+        return step(state, batch if batch[0] > 0 and state["level"][0] > 0 else -batch)
+
+    assert alarm_of(toolkit.watch(branching)).why().index == (1,)
+
+
+def test_static_arguments():
+    def scale(x, power, mode):
+        return jnp.log(x) ** len(range(power)) if mode == "log" else x
+
+    for fn in scale, jax.jit(scale, static_argnums=(1, 2)):
+        watched = toolkit.watch(fn)
+        assert watched(jnp.float32(-1), 2, "plain") == -1
+        with pytest.raises(toolkit.Alarm) as caught:
+            watched(jnp.float32(-1), 2, "log")
+        assert "logarithm" in caught.value.why().reason
+
+
+def test_infinities_that_the_state_began_with_raise_nothing():
+    state = {"level": jnp.array([9.5, 4.5]), "best": jnp.float32(np.inf)}
+    assert alarm_of(toolkit.watch(jax.jit(step)), state).step == 4
+    with pytest.raises(toolkit.Alarm):
+        toolkit.watch(lambda x: x * 2)(jnp.float32(np.inf))
+
+
+def test_large_finite_results_raise_nothing():
+    assert toolkit.watch(lambda x: x)(jnp.full(4, 3e38))[0] > 0
+
+
+def test_results_on_several_devices():
+    def pair(a, b):
+        return jnp.log(a), jnp.log(b)
+
+    a, b = (jax.device_put(x, d) for x, d in zip(np.float32([1, -1]), jax.devices()))
+    with pytest.raises(toolkit.Alarm):
+        toolkit.watch(pair)(a, b)
+
+
+def test_a_filter_sees_every_tensor():
+    def is_low(tensor, value):
+        return tensor.name.endswith("level:0") and value.min() < 2
+
+    for fn in step, jax.jit(step, donate_argnums=0):
+        alarm = alarm_of(toolkit.watch(fn, until=is_low))
+        assert (alarm.step, alarm.tensor) == (2, "level:0")
+        assert "level:0" in str(alarm.debugger.command("lt -f until"))
+
+
+@pytest.mark.nnx
+@pytest.mark.parametrize("jitted", [True, False])
+def test_a_model_that_is_updated_in_place(jitted):
+    from flax import nnx
+
+    def train(model, x):
+        model.bias[...] = jnp.sqrt(model.bias[...] + x)
+        return x
+
+    model, watched = (
+        nnx.Linear(1, 1, rngs=nnx.Rngs(0)),
+        toolkit.watch(nnx.jit(train) if jitted else train),
+    )
+    watched(model, jnp.float32(4))
+    assert model.bias[0] == 2
+    with pytest.raises(toolkit.Alarm) as caught:
+        watched(model, jnp.float32(-3))
+    assert "negative" in caught.value.why().reason
+
+
+def test_it_works_in_lazy_mode():
+    with toolkit.lazy():
+        assert alarm_of(toolkit.watch(step), {"level": jnp.array([9.5, 4.5]) * 1}).step == 4
+
+
+def test_bad_arguments():
+    with pytest.raises(UsageError, match="has_inf_or_nan"):
+        toolkit.watch(step, until="has_nan")
+    with pytest.raises(ArgumentTypeError):
+        toolkit.watch(3)
+    with pytest.raises(UsageError, match="outside"):
+        jax.jit(toolkit.watch(jnp.sin))(1.0)
