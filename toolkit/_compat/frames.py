@@ -22,6 +22,7 @@ class Role(enum.Flag):
     FORWARD_MODE = enum.auto()
     CUSTOM = enum.auto()  # A function with a custom derivative is being called.
     ENTER = enum.auto()  # A differentiation begins.
+    GRAD = enum.auto()  # `grad` is running, whether or not JAX does the differentiating.
     GRAD_WITH_AUX = enum.auto()  # It returns `(gradient, aux)`.
     CAPTURE = enum.auto()  # The traceback was taken here. What follows ran later, under it.
 
@@ -37,8 +38,8 @@ def role_of(code: CodeType) -> Role:
             return role | Role.DIFFERENTIATE | (Role.FORWARD_MODE if forward else Role.NONE)
         if name in ("linearize", "jvpfun", "jvp"):  # `jvpfun` became `jvp` in jax 0.10.
             return Role.ENTER
-    if code.co_filename == _API and name == "grad_f_aux":
-        return Role.GRAD_WITH_AUX
+    if code.co_filename == _API and name in ("grad_f_aux", "value_and_grad_f"):
+        return Role.GRAD_WITH_AUX if name == "grad_f_aux" else Role.GRAD
     return {"bind": Role.BIND, "bind_with_trace": Role.PASS_ON, "current": Role.CAPTURE}.get(
         name, role
     )

@@ -116,6 +116,21 @@ def has_effects(eqn: Any) -> bool:
     return eqn.primitive.name == "pure_callback" or any(map(has_effects, inner))
 
 
+def jvp_rule(params: Mapping[str, Any], operands: int) -> tuple[list[Any], list[Any]]:
+    """The equations of a `custom_jvp_call`'s rule that read no tangent, and those that do."""
+    count = operands - params["num_consts"]
+    try:
+        jaxpr = params["jvp_jaxpr_fun"].call_wrapped(*[False] * count)[0]
+    except Exception:  # The rule is the user's code, and may hold tracers that are long gone.
+        return [], []
+    linear, parts = set(map(id, jaxpr.invars[-count:])), (list[Any](), list[Any]())
+    for eqn in jaxpr.eqns:
+        if reads := not linear.isdisjoint(map(id, eqn.invars)):
+            linear.update(map(id, eqn.outvars))
+        parts[reads].append(eqn)
+    return parts
+
+
 def label(value: Any, name: str) -> Any:
     """`value`, through the primitive behind `checkpoint_name`, which has every rule and no cost."""
     return ad_checkpoint.name_p.bind(value, name=name)

@@ -84,7 +84,11 @@ def _trace(
         recorder.suggest_constants(dict(_captured(fn)))
     graph = recorder.finish(results, out_trees[0], in_tree=in_tree)
     for node in walk(graph.body):
-        if node.op == CONSTANT and node.stored and node.outputs[0].shape:
+        if (
+            node.op == CONSTANT
+            and node.stored
+            and not getattr(node.outputs[0].aval, "weak_type", True)
+        ):
             settle(node, stored=(jaxprs.snapshot(node.stored[0]),))
     return dataclasses.replace(graph, fixed_arguments=fixed, fixed_results=fixed_results)
 

@@ -10,12 +10,10 @@ from __future__ import annotations
 import collections
 from collections.abc import Iterator, Mapping, Sequence
 
-import jax
 import jax.numpy as jnp
-import numpy as np
 
-from ._ir import CONSTANT, IDENTITY, INPUT, PARAMETER, Body, Call, Loop, Node, Tensor, settle
-from ._sites import Site
+from ._ir import CONSTANT, IDENTITY, PARAMETER, Body, Call, Loop, Node, Tensor, settle, walk
+from ._sites import Site, is_number
 
 _HANDS_ON = {"add", "sub", "add_any", IDENTITY}  # Their transposes compute nothing.
 
@@ -34,7 +32,11 @@ class _Linker:
         self._sites, self._top = sites, body
         self._site_of = {node: s for found in sites.values() for s in found for node in s.nodes}
         self._readers = collections.defaultdict[Tensor, list[Node]](list)
-        self._results = {tensor for inner in sites for tensor in inner.results}
+        self._results = set(body.results)  # Those of any body, apart from its residuals.
+        for node in walk(body):
+            slots = [tensor.slot for tensor in node.outputs if tensor.phase == "forward"]
+            for inner in (node.inner.body,) if isinstance(node.inner, Loop) else node.bodies:
+                self._results.update(inner.results[slot] for slot in slots)
         self._position: dict[Node, int] = {}
         for inner in sites:
             for position, node in enumerate(inner.nodes):
@@ -85,7 +87,7 @@ class _Linker:
 
     def _loss(self, run: Sequence[Site]) -> Tensor | None:
         """What a backward pass differentiates: the sum of the results that it starts from."""
-        starts = [g for g in run if not g.only_adds and g.match and _first_order(g)]
+        starts = [g for g in run if not g.incidental and g.match and _first_order(g)]
         for group in starts:  # A pass may be one step of a larger one, which is already linked.
             for tensor in (t for node in group.match.primal for t in node.outputs):  # type: ignore[union-attr]
                 if tensor.loss:
@@ -169,18 +171,11 @@ class _Linker:
         site = self._site_of.get(tensor.node)
         if site is None:  # Lazy mode's own backward pass has no sites.
             return tensor.phase == "backward" and tensor.node.op != CONSTANT
-        return site.place.transposed
+        return site.place.transposed and not site.only_zeros
 
     def _seed(self, group: Site) -> Tensor | None:
         """The 1 from which a backward pass starts, if this site reads it."""
-        for tensor in self._outside(group):
-            value = (
-                tensor.node.stored[0] if tensor.node.op == CONSTANT and tensor.node.stored else 0
-            )
-            if not tensor.shape and is_float(tensor) and not isinstance(value, jax.Array):
-                if np.asarray(value) == 1:
-                    return tensor
-        return None
+        return next((t for t in self._outside(group) if is_float(t) and is_number(t, 1)), None)
 
     def _link_operand(self, group: Site, loss: Tensor) -> None:
         """Link the operand of a custom rule that nothing else reads, to what the rule gave."""
@@ -198,9 +193,9 @@ class _Linker:
             rivals = sum(
                 t.shape == tensor.shape and is_float(t) for t in operands if t.node.op != CONSTANT
             )
-            if tensor.node.op == INPUT and alone and len(alike) == rivals == 1:
+            if alone and tensor not in self._results and len(alike) == rivals == 1:
                 later = (self._site_of.get(node) for node in self._readers.get(alike[0], ()))
-                if not any(s and s.place.transposed for s in later):
+                if tensor.node.op != CONSTANT and not any(s and _is_stray(s) for s in later):
                     self._set(tensor, loss, alike[0], group)
 
     def _leaves(self, tensor: Tensor, group: Site) -> bool:
@@ -233,14 +228,15 @@ class _Linker:
             shape
         )
         loops = [[loop.length for loop in _loops(t.node)] for t in (tensor, cotangent)]
-        if cotangent.shape == shape and loops[0] == loops[1] and not (moved or tensor.loss):
+        fits = cotangent.shape == shape and set(loss.shape) <= set(shape) and loops[0] == loops[1]
+        if fits and not (moved or tensor.loss):
             settle(tensor, loss=loss, cotangent=cotangent)
 
 
 def _first_order(group: Site) -> bool:
     place, site = group.place, group.match
     return place.transforms.count("transpose") == 1 and (
-        site is not None and not group.only_adds and site.place.transforms.count("jvp") == 1
+        site is not None and not group.incidental and site.place.transforms.count("jvp") == 1
     )
 
 

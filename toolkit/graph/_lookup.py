@@ -24,7 +24,10 @@ def parse_name(text: str) -> tuple[str, str | None]:
 class Directory:
     """The names of one graph. A unique tail of a path is enough."""
 
-    def __init__(self, nodes: Iterable[Node], aliases: Mapping[str, Tensor]) -> None:
+    def __init__(
+        self, nodes: Iterable[Node], aliases: Mapping[str, Tensor], dropped: Mapping[str, str]
+    ) -> None:
+        self._dropped = dropped
         self._entries: dict[str, Node | Tensor] = {**aliases, **{node.name: node for node in nodes}}
         self._by_leaf: defaultdict[str, list[str]] = defaultdict(list)
         for name in self._entries:
@@ -60,6 +63,12 @@ class Directory:
             raise UnknownNameError(
                 f"{name!r} could be any of {len(matches)} nodes. "
                 f"Give more of its path: {_listed(matches)}."
+            )
+        if leaf in self._dropped and leaf not in self._by_leaf:
+            raise UnknownNameError(
+                f"There is no node named {name!r}, though {self._dropped[leaf]} has one. "
+                "`grad` drops unused tensors from the body of a `scan`, a `cond` or a jitted "
+                "function, as dead code. Return it from the body, or debug the loss without `grad`."
             )
         close = self.suggest(name)
         hint = f"Did you mean {_listed(close)}?" if close else "`lt` lists the names."

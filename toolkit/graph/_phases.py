@@ -19,6 +19,7 @@ _PLAIN = {
     *("add", "sub", "mul", "neg", "dot_general", "reduce_sum", "convert_element_type", "copy"),
     *("broadcast_in_dim", "reshape", "squeeze", "transpose", "slice", "concatenate", "iota"),
 }
+_PADDING = {"broadcast_in_dim", "empty", "empty2"}  # One branch makes these for another's factors.
 
 
 def mark_phases(
@@ -92,7 +93,7 @@ class _Marker:
             if site and not site.place.stack.inactive:
                 if node is next(n for n in reversed(site.nodes) if n.phase == "forward"):
                     if not any(t in needed for n in site.primal for t in n.outputs):
-                        needed.update(self._last_results(site, read, beyond))
+                        needed.update(self._last_results(site, needed, read, beyond))
                     if node.parent and isinstance(node.parent.inner, Loop):
                         self._in_loops.add(site.place.site)
                 if node.outputs and not node.effectful and needed.isdisjoint(node.outputs):
@@ -101,14 +102,20 @@ class _Marker:
             needed.update(self._operands(node, site, needed, read) if node.inner else node.inputs)
         return needed
 
-    def _last_results(self, site: Site, read: set[Tensor], beyond: set[Tensor]) -> Sequence[Tensor]:
+    def _last_results(
+        self, site: Site, needed: set[Tensor], read: set[Tensor], beyond: set[Tensor]
+    ) -> Sequence[Tensor]:
         """The forward results of a site that no forward code reads, such as a loss."""
         nodes = site.primal
         if site.place.site in self._in_loops and not nodes[0].parent:
             return []  # JAX has moved these factors out of the loop.
+        if not site.place.site.frames and nodes[0].op in _PADDING and nodes[0].parent:
+            return []
         unread = [t for node in nodes if read.isdisjoint(node.outputs) for t in node.outputs[:1]]
         if unread and any(t in beyond for node in site.nodes for t in node.outputs):
             return unread
+        if site.place.custom and any(t in needed for node in nodes for t in node.inputs):
+            return []  # The rule handed its operand on unchanged.
         first = next((node for node in nodes if node.op not in _PLAIN), None)
         return first.outputs[:1] if first else unread
 

@@ -14,6 +14,7 @@ from .._compat.frames import RECOMPUTED_SCOPE, Role, role_of
 from ._bytecode import Fate, listing
 from ._source import OWN_DIR, Frame, Origin, is_user_file
 
+_RUNTIME = os.path.join(OWN_DIR, "runtime", "")
 _LINEN = os.path.join("", "flax", "linen", "")
 _LAYER_LIBRARIES = os.path.join("equinox", "nn", ""), os.path.join("flax", "nnx", "nn", "")
 
@@ -68,7 +69,15 @@ class Stack:
     @functools.cached_property
     def entries(self) -> list[int]:
         """Where each differentiation began."""
-        return self.depths(Role.ENTER)
+        found, covered = [], False  # `grad` and lazy mode's tape go on to enter by JAX's door.
+        for depth, point in enumerate(self.points):
+            if point.role is Role.GRAD or (point.role is Role.ENTER and not covered):
+                found.append(depth)
+            if point.role is Role.GRAD or point.code.co_filename.startswith(_RUNTIME):
+                covered = True
+            elif point.shown or point.role is Role.ENTER:
+                covered = False
+        return found
 
     @functools.cached_property
     def inactive(self) -> bool:
@@ -167,6 +176,19 @@ class Places:
             call.custom or (own.custom and stack is not call.stack),
             call.library,
         )
+
+    def droppable(self) -> dict[str, str]:
+        """The names in the bodies that were differentiated, each with the function that has it."""
+        found: dict[str, str] = {}
+        points = set[Point]()
+        for stack in self._stacks.values():
+            if (calls := stack.depths(Role.DIFFERENTIATE)) and not stack.custom:
+                points.update(stack.points[depth] for depth in stack.users if depth > calls[0])
+        for code in sorted({point.code for point in points}, key=lambda code: code.co_qualname):
+            words = [text for text in code.co_consts if isinstance(text, str) and len(text) < 80]
+            names = (*code.co_varnames[code.co_argcount :], *(words * ("name" in code.co_names)))
+            found |= dict.fromkeys(names, f"`{code.co_name}`")
+        return found
 
     def _layout(
         self, call: Place, own: Stack, names: Sequence[str]

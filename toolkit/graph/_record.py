@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 import re
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -34,6 +35,7 @@ from ._lookup import parse_name
 from ._names import Mark, Namer
 from ._phases import mark_phases
 from ._places import Place, Places
+from ._rules import restore_lines
 from ._source import Origin, is_user_file
 from ._walk import pruned
 
@@ -42,9 +44,13 @@ _WORDS = re.compile(r"\w+")
 
 
 class Recorder:
-    """Turns primitives and jaxprs into nodes, and then into a `Graph`."""
+    """Turns primitives and jaxprs into nodes, and then into a `Graph`.
 
-    def __init__(self) -> None:
+    `find` gives the tensor, if there is one, for an array that a jitted function has captured.
+    """
+
+    def __init__(self, find: Callable[[Any], Tensor | None] = lambda value: None) -> None:
+        self._find, self._depth = find, 0
         self._nodes: list[Node] = []  # Of the body that is being recorded.
         self._inputs: dict[Node, Any] = {}
         self._stacks = Places()
@@ -131,16 +137,18 @@ class Recorder:
         `prune` leaves out what the results do not need, apart from their `backward` pass.
         """
         body = self._close(tuple(self._inputs), [*self._inputs, *self._nodes], results)
-        link_cotangents(body, mark_phases(body, self._places, self._derivatives))
+        sites = mark_phases(body, self._places, self._derivatives)
+        link_cotangents(body, sites)
+        restore_lines(itertools.chain(*sites.values()), self._places, self._stacks)
         self._namer.study(body)
         if prune:
             body = pruned(body, backward)
-        aliases = self._namer.name(body)
+        aliases, dropped = self._namer.name(body), self._stacks.droppable()
         if in_tree is not None:
-            return Graph(body, in_tree, out_tree, aliases)
+            return Graph(body, in_tree, out_tree, aliases, dropped=dropped)
         arguments = tuple(self._inputs[node] for node in body.parameters)
         in_tree = jax.tree.structure(((0,) * len(arguments), {}))
-        return Graph(body, in_tree, out_tree, aliases, arguments)
+        return Graph(body, in_tree, out_tree, aliases, arguments, dropped=dropped)
 
     def _add(
         self, op: str, inputs: Sequence[Tensor], avals: Sequence[Any], place: Place, **fields: Any
@@ -153,6 +161,14 @@ class Recorder:
     def _constant(self, value: Any, aval: Any, place: Place) -> Tensor:
         return self._add(CONSTANT, (), [aval], place, stored=(value,))[0]
 
+    def _captured(self, value: Any, aval: Any, place: Place) -> Tensor:
+        known = self._find(value)
+        if known and not self._depth:
+            return known
+        tensor = self._constant(value, aval, place)  # A body reads only its own nodes.
+        settle(tensor.node, repeats=known and known.node)
+        return tensor
+
     def _inline(
         self,
         closed: Any,
@@ -164,7 +180,7 @@ class Recorder:
         jaxpr, consts = jaxprs.open_jaxpr(closed)
         tensors = dict(zip(jaxpr.invars, inputs))
         for var, value in zip(jaxpr.constvars, consts):
-            tensors[var] = self._constant(value, var.aval, call)
+            tensors[var] = self._captured(value, var.aval, call)
 
         def read(atom: Any, place: Place) -> Tensor:
             if isinstance(atom, jaxprs.Literal):
@@ -238,7 +254,9 @@ class Recorder:
         inputs = [self._add(PARAMETER, (), [var.aval], call)[0] for var in jaxpr.invars]
         for tensor, name in zip(inputs, jaxprs.parameter_names(jaxpr)):
             self._namer.titles[tensor.node] = "/".join(_WORDS.findall(name))
+        self._depth += 1
         results = self._inline(closed, inputs, call, True)
+        self._depth -= 1
         nodes, self._nodes = self._nodes, outer
         return self._close(tuple(nodes[: len(inputs)]), nodes, results)
 

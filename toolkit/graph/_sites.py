@@ -10,6 +10,9 @@ import collections
 import dataclasses
 from collections.abc import Iterator, Mapping, Sequence
 
+import jax
+import numpy as np
+
 from ._ir import CONSTANT, PARAMETER, Body, Node, Tensor
 from ._places import Place, Stack
 
@@ -35,6 +38,24 @@ class Site:
     def only_adds(self) -> bool:
         """Whether it merely adds a cotangent that was handed on to one that was there."""
         return all(node.op == "add_any" for node in self.nodes)
+
+    @property
+    def only_zeros(self) -> bool:
+        """Whether it merely makes zeros for later use, as JAX does ahead of a backward pass."""
+        zeros = (n.op == "broadcast_in_dim" and is_number(n.inputs[0], 0) for n in self.nodes)
+        return all(zeros) and not self.place.custom
+
+    @property
+    def incidental(self) -> bool:
+        return self.only_adds or self.only_zeros
+
+
+def is_number(tensor: Tensor, number: int) -> bool:
+    """Whether a tensor is this number, written in the program."""
+    stored = tensor.node.stored
+    if tensor.node.op != CONSTANT or tensor.shape or not stored or isinstance(stored[0], jax.Array):
+        return False
+    return tensor.dtype != jax.dtypes.float0 and bool(np.asarray(stored[0]) == number)
 
 
 def find_sites(body: Body, places: Mapping[Node, Place], known: Mapping[Node, Node]) -> list[Site]:
@@ -96,7 +117,7 @@ def _match(sites: Sequence[Site], sure: bool) -> None:
 def _match_repeats(sites: Sequence[Site], sure: bool) -> None:
     """Match the runs of one line of code: by what they read, or else last in, first out."""
     active = [site for site in sites if site.forward and not site.place.stack.inactive]
-    transposed = [site for site in sites if site.place.transposed and not site.only_adds]
+    transposed = [site for site in sites if site.place.transposed and not site.incidental]
     users = collections.defaultdict[Tensor, set[Site]](set)
     for site in active if len(active) > 1 else ():
         for node in site.nodes:
@@ -112,7 +133,7 @@ def _match_repeats(sites: Sequence[Site], sure: bool) -> None:
                 waiting[site] = None
             continue
         site.match = next(reversed(waiting), latest)
-        if site.place.recomputed or site.only_adds or site.match is None:
+        if site.place.recomputed or site.incidental or site.match is None:
             continue
         read = (users[t] for node in site.nodes for t in node.inputs if t in users)
         if len(fewest := min(read, key=len, default=set())) == 1:

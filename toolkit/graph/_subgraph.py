@@ -88,7 +88,9 @@ def cut(graph: Graph, feeds: Sequence[End], fetches: Sequence[End], source: str 
         if old.node in opened and not old.slot and new.node.name != old.node.name:
             aliases[old.node.name] = new
     in_tree = jax.tree.structure(((0,) * len(inputs), {}))
-    return Graph(body, in_tree, jax.tree.structure((0,) * len(fetches)), aliases)
+    return Graph(
+        body, in_tree, jax.tree.structure((0,) * len(fetches)), aliases, sources=graph.sources
+    )
 
 
 class _Same(NamedTuple):

@@ -1,0 +1,260 @@
+"""Gradients agree with `jax.grad` of the same function, split by hand at the tensor."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import toolkit
+from toolkit.errors import UnavailableError, UsageError
+
+W = jnp.array([[0.3, -0.8, 0.5], [0.9, 0.1, -0.4], [-0.6, 0.7, 0.2]])
+X = jnp.array([0.5, -1.0, 2.0])
+
+
+@jax.custom_vjp
+def clip_gradient(x):
+    return x
+
+
+clip_gradient.defvjp(lambda x: (x, None), lambda _, g: (jnp.clip(g, -0.1, 0.1),))
+
+
+@jax.custom_vjp
+def straight_through(x):
+    return jnp.round(x)
+
+
+straight_through.defvjp(lambda x: (jnp.round(x), None), lambda _, g: (g,))
+
+
+@jax.custom_vjp
+def odd_sine(x):
+    return jnp.sin(x)
+
+
+odd_sine.defvjp(lambda x: (jnp.sin(x), x), lambda x, g: (g * x * 3,))
+
+
+@jax.custom_vjp
+def blocked(x):
+    return x
+
+
+blocked.defvjp(lambda x: (x, None), lambda _, g: (None,))
+
+
+# In each program, `tap(name, value)` marks a tensor. Debugging gives it the name and no more.
+def dense(w, x, tap):
+    z = tap("z", w @ tap("data", x * 2))
+    h = tap("h", jnp.tanh(z))
+    total = tap("total", h + z)
+    return (tap("r", jax.nn.relu(total)) ** 2).sum() + tap("n", jnp.linalg.norm(h))
+
+
+def rules(w, x, tap):
+    z = tap("z", w @ x)
+    h = tap("h", jnp.tanh(clip_gradient(z)))
+    q = tap("q", straight_through(h * 4))
+    y = tap("y", odd_sine(q))
+    return (y * h * jax.lax.stop_gradient(tap("frozen", jnp.exp(z)))).sum()
+
+
+def repeated(w, x, tap):
+    layer = jax.jit(lambda h: jnp.sin(w @ h))
+    for i in range(3):
+        x = tap(f"x{i}", layer(x) * 0.5 + x)
+    tap("unused", layer(x))
+    return tap("last", jnp.cos(x)).mean()
+
+
+def recurrent(w, x, tap):
+    def step(h, i):
+        z = tap("z", w @ h, i)
+        h = tap("h", h + jnp.tanh(odd_sine(z)), i)
+        return h, h.sum()
+
+    return (jax.lax.scan(step, x, jnp.arange(4))[1] ** 2).sum()
+
+
+def reversed_scan(w, x, tap):
+    def step(h, i):
+        h = tap("h", jnp.tanh(w @ h) + tap("drive", x * i, 3 - i), 3 - i)
+        return h, None
+
+    return (tap("end", jax.lax.scan(step, x, jnp.arange(4), reverse=True)[0]) ** 2).sum()
+
+
+def branched(w, x, tap):
+    h = jax.lax.cond(x[0] > 0, lambda z: tap("taken", jnp.sin(z)) * z, jnp.cos, tap("z", w @ x))
+    return (h * h).sum()
+
+
+def checkpointed(w, x, tap):
+    block = jax.checkpoint(lambda h: jnp.exp(tap("inside", jnp.sin(w @ h))))
+    return (tap("out", block(x)) ** 2).sum()
+
+
+PROGRAMS = dense, rules, repeated, recurrent, reversed_scan, branched, checkpointed
+FORMS = {
+    "loss": lambda f: f,
+    "grad": jax.value_and_grad,
+    "jitted step": lambda f: jax.jit(jax.grad(f)),
+    "grad of jit": lambda f: jax.value_and_grad(jax.jit(f)),
+}
+
+
+def by_hand(program):
+    zeros = {}
+
+    def note(name, value, i=None):
+        zeros[name] = np.zeros(value.shape if i is None else (4, *value.shape), np.float32)
+        return value
+
+    def split(nudges):
+        return program(W, X, lambda name, x, i=None: x + nudges[name][() if i is None else i])
+
+    jax.eval_shape(lambda: program(W, X, note))
+    return jax.jit(jax.grad(split))(zeros)
+
+
+def debugged(program, form):
+    def loss(w, x):
+        return program(w, x, lambda name, value, i=None: toolkit.name(value, name))
+
+    return toolkit.debug(FORMS[form](loss), W, X)
+
+
+@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("program", PROGRAMS)
+def test_gradients_match_the_split_function(program, form):
+    debugger = debugged(program, form)
+    for name, expected in by_hand(program).items():
+        if (name, form) != ("unused", "grad of jit"):  # JAX drops it there.
+            np.testing.assert_allclose(debugger.gradient(name), expected, 1e-4, 1e-6, err_msg=name)
+    expected = jax.grad(program)(W, X, lambda name, value, i=None: value)
+    np.testing.assert_allclose(debugger.gradient("w"), expected, 1e-4, 1e-6)
+
+
+@pytest.mark.parametrize("form", ["loss", "jitted step"])
+def test_one_iteration(form):
+    debugger, expected = debugged(recurrent, form), by_hand(recurrent)["h"]
+    np.testing.assert_allclose(debugger.gradient("h", iteration=1), expected[1], 1e-4)
+    np.testing.assert_allclose(debugger.command("grad h -n 2").data, expected[2], 1e-4)
+    assert [link.runs[-1] for link in debugger.command("grad h").links()] == list("0123")
+    with pytest.raises(UsageError, match="no iteration 4"):
+        debugger.gradient("h", iteration=4)
+
+
+@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("rule", [clip_gradient, straight_through, odd_sine, blocked])
+def test_a_lost_rule_never_gives_a_wrong_number(rule, form):
+    def program(w, x, tap):
+        data = tap("data", jnp.cos(x))
+        z = tap("z", jnp.tanh(w @ data))
+        total = tap("total", z + jnp.sin(z))
+        return (jnp.exp(rule(total)) * w[0]).sum()
+
+    debugger, answered = debugged(program, form), 0
+    for name, expected in by_hand(program).items():
+        try:
+            np.testing.assert_allclose(debugger.gradient(name), expected, 1e-4, 1e-6, err_msg=name)
+            answered += 1
+        except UnavailableError as error:
+            assert "custom" in str(error)
+    assert answered >= (3 if form == "loss" else 0 if rule is blocked else 2)
+
+
+def test_a_rule_on_an_input():
+    def loss(x):
+        return (odd_sine(x) ** 2).sum()
+
+    debugger = toolkit.debug(jax.jit(jax.grad(loss)), X)
+    np.testing.assert_allclose(debugger.gradient("x"), jax.grad(loss)(X), 1e-5)
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, jax.jit], ids=["plain", "jit"])
+def test_a_training_step_with_a_metric_from_the_same_code(wrap):
+    def error(w, x):
+        residual = w @ x - 1
+        return (residual**2).mean()
+
+    def objective(w):
+        return error(w, X) + 0.1 * (w * w).sum(), error(w, 2 * X)
+
+    def step(w):
+        (loss, metric), grads = jax.value_and_grad(objective, has_aux=True)(w)
+        return w - grads, metric, loss
+
+    debugger = toolkit.debug(wrap(step), W)
+    np.testing.assert_allclose(debugger.gradient("residual"), 2 * (W @ X - 1) / 3, 1e-5)
+    np.testing.assert_array_equal(debugger.gradient("residual_1"), 0)
+    np.testing.assert_allclose(
+        debugger.gradient("residual_1", of="metric"), 2 * (2 * W @ X - 1) / 3, 1e-5
+    )
+    assert debugger.gradient("loss") == 1
+
+
+def test_a_second_derivative():
+    def penalty(w):
+        slope = jax.grad(lambda x: jnp.tanh(w @ x).sum())(X)
+        return (slope**2).sum()
+
+    debugger = toolkit.debug(jax.jit(jax.grad(penalty)), W)
+    np.testing.assert_allclose(debugger.gradient("w"), jax.grad(penalty)(W), 1e-4)
+
+
+def test_a_training_loop_in_a_scan():
+    def loss(w):
+        h = jnp.sin(w) + w
+        return (h * h).sum()
+
+    def train(w):
+        return jax.lax.scan(lambda w, _: (w - 0.1 * jax.grad(loss)(w), None), w, None, 3)[0]
+
+    debugger = toolkit.debug(train, X)
+    np.testing.assert_allclose(debugger.gradient("h"), 2 * debugger.value("h"), 1e-5)
+
+
+def test_a_while_loop():
+    def f(x):
+        def body(state):
+            y = state * 2
+            return y
+
+        return jax.lax.while_loop(lambda state: state < 10, body, x) ** 2
+
+    np.testing.assert_allclose(toolkit.debug(f, 2.0).gradient("y"), [128, 64, 32])
+
+
+def test_what_to_differentiate_must_be_clear():
+    def f(x):
+        count = x.argmax()
+        first, second = x.sum(), x.prod()
+        return first, second, count
+
+    debugger = toolkit.debug(f, X)
+    with pytest.raises(UsageError, match="any of first:0, second:0"):
+        debugger.gradient("x")
+    with pytest.raises(UsageError, match="floating point"):
+        debugger.gradient("count", of="first")
+    np.testing.assert_allclose(debugger.gradient("x", of="second"), [-2, 1, -0.5])
+
+
+@pytest.mark.parametrize("form", ["loss", "jitted step"])
+def test_sizes_by_layer(form):
+    def loss(w, x):
+        dead = jax.nn.relu(-(x**2))
+        faint = jnp.tanh(w @ (x + dead * 0))
+        hidden = jnp.sin(faint * 1e-7 + x)
+        wide = hidden * 2
+        out = wide * 3
+        last = out * 2
+        final = last + x
+        return final.sum()
+
+    view = toolkit.debug(FORMS[form](loss), W, X).command("grad")
+    rows = {line.split()[0]: line for line in str(view).splitlines()[1:] if line.strip()}
+    assert rows["dead:0"].endswith("zero") and rows["faint:0"].endswith("vanishing")
+    assert view.data["hidden:0"].rms == pytest.approx(12)
+    assert list(view.data)[:3] == ["x:0", "dead:0", "w:0"]

@@ -1,0 +1,179 @@
+"""`grad`: one gradient, or the size of the gradient layer by layer."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+import re
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from ..._display import Cell, Document, Link, Row, Table, Text
+from ..._progress import report
+from ...errors import UnavailableError, UsageError
+from ...graph import CONSTANT, INPUT, PARAMETER, Graph, Tensor, ancestors, is_float
+from .. import _parse
+from .._afresh import lifted
+from .._gradient import gradients, loss_for, original
+from .._health import as_real, to_numpy
+from .._locate import choose, enclosing, repeats
+from ._links import counted, exact
+from ._registry import Argument, Flag, command
+from ._values import _ALL, _WRITE, _array, _find, _Options
+
+if TYPE_CHECKING:
+    from .._debugger import Debugger
+
+_MOST_ROWS = 200  # Without -a.
+_FAR = 1e4  # A gradient this many times from the typical one has vanished or exploded.
+_BAR = 16
+_HEADER = "RMS", "Largest", "Zeros", "Size (log scale)", ""
+
+
+@dataclasses.dataclass(frozen=True)
+class Size:
+    """How large one gradient is. `rms` and `largest` are of its finite elements."""
+
+    rms: float
+    largest: float
+    zeros: float  # The share of elements that are exactly zero.
+    bad: int  # The number that are NaN or infinite.
+
+    @classmethod
+    def of(cls, gradient: Any) -> Size:
+        values = np.abs(as_real(to_numpy(gradient))).ravel()
+        finite = values[np.isfinite(values)]
+        largest = float(finite.max(initial=0))
+        rms = largest * math.sqrt(np.mean((finite / largest) ** 2)) if largest else 0.0
+        zeros = np.count_nonzero(values == 0) / max(values.size, 1)
+        return cls(rms, largest, zeros, values.size - finite.size)
+
+
+@command(
+    "gradient",
+    "grad",
+    Argument("name", "A tensor, or a slice of one.", required=False),
+    Flag("-o", "--of", "The tensor to differentiate, summed if need be.", "NAME"),
+    Flag("-n", "--number", "The iteration, or K,K for nested loops.", "K", _parse.integers),
+    Flag("-t", "--tensors", "With no NAME, list the tensors that match.", "RE", _parse.pattern),
+    Flag("-s", "--numeric_summary", "Count each kind of number, and give statistics."),
+    _ALL,
+    _WRITE,
+)
+def gradient(
+    debugger: Debugger,
+    name: str | None,
+    of: str | None,
+    tensors: re.Pattern[str] | None,
+    **flags: Any,
+) -> Document:
+    """Print the gradient with respect to a tensor or, with no name, its size layer by layer.
+
+    It is the gradient of what the step differentiated, or else of the step's scalar result.
+    Inside a loop it lists the size at each iteration, and -n picks one.
+    """
+    graph, options = debugger.graph, _Options(**flags)
+    if name is None:
+        if options.number or options.write_path or options.numeric_summary:
+            raise UsageError("-n, -s and -w need a tensor, as in `grad h -s`.")
+        loss = graph.tensor(of) if of else loss_for(graph, None)
+        return _by_layer(debugger, loss, tensors, options.all)
+    node, slot, cut = _find(debugger, name)
+    tensor = original(graph.tensor(f"^{node.name}:{slot or 0}"))
+    loss = graph.tensor(of) if of else loss_for(graph, tensor)
+    choice = choose(tensor, options.number)
+    (value,) = gradients(graph, debugger.replay, [tensor], loss, choice)
+    index = () if cut is None else _parse.index(cut, tensor.shape)
+    title = f"Gradient of {loss.name} with respect to {tensor.name}" + f"[{cut}]" * bool(cut)
+    title += "".join(f", iteration {number}" for number in choice.values())
+    free = sum(repeats(outer) and outer not in choice for outer in enclosing(tensor.node))
+    index = (*[slice(None)] * free, *index)
+    if not free or options.write_path or options.numeric_summary:
+        return _array(title, value, index, options)
+    array = to_numpy(value)[index]
+    trips = list(np.ndindex(array.shape[:free]))
+    trips = trips if options.all else trips[:: -(-len(trips) // _MOST_ROWS) or 1]
+    numbers = [",".join(map(str, (*choice.values(), *trip))) for trip in trips]
+    links = [Link(number, (*_words(tensor, loss), "-n", number)) for number in numbers]
+    rows = [
+        [link, *cells] for link, cells in zip(links, _cells([Size.of(array[t]) for t in trips]))
+    ]
+    return Document(title, [Table(("Iteration", *_HEADER), rows)], array)
+
+
+def _words(tensor: Tensor, loss: Tensor) -> tuple[str, ...]:
+    return "grad", exact(tensor), "--of", exact(loss)
+
+
+def _by_layer(
+    debugger: Debugger, loss: Tensor, pattern: re.Pattern[str] | None, everything: bool
+) -> Document:
+    listed = list(_layers(debugger.graph, loss, pattern))
+    shown = listed if everything else listed[:_MOST_ROWS]
+    sizes = dict(_sizes(debugger, shown, loss))
+    cells = dict(zip(sizes, _cells(list(sizes.values()))))
+    unknown: list[Cell] = ["", "", "", "", Text("unavailable", "dim")]
+    rows = [[Link(t.name, _words(t, loss)), t.type, *cells.get(t, unknown)] for t in shown]
+    blocks: list[Row | Table] = [Table(("Tensor", "Type", *_HEADER), rows)]
+    if len(shown) < len(listed):
+        more = counted(len(listed) - len(shown), "more tensor")
+        blocks.append(Row(Text(f"... {more}. -a lists them, and -t RE picks some.", "dim")))
+    data = {tensor.name: size for tensor, size in sizes.items()}
+    return Document(f"Gradient of {loss.name}, from the first layer to the last", blocks, data)
+
+
+def _layers(graph: Graph, loss: Tensor, pattern: re.Pattern[str] | None) -> Iterator[Tensor]:
+    """The inputs and named tensors that lead to the loss, each input where it is first read."""
+    outer = set(ancestors(graph.body.nodes, lifted(loss, graph.body).outputs))
+    aliased, seen = set(graph.aliases.values()), set[Tensor]()
+    for node in graph.nodes:
+        if node.phase != "forward" or (enclosing(node) or [node])[0] not in outer:
+            continue
+        inputs = [tensor for tensor in node.inputs if tensor.node.op == INPUT]
+        word = re.sub(r"_\d+$", "", node.name.rpartition("/")[2])
+        named = pattern or (word != node.op and node.op not in (CONSTANT, PARAMETER))
+        made = [t for t in node.outputs if t.phase == "forward" and (named or t in aliased)]
+        for tensor in filter(is_float, (*inputs, *made)):
+            if tensor not in seen and (not pattern or pattern.search(tensor.name)):
+                seen.add(tensor)
+                yield tensor
+
+
+def _sizes(
+    debugger: Debugger, tensors: Sequence[Tensor], loss: Tensor
+) -> Iterator[tuple[Tensor, Size]]:
+    """One pullback serves many tensors. When it is refused, halving finds those to leave out."""
+    pending, done = [tensors], 0
+    while pending:
+        report("Gradients", done, len(tensors))
+        batch = pending.pop()
+        try:
+            found = gradients(debugger.graph, debugger.replay, batch, loss, {})
+        except UnavailableError:
+            half = len(batch) // 2
+            pending += [batch[half:], batch[:half]] if half else []
+        else:
+            done += len(batch)
+            yield from zip(batch, map(Size.of, found))
+
+
+def _cells(sizes: Sequence[Size]) -> Iterator[list[Cell]]:
+    logs = sorted(math.log10(size.rms) for size in sizes if size.rms)
+    high, typical = (logs[-1], 10 ** logs[len(logs) // 2]) if logs else (0.0, 0.0)
+    span = max(high - logs[0], 3.0) if logs else 1.0
+    for size in sizes:
+        length = (
+            1 + round((_BAR - 1) * (1 + (math.log10(size.rms) - high) / span)) if size.rms else 0
+        )
+        if size.bad:
+            verdict = f"{size.bad:,} NaN or inf"
+        elif not size.rms:
+            verdict = "zero"
+        elif size.rms > typical * _FAR:
+            verdict = "exploding"
+        else:
+            verdict = "vanishing" if size.rms * _FAR < typical else ""
+        numbers = f"{size.rms:.2e}", f"{size.largest:.2e}", f"{size.zeros:.0%}"
+        yield [*numbers, "█" * length, Text(verdict, "bad")]

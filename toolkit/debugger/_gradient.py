@@ -1,0 +1,276 @@
+"""The gradient with respect to any tensor.
+
+It is the cotangent that the run computed, where the graph links one. Otherwise the code from the
+tensor to the nearest such cotangents is differentiated afresh. Differentiating removes custom
+rules from a program, so whenever one may have been lost on that stretch, the answer is a refusal.
+"""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from ..errors import UsageError
+from ..graph import (
+    IDENTITY,
+    Body,
+    Graph,
+    Loop,
+    Node,
+    Tensor,
+    ancestors,
+    is_float,
+    operands_of,
+    walk,
+)
+from ._afresh import Pullback, Region, RuleError, check_rules, lifted, region_of
+from ._locate import Choice, enclosing, loops_around, repeats, runs, value_at
+from ._replay import Replay, replaying
+
+
+def losses_of(graph: Graph) -> list[Tensor]:
+    """What the step differentiated, in order."""
+    return list(dict.fromkeys(t.loss for node in walk(graph.body) for t in node.outputs if t.loss))
+
+
+def loss_for(graph: Graph, tensor: Tensor | None) -> Tensor:
+    """What the step differentiated or, if nothing, its scalar result."""
+    if tensor and tensor.loss:
+        return tensor.loss
+    if not (candidates := losses_of(graph)):
+        scalars = (t for t in dict.fromkeys(graph.outputs) if is_float(t) and not t.shape)
+        candidates = [t for t in scalars if all(n.phase != "backward" for n in _before(graph, t))]
+    if tensor and len(candidates) > 1:
+        start = lifted(tensor, graph.body)
+        candidates = [t for t in candidates if start in _before(graph, t)] or candidates
+    if len(candidates) == 1:
+        return candidates[0]
+    how = "Say what to differentiate, with `of='loss'` or `grad --of loss`."
+    if not candidates:
+        raise UsageError(
+            f"This run has no loss that it differentiated, and no scalar result. {how}"
+        )
+    names = ", ".join(t.name for t in candidates[:5]) + ", …" * (len(candidates) > 5)
+    raise UsageError(f"This could be the gradient of any of {names}. {how}")
+
+
+def _before(graph: Graph, tensor: Tensor) -> list[Node]:
+    return ancestors(
+        graph.body.nodes, [tensor] if not tensor.node.parent else lifted(tensor, graph.body).outputs
+    )
+
+
+def original(tensor: Tensor) -> Tensor:
+    """The forward tensor, for one that `checkpoint` computed a second time."""
+    first = None if tensor.node.stored else tensor.node.repeats
+    return first.outputs[tensor.slot] if first and tensor.slot < len(first.outputs) else tensor
+
+
+def gradients(
+    graph: Graph, replay: Replay, tensors: Sequence[Tensor], loss: Tensor, choice: Choice
+) -> list[Any]:
+    """The gradient of `loss`, summed, for each tensor. Each loop not in `choice` adds an axis."""
+    for tensor in (*tensors, loss):
+        if not is_float(tensor):
+            raise UsageError(f"{tensor.name} is {tensor.type}. Only floating point has gradients.")
+    with replaying():
+        unlinked = [tensor for tensor in tensors if tensor.loss is not loss]
+        try:
+            found = dict(zip(unlinked, _afresh(graph, replay, unlinked, loss, choice)))
+        except RuleError as error:
+            raise RuleError(
+                f"The gradient of {loss.name} with respect to {unlinked[0].name} is unavailable. The "
+                f"run did not compute it as such, and it cannot be worked out afresh, as {error}. "
+                "Debug the loss function itself, without `grad`, to keep every rule."
+            ) from None
+        return [found[t] if t in found else _recorded(replay, t, choice) for t in tensors]
+
+
+def _recorded(replay: Replay, tensor: Tensor, choice: Choice) -> Any:
+    cotangent = tensor.cotangent
+    assert cotangent
+    if tensor is tensor.loss:
+        return jnp.ones_like(value_at(replay, tensor, choice))
+    forward, backward = (filter(repeats, enclosing(t.node)) for t in (tensor, cotangent))
+    same = {later: choice[node] for node, later in zip(forward, backward) if node in choice}
+    return value_at(replay, cotangent, same)
+
+
+def _afresh(
+    graph: Graph, replay: Replay, tensors: Sequence[Tensor], loss: Tensor, choice: Choice
+) -> list[Any]:
+    """Work in the loss's body or, where a rule is in the way, in a smaller one."""
+    if not tensors:
+        return []
+    bodies = _shared_bodies(graph, tensors)
+    home = _shared_bodies(graph, [loss])[-1]
+    if home not in bodies:
+        assert loss.node.parent
+        raise RuleError(f"{loss.name} is inside {loss.node.parent.name}, and it is not")
+    errors = []
+    for body in bodies[bodies.index(home) :]:
+        try:
+            return _within(graph, replay, body, tensors, loss, choice)
+        except RuleError as error:
+            errors.append(error)
+    readers = [node for node in graph.readers.get(tensors[0], ()) if node in _before(graph, loss)]
+    if len(tensors) == len(readers) == 1 and isinstance(loop := readers[0].inner, Loop):
+        # All the trips of a loop share a constant, so its gradient is the sum of theirs.
+        _, consts, *rest = loop.split(readers[0].inputs)
+        uses = [p.outputs[0] for p, t in zip(loop.body.parameters, consts) if t is tensors[0]]
+        if uses and tensors[0] not in (*rest[0], *rest[1]):
+            axis = sum(repeats(n) and n not in choice for n in enclosing(readers[0]))
+            return [sum(_afresh(graph, replay, uses, loss, choice)).sum(axis)]
+    raise errors[0]
+
+
+def _shared_bodies(graph: Graph, tensors: Sequence[Tensor]) -> list[Body]:
+    """The bodies that hold all of these tensors, outermost first."""
+    found = [graph.body]
+    paths = [[*enclosing(tensor.node), tensor.node] for tensor in tensors]
+    for depth, holder in enumerate(paths[0][:-1]):
+        if any(len(path) <= depth + 1 or path[depth] is not holder for path in paths):
+            break
+        children = {path[depth + 1] for path in paths}
+        if not (body := next((b for b in holder.bodies if children <= set(b.nodes)), None)):
+            break
+        found.append(body)
+    return found
+
+
+def _within(
+    graph: Graph,
+    replay: Replay,
+    body: Body,
+    tensors: Sequence[Tensor],
+    loss: Tensor,
+    choice: Choice,
+) -> list[Any]:
+    linked = loss.loss is loss
+    region = region_of(body, tensors, loss, linked)
+    check_rules(region)
+    if not linked and (copy := _captured(graph, region)):
+        raise RuleError(f"a jitted function captured it, or a tensor made from it, as {copy.name}")
+    witnesses = list(_witnesses(region, loss)) if linked and region.ends else []
+    if not witnesses and (rule := _stray_rule(graph, region)):
+        raise RuleError(f"the custom rule behind {rule.name} may lie on the way")
+    pullback = Pullback(region)
+    checks = [Pullback(witness) for witness in witnesses]
+    anchor = body.nodes[0].outputs[0] if body.nodes[0].outputs else tensors[0]
+    outer = [node for node in enclosing(anchor.node) if repeats(node) and node not in choice]
+    each = []
+    for tensor in tensors:
+        if enclosing(tensor.node):
+            value_at(replay, tensor, choice)  # It raises for a branch or iteration that never ran.
+    for made, inner in runs(replay, anchor, choice):
+        for check, witness in zip(checks, witnesses):
+            for tensor, fresh in zip(
+                witness.targets, check(inner, _ends(replay, witness, loss, made))
+            ):
+                if _differs(fresh, _recorded(replay, tensor, made)):
+                    raise RuleError(
+                        f"doing so gives another gradient for {tensor.name} than the run computed, "
+                        "so a custom rule must lie on the way"
+                    )
+        each.append(pullback(inner, _ends(replay, region, loss, made)))
+    if linked and (cut := _cut_off(graph, region)) and any(np.any(g) for gs in each for g in gs):
+        raise RuleError(f"the run sent no gradient to {cut.name}, so a custom rule must stop it")
+    found = []
+    for tensor, values in zip(tensors, zip(*each)):
+        loops = loops_around(tensor.node)[len(loops_around(anchor.node)) :]
+        index = tuple(choice.get(loop, slice(None)) for loop in loops)
+        stacked = jnp.stack([value[index] for value in values])
+        lead = value_at(replay, tensor, choice).shape[: len(outer)] if outer else ()
+        found.append(stacked.reshape(*lead, *stacked.shape[1:]))
+    return found
+
+
+def _ends(replay: Replay, region: Region, loss: Tensor, choice: Choice) -> list[Any]:
+    return [1.0 if end is loss else _recorded(replay, end, choice) for end in region.ends]
+
+
+def _differs(fresh: Any, recorded: Any) -> bool:
+    """Whether two gradients part by more than rounding, however small they are."""
+    fresh, recorded = np.asarray(fresh), np.asarray(recorded)
+    both = np.isfinite(fresh) & np.isfinite(recorded)
+    a, b = (np.asarray(x[both], np.complex128) for x in (fresh, recorded))
+    margin = 4 * float(jnp.finfo(recorded.dtype).eps) ** 0.5 * np.abs(b).max(initial=0)
+    return bool((np.abs(a - b) > margin + 1e-12).any())
+
+
+def _witnesses(region: Region, loss: Tensor) -> Iterator[Region]:
+    """The region from the nearest earlier tensors that have cotangents, to try the method on."""
+    holder = region.body.nodes[0].parent
+    nodes = *region.nodes, *(lifted(target, region.body) for target in region.targets)
+    starts = dict.fromkeys(t for node in nodes for t in node.inputs if t not in region.ends)
+    seen = set(pending := list(filter(is_float, starts)))
+    found = []
+    while pending:
+        tensor = pending.pop()
+        if tensor.loss is loss and tensor.node.parent is holder:
+            found += [] if tensor.cotangent and _is_stray(tensor.cotangent.node) else [tensor]
+        elif tensor.node.op != "stop_gradient":
+            fresh = [t for t in operands_of(tensor) if is_float(t) and t not in seen]
+            seen.update(fresh)
+            pending += fresh
+    try:
+        if found:
+            check_rules(witness := region_of(region.body, found, loss, True))
+            yield witness
+    except RuleError:
+        return
+
+
+def _stray_rule(graph: Graph, region: Region) -> Node | None:
+    """A custom rule with no forward code, such as one that clips, that could act on the region."""
+    nodes = list(walk(graph.body)) if region.ends else []
+    if not (strays := dict.fromkeys(filter(_is_stray, nodes))):
+        return None
+    owners = collections.defaultdict(list)
+    for tensor in (tensor for node in nodes for tensor in node.outputs):
+        owners[tensor.cotangent].append(tensor)
+    inside = (part for node in region.nodes for body in node.bodies for part in walk(body))
+    exposed = {*region.tensors, *(tensor for node in inside for tensor in node.outputs)}
+    shapes = {tensor.shape for tensor in exposed}
+    for node in strays:
+        for gradient in node.outputs:
+            if any(reader in strays for reader in graph.readers.get(gradient, ())):
+                continue
+            # The rule acts on the tensor whose cotangent it made, or on a sum that holds that one.
+            acted = list(owners[gradient])
+            for tensor in acted:
+                sums = (
+                    n for n in graph.readers.get(tensor, ()) if n.op in ("add", "sub", IDENTITY)
+                )
+                acted += [t for n in sums for t in n.outputs if t not in acted]
+            if not exposed.isdisjoint(acted) if acted else gradient.shape in shapes:
+                return node
+    return None
+
+
+def _captured(graph: Graph, region: Region) -> Node | None:
+    """A constant in a body that is really one of the region's tensors."""
+    nodes = {tensor.node for tensor in region.tensors}
+    return next((node for node in walk(graph.body) if node.stored and node.repeats in nodes), None)
+
+
+def _is_stray(node: Node) -> bool:
+    owner = node.parent and node.parent.differentiates
+    return node.from_rule and node.phase == "backward" and node.differentiates in (None, owner)
+
+
+def _cut_off(graph: Graph, region: Region) -> Node | None:
+    """A node in the region for which the run computed a derivative's factor, and never used it."""
+    nodes = {*region.nodes, *(tensor.node for tensor in region.targets)}
+    used: dict[Node, bool] = {}
+    for node in reversed(region.body.nodes):
+        if node.differentiates in nodes and node.differentiates and node.outputs:
+            readers = (r for t in node.outputs for r in graph.readers.get(t, ()))
+            onward = any(r.differentiates is not node.differentiates for r in readers)
+            kept = any(tensor in region.body.results for tensor in node.outputs)
+            used[node.differentiates] = used.get(node.differentiates, False) or onward or kept
+    return next((node for node, is_used in used.items() if not is_used), None)
