@@ -161,6 +161,7 @@ def test_the_tabs_show_our_data(board, tmp_path):
         for tab, selector in shown.items():
             page.locator(f".plugin-name[data-plugin-id='{tab}']").first.click()
             page.locator(selector).first.wait_for(state="attached", timeout=60_000)
+            page.wait_for_timeout(1000)  # For the picture, let the animation end.
             page.screenshot(path=tmp_path / f"{tab}.png")
         assert page.locator("vz-histogram-timeseries path[d*='NaN']").count() == 0
         assert page.locator("tf-graph-scene g.node[data-name='gradients']").count() == 1

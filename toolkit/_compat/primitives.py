@@ -45,7 +45,8 @@ TAKE_CLOSED_JAXPRS = {"custom_linear_solve", "reduce"}
 HINTS = {"accuracy", "algorithm", "enable_eigvec_derivs", "implementation", "unroll", "use_magma"}
 _NEUTRAL = {"num_streams": 1}
 
-_X, _I = np.ones((2, 2), np.float32), np.zeros(2, np.int32)
+_X = np.ones((2, 2), np.float32)
+_I: Any = np.zeros(2, np.int32)
 _EXAMPLES: dict[str, Callable[[Any], Any]] = {
     "argmax": lambda x: x.argmax(),
     "argmin": lambda x: x.argmin(),

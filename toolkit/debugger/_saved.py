@@ -32,7 +32,7 @@ def _runs(recording: Recording) -> list[_store.Run]:
 
     def noted(recording: Recording) -> Recording:
         graph, error, links = recording.graph, recording.error, dict[int, int]()
-        text = error and f"{type(error).__name__}: {error}"
+        text = None if error is None else f"{type(error).__name__}: {error}"
         runs.append(_store.Run(graph, recording.results, recording.step, text, links))
 
         @functools.cache

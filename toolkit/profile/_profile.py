@@ -95,7 +95,7 @@ class Profile:
         return self._grouped(lambda node: "/".join(node.name.split("/")[:-1][:depth]))
 
     def by_line(self) -> dict[tuple[str | None, int | None], Cost]:
-        """By the user's file and line. Derivative code counts for the line that it differentiates."""
+        """By the user's file and line. Derivative code counts for its forward line."""
         return self._grouped(lambda node: (node.file, node.line))
 
     def _grouped(self, key: Callable[[Node], Key]) -> dict[Key, Cost]:

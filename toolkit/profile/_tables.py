@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 from .._display import Document, Row, Table, Text, amount, size_text
-from ..graph import Tensor
+from ..graph import Tensor, cell_label
 from ._cost import Cost, Sizes
 
 if TYPE_CHECKING:
@@ -40,9 +40,10 @@ def report(profile: Profile, rows: int) -> Document:
         ["Parameters", f"{profile.parameter_count:,}"],
     ]
     lines = profile.by_line()
-    files = {file for file, _ in lines if file}
-    shared = os.path.dirname(os.path.commonprefix(list(files))) + os.sep
-    places = {f"{f.removeprefix(shared)}:{n}" if f else "(none)": c for (f, n), c in lines.items()}
+    labels = {file: cell_label(file) or os.path.basename(file) for file, _ in lines if file}
+    if len(set(labels.values())) < len(labels):
+        labels = {file: file for file in labels}
+    places = {f"{labels[f]}:{n}" if f else "(none)": cost for (f, n), cost in lines.items()}
     live = [[t.name, t.type, size_text(n)] for t, n in itertools.islice(peak.tensors.items(), rows)]
     blocks = [
         Table([], totals),

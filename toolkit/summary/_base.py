@@ -144,7 +144,9 @@ class BaseWriter:
             found = list(fixed)
             for i, value in zip(moving, received):
                 found[i] = np.array(value)
-            self._queue(tag, write, tree.unflatten(found), walltime, None, in_callback=True)
+            self._queue(
+                tag, write, jax.tree.unflatten(tree, found), walltime, None, in_callback=True
+            )
 
         BaseWriter.staged = True
         callbacks.send(receive, [leaves[i] for i in moving])
@@ -162,7 +164,7 @@ class BaseWriter:
         for i, value in enumerate(values):
             if type(value) not in PLAIN:
                 nbytes += getattr(value, "size", 0) * 4
-                values[i] = value if in_callback else Held(value, reduce)
+                values[i] = value if in_callback else Held(as_array(value, tag), reduce)
         values.insert(1, time.time() if walltime is None else walltime)
         # A silent process still computes all that the others do, as they may be waiting for it.
         entry = Entry(tag, _ignore if self._silent else write, values, nbytes)

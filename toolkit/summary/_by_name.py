@@ -149,7 +149,7 @@ def summaries(
         pattern = None if tensors is None else re.compile(tensors)
     except (re.error, TypeError) as error:
         raise UsageError(
-            f"{tensors!r:.200} is not a regular expression: {error}. Try one such as 'loss|.*kernel'."
+            f"{tensors!r:.200} is not a regular expression: {error}. Try 'loss|.*kernel'."
         ) from None
     writer = logdir if isinstance(logdir, SummaryWriter) else SummaryWriter(logdir)
     return Summaries(writer, pattern, every)

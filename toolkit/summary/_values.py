@@ -73,8 +73,9 @@ class Held:
             self._take(array)
 
     def _take(self, array: Any) -> None:
-        if not isinstance(array, jax.Array) or (
-            array.size <= _READ_AT_ONCE and array.is_fully_addressable and array.is_ready()
+        small = array.size <= _READ_AT_ONCE
+        if isinstance(array, np.ndarray) or (
+            small and array.is_fully_addressable and array.is_ready()
         ):
             self._value = np.array(array)
         else:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import jax
 
 from ..._compat.meshes import Manual
-from ..._display import Document, Row, Table, Text, amount, counted, size_text
+from ..._display import Cell, Document, Row, Table, Text, amount, counted, size_text
 from ...errors import UsageError
 from ...graph import Node
 from .._locate import enclosing
@@ -28,8 +28,8 @@ _BOUND = re.compile(rf"([<>])(=?){_TIME}")
 _RANGE = re.compile(rf"([\[(]){_TIME},{_TIME}([\])])")
 _METHOD = (
     f"Each node was compiled and timed alone, on this run's values: the best of up to {REPEATS} "
-    "runs, times how often it ran. Op time leaves out the cost of launching a program. A loop's row "
-    "is the whole loop, and its nodes are timed in its first trip. Fused, the step is faster."
+    "runs, times how often it ran. Op time leaves out the cost of launching a program. A loop's "
+    "row is the whole loop, and its nodes are timed in its first trip. Nothing is fused."
 )
 
 
@@ -139,13 +139,14 @@ def list_profile(
     outermost = [line for line in lines if listed.isdisjoint(enclosing(line.node))]
 
     def cells(group: list[Line]) -> list[str]:
-        own, whole, _, flops, nbytes = (sum(line[i] for line in group) for i in range(2, 7))
+        own, whole = sum(x.op_time for x in group), sum(x.exec_time for x in group)
+        flops, nbytes = sum(x.flops for x in group), sum(x.bytes for x in group)
         places = {"us": 1, "ms": 3, "s": 6}[time_unit]
         times = (f"{t / _UNITS[time_unit]:,.{places}f} {time_unit}" for t in (own, whole))
         return [*times, amount(flops), size_text(nbytes)]
 
     header = ["Node", "Op", "Runs", "Op time", "Exec time", "FLOPs", "Bytes", "Source"]
-    rows = [
+    rows: list[list[Cell]] = [
         [
             node_link(x.node),
             x.node.op,
@@ -155,7 +156,7 @@ def list_profile(
         ]
         for x in lines
     ]
-    total = [Text("Total", "strong"), "", "", *cells(outermost), ""]
+    total: list[Cell] = [Text("Total", "strong"), "", "", *cells(outermost), ""]
     notes = [Row(Text(note, "dim")) for note in (_METHOD, *profile.notes)]
     return Document(
         f"Times of {counted(len(lines), 'node')}", [*notes, Table(header, [total, *rows])], lines

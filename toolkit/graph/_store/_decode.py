@@ -151,7 +151,7 @@ class Decoder:
 
     def _array(self, position: int, on_device: bool) -> Any:
         entry, pieces = row(self._rows, position), self._pieces[position]
-        array = next(iter(pieces.values()))
+        array: Any = next(iter(pieces.values()))
         if "pieces" in entry:
             array = np.full(
                 entry["shape"], not jnp.issubdtype(array.dtype, np.integer), array.dtype

@@ -125,6 +125,7 @@ class _Reader:
             check(tree.num_leaves == len(others) + len(tensors), "a bad pytree")
         check(len(trees[0].children()) == 2, "a bad pytree")
         aliases = {name: self._tensor(tensor) for name, tensor in entry["aliases"].items()}
+        dropped = {name: typed(owner, str) for name, owner in entry["dropped"].items()}
         arguments = self._values(entry["arguments"], inputs, on_device=True)
         known = zip(inputs, entry["arguments"] or ())
         self.partial += [t.node.name for t, i in known if i in self._decoder.incomplete]
@@ -133,7 +134,7 @@ class _Reader:
             all(position < i < len(self._document["runs"]) for i in gone_bad.values()), "a bad link"
         )
         return Run(
-            Graph(body, trees[0], trees[1], aliases, arguments, fixed[0], fixed[1], sources),
+            Graph(body, *trees, aliases, arguments, fixed[0], fixed[1], dropped, sources=sources),
             self._values(entry["results"], body.results, on_device=True),
             typed(entry["step"], int, type(None)),
             typed(entry["error"], str, type(None)),
@@ -203,13 +204,12 @@ class _Reader:
             return Call(self._own(call["body"]), typed(call["library"], bool))
         if loop := entry.get("loop"):
             *tests, body = map(self._own, loop["bodies"])
-            counts = [typed(loop[name], int) for name in ("test_consts", "consts", "carries")]
+            counts = {key: typed(loop[key], int) for key in ("test_consts", "consts", "carries")}
             length = self._decoder.value(loop["length"])
             counted = export.is_symbolic_dim(length) or (type(length) is int and length >= 0)
-            check(min(counts) >= 0 and len(tests) == (not counted), "a bad loop")
-            return Loop(
-                body, next(iter(tests), None), *counts, length, typed(loop["reverse"], bool)
-            )
+            check(min(counts.values()) >= 0 and len(tests) == (not counted), "a bad loop")
+            reverse = typed(loop["reverse"], bool)
+            return Loop(body, next(iter(tests), None), **counts, length=length, reverse=reverse)
         return Branch(tuple(map(self._own, entry["branches"]))) if entry.get("branches") else None
 
     def _operation(self, entry: Any, inner: Any) -> Operation | None:

@@ -64,7 +64,7 @@ def excerpts(
     graphs: Iterable[Graph], lines_of: Callable[[str], Sequence[str]]
 ) -> dict[str, list[str]]:
     """The source around each line that made a node. The rest of each file stays private."""
-    wanted = defaultdict(set)
+    wanted: defaultdict[str, set[int]] = defaultdict(set)
     stacks = {node.stack for graph in graphs for node in walk(graph.body)}
     for file, line, _ in {frame for stack in stacks for frame in stack}:
         around = _CONTEXT_LINES * is_user_file(file)
@@ -109,7 +109,7 @@ class _Writer:
     def has_results(self, node: Node) -> bool:
         while node.stored is None and node not in self._stored and node.parent:
             node = node.parent
-        return any(map(_portable.is_value, self._stored.get(node, node.stored) or ()))
+        return any(map(_portable.is_value, self._stored.get(node) or node.stored or ()))
 
     def _run(self, run: Run) -> dict[str, Any]:
         graph = run.graph
@@ -124,6 +124,7 @@ class _Writer:
             },
             "fixed_arguments": self.encoder.fixed(graph.fixed_arguments),
             "fixed_results": self.encoder.fixed(graph.fixed_results),
+            "dropped": dict(graph.dropped),
             "arguments": self._values(graph.arguments, graph.inputs),
             "results": self._values(run.results, graph.outputs),
             "step": run.step,
