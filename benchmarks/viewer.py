@@ -57,9 +57,8 @@ def first_picture():
     tensors = sum(len(node.outputs) for node in graph.nodes)
     print(f"A Transformer step of {tensors:,} tensors, best of 3")
     print(f"  make_jaxpr {peer:.2f} s, trace {trace:.2f} s, drawing {draw:.2f} s")
-    print(
-        f"  first picture: {(trace + draw) / peer:.2f}x make_jaxpr, {compiles.count(COMPILE)} compiles"
-    )
+    ratio = (trace + draw) / peer
+    print(f"  first picture: {ratio:.2f}x make_jaxpr, {compiles.count(COMPILE)} compiles")
 
 
 def clicks(layers):

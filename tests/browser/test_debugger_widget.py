@@ -130,7 +130,7 @@ def test_a_value_has_iterations_slices_and_plots(panes):
     panes.press("Histogram")
     expect(panes.value.locator(".tk-histogram i")).to_have_count(3)
     panes.press("Heat map")
-    panes.value.locator("canvas").click()
+    panes.value.get_by_role("img", name="Heat map").click()
     expect(panes.value.locator("td[aria-current]")).to_have_text("7")
 
 

@@ -81,6 +81,7 @@ def test_it_opens_where_it_is_told(debugger, page):
 
 
 def test_the_list_filters_sorts_and_sends_only_a_window(page):
+    assert not any("constant" in name for name in page.names()) and page.names(text="constant")
     assert page.names(count=2) == ["a:0", "rows:0"]
     assert page.names(text="LOG f32[3,4]") == ["logs:0"]
     assert page.names(sort="size", reverse=True, count=1) == ["rows:0"]
@@ -174,7 +175,9 @@ def test_a_command_moves_the_selection(page):
     reply = page.command(line="pt total[1:] -n 2")
     assert (reply["name"], reply["slice"], reply["iteration"]) == ("total", "1:", [2])
     assert "name" not in page.command(line="help")
-    assert page.command(line="why")["name"] == "logs:0"
+    blamed = page.command(line="why")
+    assert blamed["name"] == "logs:0" and blamed["element"] in ([0, 0], [0, 1])
+    assert page.value(name="logs", element=[0, 1])["bad"] == [0, 1]
     assert page.command(line="graph a -t logs")["focus"] == ["a", "logs"]
     assert page.complete(line="li -r doub") == {"words": ["doubled"], "head": "li -r "}
 

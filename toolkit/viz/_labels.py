@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Sequence
+from typing import Any
 
 from ..graph import INPUT, PARAMETER, Loop, Node, Tensor
 from ._outline import Group, Sources, is_literal, shared_start
@@ -72,7 +73,7 @@ def detail(box: Box) -> str:
 
 def literal_text(node: Node) -> str:
     """The value of a scalar constant, and "" for any other node. It never waits for a device."""
-    value = node.stored[0] if node.stored and is_literal(node) else None
+    value: Any = node.stored[0] if node.stored and is_literal(node) else None
     if hasattr(value, "__float__") and getattr(value, "is_ready", lambda: True)():
         kind = getattr(node.outputs[0].dtype, "kind", "")
         if kind in ("b", "i", "u"):
@@ -103,7 +104,9 @@ def origins(stub: Stub) -> str:
     name = first.name if len(first.node.outputs) > 1 else first.node.name
     if rest and (scope := shared_start([t.name for t in stub.tensors]).rpartition("/")[0]):
         return f"{_tail(scope)} ({len(stub.tensors):,})"
-    return _tail(name) + (f" +{len(rest):,}" if rest else "")
+    if len(rest) > _MOST_LISTED:
+        return counted(len(stub.tensors), "earlier tensor")
+    return _tail(name) + (f" +{len(rest)}" if rest else "")
 
 
 def _tail(path: str) -> str:

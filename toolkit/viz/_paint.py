@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from ..errors import ArgumentTypeError, UsageError
 from ..graph import Body, Graph, Node, walk
+from ._outline import is_literal
 from ._view import Box
 
 Cost = Mapping[Any, float] | Callable[[Node], float]  # Keyed by node or by name.
@@ -66,7 +67,7 @@ def by_health(health: Health) -> Painter:
         nodes = [box.node] if box.node else box.members
         if not box.ends_cluster:
             nodes = list(walk(Body((), tuple(nodes), ()), libraries=False))
-        found = [states[node] for node in nodes if node in states]
+        found = [states.get(node) for node in nodes if node is box.node or not is_literal(node)]
         for state in "NaN", "inf", "unknown":
             if count := found.count(state):
                 return Tint(HUES[state], 0.4, f"{state} in {count:,}" if nodes[1:] else state)

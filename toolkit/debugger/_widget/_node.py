@@ -2,24 +2,23 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+import functools
+from typing import Any
 
 from ..._display import Document, Link, Table, Text
-from ...graph import Node, Tensor
+from ...graph import Graph, Node, Tensor
 from ...viz import literal_text
 from .._commands import exact, node_link
-
-if TYPE_CHECKING:
-    from .._debugger import Debugger
+from .._sources import Sources
 
 _MOST_LISTED = 40
 _CONTEXT = 40  # Lines of source on each side.
 _WIDEST_LINE = 300
 
 
-def connections(debugger: Debugger, node: Node) -> Document:
+def connections(graph: Graph, node: Node) -> Document:
     """A node's inputs, outputs and readers, and its partners across the backward pass."""
-    readers = [r for tensor in node.outputs for r in debugger.graph.readers.get(tensor, ())]
+    readers = [r for tensor in node.outputs for r in graph.readers.get(tensor, ())]
     groups: dict[str, list[Any]] = {
         "inputs": [*node.inputs],
         "outputs": [*node.outputs],
@@ -46,22 +45,28 @@ def _brief(part: Node | Tensor) -> str:
     return " = ".join(filter(None, [part.type, literal_text(part.node)]))
 
 
-def source(debugger: Debugger, node: Node) -> dict[str, Any] | None:
-    """The lines round a node's own. Each names the last node made there, in the node's phase."""
-    if (frame := node.frame) is None:
-        return None
-    first = max(frame.line - _CONTEXT, 1)
-    lines = debugger.sources.lines(frame.file)[first - 1 : frame.line + _CONTEXT]
-    made = dict[int, Node]()
-    for other in debugger.graph.nodes:
-        for file, line, _ in other.stack:
-            if file == frame.file and (line not in made or other.phase == node.phase):
-                made[line] = other
-    return {
-        "label": f"{debugger.sources.short_label(frame.file)}:{frame.line}",
-        "line": frame.line,
-        "lines": [
-            [number, text[:_WIDEST_LINE], exact(made[number]) if number in made else None]
-            for number, text in enumerate(lines, first)
-        ],
-    }
+class SourcePane:
+    def __init__(self, graph: Graph, sources: Sources) -> None:
+        self._graph, self._sources = graph, sources
+
+    @functools.cached_property
+    def _made(self) -> dict[tuple[str, int, str], Node]:
+        """The last node of each phase that each line made, itself or through what it called."""
+        last = {(node.stack, node.phase): i for i, node in enumerate(self._graph.nodes)}
+        return {
+            (frame.file, frame.line, phase): self._graph.nodes[i]
+            for (stack, phase), i in sorted(last.items(), key=lambda item: item[1])
+            for frame in stack
+        }
+
+    def around(self, node: Node) -> dict[str, Any] | None:
+        """The lines round a node's own. Each names a node made there, in this phase if it can."""
+        if (frame := node.frame) is None:
+            return None
+        first, rows = max(frame.line - _CONTEXT, 1), []
+        lines = self._sources.lines(frame.file)[first - 1 : frame.line + _CONTEXT]
+        for number, text in enumerate(lines, first):
+            found = (self._made.get((frame.file, number, p)) for p in (node.phase, "forward"))
+            rows.append([number, text[:_WIDEST_LINE], next(map(exact, filter(None, found)), None)])
+        label = f"{self._sources.short_label(frame.file)}:{frame.line}"
+        return {"label": label, "line": frame.line, "lines": rows}

@@ -45,8 +45,9 @@ class Panes:
         self.graph = debugger.graph
         self.list = TensorList(self.graph, debugger.replay)
         self.value = ValuePane(self.graph, debugger.replay)
+        self.source = _node.SourcePane(self.graph, debugger.sources)
         picture = Picture(self.graph, debugger.sources, health=node_health(self.list.scan))
-        if centre and len(self.list.tensors) > picture.max_boxes:
+        if centre and len(self.graph.nodes) > picture.max_boxes:
             picture.look_at([centre])
         self.viewer = Viewer(picture)
 
@@ -56,9 +57,12 @@ class Session:
         self, debugger: Debugger, select: str | Tensor | None = None, iteration: Iteration = None
     ) -> None:
         self._debugger, self._epoch = debugger, 0
-        if select is not None:
-            select = select if isinstance(select, Tensor) else debugger.graph.tensor(select)
-        self._first = select and exact(select)
+        tensor = (
+            select
+            if select is None or isinstance(select, Tensor)
+            else debugger.graph.tensor(select)
+        )
+        self._first = exact(tensor) if tensor else None
         self._iteration = _numbers(iteration)
         self._outputs: dict[int, Document] = {}
         self.panes = self._new_panes()
@@ -102,7 +106,8 @@ class Session:
                 graph.node(name)
                 return name
         losses = [t for t in graph.outputs if not t.shape and is_inexact(t.dtype)]
-        return next(map(exact, [*losses, *graph.outputs, *graph.nodes[-1:]]), None)
+        parts: list[Node | Tensor] = [*losses, *graph.outputs, *graph.nodes[-1:]]
+        return exact(parts[0]) if parts else None
 
     def _title(self) -> str:
         step = self._debugger.recording.step
@@ -135,8 +140,8 @@ class Session:
             "title": (tensor or node).name,
             "tensor": tensor is not None,
             "facts": " · ".join(dict.fromkeys(str(fact) for fact in facts if fact)),
-            "html": to_html(_node.connections(self._debugger, node)),
-            "source": _node.source(self._debugger, node),
+            "html": to_html(_node.connections(self.panes.graph, node)),
+            "source": self.panes.source.around(node),
         }
 
     def complete(self, line: str) -> dict[str, Any]:
@@ -164,7 +169,10 @@ class Session:
             first, *words = _parse.split(line) or _parse.split("help")
             command = find_command(first.text)
             if (name := getattr(data, "tensor", None)) is not None:  # A diagnosis.
-                given = {"number": getattr(data, "iteration", None)}
+                given = {
+                    "number": getattr(data, "iteration", None),
+                    "index": getattr(data, "index", None),
+                }
                 name, part = exact(name) if isinstance(name, Tensor) else name, None
             elif command.arguments and command.arguments[0].kind in ("node", "input"):
                 given = command.parse(words)
@@ -172,8 +180,9 @@ class Session:
             else:
                 return {}
             self._debugger.graph.node(name)
-            iteration, shard = _numbers(given.get("number")), _numbers(given.get("shard"))
-            return {"name": name, "slice": part, "iteration": iteration, "shard": shard}
+            numbers = {"iteration": "number", "shard": "shard", "element": "index"}
+            found = {key: _numbers(given.get(option)) for key, option in numbers.items()}
+            return {"name": name, "slice": part, **found}
         return {}
 
     def page(self, output: int, start: int) -> dict[str, Any]:
@@ -197,7 +206,10 @@ class Session:
             if frame := node.frame:
                 text = self._debugger.sources.line(frame.file, frame.line).strip()[:200]
                 blocks += [Row(source_link(self._debugger, frame), "  ", Text(text, "code"))]
-            blocks += [*_node.connections(self._debugger, node).page(0, _STATIC_ROWS).blocks, Row()]
+            blocks += [
+                *_node.connections(self.panes.graph, node).page(0, _STATIC_ROWS).blocks,
+                Row(),
+            ]
             end = next((i + 1 for i, tensor in enumerate(tensors) if tensor.node is node), 0)
         shown = tensors[max(0, end - _STATIC_ROWS) :][:_STATIC_ROWS]
         rows = [

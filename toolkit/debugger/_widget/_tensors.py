@@ -32,8 +32,7 @@ _ORDERS: dict[str, Callable[[Tensor], Any]] = {
 class TensorList:
     def __init__(self, graph: Graph, replay: Replay) -> None:
         self._graph, self._replay = graph, replay
-        nodes = (n for n in graph.nodes if n.op != CONSTANT or n.outputs[0].shape)
-        self.tensors = [tensor for node in nodes for tensor in node.outputs]
+        self.tensors = [tensor for node in graph.nodes for tensor in node.outputs]
         self._numbers = {tensor: number for number, tensor in enumerate(self.tensors)}
         self._query: tuple[Any, ...] | None = None
         self._matches = self.tensors
@@ -52,10 +51,12 @@ class TensorList:
     ) -> dict[str, Any]:
         """Rows from `start` on, or with the tensor `around` in their middle if it is listed.
 
-        Each word of `text` must be somewhere in a row. `bad` needs a `scan` first.
+        Each word of `text` must be somewhere in a row. `bad` needs a `scan` first. Scalar constants
+        are listed only for a `text`.
         """
         if (query := (text, sort, reverse, bad and self._bad is not None)) != self._query:
             found = [t for t in self.tensors if not query[-1] or t in (self._bad or ())]
+            found = [t for t in found if text or t.shape or t.node.op != CONSTANT]
             for word in text.casefold().split():
                 found = [t for t in found if word in f"{t.name} {t.node.op} {t.type}".casefold()]
             self._query, self._matches = (

@@ -36,10 +36,11 @@ class ValuePane:
         shard: Sequence[int] = (),
         slice: str = "",
         leading: Sequence[int] | None = None,
+        element: Sequence[int] | None = None,
     ) -> dict[str, Any]:
         """Describe `name[slice]`, and show its last two axes at the index `leading` of the others.
 
-        With no `leading`, that is the first plane with a NaN or an inf in it.
+        With no `leading`, that is the plane of `element`, or else of the first NaN or inf.
         """
         tensor, loops = self._graph.tensor(name), list[dict[str, Any]]()
         try:
@@ -53,6 +54,8 @@ class ValuePane:
             return {"loops": loops, "reason": str(error)}
         found, outer = health(array), array.shape[:-2]
         first = _first_bad(array) if found and found.bad else None
+        if element and len(element) == array.ndim and not text:
+            first = list(element)
         if leading is None and first:
             leading = first[: len(outer)]
         at = [min(i, size - 1) for i, size in zip([*(leading or ()), *[0] * len(outer)], outer)]

@@ -1,7 +1,7 @@
 // A drawing that pans and zooms.
 import { el } from "./shell.js";
 
-const READABLE = 0.85; // The smallest scale at which a drawing is first shown.
+const READABLE = 0.78; // The smallest scale at which a drawing is first shown.
 const NATURAL = 1.2;
 
 export class Canvas {

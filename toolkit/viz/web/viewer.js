@@ -6,7 +6,7 @@ function render({ model, el: host }) {
   const shell = new Shell(model, host);
   let height = 0;
   const graph = new GraphPane(shell, (name) => graph.select(name), () => {
-    const wanted = Math.max(220, Math.min(620, 1.2 * graph.canvas.height + 70));
+    const wanted = Math.max(220, Math.min(820, 1.2 * graph.canvas.height + 70));
     if (wanted > height) graph.element.style.height = `${(height = wanted)}px`;
   });
   shell.root.classList.add("tk-viewer");

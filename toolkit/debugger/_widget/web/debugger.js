@@ -6,6 +6,7 @@ import { TensorList } from "./list.js";
 import { ValuePane } from "./value.js";
 
 const MOST_VISITS = 200;
+const DETAILS = ["slice", "iteration", "shard", "element", "focus"];
 
 class DebuggerView {
   constructor(shell) {
@@ -73,8 +74,8 @@ class DebuggerView {
       const epoch = await this.shell.ask("epoch");
       return epoch !== null && epoch !== this.epoch && this.open();
     }
-    const { name, slice, iteration, shard, focus, epoch = this.epoch, ...page } = reply;
-    const visit = { name, slice, iteration, shard, focus, ...(page.html && { shown: { line, ...page } }) };
+    const { name, slice, iteration, shard, element, focus, epoch = this.epoch, ...page } = reply;
+    const visit = { name, slice, iteration, shard, element, focus, ...(page.html && { shown: { line, ...page } }) };
     await (epoch === this.epoch ? this.visit(visit) : this.open(visit));
   }
 
@@ -91,7 +92,7 @@ class DebuggerView {
     this.back.disabled = this.at === 0;
     this.forward.disabled = this.at === this.visits.length - 1;
     if (visit.shown !== this.console.shown) this.console.show(visit.shown);
-    const moved = visit.name !== this.name || visit.slice || visit.iteration || visit.shard || visit.focus;
+    const moved = visit.name !== this.name || DETAILS.some((key) => visit[key]);
     const node = visit.name && moved && (await this.shell.ask("node", { name: visit.name }));
     if (!node) return;
     if (node.epoch !== this.epoch) return this.open(visit); // A cell has run the debugger on.

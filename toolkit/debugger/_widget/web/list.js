@@ -84,7 +84,7 @@ export class TensorList {
     if (i < 0) return this.load({ around: name });
     this.at = this.start + i;
     this.paint();
-    this.scrollTo(this.at);
+    this.scrollTo(this.at, !this.scroller.matches(":hover, :focus"));
   }
 
   async go(position) {
@@ -147,7 +147,8 @@ export class TensorList {
         "data-name": row.name,
         onmousedown: () => this.onpick(row.name),
       }, el("span", {}, `${row.number}`),
-      el("span.tk-name", { title: row.name }, el("span", {}, row.name.slice(0, cut)), el("span", {}, row.name.slice(cut))),
+      el("span.tk-name", { title: row.name }, el("span", {}, el("bdi", {}, row.name.slice(0, cut))),
+        el("span", {}, row.name.slice(cut))),
       el("span", { title: row.op }, row.op), el("span", { title: row.type }, row.type),
       healthBar(row.health)));
     }));

@@ -3,7 +3,7 @@ import { el } from "../../../viz/web/shell.js";
 
 const CELL = { width: 88, height: 20, margin: 44 };
 const MOST_SCROLL = 4e6; // Pixels. Browsers cannot scroll much further.
-const SPECIAL = { 253: [160, 95, 214], 254: [230, 180, 0], 255: [240, 48, 74] }; // -inf, inf, NaN
+const SPECIAL = { 253: "#a05fd6", 254: "#e6b400", 255: "#f0304a" }; // -inf, inf, NaN
 
 /** A grid that fetches the window of numbers which is scrolled to. */
 export class Numbers {
@@ -68,19 +68,14 @@ export class Numbers {
 
 /** Zero is clear, so it suits either theme. NaN and inf are hatched. `onpick` gets an index. */
 export function heatMap({ heat: { pixels, size: [height, width], steps, reach }, size }, onpick) {
-  const ZOOM = 4;
-  const canvas = el("canvas", { width: width * ZOOM, height: height * ZOOM, role: "img", "aria-label": "Heat map" });
-  const pen = canvas.getContext("2d");
-  const kinds = new Set();
+  const [canvas, specials] = [{ role: "img", "aria-label": "Heat map" }, {}]
+    .map((labels) => el("canvas", { width, height, ...labels }));
   [...atob(pixels)].forEach((letter, i) => {
     const code = letter.charCodeAt(0);
-    const [x, y] = [ZOOM * (i % width), ZOOM * Math.floor(i / width)];
-    const colour = SPECIAL[code] ?? (code < 126 ? [25, 167, 181] : [59, 110, 230]);
-    pen.fillStyle = `rgba(${colour}, ${SPECIAL[code] ? 1 : Math.abs(code / 126 - 1) ** 0.75})`;
-    pen.fillRect(x, y, ZOOM, ZOOM);
-    if (!SPECIAL[code]) return;
-    kinds.add(code);
-    for (let k = 0; k < ZOOM; k++) pen.clearRect(x + k, y + ZOOM - 1 - k, 1, 1);
+    const pen = (SPECIAL[code] ? specials : canvas).getContext("2d");
+    const colour = code < 126 ? "25, 167, 181" : "59, 110, 230";
+    pen.fillStyle = SPECIAL[code] ?? `rgba(${colour}, ${Math.abs(code / 126 - 1) ** 0.75})`;
+    pen.fillRect(i % width, Math.floor(i / width), 1, 1);
   });
   const indexAt = ({ offsetX, offsetY }) => [
     Math.floor((offsetY / canvas.clientHeight) * height) * steps[0],
@@ -88,9 +83,9 @@ export function heatMap({ heat: { pixels, size: [height, width], steps, reach },
   ].map((at, axis) => Math.max(0, Math.min(at, size[axis] - 1)));
   canvas.addEventListener("pointermove", (event) => { canvas.title = `[${indexAt(event).join(", ")}]`; });
   canvas.addEventListener("click", (event) => onpick(indexAt(event)));
-  canvas.style.cssText = `max-width: ${48 * width}px; max-height: ${48 * height}px`;
+  const style = `max-width: ${64 * width}px; max-height: ${48 * height}px`;
   const pooled = steps[0] * steps[1] > 1 && el("span", {}, `largest of each ${steps.join("×")}`);
-  return el(".tk-plot", {}, el(".tk-heat", {}, canvas),
+  return el(".tk-plot", {}, el(".tk-heat", { style }, canvas, specials),
     el(".tk-axis", {}, el("span.tk-key", {}, `−${reach}`, el("i.tk-scale"), reach), pooled));
 }
 
@@ -98,9 +93,10 @@ export function histogram({ histogram: found }) {
   if (!found) return el(".tk-empty", {}, "No element is finite.");
   const { counts, edges } = found;
   const most = Math.max(...counts);
+  const sign = (i) => (Number(edges[i]) + Number(edges[i + 1]) < 0 ? "negative" : "positive");
   const bars = counts.map((count, i) => el("span", {
     title: `${edges[i]} to ${edges[i + 1]}: ${count.toLocaleString("en")}`,
-  }, count > 0 && el(edges[i + 1].startsWith("-") ? "i.tk-negative" : "i.tk-positive", { style: `height: ${(100 * count) / most}%` })));
+  }, count > 0 && el(`i.tk-${sign(i)}`, { style: `height: ${(100 * count) / most}%` })));
   const ticks = [0, 0.25, 0.5, 0.75, 1].map((share) => edges[Math.round(share * counts.length)]);
   return el(".tk-plot", {},
     el(".tk-histogram", { role: "img", "aria-label": "Histogram", "data-most": most.toLocaleString("en") }, bars),

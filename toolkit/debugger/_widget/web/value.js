@@ -30,12 +30,12 @@ export class ValuePane {
   }
 
   /** Shows a tensor. The iteration and the shard stay as they were unless they are given. */
-  select(name, { iteration, shard, slice } = {}) {
+  select(name, { iteration, shard, slice, element } = {}) {
     this.slice.value = slice ?? "";
     if (!name) return this.say("This node has no outputs.");
     iteration ??= this.wanted.iteration;
     shard ??= this.wanted.shard;
-    return this.load({ name, iteration, shard, slice: this.slice.value, leading: null });
+    return this.load({ name, iteration, shard, element, slice: this.slice.value, leading: null });
   }
 
   async load(changes, keepPlace = false) {
