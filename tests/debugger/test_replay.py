@@ -14,6 +14,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import toolkit
 from toolkit import _progress, name, runtime
+from toolkit._compat.meshes import enable_x64
 from toolkit.debugger._locate import renumber
 from toolkit.errors import UnavailableError
 from toolkit.graph import Loop, Missing
@@ -363,3 +364,16 @@ def test_close_frees_every_tensor():
     assert [ref() for ref in alive] == [None, None]
     with pytest.raises(UnavailableError, match="closed"):
         debugger.value("y")
+
+
+def test_a_run_in_64_bits_is_replayed_in_64_bits():
+    with enable_x64(True):
+        debugger = toolkit.debug(counter(3), jnp.float64(1e-12))
+    assert_array_equal(debugger.value("seen"), np.array([1e-12, 1e-12, 1 + 1e-12]), strict=True)
+
+
+def test_donation_before_or_after_loses_nothing():
+    step = jax.jit(lambda x: name(x + 1, "y") * 2, donate_argnums=0)
+    debugger = toolkit.debug(step, jnp.zeros(2))
+    step(debugger.value("y"))
+    assert_array_equal(debugger.value("y"), [1, 1])

@@ -111,3 +111,20 @@ def test_nested_shard_maps():
     )
     debugger = toolkit.debug(fn, spread(GRID, P("i", "j")))
     assert_array_equal(debugger.value("deep", shard=(2, 1)), GRID[4:6, 3:] + 1)
+
+
+def test_a_run_under_a_mesh_is_replayed_outside_it():
+    def local(x):
+        return lax.while_loop(lambda x: x.sum() < 200, lambda x: name(x * 2, "twice"), x)
+
+    @jax.jit
+    def fn(x):
+        ones = name(jnp.ones(GRID.shape, out_sharding=P("i")), "ones")
+        return jax.shard_map(local, in_specs=P("i"), out_specs=P("i"))(x * ones)
+
+    with jax.set_mesh(mesh_of(AxisType.Explicit)):
+        debugger = toolkit.debug(fn, spread(GRID, P("i"), AxisType.Explicit))
+    assert len(debugger.value("ones").sharding.device_set) == 8
+    assert_array_equal(debugger.value("twice", shard=0), [2 * GRID[:2], 4 * GRID[:2]])
+    assert debugger.value("twice", shard=7).shape == (0, 2, 6)
+    assert "reproduces all 1 result" in str(debugger.command("ri -c"))

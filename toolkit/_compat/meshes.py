@@ -2,13 +2,28 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import jax
+from jax._src import config
 
 from .pretend_mesh import PretendMesh
+
+
+def enable_x64(on: bool) -> Any:
+    """It left `jax.experimental` in jax 0.8."""
+    return config.enable_x64(on)
+
+
+@functools.lru_cache(maxsize=256)
+def mesh_in_force(context: Any) -> Any:
+    """The abstract mesh under which an equation was traced, or None."""
+    with context.manager:
+        mesh = jax.sharding.get_abstract_mesh()
+    return None if mesh.empty else mesh
 
 
 class Manual(NamedTuple):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import shlex
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 MOST_ROWS_SHOWN = 1000  # In a cell's output, which is saved with the notebook.
@@ -47,6 +47,21 @@ class Row:
 
 
 Cell = Span | Row
+
+
+@dataclasses.dataclass(frozen=True)
+class OnDemand(Sequence[Sequence[Cell]]):
+    """A table's rows, each made only when it is read, so that one page costs one page."""
+
+    make: Callable[[int], Sequence[Cell]]
+    numbers: range
+
+    def __len__(self) -> int:
+        return len(self.numbers)
+
+    def __getitem__(self, at: Any) -> Any:
+        found = self.numbers[at]
+        return OnDemand(self.make, found) if isinstance(found, range) else self.make(found)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -18,7 +18,7 @@ from ._health import has_inf_or_nan
 _WINDOW_BYTES = 16 << 20
 _WINDOW_TENSORS = 256
 
-_FLOATS = frozenset(map(np.dtype, (jnp.bfloat16, np.float16, np.float32, np.float64)))
+_FLOATS = {np.dtype(kind) for kind in (jnp.bfloat16, "float16", "float32", "float64")}
 _MOVES = {"broadcast_in_dim", "copy", "neg", "reshape", "squeeze", "stop_gradient", "transpose"}
 _KEEPS = _MOVES | {"abs", "add", "add_any", "concatenate", "convert_element_type", "cos"}
 _KEEPS |= {"dot_general", "log", "mul", "reduce_sum", "sin", "sqrt", "square", "sub"}

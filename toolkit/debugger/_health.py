@@ -53,6 +53,7 @@ def is_inexact(dtype: Any) -> bool:
     return dtype is not None and jnp.issubdtype(dtype, jnp.inexact)
 
 
+@functools.cache
 def is_numeric(dtype: Any) -> bool:
     """Whether this is a dtype of numbers or booleans, and not of PRNG keys or the like."""
     return dtype is not None and (jnp.issubdtype(dtype, jnp.number) or dtype == np.bool_)

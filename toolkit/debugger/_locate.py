@@ -13,7 +13,7 @@ from .._progress import report
 from ..errors import ArgumentTypeError, UnavailableError, UsageError
 from ..graph import Loop, Node, Tensor
 from ._memory import DEFAULT_BUDGET
-from ._replay import Replay, replaying
+from ._replay import Replay
 from ._shards import is_key, take
 
 Iteration = int | Sequence[int] | None
@@ -63,7 +63,7 @@ def renumber(node: Node, number: int) -> int:
 def choose(tensor: Tensor, iteration: Iteration = None, shard: Iteration = None) -> Choice:
     """Give the numbers to the loops and the `shard_map`s around a tensor, outermost first."""
     maps = [node for node in enclosing(tensor.node) if node.op == "shard_map"]
-    choice = {}
+    choice: dict[Node, int] = {}
     for given, nodes, kind in (
         (iteration, loops_around(tensor.node), "loop"),
         (shard, maps, "shard_map"),
@@ -133,7 +133,7 @@ def value_at(replay: Replay, tensor: Tensor, choice: Choice) -> Any:
             check_size(len(numbers) * values[0].nbytes)
         return _stacked(tensor, values, sum(repeats(n) and n not in choice for n in rest[:-1]))
 
-    with replaying():
+    with replay.replaying():
         return descend(replay, [*enclosing(tensor.node), tensor.node])
 
 

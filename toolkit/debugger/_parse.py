@@ -39,7 +39,7 @@ def split(line: str) -> list[Word]:
             opened.append(position)
         elif piece[0] in ("]", ")") and opened:  # Either closes either, as in `[1ms,1s)`.
             closes[opened.pop()] = position
-    words, texts, start, position = [], [], 0, 0
+    words, texts, start, position = [], list[str](), 0, 0
     while position <= len(pieces):
         text = pieces[position][0] if position < len(pieces) else " "
         at = pieces[position].start() if position < len(pieces) else len(line)

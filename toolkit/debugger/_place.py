@@ -16,6 +16,7 @@ from .._compat.meshes import Manual
 from ..graph import Missing, Node, Tensor
 from ._memory import Memory
 from ._programs import filled
+from ._settings import Settings
 from ._shards import is_key, take
 
 _calling = threading.local()
@@ -30,15 +31,20 @@ class Place:
     """
 
     memory: Memory
-    spread: tuple[Manual, ...] = ()
+    settings: Settings
+    maps: tuple[Node, ...] = ()
     shard: tuple[int, ...] = ()
 
-    @property
+    @functools.cached_property
+    def spread(self) -> tuple[Manual, ...]:
+        return tuple(Manual.of(node.params) for node in self.maps)
+
+    @functools.cached_property
     def copies(self) -> int:
         return math.prod(manual.size for manual in self.spread)
 
-    def within(self, manual: Manual, shard: int) -> Place:
-        return Place(self.memory, (*self.spread, manual), (*self.shard, shard))
+    def within(self, node: Node, shard: int) -> Place:
+        return Place(self.memory, self.settings, (*self.maps, node), (*self.shard, shard))
 
     def pick(self, value: Any) -> Any:
         """This shard's own value."""
@@ -55,6 +61,7 @@ class Place:
         fn: Callable[..., Any],
         args: Sequence[Any],
         *numbers: int,
+        node: Node | None = None,
         inputs: Sequence[Tensor] = (),
     ) -> Any:
         """`fn(args, *numbers)`, compiled. An argument that is missing is zeros like its input."""
@@ -68,7 +75,8 @@ class Place:
         self.memory.computed += 1
         try:
             present = [None if isinstance(x, Missing) else x for x in args]
-            return _program(form, self.spread)(present, *map(np.int32, numbers))
+            with self.settings.mesh_for((*self.maps, node)[0]):
+                return _program(form, self.spread)(present, *map(np.int32, numbers))
         finally:
             _calling.fn = None
 

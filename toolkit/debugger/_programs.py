@@ -20,7 +20,7 @@ from ._steps import Plan, Step, is_callback, is_ref, moving, passes_through, use
 Flags = list[Any] | None  # Vectors that say which tensors hold NaN or inf, as `watched` lists them.
 
 
-def settings_of(node: Node) -> contextlib.AbstractContextManager[Any]:
+def _settings_of(node: Node) -> contextlib.AbstractContextManager[Any]:
     return node.context.manager if node.context else contextlib.nullcontext()
 
 
@@ -83,7 +83,7 @@ def run_step(step: Step, args: Sequence[Any], flags: Flags = None) -> Sequence[A
         return args
     if not inner:
         return _run_effect(step, args) if node.effectful else apply_node(node, args)
-    with settings_of(node):
+    with _settings_of(node):
         if isinstance(inner, Loop):
             return _run_loop(step, inner, args, flags)
         if isinstance(inner, Branch):
@@ -205,7 +205,7 @@ def advance(step: Step, loop: Loop, args: Sequence[Any], start: Any, stop: Any) 
         rows = rows_at(loop, loop.split(args)[3], now[0])
         return now[0] + 1, _trip(step, loop, with_state(step, args, now[1]), rows, None)[0]
 
-    with settings_of(step.node):
+    with _settings_of(step.node):
         return lax.while_loop(go_on, trip, (start, [args[i] for i in moving(step)]))
 
 
@@ -217,5 +217,5 @@ def collect(step: Step, loop: Loop, tensor: Tensor, count: int, args: Sequence[A
         after, results = _trip(step, loop, with_state(step, args, state), rows, None, tensor)
         return after, results[-1]
 
-    with settings_of(step.node):
+    with _settings_of(step.node):
         return lax.scan(trip, [args[i] for i in moving(step)], jnp.arange(count))[1]

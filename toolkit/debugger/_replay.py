@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import copy
 import functools
 from collections.abc import Callable, Container, Hashable, Iterable, Iterator, Sequence
@@ -11,16 +10,17 @@ from typing import Any
 import jax
 import numpy as np
 
-from .._compat import jaxprs
 from .._compat.meshes import Manual
 from ..errors import UnavailableError
 from ..graph import IDENTITY, Body, Branch, Call, Loop, Missing, Node, Tensor
 from . import _programs
-from ._health import difference
+from ._health import difference, is_numeric
 from ._memory import Memory
 from ._place import Place, split_among_shards
 from ._schedule import execute
-from ._steps import Plan, Step, is_callback, losses, not_rerun, passes_through
+from ._settings import Settings
+from ._settings import replaying as replaying
+from ._steps import Plan, Step, failure, is_callback, losses, not_rerun, passes_through
 from ._trips import Trips
 
 Supply = Callable[[Sequence[int]], Sequence[Any]]  # The arguments at these positions.
@@ -51,7 +51,8 @@ class Replay:
         self.verdicts: dict[Tensor, bool] = {}  # Which tensors hold NaN or inf, once tested.
         self._supply: Supply = lambda positions: [arguments[i] for i in positions]
         self._key: Hashable = object()
-        self.place = Place(self.memory)
+        self.place = Place(self.memory, Settings(body, (*arguments, *recorded)))
+        self.replaying = self.place.settings.replaying
         self._trips: Trips | None = None  # Of the loop that was entered last.
 
     @functools.cached_property
@@ -75,7 +76,7 @@ class Replay:
             return node.inner.length
         key = self._key, node, self.place.shard
         if (count := self.memory.get(key)) is None:
-            with replaying():
+            with self.replaying():
                 count = self._loop(node).count(self.place)
             self.memory.put(key, available(f"The number of iterations of {node.name}", count))
         return count
@@ -102,14 +103,14 @@ class Replay:
         count, key = self.iterations(node), (self._key, node, tensor, self.place.shard)
         if (stacked := self.memory.get(key)) is None:
             self.enter(node, count - 1).value(tensor)  # It raises, if there is a reason to.
-            with replaying():
+            with self.replaying():
                 stacked = self.place.pick(self._loop(node).collect(tensor, count))
             self.memory.put(key, stacked, stacked.nbytes)
         return stacked
 
     def fetch(self, tensors: Sequence[Tensor]) -> list[Any]:
         """Values or `Missing`s, as `present` takes them."""
-        with replaying():
+        with self.replaying():
             found = dict(self.stream(tensors))
         for tensor, value in found.items():  # What was asked for is the last to be forgotten.
             self.keep(tensor, value)
@@ -129,7 +130,7 @@ class Replay:
         seen, stack = set(wanted), list(wanted)
         while stack:
             tensor = stack.pop()
-            if (value := self.at_hand(tensor)) is not None:
+            if (value := self._at_hand(tensor)) is not None:
                 known[tensor] = value
             elif (step := self.plan.maker.get(tensor)) is None:
                 parameters.append(tensor)
@@ -161,11 +162,12 @@ class Replay:
         if isinstance(value, Missing) and (recorded := self.as_recorded(tensor)) is not None:
             value = recorded
         value = available(tensor.name, value)
-        with jaxprs.eagerly():
+        ready = isinstance(value, jax.Array) or not is_numeric(tensor.dtype)
+        if ready and not self.place.shard:
+            return value
+        with self.replaying():
             if self.place.shard:
                 return self.place.pick(value)
-            if isinstance(value, jax.Array) or tensor.dtype in (None, jax.dtypes.float0):
-                return value
             return jax.device_put(np.asarray(value, tensor.dtype))
 
     def as_recorded(self, tensor: Tensor) -> Any:
@@ -176,7 +178,7 @@ class Replay:
     def check(self) -> int:
         """Replay the results, which fills `departures`. Returns how many could be compared."""
         tensors = [tensor for tensor in self.recorded if self.as_recorded(tensor) is not None]
-        with replaying():
+        with self.replaying():
             values = self.stream(tensors, keeping=())
             return sum(self._compare(tensor, value) for tensor, value in values)
 
@@ -184,12 +186,13 @@ class Replay:
         self.memory.clear()
         self._trips = None
 
-    def at_hand(self, tensor: Tensor) -> Any:
+    def _at_hand(self, tensor: Tensor) -> Any:
         stored = tensor.node.stored
         if (stored is None or self.place.shard) and is_callback(tensor.node):
             return not_rerun(tensor.node)
         if stored is None or tensor.slot >= len(stored) or self.place.shard:
-            return self.memory.get((self._key, tensor))
+            kept = self.memory.get((self._key, tensor))
+            return None if _is_deleted(kept) else kept  # Whoever was given it may have donated it.
         return _usable(stored[tensor.slot])
 
     def _compare(self, tensor: Tensor, value: Any) -> bool:
@@ -203,8 +206,7 @@ class Replay:
         try:
             return self._apply(step, args)
         except Exception as error:  # Such as running out of memory, or the run's own failure.
-            cause = str(error).strip().partition("\n")[0]
-            return [Missing(f"{step.node.name} failed: {cause}")] * len(step.outputs)
+            return [failure(step.node, error)] * len(step.outputs)
 
     def _apply(self, step: Step, args: list[Any]) -> Sequence[Any]:
         node, inner = step.node, step.node.inner
@@ -216,17 +218,17 @@ class Replay:
             if missing:
                 return [missing] * len(step.outputs)
             if self.place.shard:
-                return self.place.launch(step.form, run, args)
+                return self.place.launch(step.form, run, args, node=node)
             self.memory.computed += 1
-            return run(args)
+            with self.place.settings.mesh_for(node):
+                return run(args)
         opaque = isinstance(inner, Call) and inner.library and not (node.effectful or missing)
         diverges = isinstance(inner, Branch) and self.place.shard  # Each shard takes its own.
         if opaque or diverges or isinstance(inner, Loop) or node.op == "shard_map":
             lost, runs = losses(step, args)
             if all(lost) or not runs:
                 return lost
-            with _programs.settings_of(node):
-                results = self.place.launch(step.form, run, args, inputs=step.inputs)
+            results = self.place.launch(step.form, run, args, node=node, inputs=step.inputs)
             return [reason or value for reason, value in zip(lost, results)]
         if isinstance(inner, Branch) and isinstance(args[0], Missing) and not passes_through(node):
             return [args[0]] * len(step.outputs)
@@ -237,7 +239,7 @@ class Replay:
         node = step.node
         if node.op == "shard_map":
             child = self._child(step.plans[0], functools.partial(self._split, step, supply))
-            child.place = self.place.within(Manual.of(node.params), shard)
+            child.place = self.place.within(node, shard)
             return child
         if not isinstance(node.inner, Branch):
             return self._child(step.plans[0], supply)
@@ -251,7 +253,7 @@ class Replay:
             split = functools.partial(split_among_shards, step.node, i)
             form = "split", Manual.of(step.node.params), step.node.params["in_specs"][i]
             lost = isinstance(value, Missing)
-            found.append(value if lost else self.place.launch(form, split, [value]))
+            found.append(value if lost else self.place.launch(form, split, [value], node=step.node))
         return found
 
     def _child(self, plan: Plan, supply: Supply, trip: int = 0) -> Replay:
@@ -265,15 +267,8 @@ class Replay:
         if trips is None or trips.step.node is not node:
             step = self.plan.of_node[node]
             args = self.fetch(step.inputs)
-            trips = self._trips = Trips(step, args, self.memory, (self._key, node), self.place)
+            trips = self._trips = Trips(step, args, (self._key, node), self.place)
         return trips
-
-
-@contextlib.contextmanager
-def replaying() -> Iterator[None]:
-    """Compute at once, and let NaN through, whatever the user has switched on."""
-    with jaxprs.eagerly(), jax.debug_nans(False), jax.debug_infs(False), jax.disable_jit(False):
-        yield
 
 
 def available(what: str, value: Any) -> Any:

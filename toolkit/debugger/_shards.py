@@ -55,7 +55,7 @@ def take(value: Any, index: Sequence[Any] = ()) -> np.ndarray:
     PRNG keys become their words, along one more axis.
     """
     free = np.ndim(value) - sum(part is not None and part is not ... for part in index)
-    parts = list(index) if any(part is ... for part in index) else [*index, ...]
+    parts: list[Any] = list(index) if any(part is ... for part in index) else [*index, ...]
     at = next(i for i, part in enumerate(parts) if part is ...)
     parts[at : at + 1] = [slice(None)] * free
     with jaxprs.eagerly():

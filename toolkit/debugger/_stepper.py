@@ -101,7 +101,8 @@ class Stepper:
         return Taken(self.count - 1, yielded, assigned, error, finish)
 
     def _assigned(self) -> dict[str, Any]:
-        held, steps = {}, self._steps
+        held: dict[str, Any] = {}
+        steps: Any = self._steps
         while frame := getattr(steps, "gi_frame", None):
             for variable, tree in frame.f_locals.items():
                 held.update(_lazy_leaves(variable, tree))

@@ -140,6 +140,11 @@ def not_rerun(node: Node) -> Missing:
     )
 
 
+def failure(node: Node, error: Exception) -> Missing:
+    cause = str(error).strip().partition("\n")[0]
+    return Missing(f"{node.name} failed: {cause}")
+
+
 class _Endless(Exception):
     """Nobody can tell when a loop would end, so the code around it must not be run."""
 

@@ -15,8 +15,8 @@ from . import _programs
 from ._finite import non_finite
 from ._health import has_inf_or_nan, is_inexact
 from ._locate import enclosing, repeats
-from ._replay import Replay, replaying
-from ._steps import is_callback, passes_through
+from ._replay import Replay
+from ._steps import failure, is_callback, passes_through
 
 Filter = Callable[[Tensor, Any], Any]
 
@@ -31,12 +31,16 @@ class Findings:
     untested: dict[Tensor, str] = dataclasses.field(default_factory=dict)
 
 
-@replaying()
 def passing(replay: Replay, tensors: Collection[Tensor], predicate: Filter) -> Findings:
     """Test tensors at any depth. The verdicts of `has_inf_or_nan` are remembered."""
-    if predicate is not has_inf_or_nan:
+    with replay.replaying():
+        if predicate is has_inf_or_nan:
+            return _bad(replay, tensors)
         return _Sweep(tensors, predicate).run(replay)
-    verdicts = replay.verdicts
+
+
+def _bad(replay: Replay, tensors: Collection[Tensor]) -> Findings:
+    verdicts, predicate = replay.verdicts, has_inf_or_nan
     new = [tensor for tensor in tensors if tensor not in verdicts and is_inexact(tensor.dtype)]
     found = _Sweep(new, predicate).run(replay)
     verdicts.update((t, t in found.passed) for t in new if t not in found.untested)
@@ -124,7 +128,12 @@ class _Sweep:
             _programs.run_step(step, args, flags := list[Any]())
             return _programs.joined(flags)
 
-        flags = replay.place.pick(replay.place.launch(("health", step.form), flagged, args))
+        try:
+            flags = replay.place.pick(
+                replay.place.launch(("health", step.form), flagged, args, node=node)
+            )
+        except Exception as error:
+            raise UnavailableError(failure(node, error).reason) from error
         bad = {tensor for tensor, flag in zip(watched, np.asarray(flags)) if flag}
         self._found.passed |= bad & self._wanted
         return True

@@ -7,28 +7,26 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 from .._progress import report
+from ..errors import UnavailableError
 from ..graph import Loop, Missing, Tensor
 from . import _programs
-from ._memory import Memory
 from ._place import Place
-from ._steps import Step, losses, moving, with_state
+from ._steps import Step, failure, losses, moving, with_state
 
 _LONGEST_STRIDE = 1 << 16  # Trips of a `while_loop` between two chances to cancel.
 
 
 class Trips:
-    """One run of a loop. It holds the loop's inputs, and keeps checkpoints in `memory`.
+    """One run of a loop. It holds the loop's inputs, and keeps checkpoints in the replay's memory.
 
     The state at trip t is computed from the one at t without its lowest set bit. So a walk
     backwards over n trips needs log n checkpoints at a time, and runs n log n trips in all.
     """
 
-    def __init__(
-        self, step: Step, args: list[Any], memory: Memory, key: Hashable, place: Place
-    ) -> None:
+    def __init__(self, step: Step, args: list[Any], key: Hashable, place: Place) -> None:
         assert isinstance(step.node.inner, Loop)
         self.step, self._loop, self._args = step, step.node.inner, args
-        self._memory, self._key, self._launch = memory, key, place.launch
+        self._memory, self._key, self._place = place.memory, key, place
         self._lost, self._runs = losses(step, args)
         self._first = [args[i] for i in moving(step)]
         self._latest = 0, self._first
@@ -57,7 +55,7 @@ class Trips:
         if scanned:
             rows_at = functools.partial(_programs.rows_at, self._loop)
             form = "rows", self._loop.length, self._loop.reverse
-            scanned = dict(zip(scanned, self._launch(form, rows_at, [*scanned.values()], trip)))
+            scanned = dict(zip(scanned, self._run(form, rows_at, [*scanned.values()], trip)))
         return [scanned.get(i, args[i]) for i in positions]
 
     def collect(self, tensor: Tensor, count: int) -> Any:
@@ -85,4 +83,8 @@ class Trips:
         return self._run(("advance", self.step.form), advance, args, start, stop)
 
     def _run(self, form: Hashable, fn: Callable[..., Any], args: list[Any], *numbers: int) -> Any:
-        return self._launch(form, fn, args, *numbers, inputs=self.step.inputs)
+        inputs = self.step.inputs if any(isinstance(x, Missing) for x in args) else ()
+        try:
+            return self._place.launch(form, fn, args, *numbers, node=self.step.node, inputs=inputs)
+        except Exception as error:
+            raise UnavailableError(failure(self.step.node, error).reason) from error

@@ -43,8 +43,10 @@ def node_info(
         blocks.extend([Row(), heading, Table((), [["", *row] for row in rows])])
 
     section(counted(len(node.inputs), "input"), [[node_link(t), t.type] for t in node.inputs])
-    outputs = [[tensor_link(t), t.type, placement(debugger, t)] for t in node.outputs]
-    section(counted(len(outputs), "output"), outputs)
+    section(
+        counted(len(node.outputs), "output"),
+        [[tensor_link(t), t.type, placement(debugger, t)] for t in node.outputs],
+    )
     section(counted(len(readers), "recipient"), [[node_link(r), r.op] for r in readers])
     for body in node.bodies:
         title = f"A body of {counted(len(body.nodes), 'node')}, which gives"

@@ -99,7 +99,7 @@ def _known(debugger: Debugger, kind: str | None) -> Iterable[str]:
         return [tensor.node.name for tensor in debugger.graph.inputs]
     if kind == "source":
         return [debugger.sources.label(path) for path in debugger.sources.paths]
-    return {"filter": debugger.filters, "command": COMMANDS}.get(kind or "", ())
+    return debugger.filters if kind == "filter" else COMMANDS if kind == "command" else ()
 
 
 def _matching(known: Iterable[str], start: str) -> list[str]:

@@ -139,7 +139,7 @@ def run_info(debugger: Debugger, check: bool) -> Document:
         return ["", Link(tensor.name, ("pf", exact(tensor))), tensor.type, Text(note, "dim")]
 
     filters: list[list[Cell]] = [["", Link(name, ("lt", "-f", name))] for name in debugger.filters]
-    sections = {
+    sections: dict[str, list[list[Cell]]] = {
         "Feeds": list(map(feed, graph.inputs, graph.arguments or ())),
         "Fetches": [["", tensor_link(tensor), tensor.type] for tensor in graph.outputs],
         "Filters": filters,

@@ -7,7 +7,7 @@ import re
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
-from ..._display import Cell, Document, Link, Row, Table, Text, counted, size_text
+from ..._display import Cell, Document, Link, OnDemand, Row, Table, Text, counted, size_text
 from ...errors import UsageError
 from ...graph import Graph, Tensor
 from .._parse import pattern
@@ -65,7 +65,7 @@ def list_tensors(
     def sorter(title: str, key: str) -> Link:
         flags = {"-f": tensor_filter, "-fenn": filter_exclude_node_names}
         flags |= {"-n": node_name_filter, "-t": op_type_filter, "-s": key}
-        words = [w for flag, x in flags.items() if x for w in (flag, getattr(x, "pattern", x))]
+        words = [w for flag, x in flags.items() if x for w in (flag, str(getattr(x, "pattern", x)))]
         return Link(title, ("lt", *words, *["-r"] * (key == sort_by and not reverse)))
 
     header = [*map(sorter, ("#", "Size", "Op", "Tensor"), _ORDERS)]
@@ -108,20 +108,25 @@ def tensor_list(
     found: Findings | None = None,
     header: Sequence[Cell] = ("#", "Size", "Op", "Tensor"),
 ) -> Document:
-    position = {node: i for i, node in enumerate(debugger.graph.nodes)}
-    shardings = [placement(debugger, tensor) for tensor in tensors]
-    columns = 5 + any(shardings)
-    rows = [
-        [
-            str(position[tensor.node]),
-            size_text(size) if isinstance(size := tensor.nbytes, int) else f"{size} B",
-            Link(tensor.node.op, node_link(tensor.node).runs),
+    graph = debugger.graph
+    position = {node: i for i, node in enumerate(graph.nodes)}
+    telling = (*graph.inputs, *graph.outputs, *(tensor for tensor in tensors if tensor.sharding))
+    columns = 5 + any(placement(debugger, tensor) for tensor in telling)
+    shardings = [placement(debugger, tensor) for tensor in tensors] if columns > 5 else []
+
+    def row(i: int) -> Sequence[Cell]:
+        tensor = tensors[i]
+        node, size = tensor.node, tensor.nbytes
+        return (
+            str(position[node]),
+            size_text(size) if isinstance(size, int) else f"{size} B",
+            Link(node.op, node_link(node).runs),
             tensor.type,
             tensor_link(tensor),
-            sharding,
-        ][:columns]
-        for tensor, sharding in zip(tensors, shardings)
-    ]
+            *shardings[i : i + 1],
+        )
+
+    rows = OnDemand(row, range(len(tensors)))
     titles = [*header[:3], "Type", header[3], "Sharding"][:columns]
     blocks: list[Row | Table] = [Table(titles, rows)] if rows else []
     title = counted(len(tensors), "tensor")

@@ -99,7 +99,7 @@ def _print(
         title = f"{node.name} has {counted(len(node.outputs), 'output')}"
         if options.write_path:
             raise UsageError(f"{title}, so nothing was saved. Give a slot, as in {node.name}:0.")
-        rows = [[tensor_link(tensor), tensor.type] for tensor in node.outputs]
+        rows: list[list[Cell]] = [[tensor_link(tensor), tensor.type] for tensor in node.outputs]
         return Document(title + ". Pick one:" * bool(rows), [Table((), rows)], list(node.outputs))
     tensor = node.outputs[slot or 0]
     index = () if cut is None else _parse.index(cut, tensor.shape)
@@ -120,6 +120,13 @@ def _kind(node: Node) -> str:
 def _array(title: str, value: Any, index: tuple[Any, ...], options: _Options) -> Document:
     if not hasattr(value, "dtype"):
         return Document(title, [Row(line) for line in repr(value).splitlines()], value)
+    if (
+        not index
+        and not getattr(value, "is_fully_addressable", True)
+        and not value.is_fully_replicated
+    ):
+        note = Row("Other processes hold the rest. A slice of these shards can be printed.")
+        return Document(title, [*shard_table(value), note])
     array = take(value, index)
     shape = array.shape[: array.ndim - is_key(value)]
     blocks: list[Row | Table] = [
