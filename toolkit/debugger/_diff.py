@@ -48,7 +48,9 @@ def diff(
         runs = _Runs(a.replay, b.replay, inputs, tolerance, device)
         comparisons = list(runs.compare())
         first = next((c for c in comparisons if c.parts), None)
-        return first and describe(runs.innermost(first), comparisons, *runs.unpaired(), (a, b))
+        if first is None:
+            return None
+        return describe(runs.innermost(first), comparisons, *runs.unpaired(), (a, b))
 
 
 def _moved(debugger: Debugger, device: Any) -> Debugger:
@@ -84,7 +86,7 @@ class _Runs:
 
     def compare(self) -> Iterator[Comparison]:
         """Every pair of tensors, in the first run's order. Results are paired by position too."""
-        nodes, rounding = self.a.body.nodes, {}
+        nodes, rounding = self.a.body.nodes, dict[Tensor, float]()
         results = dict(zip(self.a.body.results, self.b.body.results))
         for position, node in enumerate(nodes):
             report("Comparing", position, len(nodes))

@@ -26,6 +26,7 @@ P = ParamSpec("P")
 R = TypeVar("R")
 
 _MOST_SIGNATURES = 64
+_ON_HOST = np.ndarray, np.generic, float
 
 
 class Alarm(ToolkitError, FloatingPointError):
@@ -150,10 +151,8 @@ def _bad_counts(leaves: list[Any]) -> dict[int, tuple[int, int]]:
         counts = by_devices(lambda xs: np.asarray(_counts(xs)), [leaves[i] for i in suspects])
     found = {slot: (int(nans), int(infs)) for slot, (nans, infs) in zip(suspects, counts)}
     for slot, leaf in enumerate(leaves):
-        if isinstance(leaf, np.ndarray | np.generic | float) and has_inf_or_nan(
-            None, np.asarray(leaf)
-        ):
-            found[slot] = np.count_nonzero(np.isnan(leaf)), np.count_nonzero(np.isinf(leaf))
+        if isinstance(leaf, _ON_HOST) and has_inf_or_nan(None, array := np.asarray(leaf)):
+            found[slot] = int(np.isnan(array).sum()), int(np.isinf(array).sum())
     return {slot: pair for slot, pair in found.items() if any(pair)}
 
 

@@ -92,7 +92,7 @@ def by_devices(program: Callable[[list[Any]], Any], arrays: Sequence[Any]) -> li
     groups = defaultdict(list)
     for i, array in enumerate(arrays):
         groups[array.sharding].append(i)
-    merged = defaultdict(list)
+    merged = defaultdict[Any, list[int]](list)
     for sharding, at in groups.items():
         merged[getattr(sharding, "mesh", sharding)] += at
     found = {i: x for at in merged.values() for i, x in zip(at, program([arrays[i] for i in at]))}
@@ -132,7 +132,7 @@ def _jit(fn: Callable[..., Any], tree: Any, leaves: Sequence[Any]) -> Callable[.
         return fn(*args, **kwargs)
 
     try:
-        changes = watched.eval_shape([x for x in leaves if _is_dynamic(x)])[1]
+        changes = watched.lower([x for x in leaves if _is_dynamic(x)]).out_info[1]
     except Exception:  # If the function itself is at fault, calling it as it is will say so.
         return None
     return None if changes else watched

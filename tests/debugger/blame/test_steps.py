@@ -81,4 +81,4 @@ def test_a_mask_from_an_earlier_step_is_blamed_where_it_turns():
             scores = scores * 2
             toolkit.barrier()
         weights = jax.nn.softmax(scores)
-    assert toolkit.why(weights).tensor == "weights:0"
+    assert "weights = jax.nn.softmax(scores)" in str(toolkit.why(weights)).splitlines()[2]

@@ -88,6 +88,23 @@ def test_the_function_runs_once_and_a_callback_can_be_blamed():
     found = toolkit.why(jax.jit(model), floats([1, 2]))
     assert (found.sure, len(calls)) == (False, 2)
     assert "callback" in found.reason
+    found = toolkit.why(jax.jit(lambda x: model(jnp.log(x))), floats([1, -2]))
+    assert (found.tensor, found.sure) == ("log:0", False)
+
+
+def test_a_result_that_went_through_the_host():
+    assert toolkit.why(lambda x: {"loss": float(distance(x))}, floats([1, -4])).tensor == "root:0"
+
+
+def test_a_value_that_went_through_a_ref():
+    def total(x):
+        logs = jnp.log(x)
+        ref = jax.new_ref(jnp.zeros(2))
+        ref[...] = logs
+        ref[0] += 1
+        return ref[...].sum()
+
+    assert toolkit.why(jax.jit(total), floats([1, -4])).tensor == "logs:0"
 
 
 def test_a_fault_of_the_compiled_program_alone_is_narrowed_down():
@@ -146,7 +163,7 @@ def test_checkify_opens_on_the_offending_values(how):
 
     checked = jax.jit(checkify.checkify(model))
     fn = {"raises": model, "returns": checked, "throws": lambda x: checked(x)[0].throw()}[how]
-    assert "`mass[1]` is -1" in toolkit.why(fn, floats([3, 1, 4])).reason.replace("model/", "")
+    assert "mass[1]` is -1" in toolkit.why(fn, floats([3, 1, 4])).reason
     assert toolkit.why(fn, floats([3, 3, 4])) is None
 
 

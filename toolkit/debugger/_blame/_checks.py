@@ -10,9 +10,10 @@ from jax.experimental import checkify
 
 from ... import _progress
 from ...errors import UnavailableError
-from ...graph import Branch, Node, Tensor, walk
+from ...graph import Node, Tensor, walk
 from ...runtime import Recording
 from .._locate import repeats
+from .._steps import passes_through
 from ._trail import Scope
 
 Flag = tuple[Scope, Tensor]
@@ -43,23 +44,20 @@ def _error_leaves(tree: Any, start: int = 0) -> Iterator[int]:
         start += child.num_leaves
 
 
-def _can_raise(node: Node) -> bool:
-    """Whether it is a check, or a callback that is not known to have returned."""
-    return node.op in ("check", "pure_callback") and node.stored is None
+def _is_check(node: Node) -> bool:
+    return node.op == "check" or passes_through(node)
 
 
 def _raised(scope: Scope) -> Iterator[Flag]:
     for node in scope.replay.body.nodes:
-        if node.op == "check":
-            yield from ((scope, flag) for flag in node.inputs if _is_set(scope, flag))
-        if node.stored or not any(_can_raise(n) for body in node.bodies for n in walk(body)):
-            continue
-        for trip in range(scope.replay.iterations(node) if repeats(node) else 1):
-            _progress.report("Looking for the check that failed", trip)
-            inside = scope.enter(node, trip)
-            if isinstance(node.inner, Branch) and any(map(_can_raise, inside.replay.body.nodes)):
-                flag = node.inputs[0]  # `error_if` raises from a callback in one branch.
-                while flag.dtype != np.bool_ and len(flag.node.inputs) == 1:
-                    flag = flag.node.inputs[0]
-                yield scope, flag
-            yield from _raised(inside)
+        if _is_check(node):
+            flags = node.inputs
+            if node.inner:  # `error_if` branches on its flag, as a number.
+                flags = flags[:1]
+                while flags[0].dtype != np.bool_ and len(flags[0].node.inputs) == 1:
+                    flags = flags[0].node.inputs
+            yield from ((scope, flag) for flag in flags if _is_set(scope, flag))
+        elif any(_is_check(child) for body in node.bodies for child in walk(body)):
+            for trip in range(scope.replay.iterations(node) if repeats(node) else 1):
+                _progress.report("Looking for the check that failed", trip)
+                yield from _raised(scope.enter(node, trip))

@@ -55,18 +55,10 @@ class Diagnosis:
     __repr__ = __str__
 
     def _repr_mimebundle_(self, **kwargs: Any) -> Any:
-        import ipywidgets
+        from ...viz.widgets import Teaser
 
-        html = self.document._repr_html_()
-        button = ipywidgets.Button(description="Open the debugger here", layout={"width": "auto"})
-        box = ipywidgets.VBox([ipywidgets.HTML(html), ipywidgets.HBox([button])])
-        button.on_click(lambda _: setattr(box, "children", (box.children[0], self.widget())))
-        view = {"version_major": 2, "version_minor": 0, "model_id": box.model_id}
-        return {
-            "text/plain": str(self),
-            "text/html": html,
-            "application/vnd.jupyter.widget-view+json": view,
-        }
+        static = {"text/plain": str(self), "text/html": self.document._repr_html_()}
+        return Teaser(static, "Open the debugger here", self.widget).bundle()
 
 
 def diagnose(finding: Finding) -> Diagnosis:

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-from typing import Any, NamedTuple
+import dataclasses
+from typing import Any
 
 import numpy as np
 
@@ -24,7 +25,8 @@ _MOVES = {"broadcast_in_dim", "reshape", "select_n", "slice", "squeeze", "transp
 _MOST_OPERANDS = 2
 
 
-class Operand(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class Operand:
     """The elements of an operand that one element was computed from."""
 
     tensor: Tensor
@@ -76,11 +78,12 @@ def explain(finding: Finding) -> tuple[str, str]:
         more = f" Not finite: {count}." if array.size > 1 else ""
         return f"{made} as it comes in.{more}", _faults.BAD_INPUT
     if cause.kind == Kind.WRITTEN:
-        return f"This line writes {number(hop.value)}, and it reaches the result.", _faults.WRITTEN
+        subject = "This line, or a function that it calls,"
+        return f"{subject} writes {number(hop.value)}, which reaches the result.", _faults.WRITTEN
     op, operands = f"`{cause.node.op}`", _operands(cause.scope, hop)
     values = " and ".join(list(dict.fromkeys(map(str, operands)))[:_MOST_OPERANDS])
     if cause.kind == Kind.COMPARED:
-        return f"A check fails at {op}: {values or made}.", ""
+        return f"The check compares with {op}, where {values or made}.", ""
     if cause.kind == Kind.TURNED:
         return f"{op} turns an infinity into NaN: {values}.", _faults.MASK_MET
     fault = _faults.fault_of(hop.tensor, hop.value, [operand.values for operand in operands])

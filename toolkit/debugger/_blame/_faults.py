@@ -35,7 +35,10 @@ MASK_MET = (
     "Keep at least one entry of each row unmasked, apply the mask with `jnp.where` and not by "
     "multiplying or subtracting, or use a large finite number such as `jnp.finfo(dtype).min / 2`."
 )
-WRITTEN = "Check why this element is chosen, or is never overwritten, and then reaches the result."
+WRITTEN = (
+    "Check why this element is chosen, or is never overwritten. A library writes such values for "
+    "operands outside its domain, as a density does outside its support."
+)
 BAD_INPUT = (
     "Replace the bad elements before any arithmetic, as in `jnp.where(jnp.isfinite(x), x, 0)`. "
     "Masking them out of the loss afterwards does not protect the gradient."

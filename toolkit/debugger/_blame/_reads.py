@@ -42,7 +42,7 @@ def reads(question: Question) -> tuple[Reads, bool]:
             return rule(question), True
         except NotImplementedError:  # JAX has no derivative for this form of the operation.
             pass
-    return {i: np.broadcast_to(True, shape) for i, shape in enumerate(question.shapes)}, False
+    return _everything(question), False
 
 
 def _rule_of(node: Node) -> Rule | None:
@@ -87,6 +87,11 @@ def _slotwise(q: Question) -> Reads:
 def _first_choice(q: Question) -> Reads:
     """Equinox's loops use this. Under `vmap` it has already become a `select_n`."""
     return {1: q.mask}
+
+
+@_rule("unvmap_all unvmap_any")
+def _everything(q: Question) -> Reads:
+    return {i: np.broadcast_to(True, shape) for i, shape in enumerate(q.shapes)}
 
 
 @_rule("select_n")

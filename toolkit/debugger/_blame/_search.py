@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
@@ -10,12 +11,13 @@ import jax
 import numpy as np
 
 from ...errors import UnavailableError
-from ...graph import CONSTANT, INPUT, Missing, Node, Tensor
+from ...graph import CONSTANT, INPUT, Missing, Node, Tensor, ancestors
 from .._health import is_inexact
+from .._steps import is_callback
 from ._elements import to_host
 from ._fused import narrow
 from ._sweep import Sweep
-from ._trail import PASSING, Cause, Flow, Kind, Scope
+from ._trail import PASSING, Cause, Flow, Hop, Kind, Scope
 
 if TYPE_CHECKING:
     from .._debugger import Debugger
@@ -112,7 +114,19 @@ def _from_result(
         return finding or Finding(debugger, narrow(scope, flow.hop(scope, tensor, array)))
     except UnavailableError as error:
         hop = flow.over(mask, tensor.node).hop(scope, tensor, array)
-        return Finding(debugger, Cause(Kind.MADE, scope, hop), problem=str(error))
+        stuck = Finding(debugger, Cause(Kind.MADE, scope, hop), problem=str(error))
+        return _behind_callbacks(debugger, hop) or stuck
+
+
+def _behind_callbacks(debugger: Debugger, result: Hop) -> Finding | None:
+    """What spoiled an operand of a callback that the result needs, and that cannot be rerun."""
+    for node in filter(is_callback, ancestors(debugger.graph.body.nodes, [result.tensor])):
+        for operand in (tensor for tensor in node.inputs if is_inexact(tensor.dtype)):
+            flow = Flow(np.ones(operand.shape, bool), result, node)
+            with contextlib.suppress(UnavailableError):
+                if finding := search_from(debugger, Scope(debugger.replay), operand, flow):
+                    return finding
+    return None
 
 
 def _bad_results(debugger: Debugger, slots: slice) -> Iterator[tuple[Tensor, np.ndarray]]:
@@ -125,10 +139,26 @@ def _bad_results(debugger: Debugger, slots: slice) -> Iterator[tuple[Tensor, np.
         if isinstance(value, Missing) or (isinstance(value, jax.Array) and value.is_deleted()):
             value = debugger.replay.value(tensor)
         if not np.isfinite(array := to_host(value)).all():
+            if tensor.node.op == CONSTANT:
+                tensor = _read_by_host(debugger, array) or tensor
             late, position = order[tensor.node]
             found.append(((late, not np.isnan(array).any(), position), tensor, value))
     found.sort(key=lambda entry: entry[0])
     return ((tensor, to_host(value)) for _, tensor, value in found)
+
+
+def _read_by_host(debugger: Debugger, array: np.ndarray) -> Tensor | None:
+    """The tensor behind a result such as `float(loss)`: the last that has the same values."""
+    tensors = (
+        t for node in reversed(debugger.graph.body.nodes) if node.inputs for t in node.outputs
+    )
+    for tensor in tensors:
+        if is_inexact(tensor.dtype) and tensor.shape == array.shape:
+            with contextlib.suppress(UnavailableError):
+                values = to_host(debugger.replay.value(tensor))
+                if np.allclose(values, array, equal_nan=True):
+                    return tensor
+    return None
 
 
 def _order(nodes: tuple[Node, ...]) -> dict[Node, tuple[bool, int]]:

@@ -6,8 +6,8 @@ reach the result. Masks and unselected branches never enter it, and no node is v
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 
@@ -15,6 +15,7 @@ from ... import _progress
 from ...errors import UnavailableError
 from ...graph import CONSTANT, INPUT, Branch, Loop, Node, Tensor
 from .._health import is_inexact
+from .._steps import Step, uses_refs
 from ._elements import kinds
 from ._loops import out_of_loop, through_loop
 from ._reads import Question, Reads, reads
@@ -38,7 +39,7 @@ class Sweep:
             elif node.op == "shard_map":
                 flows = out_of_shard(scope, flows)
             scope, wanted = scope.parent, Flows()
-            _want_operands(node, flows, wanted)
+            _want_operands(scope, node, flows, wanted)
             flows = self._body(scope, wanted)
 
     @property
@@ -58,6 +59,9 @@ class Sweep:
         count = len(scope.replay.body.parameters) if scope.parent else 0
         for position in reversed(range(count, len(nodes))):
             node = nodes[position]
+            step = scope.replay.plan.of_node.get(node)
+            if step and uses_refs(node):
+                self._refs(scope, step, wanted)
             flows = {t.slot: wanted.pop(t) for t in node.outputs if t in wanted}
             if not flows:
                 continue
@@ -70,6 +74,20 @@ class Sweep:
                     self._operation(scope, node, part, wanted)
         outputs = (node.outputs[0] for node in nodes[:count])
         return Flows({i: wanted[tensor] for i, tensor in enumerate(outputs) if tensor in wanted})
+
+    def _refs(self, scope: Scope, step: Step, wanted: Flows) -> None:
+        """Follow what is read from a ref, or left in one, to anything bad that went in."""
+        node = step.node
+        for tensor in step.outputs[len(node.outputs) if node.inner else 0 :]:
+            if tensor not in wanted or not is_inexact(tensor.dtype):
+                continue
+            for flow in self._parts(scope, tensor, wanted.pop(tensor)):
+                sources = (t for t in step.inputs if is_inexact(t.dtype))
+                masks = {t: ~np.isfinite(scope.array(t)) for t in sources}
+                for source, mask in masks.items():
+                    wanted.add(source, flow.over(mask, node))
+                if flow.toward and not any(map(np.any, masks.values())):
+                    self._note(Cause(Kind.MADE, scope, replace(flow.toward, guess=node)))
 
     def _results(self, scope: Scope, flows: Flows) -> Flows:
         wanted = Flows()
@@ -96,7 +114,7 @@ class Sweep:
             leaving = through_shard_map(scope, node, entering, self._results)
         else:
             leaving = self._results(scope.enter(node), entering)
-        _want_operands(node, leaving, wanted)
+        _want_operands(scope, node, leaving, wanted)
 
     def _operation(self, scope: Scope, node: Node, flow: Flow, wanted: Flows) -> None:
         hop = flow.toward
@@ -154,17 +172,21 @@ def ask(scope: Scope, tensor: Tensor, mask: np.ndarray) -> tuple[Reads, bool]:
     return reads(Question(node, tensor.slot, mask, lambda i: scope.array(node.inputs[i])))
 
 
-def _want_operands(node: Node, flows: Flows, wanted: Flows) -> None:
+def _want_operands(scope: Scope, node: Node, flows: Flows, wanted: Flows) -> None:
+    operands = scope.replay.plan.of_node[node].inputs  # With each ref as it is by then.
     for position, flow in flows.items():
-        wanted.add(node.inputs[position + isinstance(node.inner, Branch)], flow)
+        wanted.add(operands[position + isinstance(node.inner, Branch)], flow)
 
 
 def _floats(scope: Scope, node: Node, read: Reads) -> dict[int, np.ndarray]:
     arrays = {}
     for position, mask in read.items():
         if is_inexact(node.inputs[position].dtype) and mask.any():
-            with contextlib.suppress(UnavailableError):  # A callback's result can outlive them.
+            try:
                 arrays[position] = scope.array(node.inputs[position])
+            except UnavailableError:
+                if node.stored is None:  # A callback's result can outlive its operands.
+                    raise
     return arrays
 
 

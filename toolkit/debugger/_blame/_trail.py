@@ -32,7 +32,7 @@ class Scope:
 
     def array(self, tensor: Tensor) -> np.ndarray:
         if self.shards:
-            return self.on_all_shards(tensor)[(*self.shards, ...)]
+            return np.asarray(self.on_all_shards(tensor)[self.shards])
         return to_host(self.replay.value(tensor))
 
     def on_all_shards(self, tensor: Tensor) -> np.ndarray:
@@ -73,7 +73,8 @@ class Scope:
                 position += 1
             elif not isinstance(inner, Call) or scope.node.op == "shard_map":
                 break
-            scope, tensor = scope.parent, scope.node.inputs[position]
+            tensor = scope.node.inputs[position]
+            scope = scope.parent
         return scope, tensor
 
     def maker(self, tensor: Tensor) -> Node:

@@ -60,8 +60,7 @@ def why_run(debugger: Debugger) -> Diagnosis | None:
     with _looking():
         if failed := failed_check(Scope(debugger.replay), debugger.recording):
             scope, flag = failed
-            mask = scope.array(flag) != 0
-            finding = search_from(debugger, scope, flag, Flow(np.asarray(mask | ~mask.any())))
+            finding = search_from(debugger, scope, flag, Flow(scope.array(flag)))
         else:
             finding = search(debugger) if debugger.recording.error is None else None
         return diagnose(finding) if finding else None
