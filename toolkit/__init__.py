@@ -4,7 +4,7 @@ from .capture import name, trace
 from .debugger import Alarm, Debugger, Diagnosis, Difference, debug, diff, watch, why, load
 from .errors import ToolkitError
 from .graph import Graph, Node, Tensor
-from .runtime import barrier, devices, graph_of, lazy, materialize, metrics
+from .runtime import RecompileWarning, barrier, devices, graph_of, lazy, materialize, metrics
 from .summary import SummaryWriter, summaries, tensorboard
 
 

@@ -167,17 +167,22 @@ def _shortcut_jit(shortcut: Callable[..., Any]) -> None:
         patch(module, "_python_pjit_helper", pjit_helper)
 
 
+@functools.lru_cache(maxsize=256)
+def _statics(positions: tuple[int, ...]) -> Any:
+    return types.SimpleNamespace(static_argnums=positions, static_argnames=())
+
+
 def _shortcut_custom_jvp(shortcut: Callable[..., Any]) -> None:
     original = custom_derivatives.custom_jvp.__call__
 
     def call(fun: Any, _: Any, args: Any, kwargs: Any) -> Any:
         return original(fun, *args, **kwargs)
 
-    info = type("NothingStatic", (), {"static_argnums": (), "static_argnames": ()})
-
     @functools.wraps(original)
     def patched(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-        result = None if self.nondiff_argnums else shortcut(self, info, call, args, kwargs)
+        statics, result = tuple(self.nondiff_argnums), None
+        if not any(callable(x) for x in args):
+            result = shortcut(self, _statics(statics), call, args, kwargs)
         return original(self, *args, **kwargs) if result is None else result
 
     patch(custom_derivatives.custom_jvp, "__call__", patched)

@@ -9,7 +9,7 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax._src import ad_util, config, core, dtypes, mesh, source_info_util, xla_bridge
+from jax._src import ad_util, config, core, distributed, dtypes, mesh, source_info_util, xla_bridge
 from jax._src import linear_util as lu
 from jax._src.array import ArrayImpl
 from jax._src.interpreters import mlir, pxla
@@ -219,3 +219,7 @@ def has_started() -> bool:
 
 def backends() -> list[str]:
     return list(xla_bridge.backends())
+
+
+def is_distributed() -> bool:
+    return distributed.global_state.num_processes > 1

@@ -123,6 +123,12 @@ class LazyArray(_Array):
 LazyArray.__qualname__ = "LazyArray[jax.Array]"  # Some loggers look for "jax" in a type's name.
 
 
+def new_array(aval: Any, segment: Segment, slot: int, real: Any) -> LazyArray:
+    x = object.__new__(LazyArray)
+    x.aval, x._segment, x._slot, x._real = aval, segment, slot, real
+    return x
+
+
 def force(x: Any) -> Any:
     """The real array behind a lazy one. Anything else is returned as it is."""
     if type(x) is not LazyArray:
@@ -155,7 +161,7 @@ def wait_for(arrays: Any) -> None:
 
 def _read(name: str) -> Callable[..., Any]:
     def method(self: LazyArray, *args: Any, **kwargs: Any) -> Any:
-        value = force(self)
+        value = self._real if self._real is not None else force(self)
         if type(value) is tracing.RealArray:
             return getattr(value, name)(*args, **kwargs)
         with jaxprs.eagerly():  # An array of keys computes in order to be read.

@@ -11,10 +11,10 @@ import numpy as np
 from .._compat import jaxprs, tracing
 from ..graph import Missing, Origin, Recorder, Tensor
 from ._history import LEFT_BUDGET, unbox
+from ._inputs import place_of
 from ._pattern import Instruction, index_of, is_scalar
 from ._program import Failure, run_each
 from ._segment import Segment
-from ._session import place_of
 from ._sites import Site, shared_depth
 from ._steps import Step
 from ._tape import Derivative, address
@@ -105,7 +105,9 @@ class Assembly:
             jaxpr, detail = detail.jaxpr(), detail.context
         if isinstance(detail, Derivative):
             origin = self._origins.get(detail) or self._origin(site, None, segment.session.entry)
-            origin = Origin(origin.frames, origin.scopes, (*origin.transforms, *_BACKWARD))
+            origin = Origin(
+                origin.frames, origin.scopes, (*origin.transforms, *_BACKWARD), origin.traced
+            )
             if forward := self._tensors.get(detail):
                 options = {"differentiates": forward.node, "recomputed": op.recomputed}
         else:
@@ -116,7 +118,7 @@ class Assembly:
             inputs,
             origin,
             stored=segment.stored and list(map(unbox, segment.stored)),
-            pending=segment.pattern is None,
+            pending=segment.pattern is None and not segment.direct,
             device=_device_name(
                 segment.places.get(slots.start) or tracing.default_device(segment.settings)
             ),
@@ -125,19 +127,22 @@ class Assembly:
         for slot, tensor in zip(slots, results):
             self._tensors[segment, slot], self._origins[segment, slot] = tensor, origin
 
-    def _origin_of(self, site: Site, context: Any, entry: Site) -> Origin:
+    @staticmethod  # A bound method in the cache would be a cycle that holds every input.
+    def _origin_of(site: Site, context: Any, entry: Site) -> Origin:
         """The stack from the frame that entered lazy mode. JAX may know a better one."""
         frames, depth = site.frames, shared_depth(entry, site)
         if context is None:
             return Origin(frames[depth:])
         told = tuple(jaxprs.raw_frames(context.traceback))
-        if told:
-            frames = told if told[0][0] is frames[0][0] else frames + told
-        return Origin(frames[depth:], *jaxprs.name_stack(context.name_stack))
+        if told and told[0][0] is frames[0][0]:
+            frames, told = told, ()
+        return Origin(frames[depth:], *jaxprs.name_stack(context.name_stack), told)
 
     def _operand(self, segment: Segment, operand: int, aval: Any, origin: Origin) -> Tensor:
         if is_scalar(operand):
-            value = _scalar(segment, operand, aval)
+            value, given = _scalar(segment, operand, aval), segment.scalars[index_of(operand)]
+            if (argument := self._tensors.get(id(given))) and argument.aval == aval:
+                return argument
             if not self._scalars_as_inputs:
                 return self.recorder.constant(value, aval, origin)
             return self._input((segment, operand), "scalar", aval, value, segment, operand)

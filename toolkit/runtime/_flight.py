@@ -7,6 +7,7 @@ Then one look at the newest finished step usually clears all the steps between t
 from __future__ import annotations
 
 import itertools
+import weakref
 from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -48,6 +49,7 @@ class FlightRecorder:
     def __init__(self, unbox: Callable[[Any], Any]) -> None:
         self.pins: list[Pin] = []
         self._unbox = unbox
+        self._met: weakref.WeakKeyDictionary[Any, object] = weakref.WeakKeyDictionary()
 
     def segments(self) -> Iterator[Segment]:
         return (segment for pin in self.pins for segment in pin.segments)
@@ -71,6 +73,10 @@ class FlightRecorder:
         newest = next((s for s in twins[:0:-1] if self._is_ready(s)), None)
         if newest is None:
             return False
+        if self._met.get(oldest.pattern) is not oldest.session.token:
+            # What it read was made by a trace of another structure, and only it points there.
+            self._met[oldest.pattern] = oldest.session.token
+            self._pin_if_worse([CLEAN], [_total(self._health(oldest))], [oldest])
         if not any(_gains(self._health(oldest), self._health(newest))):
             for twin in twins[: twins.index(newest)]:
                 twin.cleared = True

@@ -42,6 +42,8 @@ class Handover:
             return exit(*pick(results, self.varying)) if any(self.varying) else _NOTHING, results
 
         _, self._back, self.results = jax.vjp(through, *pick(primals, active), has_aux=True)
+        # A rule may hand back an operand, whose cotangent is then not that of the result.
+        self.own = [None if any(x is y for y in primals) else x for x in self.results]
 
     def pull_back(self, cotangents: Sequence[Any]) -> list[tuple[int, Any]]:
         """Given one cotangent or None for each result, those of the operands, by position."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import math
 import weakref
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
@@ -15,7 +16,7 @@ if TYPE_CHECKING:
 
 DEFAULT_BUDGET = 512 << 20
 MOST_REPEATS = 128  # Traces with one structure, which in a loop means steps.
-MOST_SEGMENTS = 4096
+MOST_SEGMENTS = 2048
 _BYTES_PER_OP = 64
 
 LEFT_BUDGET = "Pass a larger budget, as in `lazy(history=4 << 30)`, and run it again."
@@ -60,27 +61,26 @@ class History:
         assert pattern is not None
         if not budget:
             return segment.release()
-        inputs, boxes, sizes = segment.inputs, self._boxes, pattern.input_sizes
-        everything = not self._bounded or segment.size == 1
-        needed = sizes if everything else pattern.inputs_behind(held)
+        inputs, boxes = segment.inputs, self._boxes
+        everything = segment.size == 1 or segment.direct or not self._bounded
+        needed = None if everything else pattern.inputs_behind(held)
         for index, value in enumerate(inputs):
-            if index not in needed:
+            if needed is None or index in needed:
+                box = inputs[index] = boxes.get(id(value)) or self.box(value)
+                box.readers += 1
+            else:
                 inputs[index] = UNNEEDED
-                continue
-            box = boxes.get(id(value)) or self.box(value, sizes[index])
-            box.readers += 1
-            inputs[index] = box
         self.nbytes += segment.size * _BYTES_PER_OP + _stored_bytes(segment)
         self.segments[segment] = None
         if self._bounded:
             pattern.kept.append(segment)
             self._trim(segment, budget)
 
-    def box(self, value: Any, nbytes: int) -> Box:
+    def box(self, value: Any) -> Box:
         """A holder of `value` that keeps a copy if the array is donated."""
         if id(value) not in self._boxes:
-            self._boxes[id(value)] = Box(value, nbytes)
-            self.nbytes += nbytes
+            box = self._boxes[id(value)] = Box(value, _nbytes(value))
+            self.nbytes += box.nbytes
         return self._boxes[id(value)]
 
     def _trim(self, newest: Segment, budget: int) -> None:
@@ -139,6 +139,12 @@ class History:
                 box.value, box.key = copy, id(copy)
                 self._boxes.setdefault(box.key, box)
 
+    def release(self) -> None:
+        """Let go of a private history's arrays at once, and not when its cycles are collected."""
+        for segment in self.segments:
+            segment.release()
+        self._boxes.clear()
+
     def clear(self) -> None:
         for segment in {*self.segments, *self.flight.segments()}:
             self._drop(segment)
@@ -147,8 +153,14 @@ class History:
         self.flight.pins.clear()
 
 
+def _nbytes(value: Any) -> int:
+    described = getattr(value, "aval", value)
+    shape, dtype = getattr(described, "shape", ()), getattr(described, "dtype", None)
+    return math.prod(shape) * getattr(dtype, "itemsize", 0)
+
+
 def _stored_bytes(segment: Segment) -> int:
-    return sum(getattr(x, "nbytes", 0) for x in segment.stored) if segment.stored else 0
+    return sum(map(_nbytes, segment.stored)) if segment.stored else 0
 
 
 HISTORY = History()

@@ -12,7 +12,7 @@ import jax
 
 from .._compat import hooks, tracing
 from ..errors import UnsupportedJaxError, UsageError
-from . import _array, _explain, _libraries, _ops, _session, _shortcuts, _sites, _tape
+from . import _array, _dispatch, _explain, _libraries, _ops, _session, _shortcuts, _sites, _tape
 from ._devices import find_device
 from ._history import DEFAULT_BUDGET, HISTORY, History
 from ._metrics import TOTALS, Cut, Metrics
@@ -42,7 +42,7 @@ def _install() -> None:
         hooks.install(
             hooks.Hooks(
                 is_lazy_trace=lambda trace: type(trace) is LazyTrace,
-                before_delete=_session.before_delete,
+                before_delete=_dispatch.before_delete,
                 materialize=_array.materialize,
                 shortcut=_shortcuts.call,
                 vjp=_tape.vjp,
@@ -70,7 +70,7 @@ def recording(
 ) -> Iterator[Session]:
     """Record this thread's operations in a new session."""
     _install()
-    outer, session = _thread.session, Session(history, budget, _sites.here(), observed=not private)
+    outer, session = _thread.session, Session(history, budget, _sites.here(), private)
     _thread.session = session
     SESSIONS.add(session)
     try:
@@ -109,6 +109,9 @@ def _block(device: Any, history: int | None, cell: bool) -> Iterator[None]:
     with contextlib.nullcontext() if device is None else jax.default_device(device):
         if trace is not tracing.eval_trace and type(trace) is not LazyTrace:
             yield  # Under `jit` or `grad`, that transformation decides what is computed.
+            return
+        if outer is not None and outer.history is not HISTORY:
+            yield  # The debugger is recording this code already, and must see all of it.
             return
         if outer is not None:
             outer.cut("another lazy block began")

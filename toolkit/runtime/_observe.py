@@ -32,15 +32,18 @@ def record_later(
 ) -> tuple[Any, Exception | None, Callable[[], Recording]]:
     """As `record`, but it gives the error, and a function that builds the recording if asked."""
     history, result, error = History(bounded=False), None, None
+    # A float that is a new object can be told from equal ones wherever it is used.
+    args = tuple(x * 1.0 if type(x) is float else x for x in args)
+    kwargs = {name: x * 1.0 if type(x) is float else x for name, x in kwargs.items()}
     named = zip(argument_names(fn, args, kwargs), jax.tree.leaves((args, kwargs)))
     with jaxprs.eagerly():
-        arguments = [(name, x, history.box(_snapshot(x), 0)) for name, x in named if _is_array(x)]
+        arguments = [(name, x, history.box(_snapshot(x))) for name, x in named if _is_array(x)]
     with recording(history, 1, private=True) as session:
         try:
             result = fn(*args, **kwargs)
         except Exception as raised:
             error = raised
-    numbers = jax.tree.map(lambda x: x if _is_array(x) or isinstance(x, float) else None, result)
+    numbers = jax.tree.map(lambda x: x if _is_array(x) else None, result)
     leaves, structure = jax.tree.flatten(numbers)
     try:
         values = list(map(force, leaves))
@@ -59,7 +62,7 @@ def record_later(
         ]
         return Recording(recorder.finish(tensors, structure), tuple(values), None, error)
 
-    weakref.finalize(finish, lambda: [segment.release() for segment in history.segments])
+    weakref.finalize(finish, history.release)
     if error is None:
         result = jax.tree.map(
             lambda x: force(x) if is_lazy(x) and x._segment.session is session else x, result
@@ -69,7 +72,7 @@ def record_later(
 
 def _is_array(x: Any) -> bool:
     return (
-        isinstance(x, jax.Array)
+        isinstance(x, jax.Array | float)
         or tracing.is_ref(x)
         or (isinstance(x, np.ndarray) and x.dtype.kind not in "OSUMm")
     )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import weakref
 from collections.abc import Callable, Container, Hashable, Mapping, Sequence
 from typing import Any
@@ -16,6 +17,12 @@ LIGHT_JIT = 40  # Equations. A user's `jit` call with more is dispatched as it i
 _FREE_OF_PLACEMENT = "in_shardings", "out_shardings", "in_layouts", "out_layouts"
 
 
+@functools.lru_cache(maxsize=4096)
+def _shared(aval: Any) -> Any:
+    """One object for equal types, which are slow to compare before jax 0.10."""
+    return aval
+
+
 class Op:
     """A small jaxpr that lazy mode records as one instruction."""
 
@@ -23,7 +30,7 @@ class Op:
         self.jaxpr, self.contents, self.settings = jaxpr, found, settings
         opened = jaxprs.open_jaxpr(jaxpr)[0]
         self.ins = tuple(var.aval for var in opened.invars)
-        self.outs = tuple(atom.aval for atom in opened.outvars)
+        self.outs = tuple(_shared(atom.aval) for atom in opened.outvars)
         self.place = found.devices or tracing.mesh_devices(settings)
         self.users_jit = False
         self.seen = False  # Whether it has been in a trace that ran.

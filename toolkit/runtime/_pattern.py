@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import collections
 import functools
-import math
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -14,7 +13,7 @@ if TYPE_CHECKING:
     from ._segment import Segment
 
 MOST_PATTERNS = 512
-MOST_INSTRUCTIONS = 500_000  # In all cached patterns together.
+MOST_INSTRUCTIONS = 200_000  # In all compiled patterns together.
 
 # An operand is a number: a result's slot from 0 up, or an input or a scalar below 0.
 
@@ -62,32 +61,25 @@ def needed(instructions: Sequence[Instruction], slots: Iterable[int]) -> list[In
     return found[::-1]
 
 
-def nbytes(aval: Any) -> int:
-    return math.prod(getattr(aval, "shape", ())) * getattr(getattr(aval, "dtype", 0), "itemsize", 0)
-
-
 class Pattern:
     """A sequence of instructions, with the placement of their inputs."""
 
     def __init__(self, code: Sequence[Any], placement: Hashable = ()) -> None:
-        self.instructions, self.placement = decode(code), placement
+        self.key = placement, *code
         self.program: Any = None
         self.runs = 0
         self.kept: collections.deque[Segment] = collections.deque()  # Its traces in history.
         self._reads: dict[Sequence[int], frozenset[int]] = {}
 
     @functools.cached_property
+    def instructions(self) -> list[Instruction]:
+        return decode(list(self.key[1:]))
+
+    @functools.cached_property
     def operand_types(self) -> Mapping[int, Any]:
         """The type of each input and scalar."""
         pairs = (pair for op, operands, _ in self.instructions for pair in zip(operands, op.ins))
         return {operand: aval for operand, aval in pairs if operand < 0}
-
-    @functools.cached_property
-    def input_sizes(self) -> Mapping[int, int]:
-        types = self.operand_types.items()
-        return {
-            index_of(operand): nbytes(aval) for operand, aval in types if not is_scalar(operand)
-        }
 
     @functools.cached_property
     def producers(self) -> Mapping[int, int]:
@@ -104,26 +96,41 @@ class Pattern:
 
 
 class Patterns:
-    """The compile cache. The pattern that was used longest ago goes first."""
+    """The compile cache. What was used longest ago goes first.
+
+    Patterns that have no program wait in a table of their own, and so displace no program.
+    """
 
     def __init__(self) -> None:
-        self._table: collections.OrderedDict[Hashable, Pattern] = collections.OrderedDict()
-        self._size = 0
+        self._compiled: collections.OrderedDict[Hashable, Pattern] = collections.OrderedDict()
+        self._waiting: collections.OrderedDict[Hashable, Pattern] = collections.OrderedDict()
 
     def find(self, code: Sequence[Any], placement: Hashable) -> Pattern:
         key = placement, *code
-        if (pattern := self._table.get(key)) is not None:
-            self._table.move_to_end(key)
-            return pattern
-        pattern = self._table[key] = Pattern(code, placement)
-        self._size += len(pattern.instructions)
-        while len(self._table) > MOST_PATTERNS or self._size > MOST_INSTRUCTIONS:
-            self._size -= len(self._table.popitem(last=False)[1].instructions)
+        for table in self._compiled, self._waiting:
+            if (pattern := table.get(key)) is not None:
+                table.move_to_end(pattern.key)
+                return pattern
+        pattern = Pattern(code, placement)
+        self._waiting[pattern.key] = pattern
+        if len(self._waiting) > MOST_PATTERNS // 2:
+            self._waiting.popitem(last=False)
         return pattern
 
+    def compiled(self, pattern: Pattern, program: Any) -> None:
+        pattern.program = program
+        self._waiting.pop(pattern.key, None)
+        table = self._compiled
+        table[pattern.key] = pattern
+        while (
+            len(table) > MOST_PATTERNS
+            or sum(len(p.instructions) for p in table.values()) > MOST_INSTRUCTIONS
+        ):
+            table.popitem(last=False)[1].program = None
+
     def clear(self) -> None:
-        self._table.clear()
-        self._size = 0
+        self._compiled.clear()
+        self._waiting.clear()
 
 
 PATTERNS = Patterns()

@@ -28,6 +28,45 @@ def should_fuse(pattern: Pattern, site: Site, block: Any, follows_itself: bool) 
     return (len(new) - 1) * _OPS_PER_COMPILE > len(pattern.instructions)
 
 
+class Patience:
+    """How many more times to skip laziness at a site. It doubles each time that laziness fails."""
+
+    def __init__(self, most: int) -> None:
+        self.left, self._next, self._most = 0, 0, most
+
+    def extend(self) -> None:
+        self.left, self._next = self._next, min(2 * self._next or 1, self._most)
+
+    def spend(self) -> bool:
+        self.left -= 1
+        return self.left >= 0
+
+
+def note_read_at_once(site: Site) -> None:
+    """The result of the operation at `site` was read before anything else was recorded."""
+    site.read_at_once = site.read_at_once or Patience(512)
+    site.read_at_once.extend()
+
+
+def is_read_at_once(site: Site) -> bool:
+    return site.read_at_once is not None and site.read_at_once.spend()
+
+
+def note_restless(site: Site) -> None:
+    """The trace that began at `site` was yet another new one."""
+    site.restless = site.restless or Patience(64)
+    site.restless.extend()
+
+
+def starts_restless_trace(site: Site) -> bool:
+    return site.restless is not None and site.restless.spend()
+
+
+def note_direct_run(pattern: Pattern, first: Sequence[Site]) -> None:
+    if pattern.runs > 1 and first:  # It repeats after all.
+        first[0].restless = None
+
+
 def held(handles: Sequence[weakref.ref[Any]]) -> list[Any]:
     """The results that somebody still holds."""
     return [x for handle in handles if (x := handle()) is not None]

@@ -266,13 +266,4 @@ def _first_bad_before(segment: Segment, operand: int) -> Address | None:
     # The trace that read it has left history, but the flight recorder pinned the one that made it.
     since = -1 if last_good is None else twins[last_good].start
     pinned = [s for s in kept if since <= s.start < first_bad.start and HISTORY.flight.holds(s)]
-    for candidate in pinned:
-        if candidate.pattern is link[0].pattern:
-            return candidate, link[1]
-    aval = segment.pattern.operand_types[operand]  # type: ignore[union-attr]
-    for candidate in pinned:
-        for made in reversed(candidate.instructions):
-            for slot, made_type in zip(made.slots, made.op.outs):
-                if made_type.shape == aval.shape and any(bad_counts(value_of(candidate, slot))):
-                    return candidate, slot
-    return None
+    return next(((s, link[1]) for s in pinned if s.pattern is link[0].pattern), None)

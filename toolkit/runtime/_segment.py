@@ -15,11 +15,13 @@ from ..errors import ExecutionError
 from . import _explain, _ops, _policy, _sites
 from ._metrics import TOTALS
 from ._pattern import PATTERNS, Instruction, Pattern, decode
-from ._program import Failure, Program, run_each
+from ._program import Failure, Program, run_alone, run_each
 
 if TYPE_CHECKING:
     from ._session import Session
     from ._steps import Step
+
+_state = tracing.state
 
 LOCK = threading.RLock()  # Any thread may read, and so launch, another's pending work.
 
@@ -31,13 +33,15 @@ class Segment:
     errors: Any = frozenset()  # The message for each result that failed, by slot.
     stored: Sequence[Any] | None = None  # Results that a replay cannot produce.
     kept = True  # False once history has let go of its inputs and its trail.
+    direct: str | None = None  # Why its operations run as they are recorded, if they do.
     host_bytes = 0
     variables: Any = None
     health: Any = None
     cleared = False  # The flight recorder knows that nothing went bad here.
 
-    def __init__(self, session: Session, settings: tuple[Any, ...], start: int) -> None:
+    def __init__(self, session: Session, settings: tuple[Any, ...], start: int, room: int) -> None:
         self.session, self.settings = session, settings
+        self.room = room  # Past this size, each operation asks whether to cut.
         self.start = start  # How many operations its session had recorded before.
         self.began = time.perf_counter()
         self.size = 0
@@ -48,7 +52,9 @@ class Segment:
         self.inputs: list[Any] = []  # Arrays while it is pending, and then history's boxes.
         self.links: list[tuple[Segment, int] | None] = []  # What made each input.
         self.names: list[str | None] = []
-        self.operands: dict[int, int] = {}  # Of the inputs, by `id`.
+        self.operands: dict[
+            Any, int
+        ] = {}  # Of the inputs: arrays by `id`, NumPy data by its start.
         self.places: dict[int, Any] = {}  # Of the committed operands.
         self.shardings: list[tuple[int, Any]] = []
         self.notes: list[Any] = []  # From the tape.
@@ -64,17 +70,36 @@ class Segment:
         """Make sure that a result has been launched."""
         with LOCK:
             if self.pattern is None:
-                self.session.cut("a value was read")
+                self.session.read()
         if slot in self.errors:
             message, cause = self.errors[slot]
             raise ExecutionError(message) from cause
 
     def when_launched(self, x: Any, callback: Callable[[Any], None]) -> None:
         with LOCK:
-            if self.pattern is None:
-                self.waiting.append((x, callback))
-            elif x._real is not None:
+            if x._real is not None:
                 callback(x._real)
+            elif self.pattern is None:
+                self.waiting.append((x, callback))
+
+    def take_waiting(self) -> list[tuple[Any, Callable[[Any], None]]]:
+        waiting, self.waiting = self.waiting, []
+        return waiting
+
+    def run_now(self, op: _ops.Op, args: Sequence[Any], operands: list[int], results: Any) -> None:
+        """Run an operation as it is recorded, through its own program."""
+        values = [
+            x._real if o >= 0 else (self.scalars if o & 1 else self.inputs)[(-o - 1) >> 1]
+            for x, o in zip(args, operands)
+        ]
+        previous = _state.trace
+        _state.set_trace(tracing.eval_trace)
+        try:
+            values = run_alone(op, values, bool(self.places))
+        finally:
+            _state.set_trace(previous)
+        for x, value in zip(results, values):
+            x._real = value
 
     def launch(self, site: _sites.Site) -> tuple[list[Any], str | None]:
         """Run the instructions. Returns the results that are held, and any notice for the user.
@@ -83,6 +108,12 @@ class Segment:
         """
         TOTALS.recording_seconds += time.perf_counter() - self.began
         pattern = PATTERNS.find(self.code, tuple(self.shardings))
+        if self.direct:
+            pattern.runs += 1
+            _policy.note_direct_run(pattern, self.trail[:1])
+            held, self.pattern = _policy.held(self.handles), pattern
+            self.code = self.handles = []
+            return held, None
         held = [x for x in _policy.held(self.handles) if x._slot in pattern.producers]
         slots = [x._slot for x in held]
         if self.shardings or self.places:
@@ -118,7 +149,7 @@ class Segment:
                 if site.misses <= _policy.GAMBLES or follows_itself:
                     site.misses = 0
                 return program(self.inputs, self.scalars)
-            lockstep = bool(self.places) and jax.process_count() > 1
+            lockstep = bool(self.places) and tracing.is_distributed()
             if (
                 program
                 or lockstep
@@ -131,13 +162,15 @@ class Segment:
             if pattern.runs == 1:
                 for instruction in pattern.instructions:
                     instruction.op.seen = True
+        if len(pattern.instructions) > 1 and pattern.runs == 1 and site.misses > _policy.GAMBLES:
+            _policy.note_restless(self.trail[0])
         return run_each(pattern.instructions, slots, self.inputs, self.scalars, bool(self.places))
 
     def _compile(self, pattern: Pattern, slots: set[int], site: _sites.Site) -> dict[int, Any]:
         start = time.perf_counter()
         program = Program(pattern, slots, self.places, tracing.default_device(self.settings))
         values = program(self.inputs, self.scalars)
-        pattern.program = program
+        PATTERNS.compiled(pattern, program)
         _explain.note_compile(self, pattern, site, time.perf_counter() - start)
         return values
 

@@ -16,6 +16,9 @@ from ..graph import cell_label, is_user_file
 
 MOST_SITES = 50_000
 _COLLECTS = {"LIST_APPEND", "SET_ADD", "MAP_ADD"}
+_ITERATES = {"FOR_ITER", "UNPACK_SEQUENCE", "UNPACK_EX", "LIST_EXTEND"}
+_BUILT_IN_LOOPS = {"sum", "max", "min", "sorted", "map", "list", "tuple", "dict", "any", "all"}
+_LOOPS_IN_C = {"reduce", "safe_map", "foreach", "unflatten"}
 _ENDS = {"RETURN_VALUE", "RETURN_CONST", "RAISE_VARARGS", "RERAISE"}
 
 
@@ -32,7 +35,6 @@ class Loop:
 
     def __init__(self, depth: int) -> None:
         self.depth = depth
-        self.offsets: set[int] = set()  # Its instructions that have led to JAX operations.
 
 
 class Site:
@@ -46,6 +48,8 @@ class Site:
         self.statics: dict[int, Hashable] | None = {}  # None once they are known to change.
         self.misses = 0  # New traces in a row that were cut here.
         self.block: Any = None  # In which those were counted.
+        self.read_at_once: Any = None
+        self.restless: Any = None
 
     @functools.cached_property
     def frames(self) -> tuple[RawFrame, ...]:
@@ -58,8 +62,7 @@ class Site:
         for depth, (code, offset) in enumerate(self.frames):
             for span in _spans(code) if is_user_file(code.co_filename) else ():
                 if span.statement and span.first <= offset <= span.last:
-                    found.append(loop := _loop(self.frames[:depth], code, span))
-                    loop.offsets.add(offset)
+                    found.append(_loop(self.frames[:depth], code, span))
         return tuple(found)
 
     @functools.cached_property
@@ -122,24 +125,30 @@ def _turned(before: Site, site: Site) -> Loop | None:
             return None
     for depth in range(min(split, len(site.frames) - 1), -1, -1):
         code, offset = site.frames[depth]
-        around = [
-            s for s in _spans(code) if s.first <= offset and before.frames[depth][1] <= s.last
-        ]
-        if not around:
-            continue
-        if not (around[-1].statement and is_user_file(code.co_filename)):
+        if depth < split and _hides_a_loop(code, offset):
             return None
-        loop = _loop(site.frames[:depth], code, around[-1])
-        if depth == split:
-            return loop
-        # One instruction led to both, so a built-in such as `sum` or `map` may be the real loop.
-        summing = "CALL" in dis.opname[code.co_code[offset]] and _is_operator(site, depth + 1)
-        return None if summing or len(loop.offsets) > 1 else loop
+        last = before.frames[depth][1]
+        if around := [span for span in _spans(code) if span.first <= offset and last <= span.last]:
+            users = around[-1].statement and is_user_file(code.co_filename)
+            return _loop(site.frames[:depth], code, around[-1]) if users else None
     return None
 
 
-def _is_operator(site: Site, depth: int) -> bool:
-    return "operator" in site.frames[depth][0].co_name
+@functools.lru_cache(maxsize=4096)
+def _hides_a_loop(code: CodeType, offset: int) -> bool:
+    """Whether one instruction can call Python many times, as a call of `sum` or `map` does."""
+    *earlier, now = (i for i in dis.get_instructions(code) if i.offset <= offset)
+    if "CALL" not in now.opname:
+        return now.opname in _ITERATES
+
+    def start(instruction: dis.Instruction) -> Any:
+        return instruction.positions and instruction.positions[::2]
+
+    loads = (i for i in earlier[::-1] if i.opname.startswith("LOAD") and start(i) == start(now))
+    if (callee := next(loads, None)) is None:
+        return False
+    plain = callee.opname in ("LOAD_GLOBAL", "LOAD_NAME")
+    return callee.argval in _LOOPS_IN_C or (plain and callee.argval in _BUILT_IN_LOOPS)
 
 
 @functools.lru_cache(maxsize=4096)

@@ -157,8 +157,11 @@ class Tape(LazyTrace):
             present = [ct for ct in cotangents if ct is not None]
             if not present:
                 continue
+            own = how.own if type(how) is Handover else results
             pairs += [
-                (address(x), address(ct)) for x, ct in zip(results, cotangents) if ct is not None
+                (address(x), address(ct))
+                for x, ct in zip(own, cotangents)
+                if ct is not None and x is not None
             ]
             detail = Derivative(*address(results[0])) if type(results[0]) is LazyArray else None
             if type(how) is Handover:

@@ -12,6 +12,7 @@ import numpy as np
 from .._compat import jaxprs, tracing
 from . import _libraries, _ops, _statics
 from ._array import LazyArray, force
+from ._dispatch import dispatch
 from ._ops import Op
 from ._session import Session
 
@@ -38,7 +39,7 @@ class LazyTrace(tracing.Trace):
         return tracing.evaluate(op.jaxpr, args, self._dispatch_equation)
 
     def _dispatch_equation(self, eqn: Any, args: list[Any]) -> list[Any]:
-        return self.session.dispatch(eqn.primitive, args, eqn.params)
+        return dispatch(self.session, eqn.primitive, args, eqn.params)
 
     def process_primitive(self, primitive: Any, args: Sequence[Any], params: Any) -> Any:
         results = None
@@ -58,7 +59,7 @@ class LazyTrace(tracing.Trace):
         return results
 
     def run_as_it_is(self, primitive: Any, args: Sequence[Any], params: Any) -> list[Any]:
-        return self.session.dispatch(primitive, args, params)
+        return dispatch(self.session, primitive, args, params)
 
     def stage_value(self, x: Any) -> Any:
         if isinstance(x, jax.Array):
@@ -176,6 +177,16 @@ def _is_number(x: Any) -> bool:
     return not (isinstance(x, jax.Array) or np.ndim(x))
 
 
+def _convert(trace: LazyTrace, primitive: Any, args: Sequence[Any], params: Any) -> Any:
+    """Under `grad`, JAX converts each value to the type that it already has."""
+    (x,) = args
+    if isinstance(x, tracing.Tracer) and x._trace is trace and params["sharding"] is None:
+        return (
+            args if (x.dtype, x.weak_type) == (params["new_dtype"], params["weak_type"]) else None
+        )
+    return None
+
+
 def _generalize(trace: LazyTrace, primitive: Any, args: Sequence[Any], params: Any) -> Any:
     if (general := _statics.generalize(trace.session, primitive, args, params)) is None:
         return None
@@ -187,6 +198,7 @@ _SPECIAL: dict[str, Callable[..., Any]] = {
     **dict.fromkeys(_OPENED, _open),
     "device_put": _device_put,
     "stage": lambda trace, _, args, __: [trace.stage_value(args[0])],
+    "convert_element_type": _convert,
     "slice": _generalize,
     "integer_pow": _generalize,
 }

@@ -1,0 +1,147 @@
+"""Eager, lazy and `jit` side by side: `python -m benchmarks.lazy [PROGRAM ...]`.
+
+Modes take turns in one process. A step ends in a barrier and is awaited, with history on.
+Each figure is the median step of the mode's best round.
+"""
+
+import contextlib
+import statistics
+import subprocess
+import sys
+import time
+import warnings
+
+import jax
+
+import toolkit
+
+from . import programs, workloads
+
+ROUNDS, ROUND_SECONDS, FEWEST_STEPS = 5, 0.3, 5
+COLD_RUNS = 3
+
+
+def faster_than_eager(times):
+    return times["eager"] / times["lazy"]
+
+
+def faster_than_both(times):
+    return min(times["eager"], times["jit"]) / times["lazy"]
+
+
+def against_jit(times):
+    return times["lazy"] / times["jit"]
+
+
+def against_both(times):
+    return 1 / faster_than_both(times)
+
+
+def against_eager(times):
+    return 1 / faster_than_eager(times)
+
+
+def jit_in_lazy(times):
+    return times["jit in lazy"] / times["jit"]
+
+
+MEANING = {
+    faster_than_eager: ("times as fast as eager", True),
+    faster_than_both: ("times as fast as the better of eager and jit", True),
+    against_jit: ("times jit's time", False),
+    against_both: ("times the better of eager and jit", False),
+    against_eager: ("times eager's time", False),
+    jit_in_lazy: ("times jit's time, for the jitted step in lazy mode", False),
+}
+TARGETS = {
+    workloads.small_ops: [(faster_than_eager, 2)],
+    workloads.large_ops: [(against_jit, 1.15)],
+    workloads.stencil: [(faster_than_both, 3)],
+    programs.stencil_pads: [(against_both, 1.15)],
+    programs.stencil_slices: [(against_both, 1.15)],
+    programs.stencil_convolution: [(against_both, 1.15)],
+    workloads.lstm: [(against_both, 1.1)],
+    workloads.mlp: [(faster_than_eager, 3)],
+    workloads.transformer: [(faster_than_eager, 3), (jit_in_lazy, 1.1)],
+    programs.recurrent: [(faster_than_eager, 1)],
+    programs.decoding: [(faster_than_eager, 1)],
+    programs.read_each: [(against_eager, 2)],
+    programs.never_repeats: [(against_eager, 2)],
+}
+NOT_FOR_JIT = programs.decoding, programs.read_each, programs.never_repeats
+
+
+def step_times(step, state, mode, enough):
+    times = []
+    with mode():
+        while not enough(times):
+            start = time.perf_counter()
+            state = step(state)
+            toolkit.barrier()
+            jax.block_until_ready(state)
+            times.append(time.perf_counter() - start)
+    return times
+
+
+def round_is_over(times):
+    return len(times) >= FEWEST_STEPS and (len(times) >= 400 or sum(times) > ROUND_SECONDS)
+
+
+def measure(program):
+    step, state = program()
+    modes = {"eager": (step, contextlib.nullcontext), "lazy": (step, toolkit.lazy)}
+    if program not in NOT_FOR_JIT:
+        jitted = jax.jit(step)
+        modes |= {"jit": (jitted, contextlib.nullcontext), "jit in lazy": (jitted, toolkit.lazy)}
+    best = dict.fromkeys(modes, float("inf"))
+    for _ in range(ROUNDS):
+        for name, (fn, mode) in modes.items():
+            median = statistics.median(step_times(fn, state, mode, round_is_over))
+            best[name] = min(best[name], median)
+    return best
+
+
+def first_ten_steps(name, mode):
+    """Seconds in this process, which must be new, so that every compile counts."""
+    step, state = workloads.ALL[name]()
+    mode = toolkit.lazy if mode == "lazy" else contextlib.nullcontext
+    return sum(step_times(step, jax.block_until_ready(state), mode, lambda times: len(times) == 10))
+
+
+def measure_cold(name):
+    times = {"eager": [], "lazy": []}
+    for mode in list(times) * COLD_RUNS:
+        command = [sys.executable, "-m", __spec__.name, "--cold", name, mode]
+        times[mode].append(float(subprocess.check_output(command)))
+    return {mode: min(seconds) for mode, seconds in times.items()}
+
+
+def report(name, times, targets):
+    cells = (
+        f"{times[m] * 1e3:10.2f}" if m in times else " " * 10 for m in ("eager", "lazy", "jit")
+    )
+    start = f"{name:26}{''.join(cells)}"
+    for ratio, bound in targets:
+        words, at_least = MEANING[ratio]
+        met = ratio(times) >= bound if at_least else ratio(times) <= bound
+        target = f"{'met' if met else 'MISSED'}: at {'least' if at_least else 'most'} {bound}"
+        print(f"{start:56}  {ratio(times):5.2f} {words} ({target})", flush=True)
+        start = ""
+
+
+def main(chosen):
+    warnings.simplefilter("ignore", toolkit.RecompileWarning)
+    print(f"jax {jax.__version__} on {jax.devices()[0].device_kind}, in milliseconds")
+    print(f"{'':26}{'eager':>10}{'lazy':>10}{'jit':>10}")
+    for program, targets in TARGETS.items():
+        if not chosen or program.__name__ in chosen:
+            report(program.__name__, measure(program), targets)
+    for name in ("mlp", "transformer") if not chosen or "cold" in chosen else ():
+        report(f"{name}, first ten", measure_cold(name), [(faster_than_eager, 1.5)])
+
+
+if __name__ == "__main__":
+    if sys.argv[1:2] == ["--cold"]:
+        print(first_ten_steps(*sys.argv[2:]))
+    else:
+        main(sys.argv[1:])

@@ -1,0 +1,111 @@
+"""Placement and sharding in lazy mode, on simulated CPU devices."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.sharding import AxisType, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+import toolkit
+from tests.runtime.support import assert_same, counting
+from tests.runtime.training import DATA, train
+from toolkit.errors import DeviceError
+
+
+def mesh_of(kind=AxisType.Auto):
+    return jax.make_mesh((8,), ("data",), axis_types=(kind,), devices=jax.devices("cpu"))
+
+
+def placement(x):
+    return x.committed, x.sharding.devices_indices_map(x.shape)
+
+
+@pytest.mark.parametrize("name", ["cpu:1", "CPU:1", "/device:CPU:1", "/cpu:1", " cpu:01 "])
+def test_a_device_is_chosen_by_name(name):
+    with toolkit.lazy(device=name):
+        x = jnp.ones(2) + 1
+    assert x.devices() == {jax.devices("cpu")[1]}
+
+
+@pytest.mark.parametrize("name", ["cpu:8", "tpu", "cpu:-1", "", "1"])
+def test_an_absent_device_lists_those_present(name):
+    with pytest.raises(DeviceError, match="cpu:0, cpu:1"):
+        toolkit.lazy(device=name)
+
+
+def test_the_graph_shows_devices_and_transfers():
+    with toolkit.lazy():
+        here = jnp.ones(2) * 2
+        moved = jax.device_put(here, jax.devices("cpu")[3])
+        there = moved + 1
+    graph = toolkit.graph_of(there)
+    assert graph.node("moved").op == "device_put"
+    assert [graph.node(name).device for name in ("moved", "there")] == ["cpu:3", "cpu:3"]
+    assert graph.node("here").device != "cpu:3"
+
+
+def test_uncommitted_results_stay_so_beside_sharded_ones():
+    x = jax.device_put(np.arange(16.0), NamedSharding(mesh_of(), P("data")))
+
+    def program():
+        count, key = jnp.ones(()) + 1, jax.random.key(0)
+        return (
+            count,
+            jax.random.key_data(key),
+            key,
+            x * count,
+            (x * count).sum(),
+            jnp.zeros_like(x + 1),
+        )
+
+    with toolkit.lazy():
+        got = program()
+    assert list(map(placement, got)) == list(map(placement, program()))
+    assert_same(got[3:], program()[3:])
+
+
+@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
+def test_results_keep_their_shardings_under_a_mesh(kind):
+    def program():
+        with jax.set_mesh(mesh := mesh_of(kind)):
+            x = jax.device_put(np.arange(32.0).reshape(8, 4), NamedSharding(mesh, P("data")))
+            y = jnp.tanh(x @ jnp.ones((4, 2)))
+            return y, y.sum(axis=0), jax.grad(lambda v: (v**2).sum())(y), jnp.ones(3)
+
+    with toolkit.lazy():
+        got = program()
+    assert_same(got, program())
+    assert list(map(placement, got)) == list(map(placement, program()))
+
+
+def test_pmap_and_sharding_constraints():
+    def program():
+        x = jnp.arange(8.0) * 2
+        spread = jax.lax.with_sharding_constraint(x, NamedSharding(mesh_of(), P("data"))) + 1
+        return spread, jax.pmap(lambda v: v / jax.lax.psum(v, "i"), "i")(x) * 2
+
+    with toolkit.lazy():
+        got = program()
+    assert_same(got, program())
+    assert placement(got[0]) == placement(program()[0])
+
+
+def test_shard_map_may_close_over_what_is_differentiated():
+    def loss(w):
+        local = lambda x: jax.lax.psum((x * w).sum(), "data")  # noqa: E731
+        return jax.shard_map(local, mesh=mesh_of(), in_specs=P("data"), out_specs=P())(
+            jnp.arange(8.0)
+        )
+
+    with toolkit.lazy():
+        assert jax.grad(loss)(jnp.float32(2)) == 28
+
+
+@pytest.mark.parametrize("style", ["auto", "shard_map"])
+def test_data_parallel_training_is_one_execution_a_step(style):
+    expected = train(DATA, None, 6)
+    with counting() as counts, toolkit.lazy():
+        losses = train(DATA, mesh_of(), 6, style)
+    assert counts.executions == 6
+    assert_same(losses, expected, rtol=1e-4)

@@ -1,0 +1,166 @@
+"""What lazy mode remembers, for how long, and what it lets go."""
+
+import gc
+import weakref
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import toolkit
+from toolkit.errors import NoHistoryError
+from toolkit.runtime import recall
+from toolkit.runtime._history import HISTORY
+
+
+def names(x):
+    return [node.name for node in toolkit.graph_of(x).nodes if node.op != "constant"]
+
+
+def test_cuts_are_invisible():
+    params, x = {"dense": {"kernel": jnp.ones((3, 2))}}, np.ones((4, 3))
+    with toolkit.lazy():
+        h = jnp.tanh(x @ params["dense"]["kernel"])
+        print(h)
+    with toolkit.lazy():
+        loss = h.sum()
+    assert sorted(names(loss)) == ["dot_general", "h", "loss", "params/dense/kernel", "x"]
+    assert toolkit.graph_of(loss)() == pytest.approx(8 * np.tanh(3))
+
+
+@pytest.mark.parametrize("ending", ["barrier", "read", "nothing"])
+@pytest.mark.parametrize("compile_", [jax.jit, lambda f: f], ids=["jit", "plain"])
+def test_history_stops_at_the_start_of_a_step(ending, compile_):
+    step = compile_(lambda w: w - 0.1 * jax.grad(lambda v: (v**2).sum())(w))
+    w = jnp.ones(3)
+    with toolkit.lazy():
+        for _ in range(10):
+            w = step(w)
+            if ending == "barrier":
+                toolkit.barrier()
+            elif ending == "read":
+                float(w.sum())
+    last, third = recall(w), recall(w, step=3)
+    assert (last.step, third.step) == (9, 3)
+    assert [tensor.node.name for tensor in last.graph.inputs] == ["w"]
+    np.testing.assert_allclose(last.graph.arguments[0], 0.8**9, rtol=1e-5)
+    np.testing.assert_allclose(third.graph(), 0.8**4, rtol=1e-5)
+    with pytest.raises(NoHistoryError, match="steps kept are 0 to 9"):
+        recall(w, step=40)
+
+
+def test_steps_are_batches_and_not_epochs():
+    w = jnp.ones(3)
+    with toolkit.lazy():
+        for _epoch in range(3):
+            for _batch in range(5):
+                w = w - 0.1 * jax.grad(lambda v: sum([v[0], v[1], v[2]]))(w)
+                w = jax.tree.map(lambda v: v * 1, [w, w])[0]
+    assert recall(w).step == 14
+
+
+def test_an_inner_loop_does_not_count_when_there_is_a_barrier():
+    w = jnp.ones(3)
+    with toolkit.lazy():
+        for _step in range(5):
+            for _part in range(3):
+                w = w - 0.1 * jax.grad(lambda v: (v**2).sum())(w)
+            toolkit.barrier()
+    assert recall(w).step == 4
+    np.testing.assert_allclose(recall(w).graph.arguments[0], 0.8**12, rtol=1e-5)
+
+
+@pytest.mark.parametrize("bad_step", [0, 1, 412, 990])
+@pytest.mark.parametrize("form", ["barrier", "donating", "small"])
+def test_the_flight_recorder_finds_the_step(form, bad_step):
+    def update(state, divisor):
+        w, best = state
+        return w * 0.5 + (divisor - divisor) / divisor, jnp.minimum(best, jnp.inf)
+
+    step = jax.jit(update, donate_argnums=0) if form == "donating" else update
+    state = jnp.ones(3), jnp.full(2, jnp.inf)
+    with toolkit.lazy():
+        for number in range(1000):
+            state = step(state, jnp.float32(number != bad_step))
+            if form == "barrier":
+                toolkit.barrier()
+    assert toolkit.why(state[0]).step == bad_step
+
+
+def test_history_keeps_to_its_budget_and_frees_the_oldest():
+    HISTORY.clear()
+    x, first = jnp.zeros(1 << 16), None
+    with toolkit.lazy(history=1 << 20):
+        for _ in range(20):
+            x = jnp.sin(x) + 1
+            toolkit.barrier(wait=True)
+            first = first or weakref.ref(toolkit.materialize(x))
+            assert HISTORY.nbytes <= 1 << 20
+    assert first() is None
+    assert recall(x, step=18).step == 18
+
+
+def test_a_step_too_large_for_the_budget_gives_the_reason():
+    with toolkit.lazy(history=1000):
+        big = jnp.asarray(np.ones(1000, np.float32))
+        y = jnp.exp(big).sum()
+    assert toolkit.debug(y).value("exp").shape == (1000,)
+    del big
+    gc.collect()
+    with pytest.raises(toolkit.ToolkitError, match="history budget"):
+        toolkit.debug(y).value("exp")
+
+
+def test_no_history_frees_inputs_without_the_garbage_collector():
+    gc.disable()
+    try:
+        x = jnp.ones(3)
+        watched = weakref.ref(x)
+        with toolkit.lazy(history=0):
+            y = jax.grad(lambda v: jax.nn.relu(v).sum())(x) + 1
+        del x
+        assert watched() is None
+    finally:
+        gc.enable()
+    with pytest.raises(NoHistoryError, match="history=0"):
+        toolkit.graph_of(y)
+
+
+def test_an_input_that_no_result_needs_is_let_go():
+    used, unused = jnp.ones(3), jnp.ones(4)
+    watched = weakref.ref(unused)
+    with toolkit.lazy():
+        jnp.sin(unused)
+        y = used * 2
+    del unused
+    assert watched() is None
+    assert y.tolist() == [2, 2, 2]
+
+
+def test_donated_and_changed_inputs_are_snapshotted():
+    step = jax.jit(lambda w, x: w * x, donate_argnums=0)
+    w, x = jnp.full(3, 2.0), np.full(3, 3.0, np.float32)
+    with toolkit.lazy():
+        y = step(w, x).block_until_ready()
+    x[:] = 0
+    assert w.is_deleted()
+    assert toolkit.graph_of(y)().tolist() == [6, 6, 6]
+
+
+def test_a_custom_rule_survives_in_the_graph():
+    @jax.custom_vjp
+    def clip(x):
+        return x
+
+    clip.defvjp(lambda x: (x, None), lambda _, g: (jnp.clip(g, -1, 1),))
+    x = jnp.full(2, 3.0)
+    with toolkit.lazy():
+        loss = (clip(x * 2) ** 2).sum()
+    assert jax.grad(toolkit.graph_of(loss))(x).tolist() == [2, 2]
+
+
+@pytest.mark.parametrize("value", [jnp.ones(2), 3.0, {"a": "text"}])
+def test_something_with_no_history_gets_the_way_out(value):
+    with pytest.raises(NoHistoryError, match="%lazy on"):
+        toolkit.graph_of(value)

@@ -1,0 +1,103 @@
+"""Taking values from outside into a pending trace: arrays, NumPy data and Python's numbers."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from .._compat import tracing
+from ._array import LazyArray, force
+from ._ops import Op
+from ._pattern import index_of, input_operand, scalar_operand
+from ._segment import Segment
+from ._sites import Site, shared_depth
+from ._variables import Variables
+
+_MOST_SCANS = 3  # Searches of the user's variables that one site may cause.
+_SMALL_INTS = range(-(2**31), 2**31)
+
+
+def admit(segment: Segment, x: Any, aval: Any, site: Site) -> int:
+    """The operand that stands for `x`."""
+    if type(x) is LazyArray:
+        value, link = force(x), (x._segment, x._slot)
+    elif isinstance(x, jax.Array):
+        value, link = x, None
+    elif aval.shape:
+        return _snapshot(segment, x, aval, site)
+    else:
+        plain = type(x) is int and x in _SMALL_INTS and aval.dtype.itemsize >= 4
+        return add_scalar(segment, x if plain else np.array(x, aval.dtype))
+    if (operand := segment.operands.get(id(value))) is not None:
+        return operand
+    if isinstance(value, tracing.Tracer):
+        raise tracing.escaped_tracer_error(value)
+    if value.is_deleted():
+        raise RuntimeError(f"Array has been deleted with shape={aval.str_short()}.")
+    operand = add_input(segment, x, value, link, site)
+    if value.committed:
+        segment.shardings.append((operand, value.sharding))
+        segment.places[operand] = place_of(value.sharding)
+    segment.operands[id(value)] = operand
+    return operand
+
+
+def add_scalar(segment: Segment, value: Any) -> int:
+    segment.scalars.append(value)
+    return scalar_operand(len(segment.scalars) - 1)
+
+
+def add_input(segment: Segment, x: Any, value: Any, link: Any, site: Site) -> int:
+    """Add `value`, which is what the user's `x` holds now."""
+    index = len(segment.inputs)
+    if index not in site.variables:
+        site.variables[index] = _variable(segment, x, site)
+    segment.inputs += (value,)
+    segment.links += (link,)
+    segment.names += (site.variables[index],)
+    return input_operand(index)
+
+
+def _snapshot(segment: Segment, x: Any, aval: Any, site: Site) -> int:
+    """A private copy of NumPy data, which is shared when the same data is used again."""
+    copy = np.array(x, aval.dtype, order="C")
+    data = copy.reshape(-1).view(np.uint8)
+    key = copy.shape, copy.dtype, data[:64].tobytes()
+    if (operand := segment.operands.get(key)) is not None:
+        earlier = segment.inputs[index_of(operand)]
+        if np.array_equal(earlier.reshape(-1).view(np.uint8), data):
+            return operand
+    segment.host_bytes += copy.nbytes
+    operand = segment.operands[key] = add_input(segment, x, copy, None, site)
+    return operand
+
+
+def _variable(segment: Segment, x: Any, site: Site) -> str | None:
+    name = segment.variables and segment.variables.name_of(x)
+    if name is None and site.scans < _MOST_SCANS:
+        site.scans += 1
+        segment.variables = Variables(shared_depth(segment.session.entry, site))
+        name = segment.variables.name_of(x)
+    return name
+
+
+def place_of(sharding: Any) -> Any:
+    """A device for an array that is simply on one, and otherwise a tuple of devices."""
+    devices = tuple(sharding._device_assignment)
+    return devices[0] if type(sharding) is tracing.OneDevice else devices
+
+
+def place_results(segment: Segment, op: Op, operands: Sequence[int], first: int) -> bool:
+    """Note where an operation's results go. False if its operands' devices conflict."""
+    places, place = segment.places, op.place
+    for operand in operands:
+        if (other := places.get(operand)) is not None:
+            if place is not None and other != place:
+                return False
+            place = other
+    if place is not None:
+        places.update(dict.fromkeys(range(first, first + len(op.outs)), place))
+    return True
