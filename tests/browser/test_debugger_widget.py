@@ -222,6 +222,15 @@ toolkit.debug(loop())
     expect(panes.numbers).to_have_text(["8", "8"])
 
 
+def test_a_diagnosis_opens_the_debugger_at_its_tensor(notebook):
+    output = notebook.run("toolkit.why(program, *arguments)")
+    output.get_by_role("button", name="Open the debugger here").click()
+    Panes(output).expect_everywhere("bad", "jnp.log")
+    expect(output.locator(".tk-spare")).to_be_hidden()
+    output.locator(".tk-preface [data-command^=ps]").first.click()
+    expect(Panes(output).output).to_contain_text("jnp.log(right - 4)")
+
+
 def test_a_replaced_or_closed_widget_frees_its_tensors(notebook):
     notebook.run("made = []")
     code = (

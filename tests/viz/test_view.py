@@ -181,6 +181,7 @@ def test_an_unrolled_loop_folds_with_its_count():
 
     picture = picture_of(toolkit.trace(unrolled, jnp.eye(2)))
     assert [cluster.group.count for cluster in picture.view.clusters] == [200]
+    assert len(names(picture_of(picture.graph, fold=False, max_boxes=500))) == 401
 
 
 @hypothesis.given(st.lists(st.integers(0, 2), max_size=40))

@@ -144,6 +144,18 @@ def test_with_no_kernel_showing_again_and_again_holds_one_widget():
     assert len(_cells._open) == 1
 
 
+def test_a_diagnosis_is_a_widget_that_lets_go_when_closed():
+    diagnosis = toolkit.why(jnp.log, -jnp.ones(2))
+    diagnosis._repr_mimebundle_()
+    [widget], held = _cells._open, weakref.ref(diagnosis.debugger)
+    assert "NaN" in widget.session.handlers()["preface"].answer()
+    assert widget.session.open()["name"] == diagnosis.tensor
+    del diagnosis
+    viz.close_widgets()
+    gc.collect()
+    assert held() is None
+
+
 def test_drawing_needs_no_notebook():
     code = (
         "import sys, toolkit; toolkit.trace(abs, 1.0).to_graphviz(); toolkit.viz.close_widgets();"

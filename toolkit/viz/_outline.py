@@ -19,6 +19,7 @@ Kept = Mapping[Body, Sequence[Node]]  # A focus. A body that it does not mention
 ROOMY = 16  # A scope with more parts than this is divided further.
 _LEAST_STATEMENT = 3
 _LEAST_REPEAT = 6
+_FEW_LAYERS = 3  # A small graph shows this many without folding them.
 
 
 class Sources(Protocol):
@@ -79,9 +80,9 @@ def label_of(part: Part) -> str:
 class Outline:
     """Scopes first. A crowded one is then divided by statement, by repetition, and by position."""
 
-    def __init__(self, graph: Graph, sources: Sources, kept: Kept | None = None) -> None:
+    def __init__(self, graph: Graph, sources: Sources, kept: Kept | None, fold: bool) -> None:
         self.graph, self.sources = graph, sources
-        self._kept = kept or {}
+        self._kept, self._folds = kept or {}, fold
         self._position: dict[Node, int] = {}
         self.literals: dict[
             Node, list[Node]
@@ -109,7 +110,7 @@ class Outline:
         parts = self._by_scope(group)
         if len(parts) > ROOMY or (self._crowded and len(parts) > ROOMY / 2):
             parts = self._by_statement(parts, group.depth)
-        if len(parts) > ROOMY or self._crowded:
+        if self._folds and (len(parts) > ROOMY or not self._kept):
             parts = self._fold(parts)
         return self._in_ranges(parts)
 
@@ -195,6 +196,7 @@ class Outline:
             end = start + period * count
             nodes = _joined(parts[start:end])
             layered = len(nodes) > period * count > 2 and nodes[0].phase != "input"
+            layered &= self._crowded or count > _FEW_LAYERS
             if len(nodes) < (_LEAST_REPEAT if layered else 2 * ROOMY):
                 continue
             layers = [self._range(parts[i : i + period]) for i in range(start, end, period)]
@@ -260,7 +262,7 @@ def _statement(sources: Sources, frame: Frame, nodes: Sequence[Node]) -> str:
 
 def _span(parts: Sequence[Part]) -> str:
     named = [p for p in parts if isinstance(p, Group) and p.kind != "statement" and not p.owner]
-    labels = list(map(label_of, named or parts))
+    labels = [label_of(p) for p in named or [nodes_of(part)[-1] for part in parts]]
     first, last = labels[0].split(" … ")[0], labels[-1].split(" … ")[-1]
     return first if first == last else f"{first} … {last}"
 

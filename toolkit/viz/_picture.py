@@ -23,8 +23,9 @@ class Picture:
     """A graph collapsed to at most `max_boxes` boxes, apart from those that are asked for.
 
     `focus` is a name, for the nodes within `radius` steps of it, or two, for the paths between
-    them. `open` names scopes, loops or calls to open, or nodes to show. `color` is "phase",
-    "device", "cost" or "health". `cost` maps nodes or names to numbers, or is a function of a node.
+    them. `open` names scopes, loops or calls to open, or nodes to show. `fold` draws like layers
+    once, with a count. `color` is "phase", "device", "cost" or "health". `cost` maps nodes or names
+    to numbers, or is a function of a node.
     """
 
     def __init__(
@@ -36,6 +37,7 @@ class Picture:
         focus: str | Iterable[str] | None = None,
         radius: int = 2,
         open: str | Iterable[str] = (),
+        fold: bool = True,
         color: str | None = None,
         cost: _paint.Cost | None = None,
         health: _paint.Health | None = None,
@@ -44,6 +46,7 @@ class Picture:
             if not isinstance(number, int) or number < 1:
                 raise UsageError(f"{option} is a whole number, 1 or more, not {number!r}.")
         self.graph, self.sources, self.max_boxes, self.radius = graph, sources, max_boxes, radius
+        self._fold = fold
         self.painters: dict[str, _paint.Painter] = {"phase": _paint.by_phase}
         if devices := _paint.devices_of(graph.nodes):
             self.painters["device"] = _paint.by_device(graph)
@@ -74,7 +77,7 @@ class Picture:
             kept = _focus.between(self.graph, *focus)
         elif focus:
             kept = _focus.neighbourhood(self.graph, focus[0], self.radius)
-        self.focus, self._outline = focus, Outline(self.graph, self.sources, kept)
+        self.focus, self._outline = focus, Outline(self.graph, self.sources, kept, self._fold)
         trails = {group for node in focus for group in self._outline.trail(node)}
         self._show(fit(self._outline, self.max_boxes, trails))
 

@@ -8,7 +8,7 @@ import heapq
 import itertools
 from collections.abc import Collection, Iterator, Mapping, Sequence
 
-from ..graph import PARAMETER, Branch, Loop, Node, Tensor
+from ..graph import PARAMETER, Branch, Loop, Node, Tensor, is_user_file
 from ._outline import Group, Outline, Part, is_literal, node_of, nodes_of
 
 _LONGEST_EDGE = 10  # In rows of the drawing. Long edges are what makes layout slow.
@@ -89,11 +89,12 @@ def _fill(
 ) -> tuple[set[Group], bool]:
     """Open the model's structure, and then details until there are `enough` boxes."""
     found, whole, boxes, order = set[Group](), True, 1, itertools.count()
+    large = len(outline.root.nodes) > most  # Then trees of inputs stay closed.
     queue = [((False, 0), next(order), outline.root)]
     while queue:
         (detail, depth), _, group = heapq.heappop(queue)
         if group not in opened:
-            if group.modest:
+            if group.modest or (large and group.path and group.nodes[-1].phase == "input"):
                 continue
             if (detail and boxes >= enough) or boxes + len(group.parts) - 1 > most:
                 whole = False
@@ -112,12 +113,16 @@ def _is_detail(group: Group) -> bool:
     if group.nodes[-1].phase != "forward" or group.kind in ("statement", "range"):
         return True
     if group.kind != "scope":
-        return False
+        return group.kind in ("loop", "branch") and not _is_users(group.nodes[0])
     scopes = collections.Counter(node.name.rpartition("/")[0] for node in group.nodes)
     has_layers = any(size > 1 for scope, size in scopes.items() if scope != group.path)
-    has_loops = any(isinstance(node.inner, Loop) for node in group.nodes)
+    has_loops = any(isinstance(n.inner, Loop) and _is_users(n) for n in group.nodes)
     is_most = 2 * len(group.nodes) > len(group.outline.root.nodes)
     return not (has_layers or has_loops or is_most)
+
+
+def _is_users(node: Node) -> bool:
+    return not node.stack or is_user_file(node.stack[-1].file)
 
 
 def lay_open(outline: Outline, opened: Collection[Group]) -> View:

@@ -53,15 +53,16 @@ def bundle(*files: pathlib.Path) -> str:
     return re.sub(r"(?m)^import .*\n", "", "\n".join(texts))
 
 
-def _spare(static: Mapping[str, str]) -> str:
+def _show_spare(static: Mapping[str, str]) -> None:
     """JupyterLab shows an error for a widget that it cannot load, not the rest of its bundle.
 
     So this copy of the static view goes before the widget, and is seen only there and then.
     """
-    style = bundle(WEB / "spare.css")
-    text = f"<pre>{html.escape(static['text/plain'])}</pre>"
-    view = static.get("text/html") or static.get("image/svg+xml") or text
-    return f'<style>{style}</style><div class="tk-spare" style="display: none">{view}</div>'
+    if _cells.in_jupyterlab():
+        text = f"<pre>{html.escape(static['text/plain'])}</pre>"
+        view = static.get("text/html") or static.get("image/svg+xml") or text
+        hidden = f'<div class="tk-spare" style="display: none">{view}</div>'
+        display({"text/html": f"<style>{bundle(WEB / 'spare.css')}</style>{hidden}"}, raw=True)
 
 
 class Widget(anywidget.AnyWidget):
@@ -85,9 +86,7 @@ class Widget(anywidget.AnyWidget):
             return {"text/plain": "This widget was closed."}, {}
         _cells.shown(self)
         data, metadata = super()._repr_mimebundle_() or ({}, {})
-        static = self.session.static()
-        if _cells.in_jupyterlab():
-            display({"text/html": _spare(static)}, raw=True)
+        _show_spare(static := self.session.static())
         return data | static, metadata
 
     _ipython_display_ = None  # That of ipywidgets 7 would leave the static views out.

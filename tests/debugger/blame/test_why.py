@@ -216,13 +216,12 @@ def test_a_saved_run_is_diagnosed_alike(tmp_path):
 
 def test_a_notebook_gets_escaped_html_and_a_button():
     found = toolkit.why(lambda x: toolkit.name(jnp.log(x), "<b>"), floats([-1]))
-    bundle = found._repr_mimebundle_()
+    bundle, _ = found._repr_mimebundle_()
     assert bundle["text/plain"] == str(found)
     assert "&lt;b&gt;" in bundle["text/html"] and "<b>" not in bundle["text/html"]
     model = "IPY_MODEL_" + bundle["application/vnd.jupyter.widget-view+json"]["model_id"]
-    box = ipywidgets.widget_serialization["from_json"](model, None)
-    box.children[1].children[0].click()
-    assert isinstance(box.children[1], anywidget.AnyWidget)
+    widget = ipywidgets.widget_serialization["from_json"](model, None)
+    assert isinstance(widget, anywidget.AnyWidget)
 
 
 def mesh():

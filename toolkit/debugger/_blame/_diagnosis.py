@@ -55,10 +55,10 @@ class Diagnosis:
     __repr__ = __str__
 
     def _repr_mimebundle_(self, **kwargs: Any) -> Any:
-        from ...viz.widgets import Teaser
+        from .._widget._session import widget
 
-        static = {"text/plain": str(self), "text/html": self.document._repr_html_()}
-        return Teaser(static, "Open the debugger here", self.widget).bundle()
+        shown = widget(self.debugger, self.tensor, self.iterations or None, self.document)
+        return shown._repr_mimebundle_()
 
 
 def diagnose(finding: Finding) -> Diagnosis:

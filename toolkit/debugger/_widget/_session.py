@@ -34,8 +34,15 @@ _SCRIPTS = [
 ]
 
 
-def widget(debugger: Debugger, select: str | Tensor | None, iteration: Iteration) -> Widget:
-    return Widget(Session(debugger, select, iteration), (*SCRIPTS, *_SCRIPTS), STYLE)
+def widget(
+    debugger: Debugger,
+    select: str | Tensor | None,
+    iteration: Iteration,
+    preface: Document | None = None,
+) -> Widget:
+    """With a `preface`, the widget shows that, and opens beneath it at the press of a button."""
+    session = Session(debugger, select, iteration, preface)
+    return Widget(session, (*SCRIPTS, *_SCRIPTS), STYLE)
 
 
 class Panes:
@@ -54,9 +61,13 @@ class Panes:
 
 class Session:
     def __init__(
-        self, debugger: Debugger, select: str | Tensor | None = None, iteration: Iteration = None
+        self,
+        debugger: Debugger,
+        select: str | Tensor | None,
+        iteration: Iteration,
+        preface: Document | None,
     ) -> None:
-        self._debugger, self._epoch = debugger, 0
+        self._debugger, self._preface, self._epoch = debugger, preface, 0
         tensor = (
             select
             if select is None or isinstance(select, Tensor)
@@ -81,6 +92,7 @@ class Session:
             return lambda **args: getattr(getattr(self.panes, pane), method)(**args)
 
         return {
+            "preface": Handler(lambda: to_html(self._preface) if self._preface else "", "quick"),
             "open": Handler(self.open, "quick"),
             "epoch": Handler(self.epoch, "quick"),
             "node": Handler(self.node, "quick"),
@@ -197,6 +209,10 @@ class Session:
         }
 
     def static(self) -> dict[str, str]:
+        document = self._preface or self._summary()
+        return {"text/plain": str(document), "text/html": document._repr_html_()}
+
+    def _summary(self) -> Document:
         """The selected node and the tensors that lead up to it. It computes nothing."""
         self.open()
         tensors, blocks, end = self.panes.list.tensors, list[Row | Table](), 0
@@ -216,8 +232,7 @@ class Session:
             [t.name, t.node.op, t.type, source_link(self._debugger, t.node.frame)] for t in shown
         ]
         blocks += [Table(["Tensor", "Op", "Type", "Line"], rows), Row(Text(STATIC_NOTE, "dim"))]
-        document = Document(f"Debugger: {self._title()}", blocks)
-        return {"text/plain": str(document), "text/html": document._repr_html_()}
+        return Document(f"Debugger: {self._title()}", blocks)
 
     def close(self) -> None:
         self._debugger.release()

@@ -41,7 +41,6 @@ class DebuggerView {
       "Alt+ArrowRight": ({ target }) => !target.matches("[type=text]") && this.travel(1),
       ":": ({ target }) => !target.matches("input") && this.console.input.focus(),
     });
-    this.open();
   }
 
   /** Starts on a step: the first, or the one that `run` moved to. */
@@ -116,9 +115,34 @@ class DebuggerView {
   }
 }
 
+/** Shows the kernel's escaped `html`, such as a diagnosis, and the debugger when it is wanted. */
+function showPreface(shell, html) {
+  let view;
+  const reveal = async (line) => {
+    if (!view) {
+      opener.remove();
+      await (view = new DebuggerView(shell)).open();
+    }
+    if (line) view.run(line);
+  };
+  const opener = button("Open the debugger here", "See this tensor, its inputs and its line", () => reveal());
+  const preface = el(".tk-preface");
+  preface.innerHTML = html;
+  preface.append(opener);
+  const follow = (event) => {
+    const line = event.target.dataset.command;
+    if (!line) return false;
+    event.stopPropagation();
+    reveal(line);
+  };
+  preface.addEventListener("click", follow);
+  onKeys(preface, { Enter: follow });
+  shell.root.append(preface);
+}
+
 function render({ model, el: host }) {
   const shell = new Shell(model, host);
-  new DebuggerView(shell);
+  shell.ask("preface").then((html) => (html ? showPreface(shell, html) : new DebuggerView(shell).open()));
   return () => shell.dispose();
 }
 
