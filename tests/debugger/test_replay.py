@@ -1,7 +1,6 @@
 """Any tensor, at any depth, has the value that plain JAX gives it."""
 
 import dataclasses
-import gc
 import weakref
 
 import equinox as eqx
@@ -360,7 +359,6 @@ def test_close_frees_every_tensor():
     debugger.command("lt -f has_inf_or_nan")
     debugger.close()
     del x
-    gc.collect()
     assert [ref() for ref in alive] == [None, None]
     with pytest.raises(UnavailableError, match="closed"):
         debugger.value("y")

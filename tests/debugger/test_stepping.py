@@ -1,5 +1,7 @@
 """What `debug` accepts, and `run` on a generator."""
 
+import gc
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -147,3 +149,34 @@ def test_a_symbolic_graph():
 def test_anything_else_is_refused(args):
     with pytest.raises(toolkit.ToolkitError):
         toolkit.debug(*args)
+
+
+def test_a_loop_may_switch_lazy_mode_on_itself():
+    def loop():
+        with toolkit.lazy():
+            while True:
+                doubled = jnp.ones(2) * 2
+                toolkit.barrier()
+                yield doubled.sum()
+
+    debugger = toolkit.debug(loop())
+    assert_array_equal(debugger.value("doubled"), [2, 2])
+    debugger.close()
+    assert not toolkit.runtime.is_active()
+
+
+def test_past_steps_are_freed_without_the_garbage_collector():
+    def loop():
+        x = jnp.zeros((3, 7, 11))
+        while True:
+            x = x + 1
+            yield x.sum()
+
+    debugger = toolkit.debug(loop())
+    gc.disable()
+    try:
+        for _ in range(10):
+            debugger.command("run -t 3"), debugger.command("pt x")
+        assert sum(array.shape == (3, 7, 11) for array in jax.live_arrays()) <= 3
+    finally:
+        gc.enable()

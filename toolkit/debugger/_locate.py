@@ -86,55 +86,56 @@ def choose(tensor: Tensor, iteration: Iteration = None, shard: Iteration = None)
 
 def runs(replay: Replay, tensor: Tensor, choice: Choice) -> Iterator[tuple[Choice, Replay]]:
     """Each run of the tensor's body that agrees with `choice`. Untaken branches have none."""
+    return _runs(replay, [*enclosing(tensor.node), tensor.node], choice, {})
 
-    def descend(replay: Replay, path: list[Node], made: Choice) -> Iterator[tuple[Choice, Replay]]:
-        node, *rest = path
-        if not rest:
-            yield made, replay
-            return
-        for number in _numbers(replay, node, rest[0], choice):
-            if inner := _enter(replay, node, rest[0], number):
-                yield from descend(inner, rest, {**made, node: number} if repeats(node) else made)
 
-    return descend(replay, [*enclosing(tensor.node), tensor.node], {})
+def _runs(
+    replay: Replay, path: list[Node], choice: Choice, made: Choice
+) -> Iterator[tuple[Choice, Replay]]:
+    node, *rest = path
+    if not rest:
+        yield made, replay
+        return
+    for number in _numbers(replay, node, rest[0], choice):
+        if inner := _enter(replay, node, rest[0], number):
+            yield from _runs(inner, rest, choice, {**made, node: number} if repeats(node) else made)
 
 
 def value_at(replay: Replay, tensor: Tensor, choice: Choice) -> Any:
     """A tensor's value, with a leading axis for each loop and `shard_map` that is not chosen."""
-
-    def check_size(nbytes: int) -> None:
-        if nbytes > max(replay.memory.budget, DEFAULT_BUDGET):
-            raise StackError(_too_many(tensor, "they would not fit the memory budget"))
-
-    def descend(replay: Replay, path: list[Node]) -> Any:
-        node, *rest = path
-        if not rest:
-            return replay.value(tensor)
-        numbers = _numbers(replay, node, rest[0], choice)
-        if node in choice or not repeats(node):
-            if inner := _enter(replay, node, rest[0], numbers[0]):
-                return descend(inner, rest)
-            some = any(map(repeats, enclosing(node)))
-            raise StackError(
-                f"{tensor.name} has no value: it is in a branch of {node.name} that was not taken"
-                + (f" at least once. `pt {tensor.name}` lists the values it has." if some else ".")
-            )
-        check_size(len(numbers) * tensor.nbytes)
-        loop = node.inner
-        direct = isinstance(loop, Loop) and rest[0] in loop.body.nodes and len(rest) == 1
-        if direct and len(numbers) > _FEW_TRIPS:
-            stacked = replay.collect(node, tensor)
-            return stacked[::-1] if renumber(node, 0) else stacked
-        values = []
-        for number in numbers:
-            report(f"Collecting {tensor.name}", number, len(numbers))
-            inner = replay.enter(node, renumber(node, number), test=_tests(node, rest[0]))
-            values.append(descend(inner, rest))
-            check_size(len(numbers) * values[0].nbytes)
-        return _stacked(tensor, values, sum(repeats(n) and n not in choice for n in rest[:-1]))
-
     with replay.replaying():
-        return descend(replay, [*enclosing(tensor.node), tensor.node])
+        return _value(replay, enclosing(tensor.node), tensor, choice)
+
+
+def _value(replay: Replay, path: list[Node], tensor: Tensor, choice: Choice) -> Any:
+    if not path:
+        return replay.value(tensor)
+    node, *rest = path
+    child = rest[0] if rest else tensor.node
+    numbers = _numbers(replay, node, child, choice)
+
+    def value(number: int) -> Any:
+        if inner := _enter(replay, node, child, number):
+            return _value(inner, rest, tensor, choice)
+        some = any(map(repeats, enclosing(node)))
+        raise StackError(
+            f"{tensor.name} has no value: it is in a branch of {node.name} that was not taken"
+            + (f" at least once. `pt {tensor.name}` lists the values it has." if some else ".")
+        )
+
+    if node in choice or not repeats(node):
+        return value(numbers[0])
+    values = [value(0)] if numbers else []
+    if len(numbers) * sum(x.nbytes for x in values) > max(replay.memory.budget, DEFAULT_BUDGET):
+        raise StackError(_too_many(tensor, "they would not fit the memory budget"))
+    direct = isinstance(node.inner, Loop) and not rest and not _tests(node, child)
+    if direct and len(numbers) > _FEW_TRIPS:
+        stacked = replay.collect(node, tensor)
+        return stacked[::-1] if renumber(node, 0) else stacked
+    for number in numbers[1:]:
+        report(f"Collecting {tensor.name}", number, len(numbers))
+        values.append(value(number))
+    return _stacked(tensor, values, sum(repeats(outer) and outer not in choice for outer in rest))
 
 
 def _tests(node: Node, child: Node) -> bool:

@@ -81,6 +81,10 @@ def run_step(step: Step, args: Sequence[Any], flags: Flags = None) -> Sequence[A
         return filled(node.outputs, node.stored)
     if node.op == IDENTITY:
         return args
+    if node.op == "pvary":  # These two need to know which values vary, which replay does not track.
+        return args
+    if node.op == "psum_invariant":
+        return [lax.psum(x, node.params["axes"]) for x in args]
     if not inner:
         return _run_effect(step, args) if node.effectful else apply_node(node, args)
     with _settings_of(node):
