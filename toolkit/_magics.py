@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import argparse
 import ast
+import builtins
 import contextlib
 import difflib
 import functools
+import keyword
 import re
 import shlex
 from collections.abc import Callable
@@ -27,6 +29,8 @@ from . import debugger, runtime, summary, viz
 from ._timing import honest_timers
 from .errors import ToolkitError, UsageError
 from .graph import Graph
+
+__tracebackhide__ = True  # An error in the user's code shows the user's frames.
 
 
 class _Parser(argparse.ArgumentParser):
@@ -243,12 +247,11 @@ class ToolkitMagics(Magics):
     def _is_command(self, line: str) -> bool:
         first, *rest = line.split() or [""]
         variable = self.shell.user_ns.get(first)
-        if not _is_python(line):  # A mistyped command gets the debugger's suggestion.
-            return debugger.is_command(first) or (
-                first.isidentifier() and first not in self.shell.user_ns
-            )
-        if not debugger.is_command(first):
-            return False
+        if not debugger.is_command(first):  # A mistyped command gets the debugger's suggestion.
+            known = first in self.shell.user_ns or hasattr(builtins, first) or keyword.iskeyword(first)
+            return bool(rest and self._debugger) and first.isidentifier() and not known
+        if not _is_python(line):
+            return True
         continues = not rest or (re.fullmatch(r"[-+*/@%&|^<>=!]+", rest[0]) and rest[0] != ">")
         return not (continues and _has_arrays(variable))
 
@@ -291,7 +294,7 @@ class ToolkitMagics(Magics):
         self._summaries.close()
         if given.logdir == "off":
             return
-        self._summaries.enter_context(summary.summaries(given.logdir, given.tensors, given.every))
+        self._summaries.callback(summary.summaries(given.logdir, given.tensors, given.every).close)
         if self._options is None:
             self.lazy("on")
         if given.show:

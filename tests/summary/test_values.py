@@ -40,6 +40,18 @@ def test_every_dtype_is_a_number(writer, tmp_path):
     assert [series[3].sum for series in histograms(tmp_path).values()] == [3] * len(DTYPES)
 
 
+def test_names_descriptions_and_times(writer, tmp_path):
+    writer.add_scalar("x", 1, 0, 5.0, "Shown", "Described")
+    writer.add_scalar("x", 1e300, 2**40, walltime=6.0)
+    writer.flush()
+    run = load(tmp_path)
+    assert [(e.wall_time, e.step, e.value) for e in run.Scalars("x")] == [
+        (5, 0, 1),
+        (6, 2**40, math.inf),
+    ]
+    assert run.SummaryMetadata("x").summary_description == "Described"
+
+
 def test_a_pytree_logs_each_leaf_and_no_tags_merge(writer, tmp_path):
     writer.add_scalar("m", {"a": {"b": 1}, "a/b": 2, "c": [jnp.float32(3), 4.0]}, step=0)
     for value, tag in enumerate(["x y", "x_y", "/x_y", "x:y", "ü"]):

@@ -26,7 +26,9 @@ def send(receiver: Receiver, values: Sequence[Any]) -> None:
 
 def is_staging() -> bool:
     """Whether the running code is being traced to a jaxpr, as under `jit` or `scan`."""
-    traces = core.unsafe_get_trace_stack(core.trace_ctx.trace)
+    if (trace := core.trace_ctx.trace) is core.eval_trace:
+        return False
+    traces = core.unsafe_get_trace_stack(trace)
     return any(isinstance(trace, partial_eval.DynamicJaxprTrace) for trace in traces)
 
 

@@ -91,8 +91,17 @@ class Profile:
         return self._grouped(lambda node: node.phase)
 
     def by_scope(self, depth: int | None = None) -> dict[str, Cost]:
-        """By each node's scope, or the first `depth` parts of it. The top level is ""."""
-        return self._grouped(lambda node: "/".join(node.name.split("/")[:-1][:depth]))
+        """By each node's scope, or the first `depth` parts of it. The top level is "".
+
+        Derivative code counts under `gradients/` and the scope of the node that it differentiates.
+        """
+
+        def scope(node: Node) -> str:
+            forward = node.differentiates
+            name = f"gradients/{forward.name}" if forward else node.name
+            return "/".join(name.split("/")[:-1][:depth])
+
+        return self._grouped(scope)
 
     def by_line(self) -> dict[tuple[str | None, int | None], Cost]:
         """By the user's file and line. Derivative code counts for its forward line."""

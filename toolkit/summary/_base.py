@@ -20,7 +20,7 @@ from ..errors import ArgumentTypeError, StorageError, ToolkitError, UsageError
 from ._files import Folder
 from ._outbox import Entry, Outbox, at_exit, flush_outboxes
 from ._run import Run
-from ._values import PLAIN, Held, Reduce, as_array
+from ._values import PLAIN, Held, Reduce, as_array, number_at_hand
 
 _LOCAL_PERIOD, _BUCKET_PERIOD = 0.5, 2.0  # Seconds between writes.
 
@@ -118,6 +118,17 @@ class BaseWriter:
             self._runs[path] = Run(self._outbox, path)
         return self._runs[path]
 
+    def _log_number(self, tag: str, value: Any, step: Any, walltime: float | None) -> bool:
+        """The short way for a scalar that is at hand, if this is one."""
+        if type(step) is not int or self._silent or callbacks.is_staging():
+            return False
+        if (number := number_at_hand(value)) is None:
+            return False
+        if walltime is None:
+            walltime = self._defaults[1] or time.time()
+        self._outbox.put(Entry(tag, self._run().scalar, (tag, number, step, walltime)), True)
+        return True
+
     def _log(
         self,
         tag: str,
@@ -167,7 +178,8 @@ class BaseWriter:
                 values[i] = value if in_callback else Held(as_array(value, tag), reduce)
         values.insert(1, time.time() if walltime is None else walltime)
         # A silent process still computes all that the others do, as they may be waiting for it.
-        entry = Entry(tag, _ignore if self._silent else write, values, nbytes)
+        held = [value for value in values if type(value) is Held]
+        entry = Entry(tag, _ignore if self._silent else write, values, held, nbytes)
         self._outbox.put(entry, may_fail=not in_callback)
 
 

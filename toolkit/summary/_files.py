@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import socket
 import struct
 import time
 import uuid
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from ..errors import StorageError, UsageError
@@ -96,9 +97,8 @@ class EventFile:
 
     def add(self, event: Any) -> None:
         data = event.SerializeToString()
-        size = struct.pack("<Q", len(data))
-        self._unsent += size + struct.pack("<I", self._checksum(size))
-        self._unsent += data + struct.pack("<I", self._checksum(data))
+        footer = struct.pack("<I", self._checksum(data))
+        self._unsent += _header(len(data), self._checksum) + data + footer
 
     def push(self, sync: bool) -> None:
         if self._folder.bucket:
@@ -122,3 +122,9 @@ class EventFile:
         self._folder.write(self._path, whole := self._uploaded + self._unsent)
         self._uploaded = whole
         self._unsent.clear()
+
+
+@functools.lru_cache(maxsize=1024)
+def _header(length: int, checksum: Callable[[bytes], int]) -> bytes:
+    size = struct.pack("<Q", length)
+    return size + struct.pack("<I", checksum(size))

@@ -29,10 +29,8 @@ class Entry(NamedTuple):
     tag: str
     write: Callable[..., None]
     values: Sequence[Any]
+    held: Sequence[Held] = ()  # Those of the values that may not be ready.
     nbytes: int = 0
-
-    def held(self) -> list[Held]:
-        return [value for value in self.values if type(value) is Held]
 
 
 class Outbox:
@@ -95,7 +93,7 @@ class Outbox:
     def _wait(self, entries: list[Entry]) -> None:
         for entry in entries:
             try:
-                for held in entry.held():
+                for held in entry.held:
                     held.wait()
             except Exception as error:  # The program that computes it failed.
                 self._drop(entry, error)
@@ -126,9 +124,12 @@ class Outbox:
 
     def _write(self, entry: Entry) -> bool:
         try:
-            if not all(held.is_ready() for held in entry.held()):
+            if not entry.held:
+                entry.write(*entry.values)
+            elif all(held.is_ready() for held in entry.held):
+                entry.write(*[x.read() if type(x) is Held else x for x in entry.values])
+            else:
                 return False
-            entry.write(*[x.read() if type(x) is Held else x for x in entry.values])
         except StorageError:
             raise
         except Exception as error:  # One bad entry must not cost the others.

@@ -25,22 +25,30 @@ class Run:
 
         self._outbox, self._path, self._event = outbox, path, Event
         self._kinds: dict[str, str] = {}
-        self._steps: dict[str, int] = {}
+        self._events: dict[tuple[str, str], tuple[Any, Any]] = {}
         self._bad: dict[str, bool] = {}  # For tags that were ever not finite: are they now?
 
     def event(self, time: float, **fields: Any) -> None:
         self._outbox.file(self._path).add(self._event(wall_time=time, **fields))
 
+    def _series(self, kind: str, tag: str, step: Any, time: float) -> tuple[Any, Any]:
+        """A series' event, moved on to this step and time, and its one value."""
+        if (found := self._events.get((kind, tag))) is None:
+            name = tag
+            while self._kinds.setdefault(name, kind) != kind:  # TensorBoard has one kind to a tag.
+                name = f"{name}/{kind}"
+            event = self._event()
+            found = self._events[kind, tag] = event, event.summary.value.add(tag=name)
+        found[0].wall_time = time
+        if step is not None:  # Going back to step 0 would make TensorBoard drop the series so far.
+            found[0].step = int(step)
+        return found
+
     def value(self, kind: str, tag: str, step: Any, time: float, **fields: Any) -> int:
         """Write one value of a series, and return the step that it got."""
-        while self._kinds.setdefault(tag, kind) != kind:  # TensorBoard has one kind to a tag.
-            tag = f"{tag}/{kind}"
-        # Going back to step 0 would make TensorBoard drop the series so far.
-        step = self._steps[tag] = self._steps.get(tag, 0) if step is None else int(step)
-        event = self._event(wall_time=time, step=step)
-        event.summary.value.add(tag=tag, **fields)
-        self._outbox.file(self._path).add(event)
-        return step
+        last, named = self._series(kind, tag, step, time)
+        self.event(time, step=last.step, summary={"value": [{"tag": named.tag, **fields}]})
+        return last.step
 
     def summary(self, kind: str, summary: Any, step: Any, time: float) -> None:
         """Write what one of tensorboardX's encoders made."""
@@ -53,10 +61,13 @@ class Run:
         self.summary("text", summary.text(tag, text), step, time)
 
     def scalar(self, tag: str, value: Any, step: Any, time: float, metadata: Any = None) -> None:
-        number = value if type(value) is float else float(value)
-        step = self.value("scalar", tag, step, time, simple_value=number, metadata=metadata)
+        event, point = self._series("scalar", tag, step, time)
+        point.simple_value = number = float(value)
+        if metadata and not point.HasField("metadata"):
+            point.MergeFrom(type(point)(metadata=metadata))
+        self._outbox.file(self._path).add(event)
         if not math.isfinite(number):
-            self._report(tag, f"is {number}", step, time)
+            self._report(tag, f"is {number}", event.step, time)
         elif tag in self._bad:
             self._bad[tag] = False
 

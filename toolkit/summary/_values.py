@@ -11,10 +11,12 @@ import numpy as np
 
 from .. import runtime
 from .._compat import jaxprs
+from .._compat.tracing import RealArray
 from ..errors import ArgumentTypeError, UsageError
 from ..graph import leaf_names
 
 PLAIN = (int, float, bool, type(None))
+_REAL_NUMBERS = (float, int, np.floating, np.integer)
 _READ_AT_ONCE = 1024  # Elements. Reading so few costs less than copying them on the device.
 
 Reduce = Callable[[Any], Any]
@@ -35,6 +37,15 @@ def as_array(value: Any, what: str) -> Any:
     if array.dtype != bool and not jax.dtypes.issubdtype(array.dtype, np.number):
         raise ArgumentTypeError(f"{what} must hold numbers, but is {value!r:.60}.")
     return array
+
+
+def number_at_hand(value: Any) -> float | None:
+    """A real number that can be read with no waiting, or None."""
+    if isinstance(value, _REAL_NUMBERS):
+        return float(value)
+    if type(value) is not RealArray or value.shape or value.dtype.kind == "c":
+        return None
+    return float(np.asarray(value)) if value.is_fully_addressable and value.is_ready() else None
 
 
 def tagged_leaves(tag: str, tree: Any) -> dict[str, Any]:

@@ -52,16 +52,17 @@ class SummaryWriter(RichWriter):
         step: Any = None,
     ) -> None:
         """A point of a curve. A pytree gives one curve for each leaf."""
-        metadata = None
+        tag, step = checked_tag(tag), step if global_step is None else global_step
         if display_name or summary_description:
             metadata = {"display_name": display_name, "summary_description": summary_description}
-        step = step if global_step is None else global_step
-        self._scalars("", checked_tag(tag), scalar_value, step, walltime, metadata)
+            self._scalars("", tag, scalar_value, step, walltime, metadata)
+        elif not self._log_number(tag, scalar_value, step, walltime):
+            self._scalars("", tag, scalar_value, step, walltime)
 
     def _scalars(
         self, run: str, tag: str, tree: Any, step: Any, walltime: float | None, metadata: Any = None
     ) -> None:
-        leaves = {tag: tree} if type(tree) in (float, int) else _scalar_leaves(tag, tree)
+        leaves = _scalar_leaves(tag, tree)
         tags, target = list(leaves), self._run(run)
 
         def write(step: Any, time: float, *values: Any) -> None:
