@@ -76,7 +76,7 @@ def test_why_names_the_cell_and_opens_its_debugger(shell):
         ("%dbg pt loss:3", "1 output"),
         ("%dbg lst -r", "lt"),
         ("%dbg lii loss", "li"),
-        ("%dbg li --recursiv loss", "--recursive"),
+        ("%dbg li --recursve loss", "--recursive"),
         ("%lazy onn", "on"),
         ("%lazy on --devise cpu", "--device"),
         ("%lazy on --device tpu", "cpu:0"),
@@ -112,7 +112,7 @@ def test_summaries_log_an_unmodified_loop(shell, tmp_path):
     run(shell, f'%summaries {tmp_path} --tensors "lo\\w+"')
     run(
         shell,
-        "w = jnp.ones(2)\nfor _ in range(3):\n loss, g = jax.value_and_grad(jnp.sum)(w)\n w -= g",
+        "w = jnp.ones(2)\nfor _ in range(3):\n loss, g = jax.value_and_grad(lambda v: v.sum())(w)\n w -= g",
     )
     events = EventAccumulator(str(tmp_path)).Reload()
     assert [(e.step, e.value) for e in events.Scalars("loss")] == [(0, 2), (1, 0), (2, -2)]

@@ -248,7 +248,9 @@ class ToolkitMagics(Magics):
         first, *rest = line.split() or [""]
         variable = self.shell.user_ns.get(first)
         if not debugger.is_command(first):  # A mistyped command gets the debugger's suggestion.
-            known = first in self.shell.user_ns or hasattr(builtins, first) or keyword.iskeyword(first)
+            known = (
+                first in self.shell.user_ns or hasattr(builtins, first) or keyword.iskeyword(first)
+            )
             return bool(rest and self._debugger) and first.isidentifier() and not known
         if not _is_python(line):
             return True

@@ -34,6 +34,13 @@ def test_an_absent_device_lists_those_present(name):
         toolkit.lazy(device=name)
 
 
+def test_arrays_are_made_on_the_device_asked_for():
+    device = jax.devices("cpu")[2]
+    with toolkit.lazy():
+        made = jnp.zeros(3, device=device), jnp.ones_like(jax.device_put(jnp.ones(2), device) + 1)
+    assert [(x.committed, x.device) for x in made] == [(True, device)] * 2
+
+
 def test_the_graph_shows_devices_and_transfers():
     with toolkit.lazy():
         here = jnp.ones(2) * 2

@@ -78,7 +78,7 @@ def main(port, rank, folder):
     poisoned[13, 2] = -1
     with toolkit.lazy():
         diagnosis = toolkit.why(train(poisoned, mesh, 1)[0])
-    report["why"] = diagnosis.line, diagnosis.shard, list(map(int, diagnosis.index))
+    report["why"] = diagnosis.line, diagnosis.shard.number, list(map(int, diagnosis.index))
 
     watched, w = toolkit.watch(jax.jit(lambda x: jnp.log(x))), None
     try:

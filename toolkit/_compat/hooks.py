@@ -3,15 +3,27 @@
 from __future__ import annotations
 
 import functools
+import importlib
 import sys
 import types
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
-from jax._src import api, core, custom_derivatives, dtypes, pjit, sharding_impls, stages, tree_util
+from jax._src import (
+    api,
+    array,
+    core,
+    custom_derivatives,
+    dtypes,
+    pjit,
+    sharding_impls,
+    stages,
+    tree_util,
+)
 from jax._src.array import ArrayImpl
 from jax._src.interpreters import mlir, pxla
+from jax._src.lax import lax
 from jax._src.numpy import array_methods
 
 from . import jaxprs
@@ -34,6 +46,7 @@ _REQUIRED = (
 class Hooks(NamedTuple):
     """What the patches call."""
 
+    array_type: type
     is_lazy_trace: Callable[[Any], bool]
     before_delete: Callable[[Any], None]  # Given arrays that may be about to lose their memory.
     materialize: Callable[[Any], Any]
@@ -104,6 +117,16 @@ def _before(owner: Any, name: str, change: Callable[..., tuple[Any, Any]]) -> No
     patch(owner, name, patched)
 
 
+class _Either(type):
+    lazy: type
+
+    def __instancecheck__(cls, value: Any) -> bool:
+        return isinstance(value, (ArrayImpl, cls.lazy))
+
+    def __call__(cls, *args: Any, **kwargs: Any) -> Any:
+        return ArrayImpl(*args, **kwargs)
+
+
 def _stand_in_for_eager(hooks: Hooks) -> None:
     def deleting(args: Any, kwargs: Any) -> tuple[Any, Any]:
         hooks.before_delete(args)
@@ -122,7 +145,14 @@ def _stand_in_for_eager(hooks: Hooks) -> None:
     _before(ArrayImpl, "delete", deleting)
     _before(stages.Compiled, "__call__", donating)
     _before(core.OpaqueTraceState, "__init__", as_eager)
-    _before(jax, "make_array_from_single_device_arrays", lambda *both: hooks.materialize(both))
+    for owner in jax, array:
+        _before(
+            owner, "make_array_from_single_device_arrays", lambda *both: hooks.materialize(both)
+        )
+    # These treat any other class as a tracer: `jnp.zeros(3, device=d)` would ignore its device.
+    either = _Either("ArrayImpl", (), {"lazy": hooks.array_type})
+    for module in lax, importlib.import_module("jax.experimental.multihost_utils"):
+        patch(module, "array", types.SimpleNamespace(**{**vars(array), "ArrayImpl": either}))
     lenient = types.SimpleNamespace(**vars(core))  # `jax.set_mesh` refuses to run under any trace.
     lenient.trace_state_clean = lambda: (
         hooks.is_lazy_trace(core.trace_ctx.trace) or core.trace_state_clean()

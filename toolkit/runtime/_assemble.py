@@ -59,9 +59,10 @@ class Assembly:
     """The operations of some steps, as tensors of one recorder."""
 
     def __init__(self, scalars_as_inputs: bool = False) -> None:
-        self.recorder = Recorder(lambda x: self.find(x) or self._tensors.get(id(x)))
-        self.sources: dict[Tensor, tuple[Segment, int]] = {}  # The operand behind each input.
         self._tensors: dict[Any, Tensor] = {}  # By segment and slot, or by an input's `id`.
+        find = self._tensors.get  # Reaching it through `self` would make a cycle.
+        self.recorder = Recorder(lambda x: find(address(x)) or find(id(x)))
+        self.sources: dict[Tensor, tuple[Segment, int]] = {}  # The operand behind each input.
         self._origins: dict[tuple[Segment, int], Origin] = {}
         self._on_host: list[tuple[Any, Tensor]] = []
         self._scalars_as_inputs = scalars_as_inputs

@@ -84,6 +84,8 @@ def _remember(
             new_array(x.aval, segment, slot, x) if isinstance(x, jax.Array) else x
             for slot, x in enumerate(map(force, results))
         ]
+        if results and getattr(results[0], "committed", False):
+            segment.places[0] = _inputs.place_of(results[0].sharding)
         session.close_segment([x for x in wrapped if type(x) is LazyArray])
         return wrapped
 

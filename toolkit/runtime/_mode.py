@@ -41,6 +41,7 @@ def _install() -> None:
             _shortcuts.install_operators()
         hooks.install(
             hooks.Hooks(
+                array_type=_array.LazyArray,
                 is_lazy_trace=lambda trace: type(trace) is LazyTrace,
                 before_delete=_dispatch.before_delete,
                 materialize=_array.materialize,

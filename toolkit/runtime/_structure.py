@@ -11,6 +11,7 @@ import jax
 import numpy as np
 
 from .._compat import jaxprs, tracing
+from ..graph import is_user_file
 
 _LARGEST_CONSTANT = 4096  # Elements. A jaxpr that captured more runs as it is.
 _RULES = {"jvp_jaxpr_fun", "fwd_jaxpr_thunk", "bwd", "out_trees"}  # They never change a result.
@@ -26,7 +27,7 @@ class Contents:
     fusable: bool = True
     effectful: bool = False
     control_flow: bool = False
-    foreign_rules: bool = False  # Custom derivatives that are not JAX's own.
+    users_code: bool = False  # The user's lines, or custom derivatives that are not JAX's own.
     devices: tuple[Any, ...] | None = None  # Those that its parameters name.
 
     def add(self, other: Contents) -> None:
@@ -34,7 +35,7 @@ class Contents:
         self.fusable &= other.fusable
         self.effectful |= other.effectful
         self.control_flow |= other.control_flow
-        self.foreign_rules |= other.foreign_rules
+        self.users_code |= other.users_code
         self.devices = self.devices or other.devices
 
 
@@ -53,7 +54,7 @@ def equation_key(primitive: Any, params: Mapping[str, Any], found: Contents) -> 
     found.fusable &= name not in _NEVER_FUSED
     found.control_flow |= name in _CONTROL_FLOW
     if name.startswith("custom_") and not ("call_jaxpr" in params and _own_rule(params)):
-        found.foreign_rules |= name != "custom_linear_solve"
+        found.users_code |= name != "custom_linear_solve"
     return primitive, *[(k, _freeze(v, found)) for k, v in params.items() if k not in _RULES]
 
 
@@ -86,7 +87,8 @@ def contents(closed: Any) -> Contents:
     if (found := _by_identity.get(closed)) is not None:
         return found
     jaxpr, consts = jaxprs.open_jaxpr(closed)
-    found, numbers = Contents(), dict[Any, int]()
+    file, numbers = jaxprs.defined_in(jaxpr), dict[Any, int]()
+    found = Contents(users_code=bool(file) and is_user_file(file))
 
     def atoms(items: Iterable[Any]) -> tuple[Hashable, ...]:
         return tuple(

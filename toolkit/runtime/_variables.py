@@ -6,7 +6,7 @@ import contextlib
 import itertools
 import sys
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterator, MappingView
 from types import FrameType
 from typing import Any
 
@@ -82,7 +82,7 @@ def _leaves(name: Any, value: Any) -> list[tuple[str, Any]]:
 
     def stop(node: Any) -> bool:
         large = type(node) in (list, tuple, dict) and len(node) > MOST_LEAVES
-        return large or next(visits) > MOST_LEAVES
+        return large or isinstance(node, Iterator | MappingView) or next(visits) > MOST_LEAVES
 
     pairs: Any = ()
     with contextlib.suppress(

@@ -1,0 +1,86 @@
+"""Other people's tests, eagerly and lazily: `python -m benchmarks.conformance jax|optax [ARG ...]`.
+
+`jax` runs the examples in the installed JAX's docstrings, of the modules given or of all.
+`optax` runs the test files that the installed Optax ships, with any further arguments for pytest.
+Each lists what passes eagerly and fails lazily, and exits with 1 if there is any.
+"""
+
+import contextlib
+import doctest
+import importlib
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import warnings
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import toolkit
+
+MODULES = """jax jax.lax jax.lax.linalg jax.nn jax.nn.initializers jax.numpy jax.numpy.fft
+    jax.numpy.linalg jax.ops jax.random jax.scipy.linalg jax.scipy.signal jax.scipy.special
+    jax.scipy.stats jax.tree jax.debug jax.experimental.checkify jax.experimental.sparse"""
+
+
+def docstrings(names):
+    seen, parser = set(), doctest.DocTestParser()
+    for module in map(importlib.import_module, names):
+        for name, value in vars(module).items():
+            text = value.__doc__ if callable(value) else None
+            if isinstance(text, str) and ">>>" in text and text not in seen:
+                seen.add(text)
+                yield parser.get_doctest(text, {}, f"{module.__name__}.{name}", None, None)
+
+
+def passes(test, mode):
+    test.globs = {"jax": jax, "jnp": jnp, "np": np, "lax": jax.lax, "random": jax.random}
+    runner = doctest.DocTestRunner(optionflags=doctest.ELLIPSIS | doctest.NORMALIZE_WHITESPACE)
+    with mode():
+        return not runner.run(test, out=lambda _: None).failed
+
+
+def run_jax(names):
+    warnings.simplefilter("ignore")
+    eager = {}
+    for test in docstrings(names or MODULES.split()):
+        if passes(test, contextlib.nullcontext):
+            eager[test.name] = passes(test, toolkit.lazy)
+    return eager
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item):
+    """As a plugin of pytest, this module runs each test in the mode that it is told."""
+    with toolkit.lazy() if os.environ["CONFORMANCE_MODE"] == "lazy" else contextlib.nullcontext():
+        return (yield)
+
+
+def pytest_runtest_logreport(report):
+    if report.when == "call":
+        with open(os.environ["CONFORMANCE_RESULTS"], "a") as results:
+            print(json.dumps([report.nodeid, report.passed]), file=results)
+
+
+def run_optax(arguments):
+    outcomes = {}
+    for mode in "eager", "lazy":
+        with tempfile.NamedTemporaryFile("r") as results:
+            command = [sys.executable, "-m", "pytest", "-q", "--tb=line", "-c", os.devnull]
+            command += ["-p", __spec__.name, "-p", "no:cacheprovider", "--pyargs"]
+            settings = {"CONFORMANCE_MODE": mode, "CONFORMANCE_RESULTS": results.name}
+            subprocess.run([*command, *(arguments or ["optax"])], env=os.environ | settings)
+            outcomes[mode] = dict(map(json.loads, results))
+    return {name: outcomes["lazy"].get(name, False) for name, ok in outcomes["eager"].items() if ok}
+
+
+if __name__ == "__main__":
+    lazily = {"jax": run_jax, "optax": run_optax}[sys.argv[1]](sys.argv[2:])
+    failures = [name for name, passed in lazily.items() if not passed]
+    print(f"Of {len(lazily)} that pass eagerly, {len(lazily) - len(failures)} pass lazily.")
+    print(*failures, sep="\n")
+    sys.exit(bool(failures) or not lazily)
