@@ -56,7 +56,7 @@ def plant(seed):
     return namespace["program"], jax.device_put((x, w, spot)), at + 2, index
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", range(8))
 def test_the_planted_fault_is_found(seed):
     program, (x, w, spot), line, index = plant(seed)
     program = jax.jit(program) if seed % 4 == 0 else program

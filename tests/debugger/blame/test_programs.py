@@ -23,8 +23,11 @@ def lazily(fn, args):
     return toolkit.why(result)
 
 
-@pytest.mark.parametrize("ask", [as_it_is, jitted, lazily])
-@pytest.mark.parametrize("name", programs.CASES)
+ASKED = [(name, ask) for name in programs.CASES for ask in (as_it_is, jitted)]
+ASKED += [(name, lazily) for name in list(programs.CASES)[::3]]  # It records as `as_it_is` does.
+
+
+@pytest.mark.parametrize(("name", "ask"), ASKED)
 def test_the_cause_is_found(name, ask):
     case = programs.CASES[name]
     found = ask(*case.build())

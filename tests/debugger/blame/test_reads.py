@@ -51,6 +51,6 @@ def test_a_rule_names_exactly_the_elements_that_matter(op):
 
     trials = np.where(np.eye(24).reshape(24, *SHAPE), np.nan, OTHER)
     expected = np.reshape(jax.jit(jax.vmap(spoils))(trials), SHAPE)
-    found, exact = reads(Question(node, 0, mask, operands.__getitem__))
+    found, exact = reads(Question(node, 0, mask, operands.__getitem__, {}))
     assert exact
     np.testing.assert_array_equal(found[position], expected)

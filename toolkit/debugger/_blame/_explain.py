@@ -165,6 +165,10 @@ def _familiar(scope: Scope, tensor: Tensor, index: Index) -> tuple[Tensor, Index
         scope, tensor = scope.source(tensor)
         node = tensor.node
         hidden = any(map(is_library, enclosing(node)[-1:]))
+        if hidden and is_library(node):
+            scope = scope.enter(node)
+            tensor = scope.replay.body.results[tensor.slot]
+            continue
         if node.inner or node.op not in _MOVES or (is_chosen(node) and not hidden):
             return tensor, index
         read = ask(scope, tensor, only(index, tensor.shape))[0]

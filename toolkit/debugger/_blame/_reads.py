@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Sequence
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -25,6 +26,7 @@ class Question:
     slot: int
     mask: np.ndarray
     operand: Callable[[int], np.ndarray]
+    programs: dict[Any, Any]  # So that each trip round a loop need not compile again.
 
     @property
     def shapes(self) -> list[tuple[int, ...]]:
@@ -128,6 +130,13 @@ def _slice(q: Question) -> Reads:
     return {0: mask}
 
 
+@_rule("concatenate")
+def _concatenate(q: Question) -> Reads:
+    axis = q.node.params["dimension"]
+    ends = np.cumsum([shape[axis] for shape in q.shapes])
+    return dict(enumerate(np.split(q.mask, ends[:-1], axis)))
+
+
 @_rule("reduce reduce_and reduce_max reduce_min reduce_or reduce_prod reduce_sum")
 def _reduce(q: Question) -> Reads:
     axes = tuple(q.node.params["dimensions" if q.node.op == "reduce" else "axes"])
@@ -185,7 +194,7 @@ def _triangular_solve(q: Question) -> Reads:
 
 
 @_rule("""
-    concatenate conv_general_dilated dynamic_slice dynamic_update_slice gather pad
+    conv_general_dilated dynamic_slice dynamic_update_slice gather pad
     ragged_dot_general reduce_window_sum rev scatter scatter-add scatter-max scatter-min
     scatter-mul scatter-sub split stack tile unstack
 """)
@@ -221,18 +230,20 @@ def _spread(mask: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
 
 def _pull_back(q: Question, at: dict[int, np.ndarray]) -> Reads:
     """Where a cotangent of ones under the mask lands, with these operands replaced."""
-    node = q.node
-    if not is_inexact(node.outputs[q.slot].dtype):
+    tensor = q.node.outputs[q.slot]
+    if not is_inexact(tensor.dtype):
         raise NotImplementedError
-    fixed = {i: q.operand(i) for i in range(len(node.inputs)) if i not in at}
+    if tensor not in q.programs:
+        q.programs[tensor] = jax.jit(functools.partial(_landing, q.node, q.slot))
+    fixed = {i: q.operand(i) for i in range(len(q.node.inputs)) if i not in at}
+    return jax.tree.map(to_host, q.programs[tensor](at, fixed, q.mask))
 
-    def landed(at: dict[int, Any], fixed: dict[int, Any], mask: Any) -> Sequence[Any]:
-        def run(at: dict[int, Any]) -> Any:
-            args = {**at, **fixed}
-            typed = [args[i].astype(tensor.dtype) for i, tensor in enumerate(node.inputs)]
-            return apply_node(node, typed)[q.slot]
 
-        result, pull = jax.vjp(run, at)
-        return jax.tree.map(lambda x: x != 0, pull(jnp.zeros_like(result) + mask)[0])
+def _landing(node: Node, slot: int, at: dict[int, Any], fixed: dict[int, Any], mask: Any) -> Any:
+    def run(at: dict[int, Any]) -> Any:
+        args = {**at, **fixed}
+        typed = [args[i].astype(tensor.dtype) for i, tensor in enumerate(node.inputs)]
+        return apply_node(node, typed)[slot]
 
-    return jax.tree.map(to_host, jax.jit(landed)(at, fixed, q.mask))
+    result, pull = jax.vjp(run, at)
+    return jax.tree.map(lambda x: x != 0, pull(jnp.zeros_like(result) + mask)[0])

@@ -169,7 +169,9 @@ class Sweep:
 def ask(scope: Scope, tensor: Tensor, mask: np.ndarray) -> tuple[Reads, bool]:
     """The elements of each operand that these elements of a tensor read, and if that is exact."""
     node = tensor.node
-    return reads(Question(node, tensor.slot, mask, lambda i: scope.array(node.inputs[i])))
+    return reads(
+        Question(node, tensor.slot, mask, lambda i: scope.array(node.inputs[i]), scope.programs)
+    )
 
 
 def _want_operands(scope: Scope, node: Node, flows: Flows, wanted: Flows) -> None:

@@ -26,9 +26,10 @@ class Scope:
     parent: Scope | None = None
     node: Node | None = None  # The call, loop or branch that was entered.
     trip: int = 0  # Round a loop, or the shard of a `shard_map`.
+    programs: dict[Any, Any] = dataclasses.field(default_factory=dict)  # What rules have compiled.
 
     def enter(self, node: Node, trip: int = 0) -> Scope:
-        return Scope(self.replay.enter(node, trip), self, node, trip)
+        return Scope(self.replay.enter(node, trip), self, node, trip, self.programs)
 
     def array(self, tensor: Tensor) -> np.ndarray:
         if self.shards:

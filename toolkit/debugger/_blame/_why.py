@@ -10,8 +10,9 @@ import jax
 import numpy as np
 
 from ... import runtime
+from ..._compat import rules
 from ...errors import UsageError
-from ...graph import INPUT, Tensor
+from ...graph import INPUT, Tensor, is_user_file
 from .._health import has_inf_or_nan, is_inexact
 from .._locate import Iteration, choose, enclosing, renumber, runs
 from .._replay import replaying
@@ -45,7 +46,7 @@ def why(target: Any, /, *args: Any, **kwargs: Any) -> Diagnosis | None:
                 f"given a {type(target).__name__} and more. For several arrays, try `why((a, b))`."
             )
         return _why_arrays(target)
-    with jax.debug_nans(False), jax.debug_infs(False):
+    with jax.debug_nans(False), jax.debug_infs(False), rules.own_lines(is_user_file):
         if any(map(_is_nan, jax.tree.leaves((args, kwargs)))):  # A number would be a literal.
             args, kwargs = jax.tree.map(_nan_as_array, (args, kwargs))
         recording = runtime.record(target, *args, **kwargs)[1]
