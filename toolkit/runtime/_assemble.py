@@ -83,10 +83,10 @@ class Assembly:
         return self._tensors[result]
 
     def add(self, steps: Iterable[Step]) -> None:
-        segments = {}
+        segments: dict[Segment, Sequence[Instruction]] = {}
         for step in steps:
             for segment, span in positions(step):
-                instructions = segments.setdefault(segment, segment.instructions)
+                instructions = segments[segment] = segments.get(segment) or segment.instructions
                 for at in span:
                     self._instruction(
                         segment, instructions[at], *segment.trail[2 * at : 2 * at + 2]
