@@ -112,7 +112,8 @@ def test_summaries_log_an_unmodified_loop(shell, tmp_path):
     run(shell, f'%summaries {tmp_path} --tensors "lo\\w+"')
     run(
         shell,
-        "w = jnp.ones(2)\nfor _ in range(3):\n loss, g = jax.value_and_grad(lambda v: v.sum())(w)\n w -= g",
+        "w = jnp.ones(2)\nfor _ in range(3):\n"
+        " loss, g = jax.value_and_grad(lambda v: v.sum())(w)\n w -= g",
     )
     events = EventAccumulator(str(tmp_path)).Reload()
     assert [(e.step, e.value) for e in events.Scalars("loss")] == [(0, 2), (1, 0), (2, -2)]

@@ -120,7 +120,7 @@ class ToolkitMagics(Magics):
     def _before(self, *_: Any) -> None:
         self._running += 1
         if self._running == 1:
-            self._enter()
+            self._switch(self._options)
 
     def _after(self, *_: Any) -> None:
         self._running = max(self._running - 1, 0)
@@ -128,10 +128,12 @@ class ToolkitMagics(Magics):
             self._cell.close()
             summary.flush_all()
 
-    def _enter(self) -> None:
+    def _switch(self, options: dict[str, Any] | None) -> None:
+        self._options = None
         self._cell.close()
-        if self._options is not None:
-            self._cell.enter_context(runtime.lazy_cell(**self._options))
+        if options is not None:
+            self._cell.enter_context(runtime.lazy_cell(**options))
+        self._options = options
 
     def _run(self, source: str) -> Any:
         """Run Python in the user's namespace, and give the value of its last expression."""
@@ -198,12 +200,7 @@ class ToolkitMagics(Magics):
             return runtime.metrics().document(
                 f"Lazy mode is {'off' if self._options is None else 'on'}"
             )
-        self._options = None if given.state == "off" else options
-        try:
-            self._enter()
-        except ToolkitError:
-            self._options = None
-            raise
+        self._switch(None if given.state == "off" else options)
         return None
 
     @line_magic
@@ -298,7 +295,7 @@ class ToolkitMagics(Magics):
             return
         self._summaries.callback(summary.summaries(given.logdir, given.tensors, given.every).close)
         if self._options is None:
-            self.lazy("on")
+            self._switch({})
         if given.show:
             summary.tensorboard(given.logdir)
 

@@ -48,7 +48,7 @@ class Hooks(NamedTuple):
 
     array_type: type
     is_lazy_trace: Callable[[Any], bool]
-    before_delete: Callable[[Any], None]  # Given arrays that may be about to lose their memory.
+    before_delete: Callable[[Any], Any]  # Given arrays that may be about to lose their memory.
     materialize: Callable[[Any], Any]
     # Given a function of JAX's own, its static positions and names, a way to call it, and the
     # arguments: the result, or None to leave the call to JAX.
@@ -73,7 +73,7 @@ def register_array(cls: Any, force: Callable[[Any], Any]) -> None:
     def constant(x: Any, *args: Any, **kwargs: Any) -> Any:
         return mlir.get_constant_handler(type(force(x)))(force(x), *args, **kwargs)
 
-    mlir.register_constant_handler(cls, constant)
+    mlir.register_constant_handler(cls, constant)  # type: ignore[arg-type]
     # Lets jit's C++ dispatch see through an array that has its value.
     tree_util.dispatch_registry.register_node(
         cls, lambda x: ([_ABSENT if x._real is None else x._real], None), lambda _, xs: xs[0], None

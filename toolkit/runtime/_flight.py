@@ -87,7 +87,7 @@ class FlightRecorder:
 
     def _is_ready(self, segment: Segment) -> bool:
         values = map(self._unbox, segment.inputs)
-        return all(x.is_ready() for x in values if isinstance(x, jax.Array))
+        return all(x.is_ready() for x in values if hasattr(x, "is_ready"))
 
     def _health(self, segment: Segment, everything: bool = False) -> list[Counts]:
         """The counts of each input that an earlier trace computed."""

@@ -32,7 +32,7 @@ def primitives(op: Op) -> list[str]:
 
 
 def _primitives(jaxpr: Any) -> list[str]:
-    names = []
+    names: list[str] = []
     for eqn in jaxpr.eqns:
         body = jaxprs.call_body(eqn.primitive.name, eqn.params)
         names += [eqn.primitive.name] if body is None else _primitives(body)

@@ -64,7 +64,7 @@ def pullback(op: Op, active: tuple[bool, ...], used: tuple[bool, ...]) -> Pullba
 
 def _derive(op: Op, active: Any, used: Any) -> tuple[tuple[bool, ...], Pullback]:
     """Differentiate for the cotangents in `used`, or else for those of all varying results."""
-    count, chosen = len(op.ins), []
+    count, chosen = len(op.ins), list[bool]()
 
     def forward(values: list[Any]) -> Any:
         results = tracing.evaluate(op.jaxpr, values, _opened)

@@ -29,7 +29,7 @@ def _operator(name: str) -> Callable[[Any, Any], Any]:
     def operator(x: Any, y: Any) -> Any:
         trace, kind = _state.trace, type(y)
         if type(trace) in _TRACES and (now := _context()) is not None:
-            key = name, x.aval, y.aval if kind in _ARRAYS else kind
+            key: Any = name, x.aval, y.aval if kind in _ARRAYS else kind
             op = now.table.get(key)
             if op is None and (kind in _ARRAYS or kind in _SCALARS):
                 avals = x.aval, jaxprs.typeof(y)
@@ -52,7 +52,8 @@ def call(fun: Any, info: Any, run: Callable[..., Any], args: Any, kwargs: Any) -
     trace = _state.trace
     if type(trace) not in _TRACES or (now := _context()) is None:
         return None
-    key, operands, statics = [id(info), id(fun)], [], info.static_argnums
+    key: list[Any] = [id(info), id(fun)]
+    operands, statics = [], info.static_argnums
     for position, x in enumerate(args):
         kind = type(x)
         if x is None or position in statics:
@@ -81,7 +82,7 @@ def call(fun: Any, info: Any, run: Callable[..., Any], args: Any, kwargs: Any) -
 
 
 def _is_jax_own(fun: Any) -> bool:
-    """Whether it is defined at the top of one of JAX's modules, so that it has no user's closure."""
+    """Whether it is defined at the top of one of JAX's modules, so has no user's closure."""
     module = getattr(fun, "__module__", None) or ""
     defined = getattr(sys.modules.get(module), getattr(fun, "__name__", ""), None)
     return (
@@ -94,14 +95,14 @@ def _is_jax_own(fun: Any) -> bool:
 def _trace_call(
     fun: Any, info: Any, run: Any, args: Any, kwargs: Any, operands: Any, now: _ops.Context
 ) -> tuple[Any, Any, Any]:
-    trees = []
+    trees: list[Any] = []
 
     def flat(*values: Any) -> list[Any]:
         given = iter(values)
         static = info.static_argnums
         filled = [x if x is None or i in static else next(given) for i, x in enumerate(args)]
         leaves, tree = jax.tree.flatten(run(fun, info, tuple(filled), kwargs))
-        trees.append(None if tree == jax.tree.structure(0) else tree)
+        trees.append(None if jax.tree_util.treedef_is_leaf(tree) and leaves else tree)
         return leaves
 
     op = _ops.for_function(flat, list(map(jaxprs.typeof, operands)), now)

@@ -84,8 +84,8 @@ def _freeze(value: Any, found: Contents) -> Hashable:
 
 def contents(closed: Any) -> Contents:
     """What a jaxpr holds."""
-    if (found := _by_identity.get(closed)) is not None:
-        return found
+    if (known := _by_identity.get(closed)) is not None:
+        return known
     jaxpr, consts = jaxprs.open_jaxpr(closed)
     file, numbers = jaxprs.defined_in(jaxpr), dict[Any, int]()
     found = Contents(users_code=bool(file) and is_user_file(file))

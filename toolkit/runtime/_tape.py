@@ -41,7 +41,8 @@ class Taped(tracing.Tracer):
     __slots__ = ("aval", "index", "primal")
 
     def __init__(self, tape: Tape, primal: Any) -> None:
-        self._trace, self.primal, self.aval = tape, primal, jaxprs.typeof(primal)
+        self._trace = tape  # type: ignore[misc]
+        self.primal, self.aval = primal, jaxprs.typeof(primal)
         self.index = tape.size = tape.size + 1
 
     def to_concrete_value(self) -> Any:
@@ -210,7 +211,7 @@ def vjp(fun: Callable[..., Any], primals: Any, has_aux: bool = False, **options:
     session.differentiating += 1
     try:
         with tracing.using_trace(tape):
-            out = fun(*tree.unflatten(inputs))
+            out = fun(*jax.tree.unflatten(tree, inputs))
     finally:
         session.differentiating -= 1
         tape.invalidate()
@@ -224,7 +225,7 @@ def vjp(fun: Callable[..., Any], primals: Any, has_aux: bool = False, **options:
     def pullback(seed: Any) -> Any:
         session.differentiating += 1
         try:
-            return tree.unflatten(tape.backward(loss, seed, inputs))
+            return jax.tree.unflatten(tree, tape.backward(loss, seed, inputs))
         finally:
             session.differentiating -= 1
 

@@ -1,0 +1,151 @@
+"""How lazy mode's costs grow: `python -m benchmarks.scaling [PART ...]`.
+
+Each part runs in a process of its own, since it measures memory or needs other devices.
+"""
+
+import contextlib
+import json
+import resource
+import subprocess
+import sys
+import tempfile
+import time
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import AxisType, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+import toolkit
+
+from . import workloads
+
+
+def child(function, *arguments):
+    command = [sys.executable, "-m", __spec__.name, "--child", function.__name__, *arguments]
+    return json.loads(subprocess.check_output(list(map(str, command))))
+
+
+def peak_mib():
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+
+
+def chain(length):
+    x, before, start = jnp.zeros(64), toolkit.metrics(), time.perf_counter()
+    with toolkit.lazy():
+        for _ in range(int(length) // 2):
+            x = jnp.sin(x) + 1
+    x.block_until_ready()
+    after = toolkit.metrics()
+    seconds = time.perf_counter() - start - after.compiling_seconds + before.compiling_seconds
+    return seconds / int(length) * 1e6, after.compiles - before.compiles, peak_mib()
+
+
+def long_chains():
+    """A loop with no barrier. The time leaves compiles out."""
+    for length in 1_000, 10_000, 100_000, 1_000_000:
+        micros, compiles, memory = child(chain, length)
+        print(
+            f"{length:9,} operations: {micros:5.1f} µs each, {compiles} compiles, {memory:.0f} MiB"
+        )
+
+
+def train(steps):
+    (step, state), peaks = workloads.mlp(), []
+    with toolkit.lazy():
+        for number in range(1, int(steps) + 1):
+            state = step(state)
+            peaks += [peak_mib()] * (number in (1000, int(steps)))
+    return peaks
+
+
+def long_training():
+    early, late = child(train, 10_000)
+    print(f"mlp: {early:.0f} MiB after 1,000 steps, and {late / early:.3f} times that after 10,000")
+
+
+def step_times(barrier):
+    (step, state), times = workloads.mlp(), []
+    with toolkit.lazy():
+        for _ in range(105):
+            start = time.perf_counter()
+            state = step(state)
+            if barrier == "True":
+                toolkit.barrier()
+            times.append(time.perf_counter() - start)
+    return sum(times[4:])
+
+
+def without_barriers():
+    runs = [(child(step_times, False), child(step_times, True)) for _ in range(3)]
+    free, fenced = map(min, zip(*runs))
+    print(f"mlp from its fifth step, with no barrier: {free / fenced:.2f} times the time with one")
+
+
+def wide_step(history):
+    """A training step whose activations, 64 MiB each, outweigh everything else."""
+    x, weights = jnp.ones((1 << 16, 256)), [jnp.eye(256) for _ in range(4)]
+
+    def loss(weights):
+        h = x
+        for w in weights:
+            h = jax.nn.gelu(h @ w)
+        return h.mean()
+
+    with contextlib.nullcontext() if history == "None" else toolkit.lazy(history=int(history)):
+        for _ in range(3):
+            weights = jax.tree.map(jnp.subtract, weights, jax.grad(loss)(weights))
+            jax.block_until_ready(weights)
+    return peak_mib()
+
+
+def peak_memory():
+    eager, lazy = child(wide_step, None), child(wide_step, 512 << 20)
+    print(f"peak memory of a wide step: {lazy:.0f} MiB, {lazy / eager:.2f} times eager's")
+
+
+def recording_time():
+    jax.config.update("jax_num_cpu_devices", 8)
+    step, state = workloads.mlp()
+    best = {1: [], 8: []}
+    for count in list(best) * 4:
+        mesh = jax.make_mesh((count,), ("data",), (AxisType.Auto,), devices=jax.devices()[:count])
+        placed = jax.device_put(state, NamedSharding(mesh, P()))
+        with toolkit.lazy():
+            for _ in range(20):
+                start = time.perf_counter()
+                placed = step(placed)
+                best[count].append(time.perf_counter() - start)
+                toolkit.barrier(wait=True)
+    return np.median(best[8]) / np.median(best[1])
+
+
+def many_devices():
+    print(f"recording mlp's step on 8 devices: {child(recording_time):.2f} times the time on 1")
+
+
+def cached(folder):
+    jax.config.update("jax_compilation_cache_dir", folder)
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+    events = []
+    jax.monitoring.register_event_listener(lambda event, **_: events.append(event))
+    train(5)
+    return events.count("/jax/compilation_cache/cache_misses")
+
+
+def second_process():
+    with tempfile.TemporaryDirectory() as folder:
+        first, second = child(cached, folder), child(cached, folder)
+    print(f"with JAX's persistent cache: {first} compiles, and {second} in a second process")
+
+
+PARTS = long_chains, without_barriers, peak_memory, many_devices, second_process, long_training
+
+if __name__ == "__main__":
+    if sys.argv[1:2] == ["--child"]:
+        print(json.dumps(globals()[sys.argv[2]](*sys.argv[3:])))
+    else:
+        for part in PARTS:
+            if part.__name__ in sys.argv[1:] or not sys.argv[1:]:
+                part()
