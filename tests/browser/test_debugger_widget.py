@@ -248,10 +248,15 @@ def test_a_replaced_or_closed_widget_frees_its_tensors(notebook):
     expect(notebook.run(alive)).to_contain_text("[False, False]")
 
 
+def test_a_widget_that_gets_no_answer_shows_its_static_view(notebook):
+    code = "mute = toolkit.debug(program, *arguments).widget()\nmute.send = lambda _: None\nmute"
+    expect(notebook.run(code).locator(".tk-stand-in").get_by_text("Debugger:")).to_be_visible()
+
+
 def test_a_saved_notebook_shows_a_static_view(notebook):
     output = notebook.run("toolkit.debug(program, *arguments).widget('bad')")
     Panes(output)
-    static = output.get_by_text("This is a static view")
+    static = output.locator(".tk-spare").get_by_text("This is a static view")
     expect(static).to_be_hidden()
     notebook.run("toolkit.viz.close_widgets()")
     assert "jnp.log(right - 4)" in notebook.save().cells[-2].outputs[-1].data["text/html"]

@@ -42,9 +42,9 @@ class Picture:
         cost: _paint.Cost | None = None,
         health: _paint.Health | None = None,
     ) -> None:
-        for option, number in ("max_boxes", max_boxes), ("radius", radius):
-            if not isinstance(number, int) or number < 1:
-                raise UsageError(f"{option} is a whole number, 1 or more, not {number!r}.")
+        for option, number, least in ("max_boxes", max_boxes, 1), ("radius", radius, 0):
+            if not isinstance(number, int) or number < least:
+                raise UsageError(f"{option} is a whole number, {least} or more, not {number!r}.")
         self.graph, self.sources, self.max_boxes, self.radius = graph, sources, max_boxes, radius
         self._fold = fold
         self.painters: dict[str, _paint.Painter] = {"phase": _paint.by_phase}

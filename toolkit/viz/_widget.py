@@ -53,20 +53,19 @@ def bundle(*files: pathlib.Path) -> str:
     return re.sub(r"(?m)^import .*\n", "", "\n".join(texts))
 
 
-def _show_spare(static: Mapping[str, str]) -> None:
+def _show_spare(view: str) -> None:
     """JupyterLab shows an error for a widget that it cannot load, not the rest of its bundle.
 
     So this copy of the static view goes before the widget, and is seen only there and then.
     """
-    if _cells.in_jupyterlab():
-        text = f"<pre>{html.escape(static['text/plain'])}</pre>"
-        view = static.get("text/html") or static.get("image/svg+xml") or text
-        hidden = f'<div class="tk-spare" style="display: none">{view}</div>'
-        display({"text/html": f"<style>{bundle(WEB / 'spare.css')}</style>{hidden}"}, raw=True)
+    hidden = f'<div class="tk-spare" style="display: none">{view}</div>'
+    display({"text/html": f"<style>{bundle(WEB / 'spare.css')}</style>{hidden}"}, raw=True)
 
 
 class Widget(anywidget.AnyWidget):
-    """It syncs no state: the page asks for what is in view, and a saved notebook stays small."""
+    """The page asks it for what is in view, so there is little state to sync or to save."""
+
+    static = traitlets.Unicode().tag(sync=True)  # HTML for a page with no kernel to ask.
 
     # Declared here because anywidget would otherwise make a new class for them in each instance.
     _esm = traitlets.Unicode().tag(sync=True)
@@ -86,7 +85,11 @@ class Widget(anywidget.AnyWidget):
             return {"text/plain": "This widget was closed."}, {}
         _cells.shown(self)
         data, metadata = super()._repr_mimebundle_() or ({}, {})
-        _show_spare(static := self.session.static())
+        static = self.session.static()
+        text = f"<pre>{html.escape(static['text/plain'])}</pre>"
+        self.static = static.get("text/html") or static.get("image/svg+xml") or text
+        if _cells.in_jupyterlab():
+            _show_spare(self.static)
         return data | static, metadata
 
     _ipython_display_ = None  # That of ipywidgets 7 would leave the static views out.
@@ -112,6 +115,8 @@ class Widget(anywidget.AnyWidget):
         kind = request["kind"]
         if kind == "close" or self.session is None:
             return self.close()
+        if kind == "ping":
+            return self.send({"id": request["id"]})
         if kind == "cancel":
             return self._stop(lambda kind: True)
         handlers = self.session.handlers()

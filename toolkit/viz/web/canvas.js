@@ -3,6 +3,7 @@ import { el } from "./shell.js";
 
 const READABLE = 0.78; // The smallest scale at which a drawing is first shown.
 const NATURAL = 1.2;
+const MARGIN = 8;
 
 export class Canvas {
   constructor(label, onclick) {
@@ -93,7 +94,7 @@ export class Canvas {
     const [box, frame, sheet] = [part, this.element, this.sheet.firstElementChild]
       .map((element) => element.getBoundingClientRect());
     const shift = (low, high) => {
-      if (box[low] >= frame[low] && box[high] <= frame[high]) return 0;
+      if (box[low] >= frame[low] + MARGIN && box[high] <= frame[high] - MARGIN) return 0;
       const toCentre = Math.max((frame[low] + frame[high] - box[low] - box[high]) / 2,
         frame[low] - box[low]);
       const limits = [frame[low] - sheet[low], frame[high] - sheet[high]].sort((a, b) => a - b);

@@ -12,8 +12,12 @@ export class GraphPane {
     this.canvas = new Canvas("Graph. Arrow keys move, and Enter opens or selects.",
       (event) => this.activate(event.target.closest(".box, .stub, .cluster"), event));
     this.note = el(".tk-note", { "aria-live": "polite" });
+    const zoom = el(".tk-segments.tk-zoom", {},
+      button("−", "Zoom out (-)", () => this.canvas.zoom(0.8)),
+      button("Fit", "Fit the drawing (0)", () => this.canvas.fit()),
+      button("+", "Zoom in (+)", () => this.canvas.zoom(1.25)));
     this.element = el("section.tk-graph", { "aria-label": "Graph" }, this.toolbar(),
-      this.canvas.element, this.note);
+      this.canvas.element, zoom, this.note);
     this.canvas.element.addEventListener("pointerover", (event) =>
       this.trace(event.target.closest(".box, .stub")));
     this.bindKeys();
@@ -59,12 +63,7 @@ export class GraphPane {
       el("option", { value: "", hidden: true }, "Export"),
       Object.keys(MEDIA).map((format) => el("option", { value: format }, format.toUpperCase())));
     return el(".tk-bar", {}, el(".tk-grow", {}, this.search, menu.element),
-      el(".tk-segments", {}, this.modes), this.color,
-      el(".tk-segments", {},
-        button("−", "Zoom out (-)", () => this.canvas.zoom(0.8)),
-        button("Fit", "Fit the drawing (0)", () => this.canvas.fit()),
-        button("+", "Zoom in (+)", () => this.canvas.zoom(1.25))),
-      save);
+      el(".tk-segments", {}, this.modes), this.color, save);
   }
 
   bindKeys() {

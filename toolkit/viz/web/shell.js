@@ -1,5 +1,7 @@
 // What both widgets are built from: elements, requests to the kernel, and the status bar.
 
+const WAITING = "Waiting for the kernel. If it has restarted, run the cell again.";
+
 /** An element. Strings among the children stay text. */
 export function el(tag = "", attributes = {}, ...children) {
   const [name, ...classes] = tag.split(".");
@@ -49,11 +51,14 @@ export class Shell {
       button("Cancel", "Stop this work (Esc)", () => this.cancel()));
     this.problem = el(".tk-problem", { hidden: true, role: "alert" });
     // The attribute keeps JupyterLab from taking our keys for its own shortcuts.
-    this.root = el(".tk-widget.tex2jax_ignore", { "data-lm-suppress-shortcuts": "true" });
+    this.root = el(".tk-widget.tex2jax_ignore", { "data-lm-suppress-shortcuts": "true", hidden: true });
     onKeys(this.root, { Escape: () => this.waiting.size > 0 && this.cancel() });
-    host.append(this.root);
+    this.standIn = el(".tk-stand-in");
+    this.standIn.innerHTML = model.get("static"); // It stays if no kernel ever answers.
+    host.append(this.root, this.standIn);
     this.listener = (message) => this.receive(message);
     model.on("msg:custom", this.listener);
+    this.ask("ping");
   }
 
   /** The kernel's answer, or null if the request failed, was cancelled or is out of date. */
@@ -61,14 +66,25 @@ export class Shell {
     if (this.complainer === kind) this.complain("");
     const id = (this.newest[kind] = uniqueId());
     this.model.send({ id, kind, args });
-    this.timer ??= setTimeout(() => this.showProgress("Working", 0, 0), 400);
+    this.timer ??= setTimeout(() => this.wonder(), 400);
     this.root.setAttribute("aria-busy", "true");
     return new Promise((resolve) => this.waiting.set(id, { kind, resolve, onerror }));
+  }
+
+  /** An answer is late: the kernel is at work on it, is busy with a cell, or is gone. */
+  async wonder() {
+    if (this.busy.hidden) this.showProgress("Working");
+    const silence = setTimeout(() => { this.doing.textContent = WAITING; }, 3000);
+    await this.ask("ping");
+    clearTimeout(silence);
+    if (this.doing.textContent === WAITING) this.showProgress("Working");
   }
 
   receive({ id, progress, result, error }) {
     const request = this.waiting.get(id);
     if (!request) return; // Another view of this widget asked.
+    this.root.hidden = false;
+    this.standIn.remove();
     if (progress) return this.showProgress(...progress);
     this.waiting.delete(id);
     if (!this.waiting.size) {
@@ -83,7 +99,6 @@ export class Shell {
   }
 
   showProgress(what, done, total) {
-    if (!this.busy.hidden && what === "Working") return;
     this.busy.hidden = false;
     this.doing.textContent = `${what}…`;
     if (total) Object.assign(this.bar, { max: total, value: done });

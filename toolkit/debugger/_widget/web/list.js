@@ -27,6 +27,7 @@ export class TensorList {
       el(".tk-bar", {}, el(".tk-grow", {}, this.filter), this.badOnly),
       el(".tk-tensor.tk-headings", {}, this.headings, el("span", {}, "Health")),
       this.scroller, this.note);
+    new ResizeObserver(() => this.total && this.scrolled()).observe(this.scroller);
     const page = () => Math.floor(this.scroller.clientHeight / ROW);
     onKeys(this.scroller, {
       ArrowDown: () => this.go((this.at ?? -1) + 1),
@@ -84,7 +85,7 @@ export class TensorList {
     if (i < 0) return this.load({ around: name });
     this.at = this.start + i;
     this.paint();
-    this.scrollTo(this.at, !this.scroller.matches(":hover, :focus"));
+    this.scrollTo(this.at, !this.scroller.matches(":focus, :active"));
   }
 
   async go(position) {
@@ -99,7 +100,7 @@ export class TensorList {
   scrollTo(at, centred = false) {
     const { scrollTop, clientHeight } = this.scroller;
     const nearest = Math.max((at + 1) * ROW - clientHeight, Math.min(scrollTop, at * ROW));
-    const far = centred && nearest !== scrollTop;
+    const far = centred && Math.abs(nearest - scrollTop) > 1;
     this.scroller.scrollTop = far ? (at + 0.5) * ROW - clientHeight / 2 : nearest;
   }
 

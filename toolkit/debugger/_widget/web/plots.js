@@ -16,6 +16,7 @@ export class Numbers {
       "aria-label": "Numbers",
       onscroll: () => this.fetch(),
     }, this.extent);
+    new ResizeObserver(() => this.element.clientWidth && this.fetch()).observe(this.element);
   }
 
   show({ size, numbers, shape }, [row, column] = [], keepPlace = false) {
@@ -24,11 +25,13 @@ export class Numbers {
     this.extent.style.width = `${Math.min(MOST_SCROLL, size[1] * CELL.width + CELL.margin)}px`;
     if (row !== undefined || !keepPlace) {
       const [down, across] = this.axes();
-      this.element.scrollTo(across.pixels * (((column ?? 0) - 1) / across.cells || 0),
-        down.pixels * (((row ?? 0) - 2) / down.cells || 0));
+      const centre = ({ pixels, cells, count }, at) =>
+        (at >= count ? (pixels * (at - Math.floor(count / 2))) / cells : 0);
+      this.element.scrollTo(centre(across, column), centre(down, row));
     }
-    if (this.element.scrollTop || this.element.scrollLeft || this.element.clientWidth > 900) this.fetch();
-    else this.paint(numbers);
+    const { scrollTop, scrollLeft } = this.element;
+    if (!scrollTop && !scrollLeft) this.paint(numbers);
+    this.fetch();
   }
 
   /** For each axis: how far it scrolls in pixels and in cells, and how many cells fit. */
@@ -36,7 +39,7 @@ export class Numbers {
     const { clientHeight, clientWidth, scrollHeight, scrollWidth, scrollTop, scrollLeft } = this.element;
     const axis = (size, fit, pixels, at) => {
       const cells = Math.max(0, size - Math.floor(fit));
-      return { pixels, cells, count: Math.ceil(fit), first: Math.round((cells * at) / pixels) || 0 };
+      return { pixels, cells, count: Math.max(1, Math.floor(fit)), first: Math.round((cells * at) / pixels) || 0 };
     };
     return [
       axis(this.size[0], clientHeight / CELL.height - 1, scrollHeight - clientHeight, scrollTop),
