@@ -1,6 +1,6 @@
 """The graph that every other part of toolkit reads."""
 
-from ._arguments import flatten_arguments, is_array, solve_sizes
+from ._arguments import flatten_arguments, is_array
 from ._graph import Graph
 from ._ir import (
     CONSTANT,
