@@ -19,7 +19,7 @@ from toolkit.debugger._commands._registry import COMMANDS
 from toolkit.graph import _store, walk
 
 from ..summary.processes import run_on_two_processes
-from .programs import PROGRAMS, X, halve_gradient
+from .programs import X, everything, halve_gradient
 
 VERSION_1 = pathlib.Path(__file__).with_name("version_1.run")  # From programs.py, on jax 0.7.2.
 
@@ -69,14 +69,10 @@ def test_version_1_always_opens():
 
 
 def test_every_program_runs_as_it_did(again):
-    def program(x):
-        return [jax.value_and_grad(lambda x, f=f: f(x).sum())(x) for f in PROGRAMS]
-
-    graph = toolkit.trace(program, X)
+    graph = toolkit.trace(everything, X)
     loaded = again(again(graph))
     assert outline(loaded) == outline(graph)
-    expected = [jax.jit(jax.value_and_grad(lambda x, f=f: f(x).sum()))(X) for f in PROGRAMS]
-    assert_close(loaded(X), expected)
+    assert_close(loaded(X), toolkit.load(VERSION_1).recording.results)
 
 
 STEPS = [
@@ -151,6 +147,20 @@ def test_symbolic_sizes_stay_symbolic(again):
     assert loaded.inputs[0].type == "f32[b,4]"
     for rows in 1, 3:
         assert_close(loaded(X[:rows]), program(X[:rows]))
+
+
+def test_refs_are_saved_as_the_step_found_them(again):
+    captured = jax.new_ref(jnp.ones(2))
+
+    def program(given):
+        given[0] += 1
+        captured[...] *= 3
+        total = given[...] + captured[...]
+        return total
+
+    for fn, expected in (program, [4, 3]), (jax.jit(program), [10, 9]):
+        loaded = again(toolkit.debug(fn, jax.new_ref(jnp.zeros(2))))
+        assert loaded.value("total").tolist() == expected
 
 
 @jax.tree_util.register_dataclass

@@ -1,6 +1,8 @@
 """Buckets, against a local S3 server with dummy credentials."""
 
 import os
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -49,6 +51,14 @@ def test_a_run_in_a_bucket(s3, tmp_path, monkeypatch):
     assert len(list(tmp_path.glob("events.*"))) > 1
     assert scalars(tmp_path) == {"x": [(step, step) for step in range(6)]}
     assert (tmp_path / "00000/default/metadata.tsv").read_text() == "a\nb\n"
+
+
+def test_the_end_of_the_process_uploads(s3, tmp_path):
+    s3.mkdir("exits")
+    script = "import toolkit; toolkit.SummaryWriter('s3://exits/run').add_scalar('x', 1, 0)"
+    subprocess.run([sys.executable, "-c", script], check=True, timeout=120)
+    s3.get("exits/run/", f"{tmp_path}/", recursive=True)
+    assert scalars(tmp_path) == {"x": [(0, 1)]}
 
 
 def test_an_unknown_scheme_is_no_local_directory():

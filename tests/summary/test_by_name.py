@@ -107,6 +107,20 @@ def test_loops_are_opened_and_effects_are_not_repeated(tmp_path):
     assert any("no fixed number of values" in str(warning.message) for warning in caught)
 
 
+def test_a_tensor_inside_shard_map_covers_every_shard(tmp_path):
+    def local(block):
+        squares = block * block
+        return block + jax.lax.psum(squares.sum(), "data")
+
+    mesh, rows = jax.sharding.Mesh(jax.devices(), ("data",)), jax.P("data")
+    step = jax.jit(jax.shard_map(local, mesh=mesh, in_specs=rows, out_specs=rows))
+    x = jax.device_put(np.arange(16, dtype=np.float32), jax.NamedSharding(mesh, rows))
+    with toolkit.summaries(tmp_path, "squares"):
+        step(x)
+    (series,) = histograms(tmp_path).values()
+    assert (series[0].num, series[0].sum) == (16, 1240)
+
+
 def test_a_pattern_that_matches_nothing_suggests_names(tmp_path):
     params = start()
     with (

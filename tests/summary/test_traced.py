@@ -81,6 +81,21 @@ def test_logging_never_cuts_a_lazy_trace(tmp_path):
     assert [h.max for h in histograms(tmp_path)["hidden"].values()] == list(range(2, -6, -1))
 
 
+def test_a_jitted_step_that_logs_in_lazy_mode_and_under_the_debugger(tmp_path):
+    with toolkit.SummaryWriter(tmp_path) as writer:
+
+        @jax.jit
+        def step(x, number):
+            doubled = x * 2
+            writer.add_scalar("x", doubled, number)
+            return doubled + 1
+
+        with toolkit.lazy():
+            x = step(step(jnp.zeros(()), 0), 1)
+        assert toolkit.debug(step, x, 2).value("doubled") == 6
+    assert scalars(tmp_path) == {"x": [(0, 0), (1, 2), (2, 6)]}
+
+
 def test_a_pending_value_may_be_donated(tmp_path):
     advance = jax.jit(lambda x: x + 1, donate_argnums=0)
     with toolkit.SummaryWriter(tmp_path) as writer, toolkit.lazy():

@@ -7,12 +7,15 @@ import dataclasses
 import functools
 import os
 
+import jax
+
 from ..errors import ExecutionError, ToolkitError
-from ..graph import Graph, Missing, Tensor, _store
+from ..graph import Graph, Tensor, _store
 from ..runtime import Recording
 from ._debugger import Debugger
 from ._health import has_inf_or_nan
 from ._sources import Sources
+from ._steps import is_ref
 
 Path = str | os.PathLike[str]
 
@@ -45,10 +48,11 @@ def _runs(recording: Recording) -> list[_store.Run]:
         return dataclasses.replace(recording, gone_bad=gone_bad)
 
     watched, graph = noted(recording), recording.graph
-    inputs = (p for p in zip(graph.inputs, graph.arguments or ()) if not isinstance(p[1], Missing))
+    given = zip(graph.inputs, graph.arguments or ())
+    arrays = {t: x for t, x in given if isinstance(x, jax.Array) and not is_ref(t)}
     # Reading an array that spans processes would need all of them to be saving.
-    local = all(getattr(x, "is_fully_addressable", True) for x in graph.arguments or ())
-    if local and any(has_inf_or_nan(t, x) and recording.gone_bad(t) for t, x in inputs):
+    local = all(x.is_fully_addressable for x in arrays.values())
+    if local and any(has_inf_or_nan(t, x) and recording.gone_bad(t) for t, x in arrays.items()):
         with contextlib.suppress(ToolkitError):
             Debugger(watched).why()
     return runs

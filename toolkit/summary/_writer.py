@@ -204,6 +204,16 @@ class SummaryWriter(RichWriter):
         write = functools.partial(self._run().summary, "layout", custom_scalars(layout))
         self._log("layout", write, [], None, None)
 
+    def add_custom_scalars_multilinechart(
+        self, tags: Sequence[str], category: str = "default", title: str = "untitled"
+    ) -> None:
+        self.add_custom_scalars({category: {title: ["Multiline", tags]}})
+
+    def add_custom_scalars_marginchart(
+        self, tags: Sequence[str], category: str = "default", title: str = "untitled"
+    ) -> None:
+        self.add_custom_scalars({category: {title: ["Margin", tags]}})
+
 
 def _scalar_leaves(tag: str, tree: Any) -> dict[str, Any]:
     leaves = tagged_leaves(tag, tree)

@@ -147,7 +147,7 @@ class Decoder:
             self._arrays[position, on_device] = self._array(position, on_device)
         array = self._arrays[position, on_device]
         check((array.shape, array.dtype) == (aval.shape, aval.dtype), "an array has another type")
-        return array
+        return jax.new_ref(jnp.array(array)) if isinstance(aval, jaxprs.AbstractRef) else array
 
     def _array(self, position: int, on_device: bool) -> Any:
         entry, pieces = row(self._rows, position), self._pieces[position]

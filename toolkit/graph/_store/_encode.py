@@ -120,6 +120,7 @@ class Encoder:
         if isinstance(x, jax.core.Tracer) or not hasattr(aval, "dtype"):
             return "it had no value when it was saved."
         try:
+            x = x[...] if isinstance(x, jaxprs.Ref) else x
             if isinstance(x, jax.Array):
                 x.block_until_ready()
         except RuntimeError as error:  # It was deleted, or its program failed.
