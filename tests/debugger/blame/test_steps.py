@@ -82,3 +82,16 @@ def test_a_mask_from_an_earlier_step_is_blamed_where_it_turns():
             toolkit.barrier()
         weights = jax.nn.softmax(scores)
     assert "weights = jax.nn.softmax(scores)" in str(toolkit.why(weights)).splitlines()[2]
+
+
+@pytest.mark.parametrize("poison", [np.nan, np.inf])
+def test_a_batch_from_data_that_was_prepared_lazily_is_still_an_input(poison):
+    with toolkit.lazy():
+        data = jnp.ones((30, 3)).at[17, 1].set(poison) / 2
+    with toolkit.lazy():
+        w = jnp.ones(3)
+        for i in range(30):
+            w = w + data[i] - data[i].mean()
+            toolkit.barrier()
+    found = toolkit.why(w)
+    assert (found.step, found.phase, found.index) == (17, "input", (17, 1))

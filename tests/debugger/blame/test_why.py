@@ -92,6 +92,18 @@ def test_the_function_runs_once_and_a_callback_can_be_blamed():
     assert (found.tensor, found.sure) == ("log:0", False)
 
 
+def test_a_loop_with_effects_is_opened_and_they_are_not_repeated():
+    seen = []
+
+    def step(x, t):
+        jax.debug.callback(seen.append, t)
+        return x + jnp.log(2.5 - t), None
+
+    found = toolkit.why(lambda x: lax.scan(step, x, jnp.arange(5.0))[0], 1.0)
+    jax.effects_barrier()
+    assert (found.iteration, len(seen)) == (3, 5)
+
+
 def test_a_result_that_went_through_the_host():
     assert toolkit.why(lambda x: {"loss": float(distance(x))}, floats([1, -4])).tensor == "root:0"
 

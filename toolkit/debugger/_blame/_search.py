@@ -65,12 +65,12 @@ def search_from(debugger: Debugger, scope: Scope, tensor: Tensor, flow: Flow) ->
     inputs = [cause for cause in causes if cause.node.op == INPUT and cause.kind == Kind.INPUT]
     meant = []
     for cause in sorted(inputs, key=lambda cause: not np.isnan(cause.hop.value)):
-        if earlier := _earlier(debugger, cause):
-            if earlier.cause.kind != Kind.WRITTEN or np.isnan(cause.hop.value):
-                return dataclasses.replace(
-                    earlier, later=(*earlier.later, Finding(debugger, cause))
-                )
+        if (earlier := _earlier(debugger, cause)) is None:
+            continue
+        if earlier.cause.kind == Kind.WRITTEN and _is_mask(earlier, cause):
             meant.append(cause)
+        elif not _prepares_data(earlier, debugger):
+            return dataclasses.replace(earlier, later=(*earlier.later, Finding(debugger, cause)))
     causes = [dataclasses.replace(c, kind=Kind.WRITTEN) if c in meant else c for c in causes]
     causes.sort(key=lambda cause: cause.kind)
     if not causes:
@@ -103,6 +103,22 @@ def _prefer_derivative(debugger: Debugger, causes: list[Cause]) -> Cause:
 def _earlier(debugger: Debugger, cause: Cause) -> Finding | None:
     recording = debugger.recording.gone_bad(cause.hop.tensor)
     return search(type(debugger)(recording), slice(1)) if recording else None
+
+
+def _is_mask(earlier: Finding, given: Cause) -> bool:
+    """Whether a written infinity was meant. One +inf that is set among data is a bad element."""
+    ops = {hop.tensor.node.op for hop in earlier.cause.hop.path()}
+    stray = given.hop.value == np.inf and not ops.isdisjoint(("scatter", "dynamic_update_slice"))
+    return not np.isnan(given.hop.value) and not stray
+
+
+def _prepares_data(earlier: Finding, later: Debugger) -> bool:
+    """Whether other code than the loop's only handed on a bad value, which makes it a bad batch."""
+    if earlier.cause.kind not in (Kind.INPUT, Kind.WRITTEN) or earlier.later:
+        return False
+    hops = [hop.tensor for hop in earlier.cause.hop.path() if hop.tensor.node.inputs]
+    lines = {node.frame for node in later.graph.nodes if node.inputs}
+    return all(tensor.phase != "backward" and tensor.node.frame not in lines for tensor in hops)
 
 
 def _from_result(

@@ -15,7 +15,7 @@ from ... import _progress
 from ...errors import UnavailableError
 from ...graph import CONSTANT, INPUT, Branch, Loop, Node, Tensor
 from .._health import is_inexact
-from .._steps import Step, uses_refs
+from .._steps import Step, is_callback, uses_refs
 from ._elements import kinds
 from ._loops import out_of_loop, through_loop
 from ._reads import Question, Reads, reads
@@ -66,7 +66,7 @@ class Sweep:
             if not flows:
                 continue
             _progress.report("Walking back", len(nodes) - position, len(nodes))
-            if node.inner and node.stored is None:
+            if node.inner:
                 self._nested(scope, node, flows, wanted)
                 continue
             for slot, flow in flows.items():
@@ -187,7 +187,7 @@ def _floats(scope: Scope, node: Node, read: Reads) -> dict[int, np.ndarray]:
             try:
                 arrays[position] = scope.array(node.inputs[position])
             except UnavailableError:
-                if node.stored is None:  # A callback's result can outlive its operands.
+                if not is_callback(node):  # A callback's result can outlive its operands.
                     raise
     return arrays
 
