@@ -86,12 +86,14 @@ def scale() -> None:
     def sweep(debugger: toolkit.Debugger) -> float:
         return seconds(lambda: debugger.command("lt -f has_inf_or_nan"))
 
-    show("First lt -f has_inf_or_nan", sweep(debugger), first, "first call", 2)
     state = jitted(state, batch)
-    for label, x in ("a later step", batch), ("a later step full of NaN", batch * np.nan):
-        show(f"The same on {label}", sweep(toolkit.debug(jitted, state, x)), later, "later call", 5)
+    clean, spoiled = (toolkit.debug(jitted, state, x) for x in (batch, batch * np.nan))
+    jax.clear_caches()  # So that the sweep gains nothing from what `pt` compiled.
+    show("First lt -f has_inf_or_nan", sweep(debugger), first, "first call", 2)
+    show("The same on a later step", sweep(clean), later, "later call", 5)
+    show("The same on a later step full of NaN", sweep(spoiled), later, "later call", 5)
 
-    debugger = toolkit.debug(jitted, state, batch)
+    debugger.replay.verdicts.clear()
     debugger.budget = total // 10
     print(f"The same within a tenth of the bytes: {sweep(debugger):.3f} s")
     debugger.replay.verdicts.clear()

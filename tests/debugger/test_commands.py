@@ -6,6 +6,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from ipykernel.compiler import XCachingCompiler
+from IPython.core.compilerop import CachingCompiler
 from IPython.core.interactiveshell import InteractiveShell
 from jax import lax
 from numpy.testing import assert_array_equal
@@ -233,9 +235,11 @@ def test_ps_and_ls():
     assert data("ls -p commands") == {}
 
 
-def test_a_cell_is_a_source(monkeypatch, tmp_path):
+@pytest.mark.parametrize("compiler", [CachingCompiler, XCachingCompiler])  # Jupyter has the second.
+def test_a_cell_is_a_source(compiler, monkeypatch, tmp_path):
     monkeypatch.setenv("IPYTHONDIR", str(tmp_path))
     shell = InteractiveShell.instance()
+    monkeypatch.setattr(shell, "compile", compiler())
     try:
         number = shell.execution_count
         shell.run_cell("def fn(x):\n    y = -x  # <b>\n    return y", store_history=True)

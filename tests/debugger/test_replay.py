@@ -375,3 +375,13 @@ def test_donation_before_or_after_loses_nothing():
     debugger = toolkit.debug(step, jnp.zeros(2))
     step(debugger.value("y"))
     assert_array_equal(debugger.value("y"), [1, 1])
+
+
+def test_listing_a_long_loop_computes_only_the_rows_shown():
+    def body(x, _):
+        return lax.cond(x >= 0, lambda: name(x + 1, "next"), lambda: x), None
+
+    debugger = replayed(lambda x: lax.scan(body, x, None, 100_000)[0], np.int32(0))
+    listing = debugger.command("pt next")
+    assert [link.text for link in listing.links()] == list(map(str, range(200)))
+    assert debugger.replay.memory.computed < 1000

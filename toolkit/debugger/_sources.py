@@ -47,7 +47,8 @@ class Sources:
     def label(self, path: str) -> str:
         """Such as `cell 4` for a notebook's cell, and otherwise the path."""
         if path not in self._labels:
-            self._labels[path] = (self._texts is None and cell_label(path)) or path
+            cell = cell_label(path) if self._texts is None else None
+            self._labels[path] = cell if cell and cell not in self._labels.values() else path
         return self._labels[path]
 
     def short_label(self, path: str) -> str:

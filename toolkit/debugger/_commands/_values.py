@@ -181,11 +181,7 @@ def _listing(
 ) -> Document:
     """A row for each iteration or shard. -r, -s and -w take them all together."""
     found: Iterable[tuple[Choice, np.ndarray]]
-    try:
-        stacked = value_at(debugger.replay, tensor, choice)
-    except StackError:
-        if options.write_path or options.ranges or options.numeric_summary:
-            raise
+    if (stacked := _stacked(debugger, tensor, choice, free, options)) is None:
         array, total, extras = None, None, []
         each = runs(debugger.replay, tensor, choice)
         found = ((made, take(replay.value(tensor), index)) for made, replay in each)
@@ -208,6 +204,23 @@ def _listing(
     count = total if total is not None else len(rows) if len(listed) == len(shown) else None
     title += f" has {'many values' if count is None else counted(count, 'value')}"
     return Document(title, blocks, array)
+
+
+def _stacked(
+    debugger: Debugger, tensor: Tensor, choice: Choice, free: list[Node], options: _Options
+) -> Any:
+    """All the values, or None if they do not stack, or if that is slow and nothing needs it."""
+    needed = options.write_path or options.ranges or options.numeric_summary
+    if not needed and free != [tensor.node.parent]:
+        beyond = itertools.islice(runs(debugger.replay, tensor, choice), _MOST_RUNS, None)
+        if next(beyond, None):
+            return None
+    try:
+        return value_at(debugger.replay, tensor, choice)
+    except StackError:
+        if needed:
+            raise
+        return None
 
 
 def _run_row(
