@@ -41,6 +41,12 @@ def test_lazy_on_holds_across_cells_and_each_ends_in_a_barrier(shell):
     assert not is_lazy(run(shell, "%lazy off\njnp.ones(2) + y[0]"))
 
 
+def test_a_loop_in_a_cell_is_a_loop_of_the_block_itself(shell):
+    run(shell, "%lazy on")
+    run(shell, "x = jnp.ones(3)\nfor i in range(40):\n    x = jnp.sin(x) + i")
+    assert toolkit.runtime.recall(shell.user_ns["x"]).step == 39
+
+
 def test_cell_forms_and_expressions_work_with_lazy_mode_off(shell):
     assert is_lazy(run(shell, "%%lazy --device CPU:1\nx = jnp.ones(3)\nx + 1"))
     assert shell.user_ns["x"].device == jax.devices()[1]

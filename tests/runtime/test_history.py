@@ -50,6 +50,26 @@ def test_history_stops_at_the_start_of_a_step(ending, compile_):
         recall(w, step=40)
 
 
+def test_a_small_jitted_step_is_a_step_when_it_is_fused():
+    step = jax.jit(lambda w: w + 1)
+    with toolkit.lazy():
+        w = jnp.zeros(3)
+        for _ in range(5):
+            w = step(w)
+    assert recall(w).step == 4
+
+
+def test_inputs_keep_their_names_when_the_first_trace_has_others():
+    batches, seed = np.ones((5, 4, 3), "float32"), jnp.ones((3, 2))
+    with toolkit.lazy():
+        kernel = seed * 2
+        for x in batches:
+            kernel = kernel + (x @ kernel).sum()
+            toolkit.barrier()
+    shapes = {tensor.node.name: tensor.shape for tensor in recall(kernel).graph.inputs}
+    assert shapes == {"x": (4, 3), "kernel": (3, 2)}
+
+
 def test_steps_are_batches_and_not_epochs():
     w = jnp.ones(3)
     with toolkit.lazy():

@@ -81,7 +81,8 @@ def _cause(segment: Segment, pattern: Pattern) -> str:
         for operand, was, now in zip(new.operands, old.op.ins, new.op.ins):
             if was != now:
                 held = operand < 0 and not is_scalar(operand) and segment.names[index_of(operand)]
-                return f"`{held or 'an operand'}` went from {_type(was)} to {_type(now)} at {where}"
+                what = f"`{held}`" if held else f"an operand of `{new.op.label}`"
+                return f"{what} went from {_type(was)} to {_type(now)} at {where}"
         if old.op.outs != new.op.outs:
             was, now = _type(old.op.outs[0]), _type(new.op.outs[0])
             return f"the result of `{new.op.label}` went from {was} to {now} at {where}"

@@ -53,11 +53,12 @@ def add_scalar(segment: Segment, value: Any) -> int:
 def add_input(segment: Segment, x: Any, value: Any, link: Any, site: Site) -> int:
     """Add `value`, which is what the user's `x` holds now."""
     index = len(segment.inputs)
-    if index not in site.variables:
-        site.variables[index] = _variable(segment, x, site)
+    place = segment.size, index  # A loop's first trace is often longer, with other inputs first.
+    if place not in site.variables:
+        site.variables[place] = _variable(segment, x, site)
     segment.inputs += (value,)
     segment.links += (link,)
-    segment.names += (site.variables[index],)
+    segment.names += (site.variables[place],)
     return input_operand(index)
 
 

@@ -43,7 +43,7 @@ class Site:
     def __init__(self, traceback: Any) -> None:
         self.traceback = traceback
         self.moves: dict[Site | None, Any] = {}  # By the site that came before: see `move_from`.
-        self.variables: dict[int, str | None] = {}  # The names of the inputs first read here.
+        self.variables: dict[tuple[int, int], str | None] = {}  # Of the inputs first read here.
         self.scans = 0
         self.statics: dict[int, Hashable] | None = {}  # None once they are known to change.
         self.misses = 0  # New traces in a row that were cut here.

@@ -50,6 +50,13 @@ class _Run:
         self.counted = self.heavy = self.read = False
 
 
+def _block_depth(entry: Site, site: Site) -> int:
+    """The depth of the block's own frame. A cell's lies below the shell that began the block."""
+    shared = shared_depth(entry, site)
+    cells = (i for i, (code, _) in enumerate(site.frames) if code.co_name == "<module>")
+    return max(shared, max(cells, default=0))
+
+
 class Steps:
     """Follows the user's Python loops through the sites of their operations."""
 
@@ -72,7 +79,7 @@ class Steps:
         runs = self._runs
         if runs and turned is runs[-1].loop and site.loops[-1] is turned:
             return self._turn(runs[-1], position, pending)
-        self._depth = shared_depth(self._entry, site)
+        self._depth = _block_depth(self._entry, site)
         loops = [loop for loop in site.loops if loop not in self._entry.loops]
         same = 0
         while same < min(len(runs), len(loops)) and runs[same].loop is loops[same]:

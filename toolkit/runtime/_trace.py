@@ -55,6 +55,8 @@ class LazyTrace(tracing.Trace):
         if op.users_jit and self.session.segment is None:
             return None  # With nothing to fuse it with, JAX's own program for it is the best.
         results = self.record(op, args)
+        if op.users_jit and not self.session.differentiating:
+            self.session.steps.heavy_work()
         self.session.relieve()
         return results
 
