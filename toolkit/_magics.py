@@ -139,7 +139,7 @@ class ToolkitMagics(Magics):
         """Run Python in the user's namespace, and give the value of its last expression."""
         shell = self.shell
         code = shell.transform_cell(source)
-        filename = shell.compile.cache(code, shell.execution_count - 1, raw_code=source)
+        filename = shell.compile.cache(code, shell.displayhook.prompt_count, raw_code=source)
         tree = shell.transform_ast(shell.compile.ast_parse(code, filename))
         last = tree.body.pop() if tree.body and isinstance(tree.body[-1], ast.Expr) else None
         exec(shell.compile(tree, filename, "exec"), shell.user_global_ns, shell.user_ns)
@@ -150,7 +150,7 @@ class ToolkitMagics(Magics):
 
     def _evaluate(self, magic: str, line: str, cell: str | None, look: Callable[[Any], Any]) -> Any:
         """Look at the value of an expression or a cell, while its work is still pending."""
-        source = "\n".join(filter(None, (line.strip(), cell)))
+        source = line.strip() if cell is None else f"{line.strip() or '#'}\n{cell}"
         if not source.strip():
             raise UsageError(f"%{magic} needs an expression, as in `%{magic} loss`.")
         if source.isidentifier() and source not in self.shell.user_ns:
@@ -195,7 +195,7 @@ class ToolkitMagics(Magics):
             if given.state:
                 raise UsageError(f"`%%lazy` is for one cell. Did you mean `%lazy {given.state}`?")
             with runtime.lazy_cell(**options):
-                return self._run(cell)
+                return self._run(f"# %%lazy\n{cell}")  # Its lines keep their numbers.
         if given.state is None and not line.strip():
             return runtime.metrics().document(
                 f"Lazy mode is {'off' if self._options is None else 'on'}"

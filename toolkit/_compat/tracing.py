@@ -108,6 +108,11 @@ def is_array_type(aval: Any) -> bool:
     )
 
 
+def is_high(primitive: Any, args: Sequence[Any], params: Mapping[str, Any]) -> bool:
+    """Whether JAX must turn this call into ordinary primitives before it can run."""
+    return primitive.is_high(*map(core.typeof, args), **params)
+
+
 def can_lower(primitive: Any) -> bool:
     tables = mlir._lowerings, *mlir._platform_specific_lowerings.values()
     return any(primitive in table for table in tables)

@@ -48,7 +48,7 @@ class LazyArray(_Array):
             known = jax.dtypes.issubdtype(self.dtype, jax.dtypes.prng_key)
         else:  # JAX asks every argument of a `jit` call for its format, and can do without.
             known = hasattr(tracing.RealArray, name) and (name != "format" or self._has_value())
-        if not known or name.startswith("__"):
+        if not known or (name.startswith("__") and name != "__cuda_array_interface__"):
             raise AttributeError(f"'ArrayImpl' object has no attribute {name!r}")
         return getattr(force(self), name)
 

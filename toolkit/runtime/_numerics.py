@@ -21,6 +21,16 @@ _SMALLEST_FENCED = 4096  # Elements.
 _PRODUCTS = {"mul", "square", "integer_pow"}
 _POWERS = {"div", "exp", "exp2", "pow", "sqrt", "rsqrt", "log", "log1p", "convert_element_type"}
 _REWRITTEN = _PRODUCTS | _POWERS | {"add", "sub", "add_any"}
+_SEEN_THROUGH = {
+    "neg",
+    "abs",
+    "copy",
+    "name",
+    "reshape",
+    "squeeze",
+    "transpose",
+    "broadcast_in_dim",
+}
 _SHIFTS = {"slice", "dynamic_slice", "pad", "concatenate", "rev", "gather", "split"}
 
 
@@ -47,12 +57,13 @@ def sealed_slots(instructions: Sequence[Instruction]) -> set[int]:
         names = set(primitives(op))
         sources = [last[operand] for operand in operands if operand in last]
         arithmetic = [name for name in primitives(op) if name in _REWRITTEN]
+        scales = not (_PRODUCTS | _POWERS).isdisjoint(arithmetic)
         for slot, name in sources:
-            if name in _PRODUCTS | _POWERS and arithmetic:
+            if (name in _PRODUCTS and arithmetic) or (name in _POWERS and scales):
                 sealed.add(slot)
         if arithmetic and jnp.issubdtype(op.outs[0].dtype, jnp.inexact):
             last.update((slot, (slot, arithmetic[-1])) for slot in slots)
-        elif sources and names <= {"neg", "reshape", "transpose", "copy", "name", "squeeze", "abs"}:
+        elif sources and names <= _SEEN_THROUGH:
             last.update(dict.fromkeys(slots, sources[0]))
     return sealed
 

@@ -16,7 +16,7 @@ _OPS_PER_COMPILE = 8  # Compiling one operation alone takes about as long as fus
 
 def should_fuse(pattern: Pattern, site: Site, block: Any, follows_itself: bool) -> bool:
     """Whether to compile a trace that has no program yet, which was cut at `site`."""
-    if len(pattern.instructions) == 1:
+    if len(pattern.instructions) == 1 or pattern.failures > 1:
         return False
     if site.block is not block and site.misses < GAMBLES:
         site.misses = 0

@@ -111,8 +111,8 @@ class Segment:
         if self.direct:
             pattern.runs += 1
             _policy.note_direct_run(pattern, self.trail[:1])
-            held, self.pattern = _policy.held(self.handles), pattern
-            self.code = self.handles = []
+            held = _policy.held(self.handles)
+            self.pattern, self.room, self.code, self.handles = pattern, 0, [], []
             return held, None
         held = [x for x in _policy.held(self.handles) if x._slot in pattern.producers]
         slots = [x._slot for x in held]
@@ -136,8 +136,7 @@ class Segment:
                 self._spoil(x._slot, value, pattern)
             else:
                 x._real = value
-        self.pattern = pattern
-        self.code = self.handles = []
+        self.pattern, self.room, self.code, self.handles = pattern, 0, [], []
         return held, notice
 
     def _run(self, pattern: Pattern, slots: list[int], site: _sites.Site) -> dict[int, Any]:
@@ -157,7 +156,7 @@ class Segment:
             ):
                 return self._compile(pattern, {*slots, *(program.outputs if program else ())}, site)
         except Exception:  # One at a time, only what depends on the fault is lost.
-            pass
+            pattern.failures += 1
         finally:
             if pattern.runs == 1:
                 for instruction in pattern.instructions:

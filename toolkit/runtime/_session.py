@@ -125,7 +125,9 @@ class Session:
 
     def _make_room(self, op: Op, site: Site) -> Segment:
         if (segment := self.segment) is not None:
-            if segment.settings is not op.settings:
+            if segment.pattern is not None:
+                self.cut("a cut was interrupted", site)
+            elif segment.settings is not op.settings:
                 self.cut("a JAX setting changed", site)
             elif segment.direct:
                 if (
@@ -193,7 +195,7 @@ class Session:
             if (segment := self.segment) is None:
                 return
             site = site or _sites.here()
-            held, notice = segment.launch(site)
+            held, notice = segment.launch(site) if segment.pattern is None else ([], None)
             if reason is READ:
                 self.steps.value_read()
                 if segment.size == 1:

@@ -61,6 +61,9 @@ class Tape(LazyTrace):
         super().__init__(parent.session)
         self.parent, self.size = parent, 0
         self.record = self._record
+        self.requires_low = (
+            False  # Lowering one of JAX's high-level primitives would lose its rule.
+        )
         self._entries: list[tuple[Any, ...]] = []
         self._refs: dict[int, tuple[Any, Any]] = {}  # Refs that hold a taped value, by `id`.
 
@@ -99,6 +102,12 @@ class Tape(LazyTrace):
                 return list(call(primals))
             handover = Handover(call, primals, list(map(bool, indices)))
         return self._note(handover, indices, handover.results, handover.varying)
+
+    def process_primitive(self, primitive: Any, args: Sequence[Any], params: Any) -> Any:
+        if not tracing.is_high(primitive, args, params):
+            return super().process_primitive(primitive, args, params)
+        results = self._by_jax(args, lambda xs: jaxprs.bind(primitive, xs, params))
+        return results if primitive.multiple_results else results[0]
 
     def run_as_it_is(self, primitive: Any, args: Sequence[Any], params: Any) -> list[Any]:
         body = jaxprs.call_body(primitive.name, params)
