@@ -4,6 +4,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from jax.sharding import PartitionSpec as P
 
 import toolkit
 from toolkit.errors import UnavailableError, UsageError
@@ -163,6 +166,79 @@ def test_a_lost_rule_never_gives_a_wrong_number(rule, form):
         except UnavailableError as error:
             assert "custom" in str(error)
     assert answered >= (3 if form == "loss" else 0 if rule is blocked else 2)
+
+
+STEPS = [
+    lambda w, a, b: w @ a + b,
+    lambda w, a, b: a * b - a,
+    lambda w, a, b: a + b,
+    lambda w, a, b: jax.nn.softmax(a) * 3,
+    lambda w, a, b: jnp.where(a > b, jnp.sin(a), b),
+    lambda w, a, b: jax.jit(lambda v: jnp.tanh(w @ v))(a) + jax.lax.stop_gradient(b),
+    lambda w, a, b: jax.checkpoint(lambda v: jnp.cos(v * b))(a),
+    lambda w, a, b: jax.lax.scan(lambda c, _: (jnp.sin(c + b), None), a, None, 2)[0],
+    lambda w, a, b: jnp.concatenate(jnp.split(a, [1])[::-1]) * 0.5,
+    lambda w, a, b: clip_gradient(a) + odd_sine(b),
+]
+
+
+@settings(max_examples=5)
+@given(
+    st.lists(st.tuples(st.sampled_from(STEPS), *[st.integers(0, 9)] * 2), min_size=2, max_size=6)
+)
+def test_a_random_jitted_step_gives_the_right_gradient_or_none(steps):
+    def program(w, x, tap):
+        values = [tap("v0", jnp.sin(w @ x)), tap("v1", jnp.cos(x))]
+        for step, i, j in steps:
+            operands = values[-1 - i % len(values)], values[-1 - j % len(values)]
+            values.append(tap(f"v{len(values)}", step(w, *operands)))
+        return (values[-1] ** 2).sum() + (values[-2] * w[0]).sum()
+
+    debugger = debugged(program, "jitted step")
+    for name, expected in by_hand(program).items():
+        try:
+            np.testing.assert_allclose(debugger.gradient(name), expected, 1e-3, 1e-5, err_msg=name)
+        except UnavailableError:
+            assert any(step is STEPS[-1] for step, _, _ in steps)
+
+
+def test_differentiated_inputs_are_linked_to_their_gradients():
+    def loss(params, x):
+        h = jnp.tanh(jnp.tanh(x @ params["w"] + params["b"]) @ params["w"])
+        return (h[0] * params["gain"] + params["shift"]).var() + (params["w"] ** 2).sum()
+
+    params = {"w": W, "b": X, "gain": X, "shift": X}
+    graph = toolkit.trace(jax.grad(loss), params, W)
+    assert [tensor.cotangent for tensor in graph.inputs] == [*graph.outputs, None]
+
+
+def test_an_input_that_was_not_differentiated():
+    def loss(w, x):
+        return reversed_scan(w, x, lambda name, value, i=None: value)
+
+    gradient = toolkit.debug(jax.jit(jax.grad(loss)), W, X).gradient("x")
+    np.testing.assert_allclose(gradient, jax.grad(loss, 1)(W, X), 1e-4)
+
+
+def test_per_example_gradients():
+    def loss(w, x):
+        h = jnp.sin(w * x)
+        return (h * h).sum()
+
+    debugger = toolkit.debug(jax.jit(jax.vmap(jax.grad(loss), (None, 0))), X, W[:2])
+    np.testing.assert_allclose(debugger.gradient("h"), 2 * jnp.sin(X * W[:2]), 1e-5)
+    np.testing.assert_allclose(debugger.gradient("x"), jax.grad(loss, 1)(X, W[:2]), 1e-5)
+
+
+def test_inside_shard_map():
+    def body(x):
+        h = jnp.sin(x)
+        return h * h
+
+    mesh, x = jax.sharding.Mesh(np.array(jax.devices()), "d"), jnp.arange(16.0)
+    sharded = jax.shard_map(body, mesh=mesh, in_specs=P("d"), out_specs=P("d"))
+    debugger = toolkit.debug(jax.jit(jax.grad(lambda x: sharded(x).sum())), x)
+    np.testing.assert_allclose(debugger.gradient("h"), 2 * np.sin(x).reshape(8, 2), 1e-5)
 
 
 def test_a_rule_on_an_input():

@@ -106,6 +106,15 @@ def test_the_results_of_grad(build, wrap):
     assert graph.node("grads").name.startswith("gradients/")
 
 
+def test_the_value_of_a_library_function(build):
+    def f(w):
+        loss, g = jax.value_and_grad(jnp.sum)(w)
+        return loss, g
+
+    graph = build(f, X)
+    assert (graph.tensor("loss"), graph.tensor("g")) == graph.outputs
+
+
 def test_each_turn_of_a_python_loop_is_named(build):
     def f(x):
         for _ in range(3):
@@ -249,7 +258,8 @@ def test_names_are_the_same_in_every_process():
         "import jax, toolkit\n"
         "def f(p):\n  h = jax.nn.softmax(p['a'] * p['b'])\n  return (h * h).sum()\n"
         "x = jax.ShapeDtypeStruct((2,), 'float32')\n"
-        "print([(n.name, [t.name for t in n.inputs]) for n in toolkit.trace(jax.grad(f), dict(a=x, b=x)).nodes])"
+        "graph = toolkit.trace(jax.grad(f), dict(a=x, b=x))\n"
+        "print([(n.name, [t.name for t in n.inputs]) for n in graph.nodes])"
     )
     runs = [
         subprocess.check_output(

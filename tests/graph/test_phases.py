@@ -66,6 +66,7 @@ TRANSFORMS = {
     "value_and_grad": jax.value_and_grad,
     "grad": jax.grad,
     "grad of jit": lambda f: jax.value_and_grad(jax.jit(f)),
+    "jacfwd": jax.jacfwd,
     "jvp": lambda f: lambda x: jax.jvp(f, (x,), (jax.lax.copy_p.bind(x),)),
 }
 
@@ -79,12 +80,15 @@ def forward_ops(graph):
 @pytest.mark.parametrize("transform", TRANSFORMS)
 @pytest.mark.parametrize("program", PROGRAMS)
 def test_only_the_functions_own_code_is_forward(program, transform):
-    if (program, transform) == ("custom", "jvp"):
+    if program == "custom" and transform in ("jvp", "jacfwd"):
         fn = lambda x: plogp(x).sum()  # noqa: E731  A custom_vjp has no forward mode.
     else:
         fn = PROGRAMS[program]
     graph = toolkit.trace(TRANSFORMS[transform](fn), X)
-    assert forward_ops(graph) == forward_ops(toolkit.trace(lambda x: fn(x), X))
+    expected = forward_ops(toolkit.trace(lambda x: fn(x), X))
+    if transform == "jacfwd":  # It also makes a basis.
+        expected += forward_ops(toolkit.trace(jax.jacfwd(lambda x: 1.0), X))
+    assert forward_ops(graph) == expected
     for node in walk(graph.body):
         assert node.name.startswith("gradients/") == (node.phase == "backward"), node
         assert node.differentiates is None or node.differentiates.phase == "forward"
@@ -111,6 +115,12 @@ def test_a_custom_rule_keeps_its_own_line(wrap):
     graph = toolkit.trace(jax.grad(wrap(lambda x: plogp(x).sum())), X)
     (log,) = (node for node in graph.nodes if node.op == "log" and node.phase == "backward")
     assert log.line == plogp.jvp.__code__.co_firstlineno + 2
+
+
+def test_a_tangent_that_is_its_own_primal():
+    graph = toolkit.trace(lambda x: jax.jvp(lambda v: jnp.sqrt(v), (x,), (x,)), X)
+    assert [tensor.phase for tensor in graph.outputs] == ["forward", "backward"]
+    assert graph.node("div").differentiates.op == "sqrt"
 
 
 def test_recomputed_code_is_forward():

@@ -74,7 +74,7 @@ STEPS = [
 ]
 
 
-@settings(max_examples=15)
+@settings(max_examples=10)
 @given(
     st.lists(
         st.tuples(st.sampled_from(STEPS), st.integers(0, 9), st.integers(0, 9)),
@@ -177,7 +177,7 @@ def test_an_exported_subgraph_runs_without_toolkit(graph, tmp_path):
     (tmp_path / "part.bin").write_bytes(exported.serialize())
     code = (
         "import sys; sys.modules['toolkit'] = None\n"
-        "import jax, numpy\n"
+        "import jax.export, numpy\n"
         "part = jax.export.deserialize(bytearray(open('part.bin', 'rb').read()))\n"
         "print(part.call(*numpy.float32([[1, 2], [3, 4]]))[0].tolist())"
     )

@@ -19,6 +19,7 @@ class Role(enum.Flag):
     BIND = enum.auto()  # A primitive is handed to a trace. What follows is machinery.
     PASS_ON = enum.auto()  # Straight after DIFFERENTIATE, it means that no operand has a tangent.
     DIFFERENTIATE = enum.auto()  # One operation is being differentiated.
+    SHARDED = enum.auto()  # It is a `shard_map`, which is passed on with or without tangents.
     FORWARD_MODE = enum.auto()
     CUSTOM = enum.auto()  # A function with a custom derivative is being called.
     ENTER = enum.auto()  # A differentiation begins.
@@ -32,6 +33,9 @@ def role_of(code: CodeType) -> Role:
     name, role = code.co_name, Role.NONE
     if name in ("process_custom_jvp_call", "process_custom_vjp_call"):
         role = Role.CUSTOM
+    if name in ("_shard_map_linearize", "_shard_map_jvp"):
+        mode = Role.FORWARD_MODE if name.endswith("jvp") else Role.NONE
+        return Role.DIFFERENTIATE | Role.SHARDED | mode
     if code.co_filename == _AD:
         if name.startswith("process_"):
             forward = code.co_qualname.startswith("JVPTrace.")

@@ -6,7 +6,7 @@ import operator
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-import jax
+import jax.export  # In jax 0.7, `import jax` leaves it out.
 
 
 def symbols(size: Any) -> set[str]:
@@ -15,7 +15,7 @@ def symbols(size: Any) -> set[str]:
 
 def evaluate(size: Any, sizes: Mapping[str, Any]) -> Any:
     """A size, given the values of its symbols, which may be symbolic themselves."""
-    value = size._evaluate(sizes) if jax.export.is_symbolic_dim(size) else size
+    value = size._evaluate(dict(sizes)) if jax.export.is_symbolic_dim(size) else size
     return value if jax.export.is_symbolic_dim(value) else operator.index(value)
 
 

@@ -30,8 +30,9 @@ def name(value: T, name: str) -> T:
             "slashes may be empty. To fill slots, name a tuple: `name((a, b), 'x')`."
         )
     leaves, tree = jax.tree.flatten(value)
-    if isinstance(value, tuple | list) and all(c.num_nodes == 1 for c in tree.children()):
-        labels = [f"{name}:{slot}" for slot, c in enumerate(tree.children()) if c.num_leaves]
+    children = jax.tree_util.treedef_children(tree)
+    if isinstance(value, tuple | list) and all(child.num_nodes == 1 for child in children):
+        labels = [f"{name}:{slot}" for slot, child in enumerate(children) if child.num_leaves]
     else:
         labels = leaf_names(name, value)
     return jax.tree.unflatten(tree, map(_labelled, leaves, labels))

@@ -34,7 +34,7 @@ class RuleError(UnavailableError):
 
 @dataclasses.dataclass(frozen=True)
 class Region:
-    """The nodes of one body that lie between some tensors and the `ends`, whose gradient is known."""
+    """The nodes of one body between some tensors and the `ends`, whose gradients are known."""
 
     body: Body
     targets: Sequence[Tensor]
@@ -50,7 +50,7 @@ def lifted(tensor: Tensor, body: Body) -> Node:
 
 
 def region_of(body: Body, targets: Sequence[Tensor], loss: Tensor, linked: bool) -> Region:
-    """With `linked`, paths end at the first tensor that has a cotangent, and otherwise at `loss`."""
+    """With `linked`, paths end at the first tensor that has a cotangent, and else at `loss`."""
     here = loss.node.parent is body.nodes[0].parent
     roots = [loss] if here else [tensor for tensor in body.results if tensor.phase == "forward"]
     holders = {
@@ -82,10 +82,10 @@ def check_rules(region: Region) -> None:
     """Raise unless differentiating the region's nodes follows the rules that the program has."""
     for tensor in region.targets:
         for outer in enclosing(tensor.node):
-            if _has_rule(outer) or outer.op == "shard_map":
-                if lifted(tensor, region.body) in (*enclosing(outer), outer):
-                    kind = "a shard_map" if outer.op == "shard_map" else "given by a custom rule"
-                    raise RuleError(f"it is inside {outer.name}, which is {kind}")
+            within = lifted(tensor, region.body) in (*enclosing(outer), outer)
+            if within and (_has_rule(outer) or outer.op == "shard_map"):
+                kind = "is a shard_map" if outer.op == "shard_map" else "has a custom derivative"
+                raise RuleError(f"it is inside {outer.name}, which {kind}")
     for node in (part for outer in region.nodes for part in _parts(outer)):
         if node.from_rule and node.phase == "forward":
             raise RuleError(

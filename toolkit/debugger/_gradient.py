@@ -83,8 +83,8 @@ def gradients(
             found = dict(zip(unlinked, _afresh(graph, replay, unlinked, loss, choice)))
         except RuleError as error:
             raise RuleError(
-                f"The gradient of {loss.name} with respect to {unlinked[0].name} is unavailable. The "
-                f"run did not compute it as such, and it cannot be worked out afresh, as {error}. "
+                f"The gradient of {loss.name} with respect to {unlinked[0].name} is unavailable. "
+                f"The run did not compute it, and it cannot be worked out afresh, as {error}. "
                 "Debug the loss function itself, without `grad`, to keep every rule."
             ) from None
         return [found[t] if t in found else _recorded(replay, t, choice) for t in tensors]
@@ -124,7 +124,7 @@ def _afresh(
         uses = [p.outputs[0] for p, t in zip(loop.body.parameters, consts) if t is tensors[0]]
         if uses and tensors[0] not in (*rest[0], *rest[1]):
             axis = sum(repeats(n) and n not in choice for n in enclosing(readers[0]))
-            return [sum(_afresh(graph, replay, uses, loss, choice)).sum(axis)]
+            return [jnp.stack(_afresh(graph, replay, uses, loss, choice)).sum((0, axis + 1))]
     raise errors[0]
 
 

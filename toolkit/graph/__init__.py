@@ -16,10 +16,10 @@ from ._ir import (
     Phase,
     Tensor,
     describe_type,
+    is_float,
     settle,
     walk,
 )
-from ._links import is_float
 from ._lookup import parse_name
 from ._paths import argument_names, leaf_names
 from ._record import Recorder

@@ -72,7 +72,7 @@ def _mismatch(graph: Graph, tree: Any) -> str:
 
 
 def conform(tensor: Tensor, value: Any) -> Any:
-    """A traced argument as its input's dtype, which Python's numbers take on and arrays must have."""
+    """An argument in its input's dtype, which Python's numbers take on and arrays must have."""
     aval = jaxprs.typeof(value)
     if is_ref(tensor) != isinstance(aval, jaxprs.AbstractRef):
         wanted = "a ref, from `jax.new_ref`" if is_ref(tensor) else "an array, not a ref"

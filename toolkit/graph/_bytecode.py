@@ -62,7 +62,7 @@ class Listing:
 
     def fate(self, offset: int) -> Fate:
         """What becomes of the result of the instruction at `offset`."""
-        index = bisect.bisect_left(self._offsets, offset)
+        index = bisect.bisect_left(self._offsets, self.start_of(offset))
         unpacks = self._steps[index].op == "UNPACK_SEQUENCE"  # Iterating an array computes.
         return self._follow(index + (not unpacks))
 

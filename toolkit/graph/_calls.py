@@ -160,6 +160,16 @@ class Calls:
         if any(call.depth < depth < inner for depth in stack.entries):
             derivatives = [tensor for tensor in results if tensor.phase == "backward"]
             parts = {(0, *path): tensor for path, tensor in call.returned.items()}
+            values = [
+                t
+                for event in self._events[call.start : end]
+                if not event.backward
+                for t in event.outputs
+            ]
+            if (
+                len(stack.points) == inner and values and not values[-1].shape
+            ):  # A library's function was differentiated.
+                parts = {(0,): values[-1]}
             slot = 1
             if any(call.depth < depth < inner for depth in stack.depths(Role.GRAD_WITH_AUX)):
                 parts, slot = {p: t for p, t in call.returned.items() if p[:1] == (1,)}, 0
@@ -186,7 +196,7 @@ def _counts(stack: Stack) -> bool:
     return any(point.code.co_name == "fori_loop" for point in stack.points[stack.tail :])
 
 
-def _result(parts: Mapping[Path, Tensor], results: Mapping[Tensor, Stack]) -> Tensor | None:
+def _result(parts: Mapping[Path, Tensor], results: dict[Tensor, Stack]) -> Tensor | None:
     """The tensor that best stands for all that a call returned."""
     if parts.get(()) in results:
         return parts[()]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from types import CodeType
 from typing import Any
 
 from .._compat import jaxprs
@@ -13,57 +14,61 @@ def places_of(
     eqns: Sequence[Any], call: Place, places: Places, own_frames: bool
 ) -> Iterator[Place]:
     """A place for each equation. Those that one call made share it, as they share a traceback."""
-    callers: dict[int, Any] | None = None
-    place, traceback, names = call, None, None
+    callers = _from_checkpoints(eqns, places) | _from_loops(eqns, places) if own_frames else {}
+    made: dict[Any, Place] = {}
     for index, eqn in enumerate(eqns):
-        info = eqn.source_info
+        info, caller, outer = eqn.source_info, callers.get(index), call
         own = info.traceback if own_frames else None
-        if place is call or own is not traceback or info.name_stack.stack != names:
-            traceback, names = own, info.name_stack.stack
-            scopes, transforms = jaxprs.name_stack(info.name_stack) if names else ((), ())
-            stack, outer = places.stack_of(own), call
-            if own and "jvp" in transforms and not stack.entries:
-                callers = _lost_callers(eqns, places) if callers is None else callers
-                outer = places.within(call, places.stack_of(callers.get(index)), (), ())
-            place = places.within(outer, stack, scopes, transforms)
-        yield place
+        if (key := (id(own), info.name_stack.stack, id(caller))) not in made:
+            scopes, transforms = jaxprs.name_stack(info.name_stack)
+            if caller:
+                lost = ((), ()) if transforms else jaxprs.name_stack(caller.name_stack)
+                outer = places.within(call, places.stack_of(caller.traceback), *lost)
+            made[key] = places.within(outer, places.stack_of(own), scopes, transforms)
+        yield made[key]
 
 
-def _lost_callers(eqns: Sequence[Any], places: Places) -> dict[int, Any]:
-    """The traceback of the call, for each equation that differentiation lifted out of a body.
+# Differentiation lifts equations out of bodies, and their tracebacks then lack the call. These two
+# functions give the source of the call for each such equation, by its position.
 
-    One from a `checkpoint` is found again in that checkpoint's backward pass. One that does not
-    vary in a loop lies just before the loop.
-    """
-    callers: dict[int, Any] = {}
-    remats = [
-        eqn for eqn in eqns if eqn.primitive.name == "remat2" and eqn.params["differentiated"]
-    ]
+
+def _from_loops(eqns: Sequence[Any], places: Places) -> dict[int, Any]:
+    """What does not vary in a loop lies just before it, and was traced in another function."""
+
+    def root(eqn: Any) -> CodeType | None:
+        points = places.stack_of(eqn.source_info.traceback).points
+        return next((point.code for point in points if point.shown), None)
+
+    callers = {}
+    for end, loop in enumerate(eqns):
+        if loop.primitive.name == "scan" and "jvp" in _transforms(loop):
+            for index in reversed(range(end)):
+                lifted = not places.stack_of(eqns[index].source_info.traceback).entries
+                if not lifted or root(eqns[index]) is root(loop) or index in callers:
+                    break
+                callers[index] = loop.source_info
+    return callers
+
+
+def _from_checkpoints(eqns: Sequence[Any], places: Places) -> dict[int, Any]:
+    """The forward code of a `checkpoint` is found again in that checkpoint's backward pass."""
+    remats = [e for e in eqns if e.primitive.name == "remat2" and e.params["differentiated"]]
     bodies = (jaxprs.open_jaxpr(eqn.params["jaxpr"])[0] for eqn in remats)
     members = [{id(eqn.source_info.traceback) for eqn in body.eqns} for body in bodies]
-    lifted: list[int] = []
-    seen: dict[int, None] = {}  # The tracebacks in this call of a checkpoint so far.
-    for index, eqn in enumerate(eqns):
-        traceback = eqn.source_info.traceback
-        if places.stack_of(traceback).entries:
-            callers.update(dict.fromkeys(lifted, traceback))
-            lifted.clear()
-        elif "jvp" in jaxprs.name_stack(eqn.source_info.name_stack)[1]:
-            key = id(traceback)
-            again = key in seen and key != next(reversed(seen))
-            if (
-                seen
-                and len(members) > 1
-                and key in members[-2]
-                and (again or key not in members[-1])
-            ):
-                del remats[-1], members[-1]
-                seen.clear()
-            if members and (key in members[-1] or index - 1 in callers):
-                seen[key] = None
-                lifted.append(index)
-                callers.update(dict.fromkeys(lifted, remats[-1].source_info.traceback))
-                lifted.clear()
-            else:
-                lifted.append(index)
+    callers: dict[int, Any] = {}
+    seen: dict[int, None] = {}  # The tracebacks so far in one call of a checkpoint.
+    for index, eqn in enumerate(eqns if remats else ()):
+        traceback, key = eqn.source_info.traceback, id(eqn.source_info.traceback)
+        if places.stack_of(traceback).entries or "jvp" not in _transforms(eqn):
+            continue
+        ended = key not in members[-1] or (key in seen and key != next(reversed(seen)))
+        if seen and ended and len(members) > 1 and key in members[-2]:
+            del remats[-1], members[-1]
+            seen.clear()
+        seen[key] = None
+        callers[index] = remats[-1].source_info
     return callers
+
+
+def _transforms(eqn: Any) -> tuple[str, ...]:
+    return jaxprs.name_stack(eqn.source_info.name_stack)[1]

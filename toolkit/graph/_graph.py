@@ -6,7 +6,7 @@ import dataclasses
 import functools
 import os
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -110,7 +110,7 @@ class Graph:
         return _run.export(self, platforms)
 
     @functools.cached_property
-    def compiled(self) -> Callable[..., list[Any]]:
+    def compiled(self) -> jax.stages.Wrapped:
         """A jitted function from the values of `inputs` to those of `outputs`."""
         return _run.compile_body(self.body)
 

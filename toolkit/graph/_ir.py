@@ -7,6 +7,7 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Literal
 
+import jax
 import numpy as np
 
 from .._compat import jaxprs
@@ -202,6 +203,11 @@ def walk(body: Body, *, libraries: bool = True) -> Iterator[Node]:
             for inner in node.bodies:
                 yield from walk(inner, libraries=libraries)
         yield node
+
+
+def is_float(tensor: Tensor) -> bool:
+    """Whether a tensor is of real or complex floating point, so that it can have a gradient."""
+    return tensor.dtype is not None and jax.dtypes.issubdtype(tensor.dtype, np.inexact)
 
 
 def describe_type(aval: Any) -> str:

@@ -1,247 +1,90 @@
 """Linking each differentiated tensor to its loss and to the cotangent that JAX computed for it.
 
-The transposed code of a site reads the cotangent of the site's result, and makes those of its
-operands. A link is made only where that leaves no doubt. A tensor without one can still be
+The transposed code of a site, its group, reads the cotangent of the site's result, and makes those
+of its operands. A link is made only where that leaves no doubt. A tensor without one can still be
 differentiated afresh, as far as the nearest tensors that have one.
 """
 
 from __future__ import annotations
 
-import collections
 from collections.abc import Iterator, Mapping, Sequence
 
-import jax.numpy as jnp
-
-from ._ir import CONSTANT, IDENTITY, PARAMETER, Body, Call, Loop, Node, Tensor, settle, walk
-from ._sites import Site, is_number
+from ._flow import Flow
+from ._ir import CONSTANT, IDENTITY, INPUT, Body, Branch, Loop, Node, Tensor, is_float, settle
+from ._sites import Site
 
 _HANDS_ON = {"add", "sub", "add_any", IDENTITY}  # Their transposes compute nothing.
+_BILINEAR = {"mul", "dot_general", "conv_general_dilated"}
+
+Pair = tuple[Site, Site]  # A group, and its forward site.
 
 
-def link_cotangents(body: Body, sites: Mapping[Body, Sequence[Site]]) -> None:
-    if any(site.place.transposed for found in sites.values() for site in found):
-        _Linker(body, sites).link()
+def link_cotangents(top: Body, sites: Mapping[Body, Sequence[Site]]) -> None:
+    if not any(site.place.transposed for found in sites.values() for site in found):
+        return
+    flow = Flow(top, sites)
+    for body in sites:
+        holder = body.nodes[0].parent if body.nodes else None
+        for run in _passes(body, flow) if holder is None or holder.phase == "forward" else ():
+            if loss := _loss(list(_first_order(run)), flow):
+                _Linker(flow, loss).link(list(_first_order(_with_inner(run, sites))), top)
 
 
-def is_float(tensor: Tensor) -> bool:
-    return tensor.dtype is not None and jnp.issubdtype(tensor.dtype, jnp.inexact)
-
-
-class _Linker:
-    def __init__(self, body: Body, sites: Mapping[Body, Sequence[Site]]) -> None:
-        self._sites, self._top = sites, body
-        self._site_of = {node: s for found in sites.values() for s in found for node in s.nodes}
-        self._readers = collections.defaultdict[Tensor, list[Node]](list)
-        self._results = set(body.results)  # Those of any body, apart from its residuals.
-        for node in walk(body):
-            slots = [tensor.slot for tensor in node.outputs if tensor.phase == "forward"]
-            for inner in (node.inner.body,) if isinstance(node.inner, Loop) else node.bodies:
-                self._results.update(inner.results[slot] for slot in slots)
-        self._position: dict[Node, int] = {}
-        for inner in sites:
-            for position, node in enumerate(inner.nodes):
-                self._position[node] = position
-                for tensor in node.inputs:
-                    self._readers[tensor].append(node)
-
-    def link(self) -> None:
-        for body in self._sites:
-            holder = body.nodes[0].parent if body.nodes else None
-            if holder is None or holder.phase == "forward":
-                for run in self._passes(body):
-                    self._link_pass(run)
-
-    def _passes(self, body: Body) -> Iterator[list[Site]]:
-        """The transposed sites of each backward pass in a body."""
-        run: list[Site] = []
-        for node in body.nodes:
-            site = self._site_of.get(node)
-            if site and not site.forward:
-                if site.place.transposed and node is site.nodes[0]:
-                    run.append(site)
-            elif run and node.op != CONSTANT and node.phase == "forward":
-                yield run
-                run = []
-        if run:
+def _passes(body: Body, flow: Flow) -> Iterator[list[Site]]:
+    """The groups of each backward pass in a body."""
+    run: list[Site] = []
+    for node in body.nodes:
+        site = flow.site_of.get(node)
+        if site and not site.forward:
+            if site.place.transposed and node is site.nodes[0]:
+                run.append(site)
+        elif run and node.op != CONSTANT and node.phase == "forward":
             yield run
+            run = []
+    if run:
+        yield run
 
-    def _link_pass(self, run: Sequence[Site]) -> None:
-        if (loss := self._loss(run)) is None:
-            return
-        pending, groups = list(run), []
-        while pending:
-            group = pending.pop()
-            bodies = (body for node in group.nodes for body in node.bodies)
-            pending += [s for body in bodies for s in self._sites[body] if s.place.transposed]
-            if _first_order(group) and group.sure:
-                groups.append(group)
-        for group in groups:
-            result, incoming = self._result(group.match), self._incoming(group)
-            if result and len(incoming) == 1:
-                self._set(result, loss, incoming[0], group)
-            elif result and not incoming and (one := self._seed(group)):
-                self._set(result, loss, one, group)
-        for group in groups:
-            self._link_operand(group, loss)
-        self._link_sums(groups, loss)
 
-    def _loss(self, run: Sequence[Site]) -> Tensor | None:
-        """What a backward pass differentiates: the sum of the results that it starts from."""
-        starts = [g for g in run if not g.incidental and g.match and _first_order(g)]
-        for group in starts:  # A pass may be one step of a larger one, which is already linked.
-            for tensor in (t for node in group.match.primal for t in node.outputs):  # type: ignore[union-attr]
-                if tensor.loss:
-                    return tensor.loss
-        starts = [group for group in starts if not self._incoming(group)]
-        results = [self._result(group.match, scalar=True) for group in starts]
-        terms = {tensor for tensor in results if tensor}
-        if not terms or len(terms) < len(results) or not all(group.sure for group in starts):
+def _with_inner(run: Sequence[Site], sites: Mapping[Body, Sequence[Site]]) -> list[Site]:
+    groups = list(run)
+    for group in groups:
+        bodies = (body for node in group.nodes for body in node.bodies)
+        groups += [site for body in bodies for site in sites[body] if site.place.transposed]
+    return groups
+
+
+def _first_order(groups: Sequence[Site]) -> Iterator[Pair]:
+    """Under a second derivative a tensor has two cotangents, and neither is linked."""
+    for group in groups:
+        once = group.place.transforms.count("transpose") == 1 and not group.incidental
+        if once and group.match and group.match.place.transforms.count("jvp") == 1:
+            yield group, group.match
+
+
+def _loss(pairs: Sequence[Pair], flow: Flow) -> Tensor | None:
+    """What a backward pass differentiates: the sum of the results that it starts from."""
+    for tensor in (t for _, site in pairs for node in site.primal for t in node.outputs):
+        if tensor.loss:  # The pass is one step of lazy mode's own, which is already linked.
+            return tensor.loss
+    starts = [(group, site) for group, site in pairs if not flow.incoming(group)]
+    terms = {t for group, site in starts if group.sure and (t := flow.result(site, scalar=True))}
+    # A pullback of the user's own cotangent has no seed, and no loss.
+    seed = next(filter(None, (flow.seed(group) for group, _ in starts)), None)
+    if seed is None or len(terms) < len(starts):
+        return None
+    loss = max(terms, key=lambda tensor: flow.position[tensor.node])
+    while True:
+        readers = [node for node in flow.forward_readers(loss) if node in flow.site_of]
+        sums = [n for n in readers if n.op in _HANDS_ON and n.outputs[0].shape == loss.shape]
+        covered = terms & _terms(loss)
+        goes_on = len(readers) == 1 and sums and sums[0].op == "add" and loss not in flow.results
+        if covered == terms and not goes_on:
+            settle(loss, loss=loss, cotangent=seed)
+            return loss
+        if not sums:
             return None
-        loss = max(terms, key=lambda tensor: self._position[tensor.node])
-        while True:
-            readers = [
-                n for n in self._readers[loss] if n.phase == "forward" and n in self._site_of
-            ]
-            sums = [n for n in readers if n.op in _HANDS_ON and n.outputs[0].shape == loss.shape]
-            whole = terms <= _terms(loss)
-            alone = len(readers) == 1 and loss not in self._results
-            if whole and not (sums and alone and sums[0].op == "add"):
-                break
-            wider = (
-                n for n in sums if whole or terms & _terms(n.outputs[0]) > terms & _terms(loss)
-            )
-            if (node := next(wider, sums[0] if sums else None)) is None:
-                return None
-            loss = node.outputs[node.inputs.index(loss) if node.op == IDENTITY else 0]
-        seed = next(filter(None, map(self._seed, starts)), None)
-        if seed is None:  # A pullback of the user's own cotangent has no loss.
-            return None
-        settle(loss, loss=loss, cotangent=seed)
-        return loss
-
-    def _result(self, site: Site | None, scalar: bool = False) -> Tensor | None:
-        """The one differentiable result of a forward site."""
-        found = []
-        for tensor in (t for node in (site.primal if site else ()) for t in node.outputs):
-            readers = [node for node in self._readers.get(tensor, ()) if node.phase == "forward"]
-            inside = readers and all(self._site_of.get(node) is site for node in readers)
-            if tensor.phase == "forward" and is_float(tensor):
-                if tensor in self._results or not inside:
-                    found.append(tensor)
-        if (
-            site
-            and len(found) > 1
-            and isinstance(found[0].node.inner, Call)
-            and len(site.primal) == 1
-        ):
-            # A library's call also returns the forward values that its derivative needs.
-            rest = (node for tensor in found[1:] for node in self._readers.get(tensor, ()))
-            if found[0].node.inner.library and all(node.phase == "backward" for node in rest):
-                first = [n for n in self._readers.get(found[0], ()) if n.phase == "forward"]
-                found = found[:1] if first or not found[0].shape else []
-        if scalar and len(found) > 1:
-            found = [tensor for tensor in found if not tensor.shape]
-        elif found and found[0].node.inner and not isinstance(found[0].node.inner, Call):
-            return found[0] if scalar else None  # A loop's transpose also reads running totals.
-        return found[0] if len(found) == 1 else None
-
-    def _outside(self, group: Site) -> Iterator[Tensor]:
-        """What a transposed site reads from elsewhere, other than to add to it."""
-        for node in group.nodes:
-            if node.op != "add_any":
-                yield from (t for t in node.inputs if self._site_of.get(t.node) is not group)
-
-    def _incoming(self, group: Site) -> list[Tensor]:
-        """The cotangents that a transposed site reads."""
-        return list(dict.fromkeys(filter(self._is_cotangent, self._outside(group))))
-
-    def _is_cotangent(self, tensor: Tensor) -> bool:
-        while tensor.node.op == PARAMETER and (holder := tensor.node.parent):
-            body = next(body for body in holder.bodies if tensor.node in body.parameters)
-            index, loop = body.parameters.index(tensor.node), holder.inner
-            if holder.phase == "forward":
-                return False
-            if isinstance(loop, Loop) and loop.consts <= index < loop.consts + loop.carries:
-                return True
-            tensor = holder.inputs[index - len(body.parameters)]
-            if self._site_of.get(holder) is self._site_of.get(tensor.node):
-                return tensor.node.op != CONSTANT and any(
-                    map(self._is_cotangent, tensor.node.inputs)
-                )
-        site = self._site_of.get(tensor.node)
-        if site is None:  # Lazy mode's own backward pass has no sites.
-            return tensor.phase == "backward" and tensor.node.op != CONSTANT
-        return site.place.transposed and not site.only_zeros
-
-    def _seed(self, group: Site) -> Tensor | None:
-        """The 1 from which a backward pass starts, if this site reads it."""
-        return next((t for t in self._outside(group) if is_float(t) and is_number(t, 1)), None)
-
-    def _link_operand(self, group: Site, loss: Tensor) -> None:
-        """Link the operand of a custom rule that nothing else reads, to what the rule gave."""
-        site = group.match
-        if site is None or not site.place.custom:
-            return
-        operands = {
-            t for n in site.nodes for t in n.inputs if self._site_of.get(t.node) is not site
-        }
-        made = [t for node in group.nodes for t in node.outputs if self._leaves(t, group)]
-        for tensor in operands:
-            readers = (self._site_of.get(node) for node in self._readers[tensor])
-            alone = all(s is None or s is site or not s.forward for s in readers)
-            alike = [t for t in made if t.shape == tensor.shape]
-            rivals = sum(
-                t.shape == tensor.shape and is_float(t) for t in operands if t.node.op != CONSTANT
-            )
-            if alone and tensor not in self._results and len(alike) == rivals == 1:
-                later = (self._site_of.get(node) for node in self._readers.get(alike[0], ()))
-                if tensor.node.op != CONSTANT and not any(s and _is_stray(s) for s in later):
-                    self._set(tensor, loss, alike[0], group)
-
-    def _leaves(self, tensor: Tensor, group: Site) -> bool:
-        return all(self._site_of.get(node) is not group for node in self._readers.get(tensor, ()))
-
-    def _link_sums(self, groups: Sequence[Site], loss: Tensor) -> None:
-        """A sum has the cotangent of a term that is used nowhere else."""
-        pending = [t for g in groups if (t := self._result(g.match)) and t.loss is loss]
-        while pending:
-            term = pending.pop()
-            readers = [node for node in self._readers[term] if node.phase == "forward"]
-            readers = [node for node in readers if node.repeats is None]
-            if len(readers) != 1 or term in self._results or term.cotangent is None:
-                continue
-            (node,), maker = readers, self._site_of.get(term.cotangent.node)
-            site, slot = self._site_of.get(node), node.inputs.index(term)
-            # A rule with no forward code, such as one that clips gradients, may lie in between.
-            if not site or site.place.custom or (maker and _is_stray(maker)):
-                continue
-            if node.op in ("add", IDENTITY) or (node.op == "sub" and not slot):
-                total = node.outputs[slot if node.op == IDENTITY else 0]
-                if (total.shape, total.dtype, total.loss) == (term.shape, term.dtype, None):
-                    settle(total, loss=loss, cotangent=term.cotangent)
-                    pending.append(total)
-
-    def _set(self, tensor: Tensor, loss: Tensor, cotangent: Tensor, group: Site) -> None:
-        transforms, shape = group.place.transforms, tensor.shape
-        # `vmap` of a derivative may put the batch on another axis than the forward code has it.
-        moved = "vmap" in transforms[: transforms.index("transpose")] and len(set(shape)) < len(
-            shape
-        )
-        loops = [[loop.length for loop in _loops(t.node)] for t in (tensor, cotangent)]
-        fits = cotangent.shape == shape and set(loss.shape) <= set(shape) and loops[0] == loops[1]
-        if fits and not (moved or tensor.loss):
-            settle(tensor, loss=loss, cotangent=cotangent)
-
-
-def _first_order(group: Site) -> bool:
-    place, site = group.place, group.match
-    return place.transforms.count("transpose") == 1 and (
-        site is not None and not group.incidental and site.place.transforms.count("jvp") == 1
-    )
-
-
-def _is_stray(group: Site) -> bool:
-    return group.place.custom and not group.sure
+        node = max(sums, key=lambda node: len(terms & _terms(node.outputs[0])))
+        loss = node.outputs[node.inputs.index(loss) if node.op == IDENTITY else 0]
 
 
 def _terms(total: Tensor) -> set[Tensor]:
@@ -253,6 +96,111 @@ def _terms(total: Tensor) -> set[Tensor]:
         found |= fresh
         pending += fresh
     return found
+
+
+class _Linker:
+    """Makes the links of one backward pass."""
+
+    def __init__(self, flow: Flow, loss: Tensor) -> None:
+        self._flow, self._loss = flow, loss
+
+    def link(self, pairs: Sequence[Pair], top: Body) -> None:
+        flow, linked = self._flow, []
+        pairs = [(group, site) for group, site in pairs if group.sure]
+        for group, site in pairs:
+            incoming = flow.incoming(group) or list(filter(None, [flow.seed(group)]))
+            if len(incoming) == 1 and (result := flow.result(site)):
+                self._set(result, incoming[0], group)
+                linked.append(result)
+        for group, site in pairs:
+            if not _batched(group):
+                self._link_operands(group, site)
+        self._link_sums([tensor for tensor in linked if tensor.loss is self._loss])
+        for node in top.parameters:
+            self._link_addend(node.outputs[0])
+
+    def _link_operands(self, group: Site, site: Site) -> None:
+        """Link inputs, and the operands of custom rules, to what the group gave them."""
+        flow, custom = self._flow, site.place.custom
+        operands = flow.operands(site)
+        # These also compute cotangents that nobody asked for, and that are never added up.
+        eager = custom or any(isinstance(node.inner, Loop | Branch) for node in site.nodes)
+        for tensor in dict.fromkeys(operands):
+            wanted = tensor.node.op == INPUT or (custom and tensor.node.op != CONSTANT)
+            if tensor.loss or not wanted or not is_float(tensor):
+                continue
+            rivals = [t for t in operands if t is not tensor and t.shape == tensor.shape]
+            rivals = [t for t in rivals if is_float(t) and (eager or t.node.op != CONSTANT)]
+            made = [t for t in flow.outgoing(group) if t.shape == tensor.shape]
+            if eager:
+                sites = {flow.site_of.get(node) for node in flow.forward_readers(tensor)} - {None}
+                alone = sites == {site} and (tensor.node.op == INPUT or tensor not in flow.results)
+                made = [t for t in made if alone and (flow.readers(t) or t in flow.results)]
+            if rivals:  # The cotangent of one factor of a product reads only the other.
+                bilinear = len(operands) == 2 and site.primal[-1].op in _BILINEAR and not eager
+                reads = {t: flow.sources(t, (group, site)) for t in made if bilinear}
+                made = [t for t in reads if rivals[0] in reads[t] and tensor not in reads[t]]
+            if len(made) == 1 and (total := self._total(made[0], tensor)):
+                self._set(tensor, total, group)
+
+    def _total(self, part: Tensor, tensor: Tensor) -> Tensor | None:
+        """A cotangent once all its parts are added up, or None if a rule still has to act on it."""
+        later = self._flow.onward(part)
+        if tensor.node.op != INPUT:
+            return None if any(_is_stray(group) for _, group in later) else part
+        while len(later) == 1 and later[0][0].op == "add_any":
+            later = self._flow.onward(part := later[0][0].outputs[0])
+        return None if later else part
+
+    def _link_sums(self, pending: list[Tensor]) -> None:
+        """A sum has the cotangent of a term that is used nowhere else."""
+        flow = self._flow
+        while pending:
+            term = pending.pop()
+            readers = flow.forward_readers(term)
+            if len(readers) != 1 or term in flow.results or term.cotangent is None:
+                continue
+            (node,), maker = readers, flow.site_of.get(term.cotangent.node)
+            site, slot = flow.site_of.get(node), node.inputs.index(term)
+            if not site or site.place.custom or (maker and _is_stray(maker)):
+                continue
+            if node.op in ("add", IDENTITY) or (node.op == "sub" and not slot):
+                total = node.outputs[slot if node.op == IDENTITY else 0]
+                if (total.shape, total.dtype, total.loss) == (term.shape, term.dtype, None):
+                    settle(total, loss=self._loss, cotangent=term.cotangent)
+                    pending.append(total)
+
+    def _link_addend(self, tensor: Tensor) -> None:
+        """An input that is only added to something, as a bias is, has the cotangent of the sum."""
+        flow = self._flow
+        readers = [node for node in flow.readers(tensor) if node in flow.site_of]
+        if tensor.loss or len(readers) != 1 or readers[0].op != "add":
+            return
+        (total,), cotangent = readers[0].outputs, readers[0].outputs[0].cotangent
+        if cotangent and total.loss is self._loss and total.shape == tensor.shape:
+            # Only a gradient that was asked for is used beyond the backward pass.
+            used = cotangent in flow.results or flow.forward_readers(cotangent)
+            if used and sum(t.node.op == INPUT for t in readers[0].inputs) == 1:
+                settle(tensor, loss=self._loss, cotangent=cotangent)
+
+    def _set(self, tensor: Tensor, cotangent: Tensor, group: Site) -> None:
+        shape, loss = tensor.shape, self._loss
+        # `vmap` of a derivative may put the batch on another axis than the forward code has it.
+        moved = _batched(group) and len(set(shape)) < len(shape)
+        loops = [[loop.length for loop in _loops(t.node)] for t in (tensor, cotangent)]
+        fits = cotangent.shape == shape and set(loss.shape) <= set(shape) and loops[0] == loops[1]
+        if fits and not (moved or tensor.loss):
+            settle(tensor, loss=loss, cotangent=cotangent)
+
+
+def _batched(group: Site) -> bool:
+    transforms = group.place.transforms
+    return "vmap" in transforms[: transforms.index("transpose")]
+
+
+def _is_stray(group: Site) -> bool:
+    """Whether this may be a rule with no forward code, such as one that clips gradients."""
+    return group.place.custom and not group.sure
 
 
 def _loops(node: Node) -> Iterator[Loop]:

@@ -8,9 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
 
-import jax.numpy as jnp
-
-from ._ir import CONSTANT, Body, Branch, Loop, Node, Phase, Tensor, settle, walk
+from ._ir import CONSTANT, Body, Branch, Loop, Node, Phase, Tensor, is_float, settle, walk
 from ._places import Place, Stack
 from ._sites import Site, align, find_sites
 
@@ -19,6 +17,7 @@ _PLAIN = {
     *("add", "sub", "mul", "neg", "dot_general", "reduce_sum", "convert_element_type", "copy"),
     *("broadcast_in_dim", "reshape", "squeeze", "transpose", "slice", "concatenate", "iota"),
 }
+_PREPARES = {"broadcast_in_dim", "convert_element_type", "reshape", "squeeze", "transpose"}
 _PADDING = {"broadcast_in_dim", "empty", "empty2"}  # One branch makes these for another's factors.
 
 
@@ -94,6 +93,8 @@ class _Marker:
                 if node is next(n for n in reversed(site.nodes) if n.phase == "forward"):
                     if not any(t in needed for n in site.primal for t in n.outputs):
                         needed.update(self._last_results(site, needed, read, beyond))
+                    elif _ends_in_tangent(site, needed):
+                        needed.difference_update(node.outputs)
                     if node.parent and isinstance(node.parent.inner, Loop):
                         self._in_loops.add(site.place.site)
                 if node.outputs and not node.effectful and needed.isdisjoint(node.outputs):
@@ -154,9 +155,11 @@ def _results(tensor: Tensor) -> list[Tensor]:
 def _starts_tangent(node: Node, site: Site) -> bool:
     """Whether a node reads, for the first time, the tangent of an operand of its site."""
     before = [n for n in site.nodes[: site.nodes.index(node)] if n.phase == "forward"]
+    transforms = site.place.transforms  # `jacfwd` gives each tangent one more axis.
+    batched = "vmap" in transforms[: transforms.index("jvp")]
     seen = {tensor for n in before for tensor in (*n.inputs, *n.outputs)}
     for tensor in node.inputs:
-        if tensor in seen or not jnp.issubdtype(tensor.dtype, jnp.inexact):
+        if tensor in seen or not is_float(tensor):
             continue
         if (
             tensor.node.op == CONSTANT
@@ -165,12 +168,24 @@ def _starts_tangent(node: Node, site: Site) -> bool:
         ):
             continue  # A number in a factor, and not a scalar tangent.
         for earlier in before:
-            reshapes = len(node.inputs) == 1 and node.op == earlier.op
-            if any(t.aval == tensor.aval for t in earlier.inputs if t.node not in before) and (
-                not reshapes or node.params == earlier.params
+            # An operand is reshaped just as its tangent is, and before any arithmetic.
+            if earlier.op in _PREPARES and not (
+                node.op == earlier.op and (batched or node.params == earlier.params)
             ):
-                return True
+                continue
+            for primal in (t for t in earlier.inputs if t.node not in before):
+                wider = batched and len(tensor.shape) > len(primal.shape)
+                if primal.dtype == tensor.dtype and (wider or primal.shape == tensor.shape):
+                    return True
     return False
+
+
+def _ends_in_tangent(site: Site, needed: set[Tensor]) -> bool:
+    """Whether the last of two results is a tangent that went unseen, as in `jvp(f, [x], [x])`."""
+    if not site.place.stack.forward_mode or site.place.custom or site.primal != site.nodes:
+        return False
+    roots = [node for node in site.nodes if not needed.isdisjoint(node.outputs)]
+    return roots[1:] == site.nodes[-1:] and roots[0].outputs[0].shape == roots[1].outputs[0].shape
 
 
 def _attribute(site: Site) -> None:
@@ -178,7 +193,9 @@ def _attribute(site: Site) -> None:
     source = site if site.forward else site.match
     primal = source.primal if source else []
     parent = site.nodes[0].parent
-    original = primal[-1] if primal else parent and parent.differentiates
+    original = primal[-1] if primal else parent and (parent.differentiates or parent)
+    if not primal and site.only_adds and not site.place.custom:
+        original = site.nodes[0].inputs[-1].node.differentiates or original
     repeated = list(primal) if site.place.recomputed else []
     for node in site.nodes:
         twin = next((n for n in repeated if _alike(n, node)), None)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import os
+import sys
 from collections.abc import Iterable, Sequence
 from types import CodeType
 from typing import Any, NamedTuple
@@ -83,7 +84,8 @@ class Stack:
     def inactive(self) -> bool:
         """Whether JAX is known to have found no tangent among the operands."""
         after = [self.points[d + 1 : d + 2] for d in self.depths(Role.DIFFERENTIATE)]
-        return bool(after) and all(p and p[0].role is Role.PASS_ON for p in after)
+        passed = all(point and point[0].role is Role.PASS_ON for point in after)
+        return bool(after) and passed and not self.depths(Role.SHARDED)
 
     @functools.cached_property
     def is_users(self) -> bool:
@@ -144,13 +146,22 @@ class Places:
         self._stacks: dict[tuple[Point, ...], Stack] = {}
         self._tracebacks: dict[Any, Stack] = {}
         self._layouts: dict[Any, tuple[Stack, Stack, tuple[Scope, ...]]] = {}
-        self._origins: dict[Origin, Stack] = {}
+        self._origins: dict[Origin, tuple[Place, Stack]] = {}
+        self._has_user_code: dict[Any, bool] = {}
         self.root = Place(self._stack(()), self._stack(()))
+        self._latest: tuple[Any, Place] = None, self.root
 
     def of(self, origin: Origin) -> Place:
         if origin not in self._origins:
-            self._origins[origin] = self._intern(origin.frames)
-        return self.within(self.root, self._origins[origin], origin.scopes, origin.transforms)
+            call, own = self.root, self._intern(origin.frames)
+            if origin.traced:
+                call, own = self.within(call, own, (), ()), self._intern(origin.traced)
+            self._origins[origin] = call, own
+        parts = *self._origins[origin], origin.scopes, origin.transforms
+        # Equations that are run one by one share a place just as they did in their jaxpr.
+        if not origin.traced or (parts[0].stack, *parts[1:]) != self._latest[0]:
+            self._latest = (parts[0].stack, *parts[1:]), self.within(*parts)
+        return self._latest[1]
 
     def stack_of(self, traceback: Any) -> Stack:
         """The part of a traceback that lies in the function that was traced."""
@@ -162,6 +173,8 @@ class Places:
         self, call: Place, own: Stack, scopes: tuple[str, ...], transforms: tuple[str, ...]
     ) -> Place:
         """The place of an operation in a function, as seen through one call of that function."""
+        if not (own.points or scopes or transforms):
+            return call
         key = call.stack, own, scopes, call.library
         if (layout := self._layouts.get(key)) is None:
             layout = self._layouts[key] = self._layout(call, own, scopes)
@@ -176,6 +189,23 @@ class Places:
             call.custom or (own.custom and stack is not call.stack),
             call.library,
         )
+
+    def is_users(self, called: Any, op: str, place: Place) -> bool:
+        """Whether the user wrote a function, or code that it calls, or asked to see it alone."""
+        file = jaxprs.defined_in(called)
+        if is_user_file(file) or self._reaches_user(called):
+            return True
+        return op == "jit" and not place.stack.frames and not file.startswith(jaxprs.JAX_DIR)
+
+    def _reaches_user(self, closed: Any) -> bool:
+        jaxpr = jaxprs.open_jaxpr(closed)[0]
+        if jaxpr not in self._has_user_code:
+            self._has_user_code[jaxpr] = any(
+                self.stack_of(eqn.source_info.traceback).is_users
+                or any(map(self._reaches_user, jaxprs.jaxprs_in(eqn.params)))
+                for eqn in jaxpr.eqns
+            )
+        return self._has_user_code[jaxpr]
 
     def droppable(self) -> dict[str, str]:
         """The names in the bodies that were differentiated, each with the function that has it."""
@@ -210,10 +240,9 @@ class Places:
         return self._stack(tuple(found))
 
     def _point(self, code: CodeType, offset: int) -> Point:
-        # Python 3.11 reports other offsets for the same call once a function is warm.
-        ours = code.co_filename.startswith((OWN_DIR, jaxprs.JAX_DIR))
-        same = ~jaxprs.line_of((code, offset)) if ours else listing(code).start_of(offset)
-        point = self._points.get((id(code), same)) or Point(code, offset if ours else same)
+        # Before 3.13, Python reports other offsets for the same call once a function is warm.
+        same = listing(code).start_of(offset) if sys.version_info < (3, 13) else offset
+        point = self._points.get((id(code), same)) or Point(code, same)
         self._points[id(code), same] = self._points[id(code), offset] = point
         return point
 

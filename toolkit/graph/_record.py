@@ -36,7 +36,7 @@ from ._names import Mark, Namer
 from ._phases import mark_phases
 from ._places import Place, Places
 from ._rules import restore_lines
-from ._source import Origin, is_user_file
+from ._source import Origin
 from ._walk import pruned
 
 _DISSOLVED = {"remat2", "closed_call", "call", "eval_jaxpr"}
@@ -58,7 +58,6 @@ class Recorder:
         self._namer = Namer(self._places)
         self._derivatives: dict[Node, Node] = {}
         self._fields: Mapping[str, Any] = {}
-        self._has_user_code: dict[Any, bool] = {}
         self._folded: set[Node] = set()
         self._tuple: Node | None = None  # The latest node of a `name` with slots.
 
@@ -117,10 +116,7 @@ class Recorder:
                     else:
                         self._derivatives[node] = differentiates
         if stored is not None:
-            values = dict(zip(results, stored))
-            for node in self._nodes[first:]:
-                if node.effectful and all(tensor in values for tensor in node.outputs):
-                    settle(node, stored=tuple(values[tensor] for tensor in node.outputs))
+            _keep(self._nodes[first:], dict(zip(results, stored)))
         return results
 
     def finish(
@@ -200,12 +196,12 @@ class Recorder:
         title = None
         if op == "name":
             return [self._named(inputs[0], params["name"], place)]
-        if op == "convert_element_type" and (folded := self._fold(inputs[0], eqn, place)):
+        if op in ("convert_element_type", "copy") and (folded := self._fold(inputs[0], eqn, place)):
             return [folded]
         if (called := jaxprs.call_body(op, params)) is not None:
             title = params["name"] if op == "jit" else jaxprs.function_name(called)
             title = title.strip("_<>") or op
-            library = op != "shard_map" and not self._is_users(called, op, place)
+            library = op != "shard_map" and not self._stacks.is_users(called, op, place)
             if op == "jit" and not library and place.stack.users and params["name"] != "__call__":
                 place = place.scoped(title)
             if op in _DISSOLVED or (op == "jit" and not library):
@@ -229,23 +225,6 @@ class Recorder:
         if title:
             self._namer.titles[self._nodes[-1]] = title
         return outputs
-
-    def _is_users(self, called: Any, op: str, place: Place) -> bool:
-        """Whether the user wrote a function, or code that it calls, or asked to see it alone."""
-        file = jaxprs.defined_in(called)
-        if is_user_file(file) or self._reaches_user(called):
-            return True
-        return op == "jit" and not place.stack.frames and not file.startswith(jaxprs.JAX_DIR)
-
-    def _reaches_user(self, closed: Any) -> bool:
-        jaxpr = jaxprs.open_jaxpr(closed)[0]
-        if jaxpr not in self._has_user_code:
-            self._has_user_code[jaxpr] = any(
-                self._stacks.stack_of(eqn.source_info.traceback).is_users
-                or any(map(self._reaches_user, jaxprs.jaxprs_in(eqn.params)))
-                for eqn in jaxpr.eqns
-            )
-        return self._has_user_code[jaxpr]
 
     def _body(self, closed: Any, call: Place, library: bool = False) -> Body:
         call = call.opened(library)
@@ -315,3 +294,16 @@ class Recorder:
         settle(node, inputs=(*node.inputs, *inputs), outputs=(*node.outputs, *added))
         self._nodes += [*dropped, node]
         return node.outputs[slot]
+
+
+def _keep(nodes: Sequence[Node], values: Mapping[Tensor, Any]) -> None:
+    """Store the results that a replay could not give, as it never runs a callback again."""
+    lost: set[Tensor] = set()
+    for node in nodes:
+        calls_back = node.primitive is not None and node.effectful and not node.inner
+        if calls_back or not lost.isdisjoint(node.inputs):
+            lost.update(node.outputs)
+        elif not node.effectful:
+            continue
+        if all(tensor in values for tensor in node.outputs):
+            settle(node, stored=tuple(values[tensor] for tensor in node.outputs))

@@ -25,7 +25,7 @@ def call(graph: Graph, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     return jax.tree.unflatten(graph.out_tree, results)
 
 
-def compile_body(body: Body) -> Callable[..., list[Any]]:
+def compile_body(body: Body) -> jax.stages.Wrapped:
     """A body as a jitted function, which checks its arguments whenever it is traced."""
     inputs = [node.outputs[0] for node in body.parameters]
     names = [node.name for node in body.parameters]

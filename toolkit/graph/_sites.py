@@ -52,6 +52,8 @@ class Site:
 
 def is_number(tensor: Tensor, number: int) -> bool:
     """Whether a tensor is this number, written in the program."""
+    while tensor.node.op in ("reshard", "pvary", "convert_element_type"):
+        tensor = tensor.node.inputs[0]
     stored = tensor.node.stored
     if tensor.node.op != CONSTANT or tensor.shape or not stored or isinstance(stored[0], jax.Array):
         return False
@@ -145,3 +147,6 @@ def _match_repeats(sites: Sequence[Site], sure: bool) -> None:
         waiting.pop(site.match, None)
     for site in counted:
         site.sure = sure and in_step
+    matches = collections.Counter(site.match for site in transposed)
+    for site in transposed:  # Of two parts of one transpose, only one reads the cotangent.
+        site.sure = site.sure and matches[site.match] == 1

@@ -11,8 +11,7 @@ import jax.numpy as jnp
 
 from .._compat import jaxprs, shapes
 from ..errors import UsageError
-from ._ir import Call, Loop, Node
-from ._links import is_float
+from ._ir import Call, Loop, Node, is_float
 from ._record import Recorder
 from ._run import apply_node, run_body
 from ._source import Origin

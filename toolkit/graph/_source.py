@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import linecache
 import os
 import re
 import site
@@ -48,6 +49,7 @@ class Origin:
     frames: tuple[RawFrame, ...] = ()  # Outermost first, JAX's own included.
     scopes: tuple[str, ...] = ()
     transforms: tuple[str, ...] = ()
+    traced: tuple[RawFrame, ...] = ()  # Those within a jaxpr that was being run, which follow.
 
     @classmethod
     def of(cls, traceback: Any, name_stack: Any) -> Origin:
@@ -59,5 +61,11 @@ def cell_label(path: str) -> str | None:
     if match := re.fullmatch(r"<ipython-input-([0-9]+)-[0-9a-f]+>", path):
         return f"cell {match[1]}"
     shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
-    number = getattr(shell.compile, "_filename_map", {}).get(path) if shell else None
+    if shell is None:
+        return None
+    number = getattr(shell.compile, "_filename_map", {}).get(path)
+    if number is None and "ipykernel" in path:  # IPython 7 keeps no map, but it has the cells.
+        text, cells = "".join(linecache.getlines(path)).strip(), shell.history_manager
+        same = [n for n, cell in enumerate(cells.input_hist_parsed) if cell.strip() == text]
+        number = same[-1] if same and text else None
     return None if number is None else f"cell {number}"

@@ -155,7 +155,7 @@ class _Copier:
         return node
 
     def copy(self, old: Node, needed: Container[Tensor | Node] | None = None) -> list[Node]:
-        """The copy of a node, after any constants that fill the slots of a `name` that go unused."""
+        """The copy of a node, after any constants that fill the unused slots of a `name`."""
         fillers, inputs = [], []
         for slot, tensor in enumerate(old.inputs):
             if needed is not None and old.op == IDENTITY and tensor not in self.tensors:

@@ -129,9 +129,10 @@ def _layers(graph: Graph, loss: Tensor, pattern: re.Pattern[str] | None) -> Iter
     outer = set(ancestors(graph.body.nodes, lifted(loss, graph.body).outputs))
     aliased, seen = set(graph.aliases.values()), set[Tensor]()
     for node in graph.nodes:
-        if node.phase != "forward" or (enclosing(node) or [node])[0] not in outer:
+        top = (enclosing(node) or [node])[0]
+        if node.phase != "forward" or top not in outer:
             continue
-        inputs = [tensor for tensor in node.inputs if tensor.node.op == INPUT]
+        inputs = [tensor for tensor in top.inputs if tensor.node.op == INPUT]
         word = re.sub(r"_\d+$", "", node.name.rpartition("/")[2])
         named = pattern or (word != node.op and node.op not in (CONSTANT, PARAMETER))
         made = [t for t in node.outputs if t.phase == "forward" and (named or t in aliased)]
