@@ -262,7 +262,7 @@ def _statement(sources: Sources, frame: Frame, nodes: Sequence[Node]) -> str:
 
 def _span(parts: Sequence[Part]) -> str:
     named = [p for p in parts if isinstance(p, Group) and p.kind != "statement" and not p.owner]
-    labels = [label_of(p) for p in named or [nodes_of(part)[-1] for part in parts]]
+    labels = [group.label for group in named] or [label_of(nodes_of(part)[-1]) for part in parts]
     first, last = labels[0].split(" … ")[0], labels[-1].split(" … ")[-1]
     return first if first == last else f"{first} … {last}"
 
