@@ -5,6 +5,7 @@ run one half.
 """
 
 import contextlib
+import io
 import statistics
 import sys
 import time
@@ -65,13 +66,14 @@ def score():
         answers = dict.fromkeys(faulty + harmless)
         for case in answers:
             fn, args = case.build()
-            with contextlib.suppress(Exception):  # A tool that cannot run a case misses it.
+            # A tool that cannot run a case misses it. JAX prints when it reruns a function.
+            with contextlib.suppress(Exception), contextlib.redirect_stdout(io.StringIO()):
                 answers[case] = tool(fn, args)
         right = sum(answers[case] == case.line for case in faulty)
         print(f"{label:34}{right:17}{sum(answers[case] != SILENT for case in harmless):21}")
 
 
-def seconds_a_step(step, state, mode, steps=20):
+def seconds_a_step(step, state, mode, steps=12):
     state = jax.tree.map(jnp.copy, state)
     with mode():
         for done in range(steps + 3):
