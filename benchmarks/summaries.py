@@ -37,7 +37,7 @@ def overhead(name, variants, state, mode=contextlib.nullcontext):
     """Time `plain` and `logged` loops in turn, so that drift affects both alike."""
     times = [[], []]
     with mode():
-        for _ in range(9):
+        for _ in range(7):
             for spent, run in zip(times, variants):
                 start = time.perf_counter()
                 for step in range(8):
@@ -47,7 +47,7 @@ def overhead(name, variants, state, mode=contextlib.nullcontext):
                 jax.block_until_ready(state)
                 toolkit.summary.flush_all()
                 spent.append((time.perf_counter() - start) / 8)
-    plain, logged = (statistics.median(spent[2:]) for spent in times)
+    plain, logged = (statistics.median(spent[1:]) for spent in times)
     print(f"{name}: {logged / plain:.3f} times the transformer's {plain * 1e3:.1f} ms a step")
 
 

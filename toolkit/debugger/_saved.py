@@ -10,12 +10,11 @@ import os
 import jax
 
 from ..errors import ExecutionError, ToolkitError
-from ..graph import Graph, Tensor, _store
+from ..graph import Graph, Tensor, _store, is_ref
 from ..runtime import Recording
 from ._debugger import Debugger
 from ._health import has_inf_or_nan
 from ._sources import Sources
-from ._steps import is_ref
 
 Path = str | os.PathLike[str]
 

@@ -8,9 +8,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from .._compat import jaxprs
 from .._compat.meshes import Manual
-from ..graph import Body, Branch, Loop, Node, Tensor, ancestors, apply_node, run_body, walk
+from ..graph import Body, Branch, Loop, Node, Tensor, ancestors, apply_node, is_ref, run_body, walk
 
 
 class Fetcher:
@@ -23,7 +22,7 @@ class Fetcher:
         self.tensors = [tensor for tensor, reason in reasons.items() if not reason]
         roots = [root for tensor in self.tensors for root in _outermost(tensor)]
         nodes = ancestors(body.nodes, roots)
-        if any(_is_ref(tensor) for node in nodes for tensor in node.inputs):
+        if any(is_ref(tensor) for node in nodes for tensor in node.inputs):
             nodes = list(body.nodes)  # A write to a ref is nobody's ancestor.
         needed = set(nodes)
         self.positions = [i for i, node in enumerate(body.parameters) if node in needed]
@@ -31,18 +30,14 @@ class Fetcher:
 
         def summaries(*args: Any) -> list[Any]:
             inputs = zip(body.parameters, args)
-            copies = [jax.new_ref(x[...]) if _is_ref(node.outputs[0]) else x for node, x in inputs]
+            copies = [jax.new_ref(x[...]) if is_ref(node.outputs[0]) else x for node, x in inputs]
             return _run(body, copies, self.tensors)
 
         self.program = jax.jit(summaries, compiler_options={"xla_allow_excess_precision": False})
 
 
-def _is_ref(tensor: Tensor) -> bool:
-    return isinstance(tensor.aval, jaxprs.AbstractRef)
-
-
 def _is_callback(node: Node) -> bool:
-    return node.effectful and not node.inner and not any(map(_is_ref, node.inputs + node.outputs))
+    return node.effectful and not node.inner and not any(map(is_ref, node.inputs + node.outputs))
 
 
 def _holders(tensor: Tensor) -> Iterator[Node]:
@@ -63,7 +58,7 @@ def _spoiled(body: Body) -> set[Node]:
         within = (node, *(child for inner in node.bodies for child in walk(inner)))
         lost = any(_is_callback(n) and n.outputs and n.stored is None for n in within)
         if lost or any(tensor.node in found for tensor in node.inputs):
-            found.update([node, *(tensor.node for tensor in node.inputs if _is_ref(tensor))])
+            found.update([node, *(tensor.node for tensor in node.inputs if is_ref(tensor))])
     return found
 
 
@@ -71,7 +66,7 @@ def _obstacle(tensor: Tensor, spoiled: set[Node]) -> str | None:
     for holder in _holders(tensor):
         if isinstance(holder.inner, Branch) or getattr(holder.inner, "test", None):
             return f"it is inside {holder.name}, so it has no fixed number of values a step"
-    if not (outermost := _outermost(tensor)) or _is_ref(tensor):
+    if not (outermost := _outermost(tensor)) or is_ref(tensor):
         return "it is a ref, or in a loop that only writes to refs"
     if outermost[0].node in spoiled:
         return "it depends on a callback, which is never run twice"
