@@ -55,6 +55,12 @@ def test_cell_forms_and_expressions_work_with_lazy_mode_off(shell):
     assert run(shell, "%graph jnp.exp(jnp.ones(2) * len(f'{1}$x'))").nodes[-1].op == "exp"
 
 
+def test_dbg_opens_a_diagnosis_at_its_tensor(shell, capsys):
+    run(shell, "def f(x):\n    bad = jnp.log(x)\n    total = bad.sum()\n    return total")
+    run(shell, "found = toolkit.why(f, -jnp.ones(2))\n%dbg found")
+    assert "bad = log" in capsys.readouterr().out
+
+
 def test_dbg_tells_commands_from_expressions(shell):
     run(shell, "%%lazy\nh = jnp.arange(4.0)\nr = h * 2\nx = toolkit.name(jnp.split(r, 2), 'x')")
     assert run(shell, "%dbg x") is None

@@ -237,8 +237,9 @@ class ToolkitMagics(Magics):
             if self._debugger is None:
                 raise UsageError("No debugger is open. Open one first, as in `%dbg loss`.")
             return self._debugger.command(line)
-        self._debugger = self._evaluate("dbg", line, cell, _debugger_of)
-        display(self._debugger)  # A returned one would stay in `Out`, with its tensors.
+        value, self._debugger = self._evaluate("dbg", line, cell, lambda v: (v, _debugger_of(v)))
+        # A returned debugger would stay in `Out`, with its tensors.
+        display(value.widget() if isinstance(value, debugger.Diagnosis) else self._debugger)
         return None
 
     def _is_command(self, line: str) -> bool:
