@@ -241,6 +241,15 @@ def test_inside_shard_map():
     np.testing.assert_allclose(debugger.gradient("h"), 2 * np.sin(x).reshape(8, 2), 1e-5)
 
 
+@pytest.mark.parametrize("form", FORMS)
+def test_a_rule_on_data_that_the_step_did_not_differentiate(form):
+    def loss(w, x):
+        return (w @ (clip_gradient(x) + odd_sine(x))).sum()
+
+    gradient = toolkit.debug(FORMS[form](loss), W, X).gradient("x")
+    np.testing.assert_allclose(gradient, jax.grad(loss, 1)(W, X), 1e-5)
+
+
 def test_a_rule_on_an_input():
     def loss(x):
         return (odd_sine(x) ** 2).sum()

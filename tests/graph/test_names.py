@@ -9,6 +9,8 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 import toolkit
 from toolkit.errors import SlotError, UnknownNameError
@@ -284,6 +286,17 @@ def test_lookup():
         graph.node("a:b:" + "9" * 5000)
     with pytest.raises(UnknownNameError, match="Did you mean mul"):
         graph.node("mull")
+
+
+SMALL = toolkit.trace(lambda x: jnp.split(x, 2), X)
+
+
+@given(st.lists(st.sampled_from([*"x:/^01 \n\0²٣", "split"]), max_size=6).map("".join))
+def test_any_text_finds_a_tensor_or_gets_our_own_error(text):
+    try:
+        assert SMALL.tensor(text).name in ("x:0", "split:0", "split:1")
+    except (SlotError, UnknownNameError) as error:
+        assert str(error)
 
 
 def test_a_long_chain():

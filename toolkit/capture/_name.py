@@ -30,7 +30,7 @@ def name(value: T, name: str) -> T:
             "slashes may be empty. To fill slots, name a tuple: `name((a, b), 'x')`."
         )
     leaves, tree = jax.tree.flatten(value)
-    children = jax.tree_util.treedef_children(tree)
+    children: list[Any] = jax.tree_util.treedef_children(tree)
     if isinstance(value, tuple | list) and all(child.num_nodes == 1 for child in children):
         labels = [f"{name}:{slot}" for slot, child in enumerate(children) if child.num_leaves]
     else:

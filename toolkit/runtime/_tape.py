@@ -150,7 +150,7 @@ class Tape(LazyTrace):
 
     def custom_call(self, primitive: Any, functions: Any, args: Sequence[Any], params: Any) -> Any:
         if not any(self.split(args)[1]):  # Its closure may still hold taped values.
-            return self.process_call(primitive, functions[0], args, {})
+            return super().custom_call(primitive, functions, args, params)
 
         def call(values: list[Any]) -> list[Any]:
             return tracing.call_custom(tracing.state.trace, primitive, functions, values, **params)
