@@ -63,24 +63,36 @@ def pytest_runtest_call(item):
 def pytest_runtest_logreport(report):
     if report.when == "call":
         with open(os.environ["CONFORMANCE_RESULTS"], "a") as results:
-            print(json.dumps([report.nodeid, report.passed]), file=results)
+            print(
+                json.dumps([os.environ["CONFORMANCE_MODE"], report.nodeid, report.outcome]),
+                file=results,
+            )
+
+
+def pytest_collection_modifyitems(items):
+    if os.environ["CONFORMANCE_MODE"] == "eager":  # Only to see which of the failures are ours.
+        with open(os.environ["CONFORMANCE_RESULTS"]) as results:
+            failed = {name for _, name, outcome in map(json.loads, results) if outcome == "failed"}
+        items[:] = [item for item in items if item.nodeid in failed]
 
 
 def run_optax(arguments):
-    outcomes = {}
-    for mode in "eager", "lazy":
-        with tempfile.NamedTemporaryFile("r") as results:
-            command = [sys.executable, "-m", "pytest", "-q", "--tb=line", "-c", os.devnull]
-            command += ["-p", __spec__.name, "-p", "no:cacheprovider", "--pyargs"]
-            settings = {"CONFORMANCE_MODE": mode, "CONFORMANCE_RESULTS": results.name}
-            subprocess.run([*command, *(arguments or ["optax"])], env=os.environ | settings)
-            outcomes[mode] = dict(map(json.loads, results))
-    return {name: outcomes["lazy"].get(name, False) for name, ok in outcomes["eager"].items() if ok}
+    command = [sys.executable, "-m", "pytest", "-q", "--tb=line", "-p", __spec__.name]
+    command += ["-p", "no:cacheprovider", "--pyargs", *(arguments or ["optax"])]
+    folder = os.path.dirname(importlib.import_module("optax").__file__)
+    with tempfile.NamedTemporaryFile("r") as results:
+        settings = {"CONFORMANCE_RESULTS": results.name, "PYTHONPATH": os.getcwd()}
+        for mode in "lazy", "eager":
+            subprocess.run(
+                command, env=os.environ | settings | {"CONFORMANCE_MODE": mode}, cwd=folder
+            )
+        rows = map(json.loads, results)
+        return {name: mode == "lazy" for mode, name, outcome in rows if outcome == "passed"}
 
 
 if __name__ == "__main__":
     lazily = {"jax": run_jax, "optax": run_optax}[sys.argv[1]](sys.argv[2:])
     failures = [name for name, passed in lazily.items() if not passed]
-    print(f"Of {len(lazily)} that pass eagerly, {len(lazily) - len(failures)} pass lazily.")
+    print(f"{len(lazily) - len(failures)} pass lazily, and {len(failures)} pass only eagerly.")
     print(*failures, sep="\n")
     sys.exit(bool(failures) or not lazily)

@@ -105,7 +105,11 @@ def describe(line: tuple[str, int]) -> str:
     """Such as "`print(loss)` in cell 4, line 7"."""
     file, number = line
     text = linecache.getline(file, number).strip()
-    where = f"{cell_label(file) or os.path.basename(file)}, line {number}" if file else "a library"
+    where = (
+        f"{cell_label(file) or os.path.basename(file)}, line {number}"
+        if file
+        else "outside your code"
+    )
     return f"`{text:.70}` in {where}" if text else where
 
 
