@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import enum
 import functools
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
@@ -17,6 +18,7 @@ from ..capture import trace
 from ..graph import Missing, is_array
 
 _DYNAMIC = (jax.Array, np.ndarray, np.generic, int, float, complex)
+_FIXED = (bool, str, bytes, enum.Enum, np.dtype)
 _DONATED = Missing("it was donated, though no earlier call had donated this argument.")
 
 
@@ -121,6 +123,8 @@ def _with_changes(fn: Callable[..., Any]) -> Callable[..., Any]:
 def _jit(fn: Callable[..., Any], tree: Any, leaves: Sequence[Any]) -> Callable[..., Any] | None:
     """`fn` of its dynamic leaves, jitted. None if it cannot be traced, or changes its arguments."""
     static = {i: x for i, x in enumerate(leaves) if not _is_dynamic(x)}
+    if not all(callable(x) or isinstance(x, _FIXED) for x in static.values()):
+        return None  # Any other object may hold something else on the next call.
     count = len(leaves)
 
     @jax.jit

@@ -59,6 +59,16 @@ def test_a_function_that_needs_values_runs_as_it_is():
     assert alarm_of(toolkit.watch(branching)).why().index == (1,)
 
 
+def test_an_object_that_changes_is_not_frozen_into_the_program():
+    class Settings:
+        rate = 1.0
+
+    watched, settings = toolkit.watch(lambda x, settings: x * settings.rate), Settings()
+    assert watched(jnp.float32(2), settings) == 2
+    settings.rate = 3.0
+    assert watched(jnp.float32(2), settings) == 6
+
+
 def test_static_arguments():
     def scale(x, power, mode):
         return jnp.log(x) ** len(range(power)) if mode == "log" else x
