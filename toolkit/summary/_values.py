@@ -104,12 +104,13 @@ class Held:
             array.block_until_ready()
 
     def read(self) -> Any:
-        return jax.device_get(self._value) if self._on_device() else self._value
+        value = self._value
+        return jax.device_get(value) if isinstance(value, tuple) else np.asarray(value)
 
     def _on_device(self) -> list[Any]:
         if isinstance(self._value, np.ndarray):
             return []
-        return jax.tree.leaves(self._value)
+        return list(self._value) if isinstance(self._value, tuple) else [self._value]
 
 
 def _on_device(array: Any, reduce: Reduce | None) -> Any:
