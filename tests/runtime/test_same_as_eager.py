@@ -94,6 +94,7 @@ def test_random_programs_and_their_gradients(program):
         lambda x: (x * 100).astype(jnp.float16).astype(jnp.float32),
         lambda x: jnp.sqrt((x / 7) * (x / 7) - (x / 7 + 0) ** 2),
         lambda x: jnp.log(jnp.sqrt(-x) ** 2),
+        lambda x: jnp.signbit(jnp.negative(x * jnp.nan).astype(jnp.float16)) * 1.0,
         lambda x: (x + 1e30) - 1e30,
     ],
 )

@@ -72,7 +72,7 @@ def seal(value: Any) -> Any:
     """`value`, in a form that neither XLA nor LLVM sees through, and that still fuses."""
     if not jnp.issubdtype(value.dtype, jnp.floating):
         return value
-    sealed = jax.lax.select(jax.lax.ne(value, value), jax.lax.full_like(value, jnp.nan), value)
+    sealed = jax.lax.select(jax.lax.ne(value, value), jax.lax.add(value, value), value)
     return jaxprs.with_weak_type(sealed, jaxprs.typeof(value))
 
 

@@ -180,8 +180,10 @@ def _is_number(x: Any) -> bool:
 
 
 def _convert(trace: LazyTrace, primitive: Any, args: Sequence[Any], params: Any) -> Any:
-    """Under `grad`, JAX converts each value to the type that it already has."""
+    """This is how JAX moves NumPy data, and under `grad` it converts values to their own type."""
     (x,) = args
+    if not isinstance(x, jax.Array) and np.ndim(x):
+        return trace.from_host(x, lambda copy: tracing.run_now(primitive, [copy], params))
     if isinstance(x, tracing.Tracer) and x._trace is trace and params["sharding"] is None:
         return (
             args if (x.dtype, x.weak_type) == (params["new_dtype"], params["weak_type"]) else None
