@@ -16,6 +16,8 @@ import numpy as np
 from ._ir import CONSTANT, PARAMETER, Body, Node, Tensor
 from ._places import Place, Stack
 
+_RECASTS = {"broadcast_in_dim", "convert_element_type", "pvary", "reshard"}
+
 
 @dataclasses.dataclass(eq=False, slots=True)
 class Site:
@@ -52,7 +54,7 @@ class Site:
 
 def is_number(tensor: Tensor, number: int) -> bool:
     """Whether a tensor is this number, written in the program."""
-    while tensor.node.op in ("reshard", "pvary", "convert_element_type"):
+    while tensor.node.op in _RECASTS and not tensor.shape:
         tensor = tensor.node.inputs[0]
     stored = tensor.node.stored
     if tensor.node.op != CONSTANT or tensor.shape or not stored or isinstance(stored[0], jax.Array):
