@@ -282,8 +282,9 @@ class ToolkitMagics(Magics):
         %summaries LOGDIR [--tensors RE] [--every N] [--show]
         %summaries off
 
-        RE matches from the start of a tensor's name. Scalars become curves, and the rest
-        histograms. It switches lazy mode on. --show opens TensorBoard below the cell.
+        RE matches a tensor's name, scope or tail, or else its start. Scalars become curves,
+        and the rest histograms. It switches lazy mode on.
+        --show opens TensorBoard below the cell.
         """
         parser = _Parser("summaries")
         parser.add_argument("logdir", metavar="LOGDIR|off")

@@ -51,6 +51,16 @@ def test_a_training_loop_with_no_barrier_is_cut_at_each_step(data):
     assert toolkit.runtime.recall(loss).step == 99
 
 
+def test_a_short_last_batch_costs_one_compile_and_no_notice():
+    data, w = np.ones((100, 3), np.float32), jnp.ones(3)
+    with warnings.catch_warnings(action="error"), counting() as counts, toolkit.lazy():
+        for _ in range(6):
+            for batch in np.split(data, [32, 64, 96]):
+                w = w - 0.1 * jax.grad(lambda w, x: ((x @ w) ** 2).mean())(w, batch)
+                toolkit.barrier()
+    assert (counts.compiles, counts.executions) == (2, 24)
+
+
 def test_a_long_chain_runs_in_pieces_that_repeat():
     with counting() as counts, toolkit.lazy():
         x = jnp.zeros(3)

@@ -184,3 +184,33 @@ def test_a_custom_rule_survives_in_the_graph():
 def test_something_with_no_history_gets_the_way_out(value):
     with pytest.raises(NoHistoryError, match="%lazy on"):
         toolkit.graph_of(value)
+
+
+def test_what_a_jitted_function_captured_is_not_kept_by_its_result():
+    table = jnp.ones(5000)
+    watched = weakref.ref(table)
+    with toolkit.lazy(history=0):
+        total = jax.jit(lambda v, table=table: (v * table).sum())(2.0)
+    del table
+    gc.collect()
+    assert (watched(), total) == (None, 10_000)
+
+
+def test_a_bad_batch_is_blamed_as_an_input_at_its_step():
+    step = jax.jit(lambda w, batch: w - 0.1 * jax.grad(lambda w: ((batch @ w) ** 2).mean())(w))
+    w, batch = jnp.ones(2), np.ones((3, 2), np.float32)
+    with toolkit.lazy():
+        for number in range(400):
+            batch[1, 0] = np.nan if number == 212 else 1
+            w = step(w, batch).block_until_ready()
+    diagnosis = toolkit.why(w)
+    assert (diagnosis.step, diagnosis.phase, diagnosis.index) == (212, "input", (1, 0))
+
+
+def test_the_flight_recorder_works_when_the_budget_holds_few_steps():
+    w = jnp.ones(100_000)
+    with toolkit.lazy(history=3_000_000):
+        for number in range(100):
+            w = w * 0.9 + jnp.sqrt(jnp.float32(40 - number))
+            toolkit.barrier()
+    assert toolkit.why(w).step == 41

@@ -1,7 +1,9 @@
 """The contract beyond the parity cases: numerics, gradients, other libraries, and errors."""
 
+import concurrent.futures
 import contextlib
 import io
+import pickle
 import sys
 
 import diffrax
@@ -116,6 +118,11 @@ def test_absent_cotangents_stay_symbolic(loss):
     assert_same(*both(lambda: jax.grad(loss)(jnp.arange(3.0))))
 
 
+def test_gradient_with_respect_to_numpy_and_python_values():
+    values = {"a": np.ones(2), "b": 2.0}
+    assert_same(*both(lambda: jax.grad(lambda p: (p["a"] * p["b"]).sum())(values)))
+
+
 def test_gradient_through_a_ref():
     def loss(x):
         ref = jax.new_ref(x * 2)
@@ -138,6 +145,25 @@ def test_grad_never_skips_the_users_python():
         for scale[0] in 2.0, 3.0, 4.0:
             slopes.append(jax.grad(loss)(jnp.ones(1)).item())
     assert slopes == [2, 2, 4]
+
+
+def test_keys_pickle_as_ordinary_arrays():
+    with toolkit.lazy():
+        data = pickle.dumps(jax.random.split(jax.random.key(1)))
+    assert b"toolkit" not in data
+    assert (pickle.loads(data) == jax.random.split(jax.random.key(1))).all()
+
+
+def test_threads_have_lazy_modes_of_their_own():
+    def count(start):
+        with toolkit.lazy():
+            x = jnp.full(2, start)
+            for _ in range(40):
+                x = x + 1
+            return x
+
+    with concurrent.futures.ThreadPoolExecutor(3) as pool:
+        assert [x[0] for x in pool.map(count, range(3))] == [40, 41, 42]
 
 
 def test_checkify_and_diffrax():

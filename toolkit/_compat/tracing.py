@@ -213,6 +213,11 @@ def host_copy(value: Any) -> Any:
     return type(value)(held.copy(), value.weak_type) if isinstance(held, np.ndarray) else value
 
 
+def to_device(value: Any) -> Any:
+    """NumPy data as an uncommitted array. Traces have had a method for it since jax 0.10."""
+    return getattr(eval_trace, "stage_value", jax.device_put)(value)
+
+
 def repacked(packed: Any, results: list[Any]) -> Any:
     """`results` in the container that `shard_map` returned: a list before jax 0.10, then a tree."""
     return packed.update(results) if hasattr(packed, "update") else results

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 _READS = """__array__ __bool__ __int__ __float__ __complex__ __str__ __repr__ __format__ __dlpack__
-    __dlpack_device__ __reduce_ex__ item tolist tobytes addressable_data unsafe_buffer_pointer"""
+    __dlpack_device__ item tolist tobytes addressable_data unsafe_buffer_pointer"""
 _KEY_ATTRIBUTES = "_impl", "_base_array", "_consumed"
 _Array: Any = jax.Array
 
@@ -115,6 +115,9 @@ class LazyArray(_Array):
     def __index__(self) -> int:
         tracing.check_integer_conversion(self)  # `jnp.power` tries this on every exponent.
         return operator.index(force(self))
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return operator.getitem, ((force(self),), 0)  # It loads as the real array, without toolkit.
 
     def __buffer__(self, flags: int) -> memoryview:  # Python 3.12 and later.
         return memoryview(force(self))

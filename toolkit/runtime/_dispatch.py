@@ -74,6 +74,11 @@ def _remember(
             )
             for x, value in zip(args, inputs)
         ]
+        for captured in getattr(
+            jaxprs.call_body(op.jaxpr.eqns[0].primitive.name, op.jaxpr.eqns[0].params), "consts", ()
+        ):
+            if isinstance(captured, jax.Array):  # History holds it too, so it must count.
+                _inputs.add_input(segment, captured, force(captured), None, site)
         if op.pattern is None or op.pattern.instructions[0].operands != operands:
             op.pattern = Pattern([op, 0, *operands])
         segment.trail += site, tracing.source.context

@@ -147,8 +147,8 @@ class History:
 
     def clear(self) -> None:
         for segment in {*self.segments, *self.flight.segments()}:
-            self._drop(segment)
             segment.pattern.kept.clear()  # type: ignore[union-attr]
+            self._drop(segment)
         self.segments.clear()
         self.flight.pins.clear()
 

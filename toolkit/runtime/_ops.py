@@ -175,8 +175,13 @@ def for_function(fn: Callable[..., Any], avals: Sequence[Any], now: Context) -> 
         jaxpr = tracing.to_jaxpr(fn, avals)
     except Exception:  # JAX's own path raises the error that users know.
         return None
-    op = Op(jaxpr, contents(jaxpr), now.settings)
-    return op if op.contents.fusable and all(map(tracing.is_array_type, op.ins + op.outs)) else None
+    found = contents(jaxpr, anonymous=True)
+    if not found.fusable or not all(
+        map(tracing.is_array_type, (*jaxpr.in_avals, *jaxpr.out_avals))
+    ):
+        return None
+    # `a - b` comes by one way for a real array and by another for a lazy one, and is one operation.
+    return now.table.get(found) or now.remember(found, Op(jaxpr, found, now.settings))
 
 
 def memoized(key: Hashable, fn: Callable[..., Any], args: Sequence[Any]) -> Op | None:

@@ -67,6 +67,7 @@ class Pattern:
     def __init__(self, code: Sequence[Any], placement: Hashable = ()) -> None:
         self.key = placement, *code
         self.program: Any = None
+        self.token: Any = object()  # Stands for it in traces that history has let go.
         self.runs = self.failures = 0
         self.kept: collections.deque[Segment] = collections.deque()  # Its traces in history.
         self._reads: dict[Sequence[int], frozenset[int]] = {}

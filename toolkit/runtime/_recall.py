@@ -266,4 +266,6 @@ def _first_bad_before(segment: Segment, operand: int) -> Address | None:
     # The trace that read it has left history, but the flight recorder pinned the one that made it.
     since = -1 if last_good is None else twins[last_good].start
     pinned = [s for s in kept if since <= s.start < first_bad.start and HISTORY.flight.holds(s)]
-    return next(((s, link[1]) for s in pinned if s.pattern is link[0].pattern), None)
+    return next(
+        ((s, link[1]) for s in pinned if getattr(s.pattern, "token", None) is link[0].pattern), None
+    )

@@ -183,7 +183,8 @@ class Segment:
         self.errors = {**(self.errors or {}), slot: (message, failure.error)}
 
     def release(self) -> None:
-        """Let go of everything but the structure."""
+        """Let go of everything. A pattern too can hold arrays, which a jitted function captured."""
+        self.pattern = getattr(self.pattern, "token", self.pattern)
         self.kept, self.stored, self.health = False, None, None
         self.inputs = self.links = self.names = self.trail = self.scalars = self.notes = []
         self.steps = []

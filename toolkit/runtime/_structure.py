@@ -82,8 +82,8 @@ def _freeze(value: Any, found: Contents) -> Hashable:
     return value
 
 
-def contents(closed: Any) -> Contents:
-    """What a jaxpr holds."""
+def contents(closed: Any, anonymous: bool = False) -> Contents:
+    """What a jaxpr holds. Unless it is `anonymous`, the function that it came from counts too."""
     if (known := _by_identity.get(closed)) is not None:
         return known
     jaxpr, consts = jaxprs.open_jaxpr(closed)
@@ -99,7 +99,11 @@ def contents(closed: Any) -> Contents:
         )
 
     variables = *jaxpr.constvars, *jaxpr.invars
-    parts = [jaxpr.debug_info.func_src_info, atoms(variables), *(var.aval for var in variables)]
+    parts = [
+        anonymous or jaxpr.debug_info.func_src_info,
+        atoms(variables),
+        *(var.aval for var in variables),
+    ]
     parts += [_constant(value, found) for value in consts]
     for eqn in jaxpr.eqns:
         if any(map(_is_visible, eqn.effects)) or eqn.primitive.name == "pure_callback":

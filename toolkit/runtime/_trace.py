@@ -67,7 +67,7 @@ class LazyTrace(tracing.Trace):
         if isinstance(x, jax.Array):
             return x
         if np.ndim(x):
-            return self.from_host(x, lambda copy: tracing.eval_trace.stage_value(copy))
+            return self.from_host(x, tracing.to_device)
         return self.process_primitive(jax.lax.copy_p, [x], {})
 
     def from_host(self, x: Any, transfer: Callable[[Any], Any]) -> Any:
