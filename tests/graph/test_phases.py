@@ -117,6 +117,16 @@ def test_a_custom_rule_keeps_its_own_line(wrap):
     assert log.line == plogp.jvp.__code__.co_firstlineno + 2
 
 
+def test_the_loop_of_a_custom_rule_differentiates_its_forward_loop():
+    def doubled(x):
+        return jax.lax.scan(lambda c, _: (c * 2, None), x, None, 3)[0] + 1
+
+    f = jax.custom_vjp(doubled)
+    f.defvjp(lambda x: (doubled(x), None), lambda _, g: (doubled(g) - 1,))
+    graph = toolkit.trace(jax.grad(lambda x: f(x).sum()), X)
+    assert graph.node("gradients/scan").differentiates is graph.node("scan")
+
+
 def test_a_tangent_that_is_its_own_primal():
     graph = toolkit.trace(lambda x: jax.jvp(lambda v: jnp.sqrt(v), (x,), (x,)), X)
     assert [tensor.phase for tensor in graph.outputs] == ["forward", "backward"]

@@ -206,7 +206,8 @@ def _attribute(site: Site) -> None:
             for tensor in node.outputs[len([t for t in twin.outputs if t.phase == "forward"]) :]:
                 settle(tensor, phase="backward")
         elif node.phase == "backward" or (not site.forward and (source or site.place.transposed)):
-            _make_backward(node, original)
+            loops = (n for n in reversed(primal) if n.op == node.op and isinstance(n.inner, Loop))
+            _make_backward(node, next(loops, original))
     if site.place.custom and not site.place.stack.inactive:
         # A rule that begins by calling its own function leaves that call, and so the rule, behind.
         kept = [node.primitive.name for node in site.primal if node.primitive]
