@@ -1,5 +1,6 @@
 """The viewer's side in the kernel, and the life of a widget."""
 
+import contextvars
 import gc
 import queue
 import subprocess
@@ -99,6 +100,15 @@ def test_long_work_reports_leaves_other_lanes_free_and_is_cancelled():
     assert page.reply() == {"id": "2", "result": 2}
     page.ask("3", "cancel")
     assert page.reply() == {"id": "1", "cancelled": True}
+
+
+def test_a_reply_is_sent_from_the_context_of_its_request():
+    parent = contextvars.ContextVar("parent")  # As in ipykernel 7.0, which gives it no default.
+    parent.set("request")
+    page = Page(quick=Handler(lambda: None, "a"))
+    page.widget.send = lambda _: page.replies.put(parent.get("lost"))
+    page.ask("1", "quick")
+    assert page.reply() == "request"
 
 
 def test_background_work_yields_and_errors_reach_the_page():

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import concurrent.futures
+import contextvars
 import html
 import pathlib
 import re
@@ -126,7 +127,8 @@ class Widget(anywidget.AnyWidget):
         self._running[request["id"]] = kind, threading.Event()
         if handler.lane not in self._lanes:
             self._lanes[handler.lane] = concurrent.futures.ThreadPoolExecutor(1, "toolkit-widget")
-        self._lanes[handler.lane].submit(self._answer, handler, request)
+        context = contextvars.copy_context()  # ipykernel 7.0 can send only from the request's own.
+        self._lanes[handler.lane].submit(context.run, self._answer, handler, request)
 
     def _answer(self, handler: Handler, request: dict[str, Any]) -> None:
         stopped, reported = self._running[request["id"]][1], time.monotonic()
