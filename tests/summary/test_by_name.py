@@ -34,6 +34,12 @@ def tag_of(found, tail):
     return tag
 
 
+def test_a_gradient_is_found_by_the_tail_of_its_tensors_name(tmp_path):
+    with toolkit.summaries(tmp_path, "loss|gradients/hidden"):
+        _held = jax.jit(train_step)(start(), X, 0.1)
+    assert list(histograms(tmp_path)) == ["gradients/train_step/hidden"]
+
+
 @pytest.mark.parametrize("barriers", [True, False])
 @pytest.mark.parametrize("step", [train_step, jax.jit(train_step, donate_argnums=0)])
 def test_losses_parameters_activations_and_gradients(tmp_path, step, barriers):

@@ -26,15 +26,18 @@ def choose(tensors: dict[str, Tensor], pattern: re.Pattern[str] | None) -> dict[
     if pattern is None:
         losses = {tensor.loss for tensor in tensors.values()}
         return {tag: t for tag, t in tensors.items() if t in losses or _is_users_number(tag, t)}
-    whole = {tag: t for tag, t in tensors.items() if any(map(pattern.fullmatch, _pieces(tag, t)))}
+    found = (tag for tag in tensors if any(map(pattern.fullmatch, _pieces(tag, tensors))))
+    whole = {tag: tensors[tag] for tag in found}
     return whole or {tag: tensor for tag, tensor in tensors.items() if pattern.match(tag)}
 
 
-def _pieces(tag: str, tensor: Tensor) -> list[str]:
+def _pieces(tag: str, tensors: dict[str, Tensor]) -> list[str]:
     """A name, its scopes and its tails. `loss` then finds `step/loss`, but not `loss_fn/add`."""
-    cuts = [match.start() for match in re.finditer("/", tag)]
+    tensor, cuts = tensors[tag], [match.start() for match in re.finditer("/", tag)]
     scopes = [tag[:end] for cut in cuts for end in (cut, cut + 1)]
     tails = [] if tag.startswith(_DERIVED) else [tag[cut + 1 :] for cut in cuts]
+    if tag.startswith("gradients/") and tag.removeprefix("gradients/") in tensors:
+        tails = [f"gradients{tag[cut:]}" for cut in cuts]  # `gradients/h` finds that of `step/h`.
     slots = [tensor.name, tensor.node.name] if tag in (tensor.name, tensor.node.name) else []
     return [tag, *scopes, *tails, *slots]
 
