@@ -54,7 +54,7 @@ def test_an_address_reaches_the_readme_and_every_notebook(address, tmp_path):
     assert len(texts) == len(NOTEBOOKS)
     for path, text in texts.items():
         assert f"/o/n/blob/main/{path.parent.name}/{path.name})" in text
-        assert 'git+https://github.com/o/n\\n"' in text
+        assert "%pip install -q git+https://github.com/o/n" in text
 
 
 def test_an_address_that_is_not_github_is_refused():

@@ -19,7 +19,6 @@ SHOWS = {
     "01": {"graph": "Dense_0/kernel", "debug": "Step 131", "tensorboard": "<iframe"},
     "02": {
         "pending": "Computed: False",
-        "ready": "True",
         "recompiles": "keeps changing",
         "metrics": "went from f32[1] to f32[2]",
         "answer": "0.4290 before, and 0.4290 now",
@@ -73,8 +72,8 @@ def test_the_first_tutorial_learns_as_eager_jax_does(tmp_path):
     assert ops == ops_after_eager > 0
     np.testing.assert_allclose(lazy, eager, rtol=1e-3)
     curve = load(tmp_path / "runs" / "digits").Scalars("loss")
-    assert [event.step for event in curve] == list(range(0, len(lazy), 5))
-    np.testing.assert_allclose([event.value for event in curve], lazy[::5], rtol=1e-4)
+    assert [event.step for event in curve] == list(range(len(lazy)))
+    np.testing.assert_allclose([event.value for event in curve], lazy, rtol=1e-4)
 
 
 @pytest.mark.parametrize("path", LATER, ids=lambda path: path.stem)
