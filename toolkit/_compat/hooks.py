@@ -186,15 +186,20 @@ def _shortcut_jit(shortcut: Callable[..., Any]) -> None:
         patch(module, "_infer_params", infer_params)
         patch(module, "_run_python_pjit", run_pjit)
     elif helper := getattr(module, "_python_pjit_helper", None):  # Before jax 0.10.
-        leaf = jax.tree.structure(0)
+        fast_path = module._get_fastpath_data
 
         def pjit_helper(fun: Any, info: Any, /, *args: Any, **kwargs: Any) -> Any:
             result = shortcut(fun, info, call, args, kwargs)
             if result is None:
                 return helper(fun, info, *args, **kwargs)
-            return result, (0,), leaf, (), nothing, None, None, ()
+            return result, (), None, (), nothing, None, None, ()
 
         patch(module, "_python_pjit_helper", pjit_helper)
+        patch(
+            module,
+            "_get_fastpath_data",
+            lambda ran, *rest: None if ran is None else fast_path(ran, *rest),
+        )
 
 
 @functools.lru_cache(maxsize=256)

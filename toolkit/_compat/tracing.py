@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import operator
+import types
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -49,8 +50,22 @@ _AT_COMPILE_TIME: tuple[Any, ...] = (
 _CHECKS: tuple[Any, ...] = config.disable_jit, config.debug_key_reuse, debug_nans, debug_infs
 _DEBUG_INFO = core.DebugInfo("lazy", "operation", None, None)
 
-# Everything that can change what a function traces to.
-trace_context: Callable[[], tuple[Any, ...]] = config.trace_context
+
+def _context_reader() -> Callable[[], tuple[Any, ...]]:
+    """A function that gives everything that can change what a function traces to."""
+    if not isinstance(config.trace_context, types.FunctionType):
+        return config.trace_context
+    # Before jax 0.8 that is slow Python, so leave out what only compiling and nested traces read.
+    names = """mesh_context_manager xla_metadata_context_manager abstract_mesh_context_manager
+        compute_on_context_manager enable_x64 numpy_rank_promotion default_matmul_precision
+        numpy_dtype_promotion default_device random_seed_offset threefry_partitionable
+        softmax_custom_jvp disable_jit debug_key_reuse use_high_dynamic_range_gumbel
+        error_checking_behavior_nan error_checking_behavior_divide error_checking_behavior_oob"""
+    options = tuple(getattr(config, name) for name in names.split())
+    return lambda: tuple([option.value for option in options])
+
+
+trace_context = _context_reader()
 
 
 def settings() -> tuple[Any, ...]:

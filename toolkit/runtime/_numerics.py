@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import collections
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,7 +13,6 @@ from ._ops import Op
 from ._pattern import Instruction
 
 COMPILER_OPTIONS = {"xla_allow_excess_precision": False}
-_SMALLEST_FENCED = 4096  # Elements.
 
 # XLA rewrites each of these together with a reader: log(exp(x)) to x, sqrt(x * x) to abs(x),
 # a / b / c to a / (b * c), a * b - c to one instruction. That can hide an overflow, or make a NaN.
@@ -31,7 +29,6 @@ _SEEN_THROUGH = {
     "transpose",
     "broadcast_in_dim",
 }
-_SHIFTS = {"slice", "dynamic_slice", "pad", "concatenate", "rev", "gather", "split"}
 
 
 def primitives(op: Op) -> list[str]:
@@ -74,21 +71,6 @@ def seal(value: Any) -> Any:
         return value
     sealed = jax.lax.select(jax.lax.ne(value, value), jax.lax.add(value, value), value)
     return jaxprs.with_weak_type(sealed, jaxprs.typeof(value))
-
-
-def fenced_slots(instructions: Sequence[Instruction]) -> set[int]:
-    """Large results with several shifted readers. XLA's CPU fusion recomputes them for each."""
-    readers: collections.Counter[int] = collections.Counter()
-    source: dict[int, int] = {}  # Padding a value and then slicing it shifts the value itself.
-    for op, operands, slots in instructions:
-        names = set(primitives(op))
-        if names & _SHIFTS:
-            large = (o for o, aval in zip(operands, op.ins) if aval.size >= _SMALLEST_FENCED)
-            shifted = [source.get(o, o) for o in large]
-            if names & {"pad", "concatenate"} and len(set(shifted)) == 1:
-                source.update(dict.fromkeys(slots, shifted[0]))
-            readers.update(set(shifted))
-    return {slot for slot, count in readers.items() if count > 1 and slot >= 0}
 
 
 def apply(op: Op, args: Sequence[Any]) -> list[Any]:

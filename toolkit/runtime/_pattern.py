@@ -105,12 +105,16 @@ class Patterns:
     def __init__(self) -> None:
         self._compiled: collections.OrderedDict[Hashable, Pattern] = collections.OrderedDict()
         self._waiting: collections.OrderedDict[Hashable, Pattern] = collections.OrderedDict()
+        self._latest = Pattern(())  # Comparing with it is quicker than hashing.
 
     def find(self, code: Sequence[Any], placement: Hashable) -> Pattern:
         key = placement, *code
+        if key == self._latest.key:
+            return self._latest
         for table in self._compiled, self._waiting:
             if (pattern := table.get(key)) is not None:
                 table.move_to_end(pattern.key)
+                self._latest = pattern
                 return pattern
         pattern = Pattern(code, placement)
         self._waiting[pattern.key] = pattern
@@ -132,6 +136,7 @@ class Patterns:
     def clear(self) -> None:
         self._compiled.clear()
         self._waiting.clear()
+        self._latest = Pattern(())
 
 
 PATTERNS = Patterns()

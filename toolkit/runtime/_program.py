@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import operator
 import time
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
@@ -11,7 +12,7 @@ import jax
 import numpy as np
 
 from .._compat import tracing
-from . import _numerics
+from . import _fusion, _numerics
 from ._metrics import TOTALS
 from ._ops import Op
 from ._pattern import Instruction, Pattern, index_of, is_scalar, needed
@@ -42,9 +43,16 @@ class Program:
     """A pattern compiled for one set of results: one XLA program for each placement."""
 
     def __init__(
-        self, pattern: Pattern, outputs: Collection[int], places: Mapping[int, Any], home: Any
+        self,
+        pattern: Pattern,
+        outputs: Collection[int],
+        places: Mapping[int, Any],
+        home: Any,
+        scalars: Sequence[Any],
     ) -> None:
         self.outputs = frozenset(outputs)
+        offsets = _fusion.window_scalars(pattern.instructions) if pattern.program is None else ()
+        self._baked = {operand: scalars[index_of(operand)] for operand in offsets}
         groups: dict[Any, list[Instruction]] = {None: []}  # Uncommitted work reads no other.
         instructions = needed(pattern.instructions, outputs)
         for instruction in instructions:
@@ -56,8 +64,16 @@ class Program:
         for place, group in reversed(groups.items()):
             if group:
                 loose = {slot for slot in wanted if place is not None and slot not in places}
-                self._parts.insert(0, part := _Part(group, wanted, place, loose, home))
+                self._parts.insert(0, part := _Part(group, wanted, place, loose, home, self._baked))
                 wanted.update(part.operands)
+
+    def serves(self, outputs: Sequence[int], scalars: Sequence[Any]) -> bool:
+        """Whether it gives these results, and its constants still hold."""
+        baked = self._baked
+        unchanged = not baked or all(
+            _bits(scalars[index_of(o)]) == _bits(x) for o, x in baked.items()
+        )
+        return unchanged and self.outputs.issuperset(outputs)
 
     def __call__(self, inputs: Sequence[Any], scalars: Sequence[Any]) -> dict[int, Any]:
         values: dict[int, Any] = {}
@@ -65,6 +81,10 @@ class Program:
             args = [values[o] if o >= 0 else inputs[(-o - 1) >> 1] for o in part.operands]
             values.update(zip(part.outputs, part(args, scalars)))
         return values
+
+
+def _bits(scalar: Any) -> bytes:
+    return np.asarray(scalar).tobytes()
 
 
 def _can_host(place: Any, home: Any) -> bool:
@@ -76,7 +96,13 @@ class _Part:
     """The instructions of one placement, as one XLA program."""
 
     def __init__(
-        self, group: list[Instruction], wanted: set[int], place: Any, loose: set[int], home: Any
+        self,
+        group: list[Instruction],
+        wanted: set[int],
+        place: Any,
+        loose: set[int],
+        home: Any,
+        baked: Mapping[int, Any],
     ) -> None:
         made = {slot: aval for op, _, slots in group for slot, aval in zip(slots, op.outs)}
         types = {o: aval for op, operands, _ in group for o, aval in zip(operands, op.ins)}
@@ -85,16 +111,24 @@ class _Part:
         self._loose = [(i, made[slot]) for i, slot in enumerate(self.outputs) if slot in loose]
         self._home = home
         self._packs: dict[Any, list[int]] = {}  # Scalars travel together, one array a dtype.
-        for operand in filter(is_scalar, types):
+        constants = {o: np.array(x, types[o].dtype) for o, x in baked.items() if o in types}
+        for operand in (o for o in types if is_scalar(o) and o not in baked):
             self._packs.setdefault(types[operand].dtype, []).append(operand)
-        self._indices = [(dtype, list(map(index_of, pack))) for dtype, pack in self._packs.items()]
-        fused = functools.partial(_fused, group, self.operands, self._packs, self.outputs)
+        self._pickers = [
+            (dtype, operator.itemgetter(*map(index_of, pack)))
+            for dtype, pack in self._packs.items()
+        ]
+        device = place[0] if isinstance(place, tuple) else place or home
+        fenced = _fusion.fenced_slots(group) if device.platform == "cpu" else set()
+        fused = functools.partial(
+            _fused, group, self.operands, self._packs, constants, fenced, self.outputs
+        )
         fused.__name__ = "lazy"  # type: ignore[attr-defined]
         self._executable = Executable(fused, place is not None)
 
     def __call__(self, args: list[Any], scalars: Sequence[Any]) -> list[Any]:
-        for dtype, indices in self._indices:
-            args.append(np.array([scalars[i] for i in indices], dtype))
+        for dtype, pick in self._pickers:
+            args.append(np.array(pick(scalars), dtype, ndmin=1))
         results = self._executable(*args)
         for i, aval in self._loose:
             results[i] = tracing.uncommitted(results[i], aval, self._home)
@@ -105,15 +139,17 @@ def _fused(
     group: list[Instruction],
     operands: list[int],
     packs: dict[Any, list[int]],
+    constants: dict[int, Any],
+    fenced: set[int],
     outputs: list[int],
     *args: Any,
 ) -> list[Any]:
-    values = dict(zip(operands, args))
+    values = constants | dict(zip(operands, args))
     for pack, packed in zip(packs.values(), args[len(operands) :]):
         values.update(
             (o, jax.lax.index_in_dim(packed, i, keepdims=False)) for i, o in enumerate(pack)
         )
-    sealed, fenced = _numerics.sealed_slots(group), _numerics.fenced_slots(group)
+    sealed = _numerics.sealed_slots(group)
     for op, ins, slots in group:
         for slot, value in zip(slots, _numerics.apply(op, [values[o] for o in ins])):
             value = _numerics.seal(value) if slot in sealed else value

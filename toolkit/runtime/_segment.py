@@ -144,7 +144,7 @@ class Segment:
         follows_itself, session.latest = session.latest is pattern, pattern
         pattern.runs += 1
         try:
-            if program is not None and program.outputs.issuperset(slots):
+            if program is not None and program.serves(slots, self.scalars):
                 if site.misses <= _policy.GAMBLES or follows_itself:
                     site.misses = 0
                 return program(self.inputs, self.scalars)
@@ -167,7 +167,9 @@ class Segment:
 
     def _compile(self, pattern: Pattern, slots: set[int], site: _sites.Site) -> dict[int, Any]:
         start = time.perf_counter()
-        program = Program(pattern, slots, self.places, tracing.default_device(self.settings))
+        program = Program(
+            pattern, slots, self.places, tracing.default_device(self.settings), self.scalars
+        )
         values = program(self.inputs, self.scalars)
         PATTERNS.compiled(pattern, program)
         _explain.note_compile(self, pattern, site, time.perf_counter() - start)

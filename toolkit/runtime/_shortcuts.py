@@ -25,16 +25,18 @@ _context = _ops.context
 
 def _operator(name: str) -> Callable[[Any, Any], Any]:
     fn = hooks.ARRAY_OPERATORS[name]
+    reflected = name.startswith("r")  # Its operands are recorded as `jnp` would get them.
+    in_order = (lambda y, x: fn(x, y)) if reflected else fn
 
     def operator(x: Any, y: Any) -> Any:
         trace, kind = _state.trace, type(y)
         if type(trace) in _TRACES and (now := _context()) is not None:
             key: Any = name, x.aval, y.aval if kind in _ARRAYS else kind
-            op = now.table.get(key)
+            op, operands = now.table.get(key), (y, x) if reflected else (x, y)
             if op is None and (kind in _ARRAYS or kind in _SCALARS):
-                avals = x.aval, jaxprs.typeof(y)
-                op = now.remember(key, _ops.for_function(fn, avals, now) or False)
-            if op and (results := trace.record(op, (x, y))) is not None:
+                avals = list(map(jaxprs.typeof, operands))
+                op = now.remember(key, _ops.for_function(in_order, avals, now) or False)
+            if op and (results := trace.record(op, operands)) is not None:
                 return results[0]
         return fn(x, y)
 

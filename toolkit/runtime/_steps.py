@@ -66,12 +66,13 @@ class Steps:
         self.open: collections.deque[Segment] = collections.deque(maxlen=MOST_SEGMENTS)
         self._runs: list[_Run] = []
         self._with_barrier: set[Loop] = set()
+        self._has_barrier = False  # Whether one of the running loops is among those.
         self._recent: collections.deque[Step] = collections.deque(maxlen=MOST_SEGMENTS)
         self._depth = 0
 
     def current(self, end: int) -> Step:
         """The step that has not ended yet."""
-        looped = any(run.counted for run in self._runs) or self._has_barrier()
+        looped = any(run.counted for run in self._runs) or self._has_barrier
         return Step(self.number, self._start, end, looped, None, list(self.open))
 
     def move(self, site: Site, turned: Loop | None, position: int, pending: int) -> bool:
@@ -94,14 +95,15 @@ class Steps:
         if runs and runs[-1].loop is turned:
             cut |= self._turn(runs[-1], position, pending)
         runs += [_Run(loop, position, self._barriers) for loop in loops[same:]]
+        self._note_barriers()
         return cut
 
-    def _has_barrier(self) -> bool:
-        return any(run.loop in self._with_barrier for run in self._runs)
+    def _note_barriers(self) -> None:
+        self._has_barrier = any(run.loop in self._with_barrier for run in self._runs)
 
     def _turn(self, run: _Run, position: int, pending: int) -> bool:
         fenced, run.barriers = run.barriers != self._barriers, self._barriers
-        if self._with_barrier and self._has_barrier():
+        if self._has_barrier:
             return run.heavy and not fenced
         if not run.counted:
             run.turns.append(position)
@@ -141,6 +143,7 @@ class Steps:
         loops = [loop for loop in site.loops if loop not in self._entry.loops] if site else []
         if loops and not self._with_barrier.issuperset(loops):
             self._with_barrier.update(loops)
+            self._note_barriers()
             if any(run.loop in loops for run in self._runs):
                 self._renumber(loops[0])
         looped = bool(loops) or self.current(position).looped

@@ -1,0 +1,68 @@
+"""Steering XLA's fusion where, on a CPU, it would make a large program slower."""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Sequence
+
+from ._numerics import primitives
+from ._pattern import Instruction, is_scalar, needed
+
+_LARGE = 4096  # Elements.
+_SHIFTS = {"slice", "dynamic_slice", "pad", "concatenate", "rev", "gather", "split"}
+_SLOW = {"tanh", "exp", "expm1", "log", "log1p", "logistic", "sin", "cos", "erf", "pow"}
+
+
+def fenced_slots(instructions: Sequence[Instruction]) -> set[int]:
+    """The results to store, and not to compute inside their readers."""
+    return _with_shifted_readers(instructions) | _between_slow_functions(instructions)
+
+
+def _with_shifted_readers(instructions: Sequence[Instruction]) -> set[int]:
+    """XLA would compute each of these again for every reader."""
+    readers: collections.Counter[int] = collections.Counter()
+    source: dict[int, int] = {}  # Padding a value and then slicing it shifts the value itself.
+    for op, operands, slots in instructions:
+        names = set(primitives(op))
+        if names & _SHIFTS:
+            shifted = {source.get(o, o) for o, aval in zip(operands, op.ins) if aval.size >= _LARGE}
+            if names & {"pad", "concatenate"} and len(shifted) == 1:
+                source.update(dict.fromkeys(slots, *shifted))
+            readers.update(shifted)
+    return {slot for slot, count in readers.items() if count > 1 and slot >= 0}
+
+
+def _between_slow_functions(instructions: Sequence[Instruction]) -> set[int]:
+    """In one loop over elements, each such function waits for the last. Apart, they overlap."""
+    readers = collections.Counter(o for made in instructions for o in set(made.operands))
+    latest: dict[int, int] = {}  # For a result that follows a slow function: where to split.
+    fenced = set()
+    for op, operands, slots in instructions:
+        names, (result, *others) = set(primitives(op)), op.outs
+        if others or result.size < 4 * _LARGE or "dot_general" in names:
+            continue
+        alike = (o for o, aval in zip(operands, op.ins) if aval.shape == result.shape)
+        splits = [latest[o] for o in alike if o in latest and latest[o] not in fenced]
+        if names & _SLOW:
+            fenced.update(splits)
+            latest[slots[0]] = slots[0]
+        elif splits:
+            latest[slots[0]] = slots[0] if readers[slots[0]] > 1 else max(splits)
+    return fenced
+
+
+def window_scalars(instructions: Sequence[Instruction]) -> set[int]:
+    """The offsets and the fill of a large window, as in `zeros.at[1:-1].set(v)`.
+
+    Given them as constants, XLA fuses the update with its neighbours, and vectorises it.
+    """
+    fixed = set()
+    for op, operands, _ in instructions:
+        if op.label.startswith("scatter") and len(op.ins) == 3:
+            whole, offsets, window = op.ins
+            if offsets.size <= 8 and 4 * window.size >= max(whole.size, 4 * _LARGE):
+                for operand in operands[:2]:
+                    leaves = {o for made in needed(instructions, [operand]) for o in made.operands}
+                    if not any(o < 0 and not is_scalar(o) for o in leaves):
+                        fixed |= set(filter(is_scalar, leaves))
+    return fixed
