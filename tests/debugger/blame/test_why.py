@@ -271,3 +271,14 @@ def test_the_shard_is_found_inside_shard_map(exchange):
     assert found.shard == (4, 8, jax.devices()[4])
     found = toolkit.why(jax.jit(mapped), sharded([1, 1, 1, 1, 1, np.nan, 1, 1]))
     assert (found.phase, found.index, found.shard.number) == ("input", (5,), 2)
+
+
+def test_a_root_that_a_rule_differentiates_again_is_explained_as_a_root():
+    def root(x):
+        return jnp.sqrt(x)
+
+    solve = jax.custom_vjp(lambda x: x**0.5)  # As a checkpointed solver's adjoint does.
+    solve.defvjp(lambda x: (x**0.5, x), lambda x, g: jax.vjp(root, x)[1](g))
+    found = toolkit.why(jax.jit(jax.grad(solve)), jnp.float32(0))
+    assert found.reason.startswith("`sqrt` has an infinite derivative at 0")
+    assert "jnp.where(ok" in found.repair

@@ -105,6 +105,8 @@ def _derivative(finding: Finding, fault: _faults.Fault, reason: str) -> tuple[st
     if fault.overflow:
         return f"In the derivative, {reason}", _faults.EXPLODING
     if forward is None or forward.frame != cause.node.frame:  # A rule that the user wrote.
+        if _is_slope_of_root(cause.node):  # Such a rule may differentiate the user's code again.
+            return "`sqrt` has an infinite derivative at 0.", _faults.SINGULAR_DERIVATIVE
         return f"In the derivative, {reason}", fault.repair
     subject = f"`{forward.op}` has {'no' if np.isnan(hop.value) else 'an infinite'} derivative"
     if at := _forward_operands(finding, forward):
@@ -115,6 +117,14 @@ def _derivative(finding: Finding, fault: _faults.Fault, reason: str) -> tuple[st
     inside = {forward.op, *(node.op for body in forward.bodies for node in body.nodes)}
     repair = _faults.REPEATED_VALUES if inside & _DECOMPOSITIONS else _faults.SINGULAR_DERIVATIVE
     return f"{subject} here. In working it out, {reason}", repair
+
+
+def _is_slope_of_root(node: Node) -> bool:
+    """Whether this is `0.5 / sqrt(x)`, on the line of that root."""
+    if node.op != "div" or len(node.inputs) != 2:
+        return False
+    half, root = (tensor.node for tensor in node.inputs)
+    return (half.op, root.op, root.line) == (CONSTANT, "sqrt", node.line)
 
 
 def _forward_operands(finding: Finding, forward: Node) -> list[Operand]:
