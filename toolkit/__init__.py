@@ -1,7 +1,7 @@
 """Lazy tracing, a graph viewer, a tensor debugger and TensorBoard summaries for JAX."""
 
 from .capture import name, trace
-from .debugger import Alarm, Debugger, Diagnosis, Difference, debug, diff, watch, why, load
+from .debugger import Alarm, Debugger, Diagnosis, Difference, debug, diff, load, watch, why
 from .errors import ToolkitError
 from .graph import Graph, Node, Tensor
 from .runtime import RecompileWarning, barrier, devices, graph_of, lazy, materialize, metrics

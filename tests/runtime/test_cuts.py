@@ -102,6 +102,7 @@ def test_layers_are_not_steps():
         lambda x, i: jnp.power(0.9, i) * x,
         lambda x, i: x.at[i].set(i) * 2,
         lambda x, i: jnp.zeros(9000).at[i : i + 8000].set(jnp.tile(x, 200))[:50],
+        lambda x, i: sum((x + 2.0) * (2.0 if k % 2 else float(i)) for k in range(24)),
         lambda x, i: x * np.float32(i) + np.int32(i),
         lambda x, i: jax.random.normal(jax.random.fold_in(jax.random.key(0), i), (2,)),
         lambda x, i: jax.lax.scan(lambda c, v: (c + v, c), x[0] * i, x)[0] + 1,

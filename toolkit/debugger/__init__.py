@@ -5,5 +5,5 @@ from ._commands import COMMANDS, is_command
 from ._debugger import Debugger, debug
 from ._diff import diff
 from ._difference import Difference
-from ._watch import Alarm, watch
 from ._saved import load
+from ._watch import Alarm, watch

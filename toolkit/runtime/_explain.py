@@ -68,7 +68,7 @@ def _cause(segment: Segment, pattern: Pattern) -> str:
     if nearest is None or likeness(nearest) < 0.3:
         return "a new trace"
     if nearest.pattern is pattern:
-        return "more of its results are held than before, or a window has moved"
+        return "more of its results are held than before, or a number that seemed fixed has changed"
     for at, (old, new) in enumerate(zip(nearest.pattern.instructions, pattern.instructions)):
         where = _sites.describe(sites[at].line)
         if old.op is new.op:

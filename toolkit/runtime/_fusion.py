@@ -52,7 +52,7 @@ def _between_slow_functions(instructions: Sequence[Instruction]) -> set[int]:
 
 
 def window_scalars(instructions: Sequence[Instruction]) -> set[int]:
-    """The offsets and the fill of a large window, as in `zeros.at[1:-1].set(v)`.
+    """The offsets, the fill and the factors of a large window, as in `zeros.at[1:-1].set(4 * v)`.
 
     Given them as constants, XLA fuses the update with its neighbours, and vectorises it.
     """
@@ -65,4 +65,5 @@ def window_scalars(instructions: Sequence[Instruction]) -> set[int]:
                     leaves = {o for made in needed(instructions, [operand]) for o in made.operands}
                     if not any(o < 0 and not is_scalar(o) for o in leaves):
                         fixed |= set(filter(is_scalar, leaves))
-    return fixed
+    factors = (o for op, operands, _ in instructions if op.label == "mul" for o in operands)
+    return fixed and fixed | set(filter(is_scalar, factors))

@@ -29,13 +29,13 @@ def should_fuse(pattern: Pattern, site: Site, block: Any, follows_itself: bool) 
 
 
 class Patience:
-    """How many more times to skip laziness at a site. It doubles each time that laziness fails."""
+    """How many more times to skip laziness at a site. It grows each time that laziness fails."""
 
     def __init__(self, most: int) -> None:
         self.left, self._next, self._most = 0, 0, most
 
     def extend(self) -> None:
-        self.left, self._next = self._next, min(2 * self._next or 1, self._most)
+        self.left, self._next = self._next, min(4 * self._next or 1, self._most)
 
     def spend(self) -> bool:
         self.left -= 1
@@ -54,7 +54,7 @@ def is_read_at_once(site: Site) -> bool:
 
 def note_restless(site: Site) -> None:
     """The trace that began at `site` was yet another new one."""
-    site.restless = site.restless or Patience(64)
+    site.restless = site.restless or Patience(256)
     site.restless.extend()
 
 

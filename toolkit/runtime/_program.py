@@ -3,19 +3,18 @@
 from __future__ import annotations
 
 import functools
-import operator
 import time
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import jax
-import numpy as np
 
 from .._compat import tracing
 from . import _fusion, _numerics
 from ._metrics import TOTALS
 from ._ops import Op
-from ._pattern import Instruction, Pattern, index_of, is_scalar, needed
+from ._pattern import Instruction, Pattern, is_scalar, needed
+from ._scalars import Pack, packs_of
 
 
 class Executable:
@@ -51,8 +50,7 @@ class Program:
         scalars: Sequence[Any],
     ) -> None:
         self.outputs = frozenset(outputs)
-        offsets = _fusion.window_scalars(pattern.instructions) if pattern.program is None else ()
-        self._baked = {operand: scalars[index_of(operand)] for operand in offsets}
+        guess = pattern.program is None
         groups: dict[Any, list[Instruction]] = {None: []}  # Uncommitted work reads no other.
         instructions = needed(pattern.instructions, outputs)
         for instruction in instructions:
@@ -64,16 +62,9 @@ class Program:
         for place, group in reversed(groups.items()):
             if group:
                 loose = {slot for slot in wanted if place is not None and slot not in places}
-                self._parts.insert(0, part := _Part(group, wanted, place, loose, home, self._baked))
+                part = _Part(group, wanted, place, loose, home, packs_of(group, scalars, guess))
+                self._parts.insert(0, part)
                 wanted.update(part.operands)
-
-    def serves(self, outputs: Sequence[int], scalars: Sequence[Any]) -> bool:
-        """Whether it gives these results, and its constants still hold."""
-        baked = self._baked
-        unchanged = not baked or all(
-            _bits(scalars[index_of(o)]) == _bits(x) for o, x in baked.items()
-        )
-        return unchanged and self.outputs.issuperset(outputs)
 
     def __call__(self, inputs: Sequence[Any], scalars: Sequence[Any]) -> dict[int, Any]:
         values: dict[int, Any] = {}
@@ -81,10 +72,6 @@ class Program:
             args = [values[o] if o >= 0 else inputs[(-o - 1) >> 1] for o in part.operands]
             values.update(zip(part.outputs, part(args, scalars)))
         return values
-
-
-def _bits(scalar: Any) -> bytes:
-    return np.asarray(scalar).tobytes()
 
 
 def _can_host(place: Any, home: Any) -> bool:
@@ -102,33 +89,23 @@ class _Part:
         place: Any,
         loose: set[int],
         home: Any,
-        baked: Mapping[int, Any],
+        packs: list[Pack],
     ) -> None:
         made = {slot: aval for op, _, slots in group for slot, aval in zip(slots, op.outs)}
         types = {o: aval for op, operands, _ in group for o, aval in zip(operands, op.ins)}
         self.operands = [o for o in types if o not in made and not is_scalar(o)]
         self.outputs = [slot for slot in made if slot in wanted]
         self._loose = [(i, made[slot]) for i, slot in enumerate(self.outputs) if slot in loose]
-        self._home = home
-        self._packs: dict[Any, list[int]] = {}  # Scalars travel together, one array a dtype.
-        constants = {o: np.array(x, types[o].dtype) for o, x in baked.items() if o in types}
-        for operand in (o for o in types if is_scalar(o) and o not in baked):
-            self._packs.setdefault(types[operand].dtype, []).append(operand)
-        self._pickers = [
-            (dtype, operator.itemgetter(*map(index_of, pack)))
-            for dtype, pack in self._packs.items()
-        ]
+        self._home, self._packs = home, packs
         device = place[0] if isinstance(place, tuple) else place or home
         fenced = _fusion.fenced_slots(group) if device.platform == "cpu" else set()
-        fused = functools.partial(
-            _fused, group, self.operands, self._packs, constants, fenced, self.outputs
-        )
+        fused = functools.partial(_fused, group, self.operands, packs, fenced, self.outputs)
         fused.__name__ = "lazy"  # type: ignore[attr-defined]
         self._executable = Executable(fused, place is not None)
 
     def __call__(self, args: list[Any], scalars: Sequence[Any]) -> list[Any]:
-        for dtype, pick in self._pickers:
-            args.append(np.array(pick(scalars), dtype, ndmin=1))
+        for pack in self._packs:
+            args.append(pack.fill(scalars))
         results = self._executable(*args)
         for i, aval in self._loose:
             results[i] = tracing.uncommitted(results[i], aval, self._home)
@@ -138,17 +115,14 @@ class _Part:
 def _fused(
     group: list[Instruction],
     operands: list[int],
-    packs: dict[Any, list[int]],
-    constants: dict[int, Any],
+    packs: list[Pack],
     fenced: set[int],
     outputs: list[int],
     *args: Any,
 ) -> list[Any]:
-    values = constants | dict(zip(operands, args))
-    for pack, packed in zip(packs.values(), args[len(operands) :]):
-        values.update(
-            (o, jax.lax.index_in_dim(packed, i, keepdims=False)) for i, o in enumerate(pack)
-        )
+    values = dict(zip(operands, args))
+    for pack, packed in zip(packs, args[len(operands) :]):
+        values |= pack.unpack(packed)
     sealed = _numerics.sealed_slots(group)
     for op, ins, slots in group:
         for slot, value in zip(slots, _numerics.apply(op, [values[o] for o in ins])):

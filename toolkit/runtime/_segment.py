@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import threading
 import time
 import weakref
@@ -16,6 +17,7 @@ from . import _explain, _ops, _policy, _sites
 from ._metrics import TOTALS
 from ._pattern import PATTERNS, Instruction, Pattern, decode
 from ._program import Failure, Program, run_alone, run_each
+from ._scalars import WrongGuess
 
 if TYPE_CHECKING:
     from ._session import Session
@@ -92,10 +94,10 @@ class Segment:
             x._real if o >= 0 else (self.scalars if o & 1 else self.inputs)[(-o - 1) >> 1]
             for x, o in zip(args, operands)
         ]
-        previous = _state.trace
+        previous, executable = _state.trace, None if self.places else op.programs.get(())
         _state.set_trace(tracing.eval_trace)
         try:
-            values = run_alone(op, values, bool(self.places))
+            values = executable(*values) if executable else run_alone(op, values, bool(self.places))
         finally:
             _state.set_trace(previous)
         for x, value in zip(results, values):
@@ -144,10 +146,11 @@ class Segment:
         follows_itself, session.latest = session.latest is pattern, pattern
         pattern.runs += 1
         try:
-            if program is not None and program.serves(slots, self.scalars):
+            if program is not None and program.outputs.issuperset(slots):
                 if site.misses <= _policy.GAMBLES or follows_itself:
                     site.misses = 0
-                return program(self.inputs, self.scalars)
+                with contextlib.suppress(WrongGuess):
+                    return program(self.inputs, self.scalars)
             lockstep = bool(self.places) and tracing.is_distributed()
             if (
                 program

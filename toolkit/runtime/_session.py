@@ -69,7 +69,8 @@ class Session:
         site = SITES.get(traceback) or _sites.site_of(traceback)
         with LOCK:
             if not self.differentiating:
-                if site.moves.get(self._site, _UNSEEN) is not None:
+                move = site.moves.get(self._site, _UNSEEN)
+                if move is not None and move is not self.steps.idle:
                     self.visit(site)
                 self._site = site
             segment = self.segment
@@ -79,17 +80,18 @@ class Session:
                 or segment.size >= segment.room
             ):
                 segment = self._make_room(op, site)
-            handles, operands = segment.handles, []
+            handles = segment.handles
+            slot = len(handles)
+            code: list[Any] = [op, slot]
             for x in args:
                 if type(x) is LazyArray and x._segment is segment:
-                    operands.append(x._slot)
+                    code.append(x._slot)
                 elif type(x) is float and -3e38 < x < 3e38:
                     segment.scalars.append(x)
-                    operands.append(1 - 2 * len(segment.scalars))
+                    code.append(1 - 2 * len(segment.scalars))
                 else:
-                    operands.append(admit(segment, x, op.ins[len(operands)], site))
-            first = slot = len(handles)
-            if (op.place or segment.places) and not place_results(segment, op, operands, first):
+                    code.append(admit(segment, x, op.ins[len(code) - 2], site))
+            if (op.place or segment.places) and not place_results(segment, op, code[2:], slot):
                 return None
             results = []
             for aval in op.outs:
@@ -102,11 +104,10 @@ class Session:
                 handles.append(_ref(x))
                 results.append(x)
             if segment.direct:
-                segment.run_now(op, args, operands, results)
+                segment.run_now(op, args, code[2:], results)
             # No call comes between these lines, so an interrupt cannot either.
             segment.trail += site, detail or _source.context
-            segment.code += op, first
-            segment.code += operands
+            segment.code += code
             segment.size += 1
             return results
 
@@ -119,7 +120,8 @@ class Session:
         if move is not None:
             with LOCK:
                 pending = self.segment.size if self.segment else 0
-                if self.steps.move(site, move[0], self.position + pending, pending) or self._ended:
+                turned = move[0] if isinstance(move, tuple) else move
+                if self.steps.move(site, turned, self.position + pending, pending) or self._ended:
                     self.cut("a step of a loop ended", site)
                     self._report()
 

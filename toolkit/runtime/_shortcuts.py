@@ -19,6 +19,7 @@ _OPERATORS = """add radd sub rsub mul rmul truediv rtruediv floordiv mod matmul 
 _TRACES = {LazyTrace, Tape}
 _ARRAYS = {LazyArray, tracing.RealArray, Taped}
 _SCALARS = {bool, int, float, complex}
+_NOT_OURS = None, None, None
 _state = tracing.state
 _context = _ops.context
 
@@ -54,33 +55,42 @@ def call(fun: Any, info: Any, run: Callable[..., Any], args: Any, kwargs: Any) -
     trace = _state.trace
     if type(trace) not in _TRACES or (now := _context()) is None:
         return None
-    key: list[Any] = [id(info), id(fun)]
-    operands, statics = [], info.static_argnums
-    for position, x in enumerate(args):
-        kind = type(x)
-        if x is None or position in statics:
-            key.append((kind, x))
-        elif kind in _ARRAYS or kind in _SCALARS:
-            key.append(x.aval if kind in _ARRAYS else kind)
-            operands.append(x)
-        else:
-            return None
-    for name, x in kwargs.items():
-        if x is not None and name not in info.static_argnames:
-            return None
-        key.append((name, type(x), x))
+    if len(args) == 1 and not kwargs and type(args[0]) in _ARRAYS and not info.static_argnums:
+        key, operands = (id(info), id(fun), args[0].aval), args
+    else:
+        key, operands = _signature(fun, info, args, kwargs)
     try:
-        entry = now.table.get(frozen := tuple(key))
+        entry = now.table.get(key) if key else _NOT_OURS
     except TypeError:
         return None
     if entry is None:
         if not _is_jax_own(fun):
             return None
-        entry = now.remember(frozen, _trace_call(fun, info, run, args, kwargs, operands, now))
+        entry = now.remember(key, _trace_call(fun, info, run, args, kwargs, operands, now))
     op, tree, _ = entry
     if op is None or (results := trace.record(op, operands)) is None:
         return None
     return results[0] if tree is None else tree.unflatten(results)
+
+
+def _signature(fun: Any, info: Any, args: Any, kwargs: Any) -> tuple[Any, Any]:
+    """A call's key and its operands. There is no key if an argument is a tree or NumPy's."""
+    key: list[Any] = [id(info), id(fun)]
+    operands = []
+    for position, x in enumerate(args):
+        kind = type(x)
+        if x is None or position in info.static_argnums:
+            key.append((kind, x))
+        elif kind in _ARRAYS or kind in _SCALARS:
+            key.append(x.aval if kind in _ARRAYS else kind)
+            operands.append(x)
+        else:
+            return None, ()
+    for name, x in kwargs.items():
+        if x is not None and name not in info.static_argnames:
+            return None, ()
+        key.append((name, type(x), x))
+    return tuple(key), operands
 
 
 def _is_jax_own(fun: Any) -> bool:

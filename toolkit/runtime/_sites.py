@@ -72,11 +72,13 @@ class Site:
         frame = next(users, None)
         return (frame[0].co_filename, jaxprs.line_of(frame)) if frame else ("", 0)
 
-    def move_from(self, before: Site | None) -> tuple[Loop | None] | None:
-        """None when coming from `before` leaves every loop as it was, else the one that turned."""
+    def move_from(self, before: Site | None) -> Loop | tuple[Loop | None] | None:
+        """What coming from `before` did to the loops: nothing, one turn of the innermost (that
+        loop), or something more (a tuple of the loop that turned, if any)."""
         turned = _turned(before, self) if before and self.loops else None
-        same = turned is None and before is not None and before.loops == self.loops
-        move = self.moves[before] = None if same else (turned,)
+        same = before is not None and before.loops == self.loops
+        simple = same and (turned is None or turned is self.loops[-1])
+        move = self.moves[before] = turned if simple else (turned,)
         return move
 
 

@@ -15,6 +15,8 @@ from . import _ops, _sites
 from ._ops import Op
 from ._session import Session
 
+_MOST_VALUES = 64  # Different ones that one site may bake into one trace.
+
 
 def generalize(
     session: Session, primitive: Any, args: Sequence[Any], params: Any
@@ -27,7 +29,9 @@ def generalize(
     if site.statics is not None:
         counts = session.segment.counts if session.segment else {}
         nth = counts[site] = counts.get(site, -1) + 1
-        if site.statics.setdefault(nth, numbers) == numbers and len(site.statics) < _MOST_VALUES:
+        new = nth not in site.statics
+        same = site.statics.setdefault(nth, numbers) == numbers
+        if same and not (new and len(set(site.statics.values())) > _MOST_VALUES):
             return None
         site.statics = None
     if slicing:
@@ -46,9 +50,6 @@ def generalize(
         return tracing.to_jaxpr(lambda x, *_: [primitive.bind(x, **params)], op.ins)
 
     return op, [*args, *numbers], exact
-
-
-_MOST_VALUES = 16  # That one site may bake into one trace.
 
 
 def _slice(sizes: tuple[int, ...], x: Any, *starts: Any) -> list[Any]:

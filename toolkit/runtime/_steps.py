@@ -67,6 +67,7 @@ class Steps:
         self._runs: list[_Run] = []
         self._with_barrier: set[Loop] = set()
         self._has_barrier = False  # Whether one of the running loops is among those.
+        self.idle: Loop | None = None  # The innermost loop, if its turns change nothing.
         self._recent: collections.deque[Step] = collections.deque(maxlen=MOST_SEGMENTS)
         self._depth = 0
 
@@ -99,7 +100,9 @@ class Steps:
         return cut
 
     def _note_barriers(self) -> None:
-        self._has_barrier = any(run.loop in self._with_barrier for run in self._runs)
+        runs = self._runs
+        self._has_barrier = any(run.loop in self._with_barrier for run in runs)
+        self.idle = runs[-1].loop if self._has_barrier and not runs[-1].heavy else None
 
     def _turn(self, run: _Run, position: int, pending: int) -> bool:
         fenced, run.barriers = run.barriers != self._barriers, self._barriers
@@ -133,6 +136,7 @@ class Steps:
         """A gradient or a jitted call: the innermost loop around the first of these has steps."""
         if self._runs and not any(run.heavy for run in self._runs):
             self._runs[-1].heavy = True
+            self._note_barriers()
 
     def value_read(self) -> None:
         if self._runs:
