@@ -5,6 +5,7 @@ Each figure is the median step of the mode's best round.
 """
 
 import contextlib
+import itertools
 import statistics
 import subprocess
 import sys
@@ -17,8 +18,8 @@ import toolkit
 
 from . import programs, workloads
 
-ROUNDS, ROUND_SECONDS, FEWEST_STEPS = 5, 0.3, 5
-COLD_RUNS = 3
+FEWEST_ROUNDS, PROGRAM_SECONDS, ROUND_SECONDS, FEWEST_STEPS = 5, 8, 0.05, 5
+COLD_RUNS = 2
 
 
 def faster_than_eager(times):
@@ -94,7 +95,8 @@ def measure(program):
         jitted = jax.jit(step)
         modes |= {"jit": (jitted, contextlib.nullcontext), "jit in lazy": (jitted, toolkit.lazy)}
     best = dict.fromkeys(modes, float("inf"))
-    for _ in range(ROUNDS):
+    rounds, deadline = itertools.count(), time.perf_counter() + PROGRAM_SECONDS
+    while next(rounds) < FEWEST_ROUNDS or time.perf_counter() < deadline:
         for name, (fn, mode) in modes.items():
             median = statistics.median(step_times(fn, state, mode, round_is_over))
             best[name] = min(best[name], median)

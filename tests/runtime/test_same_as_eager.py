@@ -48,6 +48,7 @@ STEPS = [
     lambda a, b: jax.nn.relu(a - 0.01) + jax.nn.softmax(b),
     lambda a, b: a.T**2 + b.mean(axis=0),
     lambda a, b: a.at[1].set(b[2]),
+    lambda a, b: a.at[1:, :-1].set(b[:-1, None, 1:][:, 0]),
     lambda a, b: jnp.concatenate([*jnp.split(a, 3)[::2], b[:1]]),
     lambda a, b: lax.stop_gradient(a) * b,
     lambda a, b: first_only(a, b),

@@ -29,6 +29,8 @@ from jax._src.numpy import array_methods
 from . import jaxprs
 
 ARRAY_OPERATORS: dict[str, Callable[..., Any]] = array_methods._array_operators
+At: Any = array_methods._IndexUpdateHelper
+IndexUpdate: Any = array_methods._IndexUpdateRef
 
 _ABSENT = object()
 _undo: list[tuple[Any, str, Any]] = []

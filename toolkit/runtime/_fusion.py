@@ -9,6 +9,7 @@ from ._numerics import primitives
 from ._pattern import Instruction, is_scalar, needed
 
 _LARGE = 4096  # Elements.
+_SHORT = 128  # Instructions. Each fence is one more kernel to compile.
 _SHIFTS = {"slice", "dynamic_slice", "pad", "concatenate", "rev", "gather", "split"}
 _SLOW = {"tanh", "exp", "expm1", "log", "log1p", "logistic", "sin", "cos", "erf", "pow"}
 
@@ -36,10 +37,10 @@ def _between_slow_functions(instructions: Sequence[Instruction]) -> set[int]:
     """In one loop over elements, each such function waits for the last. Apart, they overlap."""
     readers = collections.Counter(o for made in instructions for o in set(made.operands))
     latest: dict[int, int] = {}  # For a result that follows a slow function: where to split.
-    fenced = set()
+    fenced, smallest = set(), 16 if len(instructions) <= _SHORT else 4 * _LARGE
     for op, operands, slots in instructions:
         names, (result, *others) = set(primitives(op)), op.outs
-        if others or result.size < 4 * _LARGE or "dot_general" in names:
+        if others or result.size < smallest or "dot_general" in names:
             continue
         alike = (o for o, aval in zip(operands, op.ins) if aval.shape == result.shape)
         splits = [latest[o] for o in alike if o in latest and latest[o] not in fenced]
@@ -56,14 +57,16 @@ def window_scalars(instructions: Sequence[Instruction]) -> set[int]:
 
     Given them as constants, XLA fuses the update with its neighbours, and vectorises it.
     """
-    fixed = set()
+    fixed, found = set(), False
     for op, operands, _ in instructions:
-        if op.label.startswith("scatter") and len(op.ins) == 3:
-            whole, offsets, window = op.ins
-            if offsets.size <= 8 and 4 * window.size >= max(whole.size, 4 * _LARGE):
-                for operand in operands[:2]:
+        if op.label.startswith("scatter") and len(op.ins) in (2, 3):
+            *placing, (_, window) = zip(operands, op.ins)
+            small_index = all(aval.size <= 8 for _, aval in placing[1:])
+            if small_index and 4 * window.size >= max(op.ins[0].size, 4 * _LARGE):
+                found = True
+                for operand, _ in placing:
                     leaves = {o for made in needed(instructions, [operand]) for o in made.operands}
                     if not any(o < 0 and not is_scalar(o) for o in leaves):
                         fixed |= set(filter(is_scalar, leaves))
     factors = (o for op, operands, _ in instructions if op.label == "mul" for o in operands)
-    return fixed and fixed | set(filter(is_scalar, factors))
+    return fixed.union(filter(is_scalar, factors)) if found else set()

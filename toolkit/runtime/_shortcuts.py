@@ -48,6 +48,59 @@ def install_operators() -> None:
     for name in _OPERATORS.split():
         for cls in LazyArray, Taped:
             setattr(cls, f"__{name}__", _operator(name))
+    LazyArray.__getitem__ = _getitem  # type: ignore[method-assign]
+    LazyArray.at = property(_At)  # type: ignore[assignment]
+
+
+def _fixed(index: Any) -> tuple[Any, ...] | None:
+    """A key for an index that is measured from the ends, such as `[1:-1, None]`.
+
+    Any other may be a window that moves, whose position must be an input of the program.
+    """
+    key = []
+    for item in index if type(index) is tuple else (index,):
+        if type(item) is slice:
+            item = item.start, item.stop, item.step
+            if not {int, type(None)}.issuperset(map(type, item)):
+                return None
+            if item[1] is not None and not (-4 <= item[1] < 0 <= (item[0] or 0)):
+                return None
+        elif item is not None and item is not ...:
+            return None
+        key.append(item)
+    return tuple(key)
+
+
+def _indexed(name: str, index: Any, fn: Callable[..., Any], *args: Any) -> Any:
+    trace = _state.trace
+    if type(trace) is LazyTrace and _ARRAYS.issuperset(map(type, args)):
+        op = (key := _fixed(index)) and _ops.memoized((name, key), fn, args)
+        if op and (results := trace.record(op, args)) is not None:
+            return results[0]
+    return fn(*args)
+
+
+def _getitem(x: Any, index: Any) -> Any:
+    return _indexed("get", index, lambda x: hooks.ARRAY_OPERATORS["getitem"](x, index), x)
+
+
+class _Update(hooks.IndexUpdate):
+    __slots__ = ()
+
+    def set(self, values: Any, **options: Any) -> Any:
+        def update(x: Any, values: Any) -> Any:
+            return hooks.IndexUpdate(x, self.index).set(values, **options)
+
+        if options:
+            return update(self.array, values)
+        return _indexed("set", self.index, update, self.array, values)
+
+
+class _At(hooks.At):
+    __slots__ = ()
+
+    def __getitem__(self, index: Any) -> Any:
+        return _Update(self.array, index)
 
 
 def call(fun: Any, info: Any, run: Callable[..., Any], args: Any, kwargs: Any) -> Any:
