@@ -10,7 +10,7 @@ from hypothesis.extra.numpy import arrays
 from jax import lax
 
 import toolkit
-from toolkit.debugger._health import Health, has_inf_or_nan, health
+from toolkit.debugger._values._health import Health, has_inf_or_nan, health
 
 
 def on(value):

@@ -14,7 +14,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import toolkit
 from toolkit import _progress, name, runtime
 from toolkit._compat.meshes import enable_x64
-from toolkit.debugger._locate import renumber
+from toolkit.debugger._replay._locate import renumber
 from toolkit.errors import UnavailableError
 from toolkit.graph import Loop, Missing
 

@@ -12,7 +12,7 @@ from numpy.testing import assert_array_equal
 
 import toolkit
 from toolkit import name
-from toolkit.debugger import _shards
+from toolkit.debugger._values import _shards
 
 P = jax.P
 GRID = np.arange(48, dtype=np.float32).reshape(8, 6)

@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import pytest
 
 import toolkit
-from toolkit.debugger import _timing
 from toolkit.debugger._commands._profile import interval
+from toolkit.debugger._replay import _timing
 
 
 @pytest.fixture

@@ -86,6 +86,14 @@ def test_results_keep_their_shardings_under_a_mesh(kind):
     assert list(map(placement, got)) == list(map(placement, program()))
 
 
+def test_the_graph_has_the_shardings_of_inputs_and_results():
+    x = jax.device_put(np.arange(8.0), NamedSharding(mesh_of(), P("data")))
+    with toolkit.lazy():
+        y = x * 2
+    graph = toolkit.graph_of(y)
+    assert [graph.tensor(name).sharding.spec for name in "xy"] == [P("data")] * 2
+
+
 def test_pmap_and_sharding_constraints():
     def program():
         x = jnp.arange(8.0) * 2

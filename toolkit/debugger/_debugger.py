@@ -18,14 +18,14 @@ from ..graph import Graph, Missing, Tensor, flatten_arguments
 from ..profile import Profile
 from . import _commands
 from ._blame import Diagnosis, why_run
-from ._gradient import gradients, loss_for, original
-from ._health import has_inf_or_nan
-from ._locate import Iteration, choose, value_at
-from ._memory import Memory
-from ._replay import Replay, snapshot
+from ._gradient._gradient import gradients, loss_for, original
+from ._replay._locate import Iteration, choose, value_at
+from ._replay._memory import Memory
+from ._replay._replay import Replay, snapshot
 from ._sources import Sources
 from ._stepper import Stepper
-from ._sweep import Filter
+from ._values._health import has_inf_or_nan
+from ._values._sweep import Filter
 
 _CLOSED = Missing("this debugger was closed. Open another with `debug`.")
 

@@ -13,8 +13,8 @@ from ..errors import ExecutionError, ToolkitError
 from ..graph import Graph, Tensor, _store, is_ref
 from ..runtime import Recording
 from ._debugger import Debugger
-from ._health import has_inf_or_nan
 from ._sources import Sources
+from ._values._health import has_inf_or_nan
 
 Path = str | os.PathLike[str]
 

@@ -12,7 +12,7 @@ import jax
 
 from .. import runtime
 from ..graph import leaf_names
-from ._health import Health, has_inf_or_nan, health
+from ._values._health import Health, has_inf_or_nan, health
 
 _END = object()
 

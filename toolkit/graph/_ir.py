@@ -31,7 +31,7 @@ class Tensor:
     phase: Phase = "forward"
     loss: Tensor | None = None  # What was differentiated with respect to this tensor.
     cotangent: Tensor | None = None  # That derivative, as the program computed it.
-    sharding: Any = None  # Where lazy mode put it, when that spans devices.
+    sharding: Any = None  # Of a run's input or result that spans devices.
 
     @property
     def name(self) -> str:

@@ -6,10 +6,11 @@ import functools
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
+import jax
 import numpy as np
 
 from .._compat import jaxprs, tracing
-from ..graph import Missing, Origin, Recorder, Tensor
+from ..graph import Missing, Origin, Recorder, Tensor, settle
 from ._history import LEFT_BUDGET, unbox
 from ._inputs import place_of
 from ._pattern import Instruction, index_of, is_scalar
@@ -71,6 +72,7 @@ class Assembly:
     def argument(self, name: str, x: Any, value: Any) -> None:
         """Make `x`, whose value was `value`, an input of the graph ahead of any use."""
         tensor = self.recorder.input(name, jaxprs.typeof(x), value)
+        note_sharding(tensor, value)
         self._tensors.setdefault(address(x), tensor)
         self._tensors.setdefault(id(value), tensor)
         if isinstance(x, np.ndarray):
@@ -174,7 +176,13 @@ class Assembly:
             name or "input", aval, value, device=device
         )
         self.sources[tensor] = segment, operand
+        note_sharding(tensor, value)
         return tensor
+
+
+def note_sharding(tensor: Tensor, value: Any) -> None:
+    if isinstance(value, jax.Array) and len(value.sharding.device_set) > 1:
+        settle(tensor, sharding=value.sharding)
 
 
 def _carried_name(segment: Segment, slot: int) -> str | None:

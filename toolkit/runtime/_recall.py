@@ -11,7 +11,7 @@ import jax
 from ..errors import NoHistoryError
 from ..graph import Graph, Missing
 from ._array import LazyArray, force
-from ._assemble import Assembly, positions, value_of
+from ._assemble import Assembly, note_sharding, positions, value_of
 from ._flight import bad_counts
 from ._history import HISTORY, LEFT_BUDGET, MOST_REPEATS
 from ._pattern import index_of, is_scalar
@@ -108,6 +108,7 @@ def _assemble(
             tensor = assembly.recorder.input(name or "input", x.aval, force(x))
         elif name:
             assembly.recorder.suggest(tensor, name)
+        note_sharding(tensor, getattr(x, "_real", x))
         results.append(tensor)
     graph = assembly.recorder.finish(results, structure, prune=True, backward=backward)
     return graph, assembly, steps[-1]

@@ -12,8 +12,8 @@ from ... import _progress
 from ...errors import UnavailableError
 from ...graph import Node, Tensor, walk
 from ...runtime import Recording
-from .._locate import repeats
-from .._steps import passes_through
+from .._replay._locate import repeats
+from .._replay._steps import passes_through
 from ._trail import Scope
 
 Flag = tuple[Scope, Tensor]

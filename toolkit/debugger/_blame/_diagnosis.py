@@ -12,7 +12,7 @@ import numpy as np
 from ..._display import Cell, Document, Row, Span, Table, Text
 from ...graph import CONSTANT, INPUT, PARAMETER, Frame, Node, Phase, is_user_file
 from .._commands._links import source_link, tensor_link
-from .._locate import enclosing
+from .._replay._locate import enclosing
 from ._elements import Index
 from ._explain import explain, label, number, visible
 from ._search import Finding

@@ -10,9 +10,9 @@ import numpy as np
 
 from ...errors import UnavailableError
 from ...graph import CONSTANT, Node, Tensor
-from .._health import is_inexact, is_numeric
-from .._locate import enclosing, loops_around, repeats
-from .._match import is_chosen
+from .._diff._match import is_chosen
+from .._replay._locate import enclosing, loops_around, repeats
+from .._values._health import is_inexact, is_numeric
 from . import _faults
 from ._elements import Index, first, only, to_host
 from ._reads import is_elementwise

@@ -9,7 +9,7 @@ import numpy as np
 
 from ..._compat.meshes import Manual
 from ...graph import Node
-from .._shards import is_spread
+from .._values._shards import is_spread
 from ._reads import Reads
 from ._trail import Cause, Flow, Flows, Follow, Hop, Scope
 

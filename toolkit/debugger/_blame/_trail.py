@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from ...graph import CONSTANT, IDENTITY, PARAMETER, Branch, Call, Loop, Node, Tensor
-from .._locate import renumber
-from .._replay import Replay, available
+from .._replay._locate import renumber
+from .._replay._replay import Replay, available
 from ._elements import Index, first, to_host
 
 # Operations that only hand a value on.

@@ -11,8 +11,8 @@ import numpy as np
 
 from ..._display import Row, Span, Table, Text
 from ...errors import UsageError
-from .._health import KINDS, Health, as_real, health, is_numeric
-from .._shards import is_spread, pieces
+from .._values._health import KINDS, Health, as_real, health, is_numeric
+from .._values._shards import is_spread, pieces
 
 Ranges = Sequence[tuple[float, float]]
 

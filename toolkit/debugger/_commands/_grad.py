@@ -15,10 +15,10 @@ from ..._progress import report
 from ...errors import UnavailableError, UsageError
 from ...graph import CONSTANT, INPUT, PARAMETER, Graph, Tensor, ancestors, is_float
 from .. import _parse
-from .._afresh import lifted
-from .._gradient import gradients, loss_for, original
-from .._health import as_real, to_numpy
-from .._locate import choose, enclosing, repeats
+from .._gradient._afresh import lifted
+from .._gradient._gradient import gradients, loss_for, original
+from .._replay._locate import choose, enclosing, repeats
+from .._values._health import as_real, to_numpy
 from ._links import counted, exact
 from ._registry import Argument, Flag, command
 from ._values import _ALL, _WRITE, _array, _find, _Options

@@ -9,8 +9,8 @@ from ..._display import Cell, Document, Row, Table, Text, counted
 from ...errors import UnavailableError
 from ...graph import Loop, Node, Tensor
 from .._edges import inputs_across
-from .._health import health
-from .._locate import enclosing
+from .._replay._locate import enclosing
+from .._values._health import health
 from ._arrays import health_cell, shard_table
 from ._links import node_link, placement, source_link, tensor_link
 from ._registry import Argument, Flag, command

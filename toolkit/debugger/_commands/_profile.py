@@ -13,9 +13,9 @@ from ..._compat.meshes import Manual
 from ..._display import Cell, Document, Row, Table, Text, amount, counted, size_text
 from ...errors import UsageError
 from ...graph import Node
-from .._locate import enclosing
 from .._parse import pattern
-from .._timing import REPEATS, timings
+from .._replay._locate import enclosing
+from .._replay._timing import REPEATS, timings
 from ._links import node_link, source_link
 from ._registry import Flag, command
 

@@ -10,10 +10,10 @@ from ..._display import Cell, Document, Link, Row, Table, Text, counted
 from ..._progress import report
 from ...errors import ExecutionError, UsageError
 from ...graph import Missing, Tensor
-from .._health import Health, has_inf_or_nan
 from .._parse import count, pattern
 from .._stepper import Stepper, Taken
-from .._sweep import Findings, passing
+from .._values._health import Health, has_inf_or_nan
+from .._values._sweep import Findings, passing
 from ._links import departure_rows, exact, tensor_link
 from ._registry import Flag, command
 from ._tensors import EXCLUDE, Pattern, check_exclusion, find_filter, select, tensor_list

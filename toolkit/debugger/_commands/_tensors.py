@@ -11,7 +11,7 @@ from ..._display import Cell, Document, Link, OnDemand, Row, Table, Text, counte
 from ...errors import UsageError
 from ...graph import Graph, Tensor
 from .._parse import pattern
-from .._sweep import Filter, Findings, passing
+from .._values._sweep import Filter, Findings, passing
 from ._links import departure_rows, node_link, placement, tensor_link
 from ._registry import Flag, command, did_you_mean
 

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from ..._display import Document, Link, Row, Span, Table, Text, counted
 from ...graph import IDENTITY, Graph, Node, Tensor, operands_of
 from .._edges import effect_order, flows, inputs_across
-from .._locate import enclosing
 from .._parse import count
+from .._replay._locate import enclosing
 from ._links import exact, node_link, source_link
 from ._registry import Argument, Flag, command
 

@@ -16,9 +16,9 @@ from ..._display import Cell, Document, Link, Row, Table, Text, counted, plain
 from ...errors import ToolkitError, UnknownNameError, UsageError
 from ...graph import Loop, Node, Tensor
 from .. import _parse
-from .._health import health, is_numeric
-from .._locate import Choice, StackError, choose, enclosing, repeats, runs, value_at
-from .._shards import is_key, take
+from .._replay._locate import Choice, StackError, choose, enclosing, repeats, runs, value_at
+from .._values._health import health, is_numeric
+from .._values._shards import is_key, take
 from ._arrays import (
     Ranges,
     element_rows,

@@ -10,11 +10,11 @@ import numpy as np
 
 from ...graph import Graph, Missing, Node, Tensor
 from ...viz import Picture
-from .._health import has_inf_or_nan
-from .._replay import Replay
-from .._shards import pieces
+from .._replay._replay import Replay
 from .._sources import Sources
-from .._sweep import passing
+from .._values._health import has_inf_or_nan
+from .._values._shards import pieces
+from .._values._sweep import passing
 
 
 def picture_of(graph: Graph, **options: Any) -> Picture:

@@ -15,8 +15,8 @@ from ...viz.widgets import SCRIPTS, STATIC_NOTE, Handler, Viewer, Widget
 from .. import _parse
 from .._commands import counted, exact, source_link
 from .._commands._registry import find_command
-from .._health import is_inexact
-from .._locate import Iteration
+from .._replay._locate import Iteration
+from .._values._health import is_inexact
 from . import _node
 from ._pictures import node_health
 from ._tensors import TensorList

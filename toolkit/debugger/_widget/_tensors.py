@@ -11,9 +11,9 @@ from typing import Any
 from ... import _progress
 from ...errors import UnavailableError
 from ...graph import CONSTANT, Graph, Loop, Tensor
-from .._health import health
-from .._locate import enclosing, value_at
-from .._replay import Replay
+from .._replay._locate import enclosing, value_at
+from .._replay._replay import Replay
+from .._values._health import health
 from ._pictures import bad_tensors
 
 MOST_ROWS = 200

@@ -12,10 +12,10 @@ import numpy as np
 from ...errors import UnavailableError, UsageError
 from ...graph import Graph, Loop, Node, Tensor
 from .. import _parse
-from .._health import Health, as_real, health
-from .._locate import enclosing, repeats, runs, value_at
-from .._replay import Replay
-from .._shards import take
+from .._replay._locate import enclosing, repeats, runs, value_at
+from .._replay._replay import Replay
+from .._values._health import Health, as_real, health
+from .._values._shards import take
 
 MOST_PIXELS = 128  # Along each side of a heat map.
 MOST_CELLS = 64  # Along each side of a window of numbers.

@@ -12,16 +12,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .. import runtime
-from .._progress import report
-from ..errors import ArgumentTypeError, UnavailableError, UsageError
-from ..graph import Branch, Loop, Missing, Node, Tensor
-from ._debugger import Debugger
+from ... import runtime
+from ..._progress import report
+from ...errors import ArgumentTypeError, UnavailableError, UsageError
+from ...graph import Branch, Loop, Missing, Node, Tensor
+from .._debugger import Debugger
+from .._replay._locate import renumber
+from .._replay._replay import Replay, replaying
+from .._values._health import is_inexact, to_numpy
 from ._difference import Comparison, Difference, describe
-from ._health import is_inexact, to_numpy
-from ._locate import renumber
 from ._match import is_plumbing, match, match_by_name, operations
-from ._replay import Replay, replaying
 
 _FEW_TRIPS = 32  # So many are compared one by one. More are bisected.
 _SAMPLE = 10_000  # Elements that are enough to tell a tensor's usual size.

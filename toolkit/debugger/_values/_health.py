@@ -10,8 +10,8 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from .._compat import jaxprs
-from ..graph import Tensor
+from ..._compat import jaxprs
+from ...graph import Tensor
 from ._shards import is_spread, on_accelerator, pieces, take
 
 KINDS = ("NaN", "-inf", "negative", "zero", "positive", "+inf")

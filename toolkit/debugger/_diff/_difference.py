@@ -6,10 +6,10 @@ import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from .._display import Cell, Document, Row, Table, Text
-from ..graph import Node, Tensor
-from ._commands._links import source_link, tensor_link
-from ._debugger import Debugger
+from ..._display import Cell, Document, Row, Table, Text
+from ...graph import Node, Tensor
+from .._commands._links import source_link, tensor_link
+from .._debugger import Debugger
 
 _MOST_ROWS = 12
 

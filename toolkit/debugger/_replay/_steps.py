@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from ..graph import IDENTITY, Body, Branch, Loop, Missing, Node, Tensor
+from ...graph import IDENTITY, Body, Branch, Loop, Missing, Node, Tensor
 
 Loss = Missing | None
 

@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from .._progress import report
-from ..errors import ToolkitError
-from ..graph import CONSTANT, IDENTITY, Call, Loop, Missing, Node
+from ..._progress import report
+from ...errors import ToolkitError
+from ...graph import CONSTANT, IDENTITY, Call, Loop, Missing, Node
 from ._programs import run_step
 from ._replay import Replay, replaying
 from ._steps import Step, is_callback, losses

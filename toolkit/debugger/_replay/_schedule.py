@@ -6,8 +6,8 @@ import itertools
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from typing import Any, Protocol, TypeVar
 
-from .._progress import report
-from ..graph import Tensor
+from ..._progress import report
+from ...graph import Tensor
 
 _MOST_PASSES = 8  # However small the budget, no step is rerun much more often than this.
 

@@ -12,12 +12,12 @@ from typing import Any
 import jax
 import numpy as np
 
-from .._compat.meshes import Manual
-from ..graph import Missing, Node, Tensor
+from ..._compat.meshes import Manual
+from ...graph import Missing, Node, Tensor
+from .._values._shards import is_key, take
 from ._memory import Memory
 from ._programs import filled
 from ._settings import Settings
-from ._shards import is_key, take
 
 _calling = threading.local()
 

@@ -14,8 +14,8 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from ..errors import UsageError
-from ..graph import (
+from ...errors import UsageError
+from ...graph import (
     IDENTITY,
     Body,
     Graph,
@@ -27,9 +27,9 @@ from ..graph import (
     operands_of,
     walk,
 )
+from .._replay._locate import Choice, enclosing, loops_around, repeats, runs, value_at
+from .._replay._replay import Replay, replaying
 from ._afresh import Pullback, Region, RuleError, check_rules, lifted, region_of
-from ._locate import Choice, enclosing, loops_around, repeats, runs, value_at
-from ._replay import Replay, replaying
 
 
 def losses_of(graph: Graph) -> list[Tensor]:

@@ -13,9 +13,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .. import runtime
-from ..capture import trace
-from ..graph import Missing, is_array
+from ... import runtime
+from ...capture import trace
+from ...graph import Missing, is_array
 
 _DYNAMIC = (jax.Array, np.ndarray, np.generic, int, float, complex)
 _FIXED = (bool, str, bytes, enum.Enum, np.dtype)

@@ -6,7 +6,7 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
 
-from ..graph import CONSTANT, IDENTITY, Body, Node, Tensor
+from ...graph import CONSTANT, IDENTITY, Body, Node, Tensor
 
 _CONVERTING = {IDENTITY, "convert_element_type", "copy", "device_put", "sharding_constraint"}
 

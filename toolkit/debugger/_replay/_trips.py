@@ -6,9 +6,9 @@ import functools
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
-from .._progress import report
-from ..errors import UnavailableError
-from ..graph import Loop, Missing, Tensor
+from ..._progress import report
+from ...errors import UnavailableError
+from ...graph import Loop, Missing, Tensor
 from . import _programs
 from ._place import Place
 from ._steps import Step, failure, losses, moving, with_state

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from .._compat import jaxprs
-from ..errors import UnavailableError
+from ..._compat import jaxprs
+from ...errors import UnavailableError
 
 
 class Piece(NamedTuple):

@@ -9,8 +9,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from ..errors import UnavailableError
-from ..graph import (
+from ...errors import UnavailableError
+from ...graph import (
     IDENTITY,
     Body,
     Branch,
@@ -24,8 +24,8 @@ from ..graph import (
     run_body,
     walk,
 )
-from ._locate import enclosing, loops_around
-from ._replay import Replay
+from .._replay._locate import enclosing, loops_around
+from .._replay._replay import Replay
 
 
 class RuleError(UnavailableError):

@@ -10,11 +10,11 @@ from typing import Any
 import jax
 import numpy as np
 
-from .._compat.meshes import Manual
-from ..errors import UnavailableError
-from ..graph import IDENTITY, Body, Branch, Call, Loop, Missing, Node, Tensor
+from ..._compat.meshes import Manual
+from ...errors import UnavailableError
+from ...graph import IDENTITY, Body, Branch, Call, Loop, Missing, Node, Tensor
+from .._values._health import difference, is_numeric
 from . import _programs
-from ._health import difference, is_numeric
 from ._memory import Memory
 from ._place import Place, split_among_shards
 from ._schedule import execute

@@ -9,12 +9,12 @@ from typing import Any
 import jax
 import numpy as np
 
-from .._progress import report
-from ..errors import ArgumentTypeError, UnavailableError, UsageError
-from ..graph import Loop, Node, Tensor
+from ..._progress import report
+from ...errors import ArgumentTypeError, UnavailableError, UsageError
+from ...graph import Loop, Node, Tensor
+from .._values._shards import is_key, take
 from ._memory import DEFAULT_BUDGET
 from ._replay import Replay
-from ._shards import is_key, take
 
 Iteration = int | Sequence[int] | None
 Choice = Mapping[Node, int]  # An iteration of each of some loops, and a shard of some `shard_map`s.

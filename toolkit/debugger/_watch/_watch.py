@@ -12,14 +12,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax.experimental import multihost_utils
 
-from .. import runtime
-from .._compat import jaxprs
-from ..errors import ArgumentTypeError, ToolkitError, UsageError
-from ._blame import Diagnosis, passes_infinity_on
-from ._debugger import Debugger
-from ._health import has_inf_or_nan, is_inexact
-from ._replay import replaying
-from ._sweep import Filter, passing
+from ... import runtime
+from ..._compat import jaxprs
+from ...errors import ArgumentTypeError, ToolkitError, UsageError
+from .._blame import Diagnosis, passes_infinity_on
+from .._debugger import Debugger
+from .._replay._replay import replaying
+from .._values._health import has_inf_or_nan, is_inexact
+from .._values._sweep import Filter, passing
 from ._watched_call import Caller, Outcome, by_devices, recorded, signature
 
 P = ParamSpec("P")

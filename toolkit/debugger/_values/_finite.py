@@ -12,7 +12,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from ..graph import IDENTITY, Tensor
+from ...graph import IDENTITY, Tensor
 from ._health import has_inf_or_nan
 
 _WINDOW_BYTES = 16 << 20

@@ -10,8 +10,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from .._compat import jaxprs, meshes
-from ..graph import Body, Node, walk
+from ..._compat import jaxprs, meshes
+from ...graph import Body, Node, walk
 
 _WIDE = {np.dtype(name) for name in ("float64", "int64", "uint64", "complex128")}
 

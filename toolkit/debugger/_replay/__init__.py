@@ -1,0 +1,1 @@
+"""Recomputing tensors from a graph and its inputs."""

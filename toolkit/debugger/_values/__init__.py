@@ -1,0 +1,1 @@
+"""Looking into values: their health, their shards, and filters over many of them."""
