@@ -343,3 +343,21 @@ def test_sizes_by_layer(form):
     assert rows["dead:0"].endswith("zero") and rows["faint:0"].endswith("vanishing")
     assert view.data["hidden:0"].rms == pytest.approx(12)
     assert list(view.data)[:3] == ["x:0", "dead:0", "w:0"]
+
+
+def test_a_tensor_inside_a_custom_function_is_refused_and_not_zero():
+    @jax.custom_vjp
+    def squash(x):
+        inside = jnp.tanh(x)
+        return inside * 2
+
+    squash.defvjp(lambda x: (squash(x), None), lambda _, g: (g * 5,))
+
+    def loss(x):
+        h = x + 1
+        return squash(h).sum()
+
+    debugger = toolkit.debug(loss, jnp.ones(2))
+    assert debugger.gradient("h").tolist() == [5, 5]
+    with pytest.raises(toolkit.ToolkitError, match="custom derivative"):
+        debugger.gradient("inside")

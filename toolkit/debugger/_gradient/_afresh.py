@@ -64,6 +64,8 @@ def region_of(body: Body, targets: Sequence[Tensor], loss: Tensor, linked: bool)
                 outputs = [t for t in outputs if node.inputs[t.slot] in varying]
             nodes += [node] * bool(outputs or node.effectful)
         else:
+            if not varying.isdisjoint(_computed_for(node)):
+                raise RuleError(f"it is inside {node.name}, which has a custom derivative")
             outputs = [t for t in node.outputs if t in varying]
         for tensor in outputs:
             if tensor is loss or (linked and tensor.loss is loss and (node in nodes[-1:])):
@@ -105,6 +107,14 @@ def _parts(node: Node) -> Iterator[Node]:
 def _has_rule(node: Node) -> bool:
     name = node.primitive.name if node.primitive else node.op
     return name in ("custom_jvp_call", "custom_vjp_call")
+
+
+def _computed_for(node: Node) -> list[Tensor]:
+    """Lazy mode runs a custom function's code in line, and hands the results to its rule's node."""
+    if not (_has_rule(node) and node.inner) or node.bodies[0].nodes != node.bodies[0].parameters:
+        return []
+    handed = node.inputs[: node.params.get("num_consts", 0)]
+    return [tensor.node.inputs[0] for tensor in handed if tensor.node.op == "stop_gradient"]
 
 
 class Pullback:
