@@ -30,6 +30,7 @@ def closed_afterwards():
 
 
 def test_a_graph_in_a_cell_is_a_widget_a_picture_and_text():
+    viz.close_widgets()  # Those of earlier tests.
     data, _ = control_flow()._repr_mimebundle_()
     [widget] = _cells._open  # Its state may be saved, and shown where there is no kernel.
     assert widget.get_state()["static"] == data["image/svg+xml"]

@@ -229,8 +229,12 @@ def host_copy(value: Any) -> Any:
 
 
 def to_device(value: Any) -> Any:
-    """NumPy data as an uncommitted array. Traces have had a method for it since jax 0.10."""
-    return getattr(eval_trace, "stage_value", jax.device_put)(value)
+    """NumPy data as an uncommitted array. Where it can, it launches no program for that."""
+    now, aval = settings(), core.typeof(value)
+    if mesh_devices(now) or not is_array_type(aval):  # Traces have had the method since jax 0.10.
+        return getattr(eval_trace, "stage_value", jax.device_put)(value)
+    device, data = default_device(now), np.asarray(value, aval.dtype)
+    return pxla.batched_device_put(aval, OneDevice(device), [data], [device], committed=False)
 
 
 def repacked(packed: Any, results: list[Any]) -> Any:

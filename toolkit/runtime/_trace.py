@@ -182,13 +182,15 @@ def _is_number(x: Any) -> bool:
 def _convert(trace: LazyTrace, primitive: Any, args: Sequence[Any], params: Any) -> Any:
     """This is how JAX moves NumPy data, and under `grad` it converts values to their own type."""
     (x,) = args
-    if not isinstance(x, jax.Array) and np.ndim(x):
-        return trace.from_host(x, lambda copy: tracing.run_now(primitive, [copy], params))
-    if isinstance(x, tracing.Tracer) and x._trace is trace and params["sharding"] is None:
-        return (
-            args if (x.dtype, x.weak_type) == (params["new_dtype"], params["weak_type"]) else None
-        )
-    return None
+    if not (isinstance(x, tracing.Tracer) or (not isinstance(x, jax.Array) and np.ndim(x))):
+        return None
+    aval, wanted = jaxprs.typeof(x), (params["new_dtype"], params["weak_type"], params["sharding"])
+    unchanged = (aval.dtype, aval.weak_type, None) == wanted
+    if isinstance(x, tracing.Tracer):
+        return args if unchanged and x._trace is trace else None
+    if unchanged and not tracing.mesh_devices(tracing.settings()):
+        return [trace.from_host(x, tracing.to_device)]
+    return trace.from_host(x, lambda copy: tracing.run_now(primitive, [copy], params))
 
 
 def _generalize(trace: LazyTrace, primitive: Any, args: Sequence[Any], params: Any) -> Any:
