@@ -24,7 +24,7 @@ from jax._src import (
 from jax._src.array import ArrayImpl
 from jax._src.interpreters import mlir, pxla
 from jax._src.lax import lax
-from jax._src.numpy import array_methods
+from jax._src.numpy import array_constructors, array_methods
 
 from . import jaxprs
 
@@ -49,6 +49,7 @@ class Hooks(NamedTuple):
     """What the patches call."""
 
     array_type: type
+    tracer_type: type  # The tape's.
     is_lazy_trace: Callable[[Any], bool]
     before_delete: Callable[[Any], Any]  # Given arrays that may be about to lose their memory.
     materialize: Callable[[Any], Any]
@@ -106,6 +107,8 @@ def install(hooks: Hooks) -> None:
     _shortcut_jit(hooks.shortcut)
     _shortcut_custom_jvp(hooks.shortcut)
     _replace_vjp(hooks.vjp)
+    if hasattr(array_constructors, "ArrayImpl"):  # Since jax 0.12, `asarray` is quick for these.
+        patch(array_constructors, "ArrayImpl", (ArrayImpl, hooks.array_type, hooks.tracer_type))
 
 
 def _before(owner: Any, name: str, change: Callable[..., tuple[Any, Any]]) -> None:

@@ -96,7 +96,7 @@ class LazyArray(_Array):
         force(self).delete()
 
     def block_until_ready(self) -> LazyArray:
-        wait_for(force(self))
+        wait_for([force(self)])
         return self
 
     def copy_to_host_async(self) -> None:
@@ -156,9 +156,10 @@ def when_launched(x: LazyArray, callback: Callable[[Any], None]) -> None:
     x._segment.when_launched(x, callback)
 
 
-def wait_for(arrays: Any) -> None:
+def wait_for(arrays: list[Any]) -> None:
     start = time.perf_counter()
-    jax.block_until_ready(arrays)
+    for array in arrays:
+        array.block_until_ready()
     TOTALS.running_seconds += time.perf_counter() - start
 
 

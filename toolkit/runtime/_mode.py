@@ -42,6 +42,7 @@ def _install() -> None:
         hooks.install(
             hooks.Hooks(
                 array_type=_array.LazyArray,
+                tracer_type=_tape.Taped,
                 is_lazy_trace=lambda trace: type(trace) is LazyTrace,
                 before_delete=_dispatch.before_delete,
                 materialize=_array.materialize,

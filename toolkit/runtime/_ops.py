@@ -62,14 +62,19 @@ class Context:
 
 _contexts: dict[Hashable, Context] = {}
 _latest = Context((), ())
+_debug_nans, _debug_infs, _trace_context = (
+    tracing.debug_nans,
+    tracing.debug_infs,
+    tracing.trace_context,
+)
 
 
 def context() -> Context | None:
     """The current context, or None while JAX's debugging flags must see each result."""
     global _latest
-    if tracing.debug_nans.value or tracing.debug_infs.value:
+    if _debug_nans.value or _debug_infs.value:
         return None
-    key, latest = tracing.trace_context(), _latest
+    key, latest = _trace_context(), _latest
     if key == latest.key:
         return latest
     if tracing.wants_each_result():

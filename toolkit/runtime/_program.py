@@ -22,12 +22,12 @@ class Executable:
 
     def __init__(self, fn: Callable[..., Any], placed: bool) -> None:
         options = _numerics.COMPILER_OPTIONS  # An unused input can be what decides the device.
-        self._jitted = jax.jit(fn, keep_unused=placed, compiler_options=options)
+        self.jitted = jax.jit(fn, keep_unused=placed, compiler_options=options)
         self._compiled = False
 
     def __call__(self, *args: Any) -> Any:
         start = time.perf_counter()
-        results = self._jitted(*args)
+        results = self.jitted(*args)
         TOTALS.executions += 1
         if self._compiled:
             TOTALS.running_seconds += time.perf_counter() - start

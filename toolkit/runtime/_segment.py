@@ -23,7 +23,8 @@ if TYPE_CHECKING:
     from ._session import Session
     from ._steps import Step
 
-_state = tracing.state
+_state, _set_trace, _EAGER = tracing.state, tracing.state.set_trace, tracing.eval_trace
+_UNLESS_A_GUESS_WAS_WRONG = contextlib.suppress(WrongGuess)
 
 LOCK = threading.RLock()  # Any thread may read, and so launch, another's pending work.
 
@@ -88,20 +89,29 @@ class Segment:
         waiting, self.waiting = self.waiting, []
         return waiting
 
-    def run_now(self, op: _ops.Op, args: Sequence[Any], operands: list[int], results: Any) -> None:
+    def run_now(self, op: _ops.Op, args: Sequence[Any], code: list[Any], results: Any) -> None:
         """Run an operation as it is recorded, through its own program."""
-        values = [
-            x._real if o >= 0 else (self.scalars if o & 1 else self.inputs)[(-o - 1) >> 1]
-            for x, o in zip(args, operands)
-        ]
+        values, at = list(args), 2
+        for x in args:
+            if (operand := code[at]) >= 0:
+                values[at - 2] = x._real
+            elif type(x) is not float:
+                values[at - 2] = (self.scalars if operand & 1 else self.inputs)[(-operand - 1) >> 1]
+            at += 1
         previous, executable = _state.trace, None if self.places else op.programs.get(())
-        _state.set_trace(tracing.eval_trace)
+        _set_trace(_EAGER)
         try:
-            values = executable(*values) if executable else run_alone(op, values, bool(self.places))
+            if executable:  # Reading a clock would take a tenth of the time.
+                values = executable.jitted(*values)
+                TOTALS.executions += 1
+            else:
+                values = run_alone(op, values, bool(self.places))
         finally:
-            _state.set_trace(previous)
-        for x, value in zip(results, values):
-            x._real = value
+            _set_trace(previous)
+        at = 0
+        for x in results:
+            x._real = values[at]
+            at += 1
 
     def launch(self, site: _sites.Site) -> tuple[list[Any], str | None]:
         """Run the instructions. Returns the results that are held, and any notice for the user.
@@ -124,12 +134,9 @@ class Segment:
         notice = None
         if slots:
             now = _ops.context()
-            if now is not None and now.settings is self.settings:
-                with tracing.using_trace(tracing.eval_trace):
-                    values = self._run(pattern, slots, site)
-            else:
-                with tracing.configured(self.settings):
-                    values = self._run(pattern, slots, site)
+            unchanged = now is not None and now.settings is self.settings
+            with tracing.using_trace(_EAGER) if unchanged else tracing.configured(self.settings):
+                values = self._run(pattern, slots, site)
             if site.misses:
                 notice = _explain.notice(self, pattern, site)
         for x in held:
@@ -149,7 +156,7 @@ class Segment:
             if program is not None and program.outputs.issuperset(slots):
                 if site.misses <= _policy.GAMBLES or follows_itself:
                     site.misses = 0
-                with contextlib.suppress(WrongGuess):
+                with _UNLESS_A_GUESS_WAS_WRONG:
                     return program(self.inputs, self.scalars)
             lockstep = bool(self.places) and tracing.is_distributed()
             if (

@@ -104,7 +104,7 @@ class Session:
                 handles.append(_ref(x))
                 results.append(x)
             if segment.direct:
-                segment.run_now(op, args, code[2:], results)
+                segment.run_now(op, args, code, results)
             # No call comes between these lines, so an interrupt cannot either.
             segment.trail += site, detail or _source.context
             segment.code += code
