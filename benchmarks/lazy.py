@@ -134,6 +134,7 @@ def report(name, times, targets):
 def main(chosen):
     warnings.simplefilter("ignore", toolkit.RecompileWarning)
     print(f"jax {jax.__version__} on {jax.devices()[0].device_kind}, in milliseconds")
+    print("The targets are for the newest JAX.")
     print(f"{'':26}{'eager':>10}{'lazy':>10}{'jit':>10}")
     for program, targets in TARGETS.items():
         if not chosen or program.__name__ in chosen:

@@ -32,22 +32,28 @@ def peak_mib():
 
 
 def chain(length):
-    x, before, start = jnp.zeros(64), toolkit.metrics(), time.perf_counter()
-    with toolkit.lazy():
-        for _ in range(int(length) // 2):
-            x = jnp.sin(x) + 1
-    x.block_until_ready()
-    after = toolkit.metrics()
-    seconds = time.perf_counter() - start - after.compiling_seconds + before.compiling_seconds
-    return seconds / int(length) * 1e6, after.compiles - before.compiles, peak_mib()
+    def run(mode, count):
+        x, start = jnp.zeros(64), time.perf_counter()
+        with mode():
+            for _ in range(count // 2):
+                x = jnp.sin(x) + 1
+        x.block_until_ready()
+        return (time.perf_counter() - start) / count
+
+    run(contextlib.nullcontext, 2)
+    eager = run(contextlib.nullcontext, 10_000)
+    lazy, metrics = run(toolkit.lazy, int(length)), toolkit.metrics()
+    lazy -= metrics.compiling_seconds / int(length)
+    return lazy * 1e6, lazy / eager, metrics.compiles, peak_mib()
 
 
 def long_chains():
     """A loop with no barrier. The time leaves compiles out."""
     for length in 1_000, 10_000, 100_000, 1_000_000:
-        micros, compiles, memory = child(chain, length)
+        micros, ratio, compiles, memory = child(chain, length)
         print(
-            f"{length:9,} operations: {micros:5.1f} µs each, {compiles} compiles, {memory:.0f} MiB"
+            f"{length:9,} operations: {micros:5.1f} µs each, {ratio:.2f} times eager's, "
+            f"{compiles} compiles, {memory:.0f} MiB"
         )
 
 
@@ -65,20 +71,20 @@ def long_training():
     print(f"mlp: {early:.0f} MiB after 1,000 steps, and {late / early:.3f} times that after 10,000")
 
 
-def step_times(barrier):
-    (step, state), times = workloads.mlp(), []
+def step_time(step, state, barrier):
+    ends = []
     with toolkit.lazy():
-        for _ in range(105):
-            start = time.perf_counter()
+        for _ in range(20):
             state = step(state)
-            if barrier == "True":
+            if barrier:
                 toolkit.barrier()
-            times.append(time.perf_counter() - start)
-    return sum(times[4:])
+            ends.append(time.perf_counter())
+    return np.mean(np.diff(ends[3:]))
 
 
 def without_barriers():
-    runs = [(child(step_times, False), child(step_times, True)) for _ in range(3)]
+    step, state = workloads.mlp()
+    runs = [(step_time(step, state, False), step_time(step, state, True)) for _ in range(10)]
     free, fenced = map(min, zip(*runs))
     print(f"mlp from its fifth step, with no barrier: {free / fenced:.2f} times the time with one")
 

@@ -16,6 +16,8 @@ if TYPE_CHECKING:
 
 DEFAULT_BUDGET = 512 << 20
 MOST_REPEATS = 128  # Traces with one structure, which in a loop means steps.
+# Under the default budget, large steps are kept in smaller numbers: new memory is slow memory.
+_FEWEST_REPEATS, _BYTES_FOR_REPEATS = 16, 64 << 20
 MOST_SEGMENTS = 2048
 _BYTES_PER_OP = 64
 
@@ -61,7 +63,7 @@ class History:
         assert pattern is not None
         if not budget:
             return segment.release()
-        inputs, boxes = segment.inputs, self._boxes
+        inputs, boxes, before = segment.inputs, self._boxes, self.nbytes
         everything = segment.size == 1 or segment.direct or not self._bounded
         needed = None if everything else pattern.inputs_behind(held)
         for index, value in enumerate(inputs):
@@ -74,7 +76,7 @@ class History:
         self.segments[segment] = None
         if self._bounded:
             pattern.kept.append(segment)
-            self._trim(segment, budget)
+            self._trim(segment, budget, self.nbytes - before)
 
     def box(self, value: Any) -> Box:
         """A holder of `value` that keeps a copy if the array is donated."""
@@ -83,9 +85,12 @@ class History:
             self.nbytes += box.nbytes
         return self._boxes[id(value)]
 
-    def _trim(self, newest: Segment, budget: int) -> None:
+    def _trim(self, newest: Segment, budget: int, added: int) -> None:
+        most = MOST_REPEATS
+        if budget == DEFAULT_BUDGET and added * most > _BYTES_FOR_REPEATS:
+            most = max(_FEWEST_REPEATS, _BYTES_FOR_REPEATS // added)
         twins = newest.pattern.kept  # type: ignore[union-attr]
-        while len(twins) > MOST_REPEATS and self._retire(twins[0], budget):
+        while len(twins) > most and self._retire(twins[0], budget):
             pass
         while self.nbytes > budget or len(self.segments) > MOST_SEGMENTS:
             oldest = next(iter(self.segments))

@@ -89,8 +89,8 @@ def _lazy_leaves(tree: Any) -> tuple[list[Any], Any]:
         if not lazy[0]._segment.session.budget:
             raise NoHistoryError("This array has no history, since `history=0` turned that off.")
         raise NoHistoryError(
-            f"The step that made this array has left history, which keeps a loop's last "
-            f"{MOST_REPEATS} steps within its budget. Look at a later one. {LEFT_BUDGET}"
+            f"The step that made this array has left history, which keeps up to "
+            f"{MOST_REPEATS} steps of a loop within its budget. Look at a later one. {LEFT_BUDGET}"
         )
     return leaves, structure
 

@@ -171,7 +171,9 @@ class Steps:
     ) -> None:
         if position <= self._start and not even_if_empty:
             return
-        segments = [s for s in self.open if s.start < position and s.start + s.size > self._start]
+        segments = list(self.open)
+        if len(segments) != 1 or not segments[0].start <= self._start < position:
+            segments = [s for s in segments if self._start - s.size < s.start < position]
         step = Step(self.number, self._start, position, looped, site, segments)
         for segment in segments:
             if segment.kept:
