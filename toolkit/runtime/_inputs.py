@@ -28,10 +28,11 @@ def admit(segment: Segment, x: Any, aval: Any, site: Site) -> int:
         value, link = x, None
     elif aval.shape:
         return _snapshot(segment, x, aval, site)
+    elif type(x) is int and x in _SMALL_INTS and aval.dtype.itemsize >= 4:
+        return add_scalar(segment, x)
     else:
-        plain = type(x) is int and x in _SMALL_INTS and aval.dtype.itemsize >= 4
         with np.errstate(over="ignore"):
-            return add_scalar(segment, x if plain else np.array(x, aval.dtype))
+            return add_scalar(segment, np.array(x, aval.dtype))
     if (operand := segment.operands.get(id(value))) is not None:
         return operand
     if isinstance(value, tracing.Tracer):
