@@ -108,10 +108,8 @@ class Segment:
                 values = run_alone(op, values, bool(self.places))
         finally:
             _set_trace(previous)
-        at = 0
         for x in results:
-            x._real = values[at]
-            at += 1
+            x._real = values[x._slot - code[1]]
 
     def launch(self, site: _sites.Site) -> tuple[list[Any], str | None]:
         """Run the instructions. Returns the results that are held, and any notice for the user.
