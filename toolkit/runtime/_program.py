@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import time
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -55,7 +55,13 @@ class Program:
         instructions = needed(pattern.instructions, outputs)
         for instruction in instructions:
             groups.setdefault(places.get(instruction.slots[0]), []).append(instruction)
-        if len(groups) == 2 and _can_host(place := list(groups)[1], home):
+        handed_back = (
+            aval
+            for op, _, slots in groups[None]
+            for slot, aval in zip(slots, op.outs)
+            if slot in self.outputs
+        )
+        if len(groups) == 2 and _can_host(place := list(groups)[1], home, handed_back):
             groups = {place: instructions}
         wanted = set(outputs)
         self._parts: list[_Part] = []
@@ -74,9 +80,14 @@ class Program:
         return values
 
 
-def _can_host(place: Any, home: Any) -> bool:
-    """Whether uncommitted work can join the program of committed work, and be handed back."""
-    return place is home or (isinstance(place, tuple) and home in place)
+def _can_host(place: Any, home: Any, handed_back: Iterable[Any]) -> bool:
+    """Whether uncommitted work can join the program of committed work, and be handed back.
+
+    XLA may shard any result but a scalar, and then `home` would hold only a part of it.
+    """
+    if isinstance(place, tuple):
+        return home in place and not any(aval.shape for aval in handed_back)
+    return place is home
 
 
 class _Part:

@@ -53,7 +53,8 @@ class _Run:
 def _block_depth(entry: Site, site: Site) -> int:
     """The depth of the block's own frame. A cell's lies below the shell that began the block."""
     shared = shared_depth(entry, site)
-    cells = (i for i, (code, _) in enumerate(site.frames) if code.co_name == "<module>")
+    names = "<module>", "<cell line"  # IPython 7 uses the second.
+    cells = (i for i, (code, _) in enumerate(site.frames) if code.co_name.startswith(names))
     return max(shared, max(cells, default=0))
 
 
