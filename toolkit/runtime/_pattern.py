@@ -61,6 +61,11 @@ def needed(instructions: Sequence[Instruction], slots: Iterable[int]) -> list[In
     return found[::-1]
 
 
+def producers_of(instructions: Sequence[Instruction]) -> dict[int, int]:
+    """The position of the instruction that fills each slot."""
+    return {slot: at for at, made in enumerate(instructions) for slot in made.slots}
+
+
 class Pattern:
     """A sequence of instructions, with the placement of their inputs."""
 
@@ -84,8 +89,7 @@ class Pattern:
 
     @functools.cached_property
     def producers(self) -> Mapping[int, int]:
-        """The position of the instruction that fills each slot."""
-        return {slot: at for at, made in enumerate(self.instructions) for slot in made.slots}
+        return producers_of(self.instructions)
 
     def inputs_behind(self, slots: Sequence[int]) -> frozenset[int]:
         """The positions of the inputs that recomputing `slots` takes."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -14,7 +14,7 @@ from ._array import LazyArray, force
 from ._assemble import Assembly, note_sharding, positions, value_of
 from ._flight import bad_counts
 from ._history import HISTORY, LEFT_BUDGET, MOST_REPEATS
-from ._pattern import index_of, is_scalar
+from ._pattern import index_of, is_scalar, producers_of
 from ._recording import Recording
 from ._segment import LOCK, Segment
 from ._steps import Step
@@ -64,8 +64,8 @@ class _Finder:
         return sorted(steps, key=lambda step: (step.segments[0].began, step.start))
 
 
-def _producers(segment: Segment) -> dict[int, int]:
-    return {slot: at for at, made in enumerate(segment.instructions) for slot in made.slots}
+def _producers(segment: Segment) -> Mapping[int, int]:
+    return segment.pattern.producers if segment.pattern else producers_of(segment.instructions)
 
 
 def _made_by(segment: Segment, operand: int) -> Address | None:
