@@ -77,10 +77,13 @@ def register_array(cls: Any, force: Callable[[Any], Any]) -> None:
         return mlir.get_constant_handler(type(force(x)))(force(x), *args, **kwargs)
 
     mlir.register_constant_handler(cls, constant)  # type: ignore[arg-type]
-    # Lets jit's C++ dispatch see through an array that has its value.
-    tree_util.dispatch_registry.register_node(
-        cls, lambda x: ([_ABSENT if x._real is None else x._real], None), lambda _, xs: xs[0], None
-    )
+    state, eager, absent = core.trace_ctx, core.eval_trace, ((_ABSENT,), None)
+
+    def flatten(x: Any) -> tuple[Any, None]:
+        """Lets jit's C++ dispatch see through an array that has its value, or give up early."""
+        return absent if x._real is None or state.trace is not eager else ((x._real,), None)
+
+    tree_util.dispatch_registry.register_node(cls, flatten, lambda _, xs: xs[0], None)
 
 
 def is_probing() -> bool:

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import operator
 import types
+import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -61,8 +63,7 @@ def _context_reader() -> Callable[[], tuple[Any, ...]]:
         numpy_dtype_promotion default_device random_seed_offset threefry_partitionable
         softmax_custom_jvp disable_jit debug_key_reuse use_high_dynamic_range_gumbel
         error_checking_behavior_nan error_checking_behavior_divide error_checking_behavior_oob"""
-    options = tuple(getattr(config, name) for name in names.split())
-    return lambda: tuple([option.value for option in options])
+    return functools.partial(operator.attrgetter(*(f"{n}.value" for n in names.split())), config)
 
 
 trace_context = _context_reader()
@@ -104,6 +105,16 @@ def configured(settings: tuple[Any, ...]) -> Iterator[None]:
                 stack.callback(option.set_local, option.swap_local(value))
         with using_trace(eval_trace):
             yield
+
+
+@functools.cache
+def _representative(cls: Any) -> Any:
+    return object.__new__(cls)
+
+
+def share_cache_key(trace: Any) -> None:
+    """Give all traces of a class one entry in `jit`'s cache, which each would otherwise fill."""
+    trace._weakref = weakref.ref(_representative(trace.__class__))
 
 
 def is_ref(value: Any) -> bool:

@@ -73,10 +73,10 @@ def recording(
     """Record this thread's operations in a new session."""
     _install()
     outer, session = _thread.session, Session(history, budget, _sites.here(), private)
-    _thread.session = session
+    _thread.session, session.trace = session, LazyTrace(session)
     SESSIONS.add(session)
     try:
-        with tracing.using_trace(LazyTrace(session)):
+        with tracing.using_trace(session.trace):
             yield session
     finally:
         _thread.session = outer

@@ -14,7 +14,7 @@ from . import _fusion, _numerics
 from ._metrics import TOTALS
 from ._ops import Op
 from ._pattern import Instruction, Pattern, is_scalar, needed
-from ._scalars import Pack, packs_of
+from ._scalars import Pack, Resident, packs_of
 
 
 class Executable:
@@ -24,6 +24,7 @@ class Executable:
         options = _numerics.COMPILER_OPTIONS  # An unused input can be what decides the device.
         self.jitted = jax.jit(fn, keep_unused=placed, compiler_options=options)
         self._compiled = False
+        self.number = Resident()  # Of an operation that runs alone.
 
     def __call__(self, *args: Any) -> Any:
         start = time.perf_counter()
@@ -107,16 +108,16 @@ class _Part:
         self.operands = [o for o in types if o not in made and not is_scalar(o)]
         self.outputs = [slot for slot in made if slot in wanted]
         self._loose = [(i, made[slot]) for i, slot in enumerate(self.outputs) if slot in loose]
-        self._home, self._packs = home, packs
+        self._home, self._packs, self._placed = home, packs, place is not None
         device = place[0] if isinstance(place, tuple) else place or home
         fenced = _fusion.fenced_slots(group) if device.platform == "cpu" else set()
         fused = functools.partial(_fused, group, self.operands, packs, fenced, self.outputs)
         fused.__name__ = "lazy"  # type: ignore[attr-defined]
-        self._executable = Executable(fused, place is not None)
+        self._executable = Executable(fused, self._placed)
 
     def __call__(self, args: list[Any], scalars: Sequence[Any]) -> list[Any]:
         for pack in self._packs:
-            args.append(pack.fill(scalars))
+            args.append(pack.fill(scalars, self._placed))
         results = self._executable(*args)
         for i, aval in self._loose:
             results[i] = tracing.uncommitted(results[i], aval, self._home)

@@ -9,14 +9,35 @@ from typing import Any
 import jax
 import numpy as np
 
+from .._compat import tracing
 from ._fusion import window_scalars
 from ._pattern import Instruction, index_of, is_scalar
 
 _SHARING_PAYS = 64  # Instructions.
+_REPEATS_OF_A_CONSTANT = 8
 
 
 class WrongGuess(Exception):
     """A program took some scalars to be equal, or constant, and they are not."""
+
+
+class Resident:
+    """Spares an argument its transfer to the device, for as long as it stays the same."""
+
+    def __init__(self) -> None:
+        self._key: Hashable = None
+        self._repeats, self._on_device = 0, None
+
+    def get(self, value: Any, key: Hashable) -> Any:
+        if key != self._key:
+            self._key, self._repeats, self._on_device = key, 0, None
+        elif self._on_device is not None:
+            return self._on_device
+        elif self._repeats < _REPEATS_OF_A_CONSTANT:
+            self._repeats += 1
+        else:
+            self._on_device = tracing.to_device(value)
+        return value
 
 
 class Pack:
@@ -37,14 +58,18 @@ class Pack:
         self._sources = np.array([leaders.setdefault(key, i) for i, key in enumerate(keys)])
         self._shares = len(leaders) < len(roles)
         self._baked = [i for i, operand in enumerate(roles) if operand in baked]
+        self._checked = b""
+        self._resident = Resident()
 
-    def fill(self, scalars: Sequence[Any]) -> np.ndarray:
+    def fill(self, scalars: Sequence[Any], placed: bool) -> Any:
         pack, baked = np.array(self._pick(scalars), self._dtype, ndmin=1), self._baked
-        if self._shares and pack[self._sources].tobytes() != pack.tobytes():
-            raise WrongGuess
-        if baked and pack[baked].tobytes() != self._first[baked].tobytes():
-            raise WrongGuess
-        return pack
+        if (data := pack.tobytes()) != self._checked:
+            if self._shares and pack[self._sources].tobytes() != data:
+                raise WrongGuess
+            if baked and pack[baked].tobytes() != self._first[baked].tobytes():
+                raise WrongGuess
+            self._checked = data
+        return pack if placed else self._resident.get(pack, data)
 
     def unpack(self, pack: Any) -> dict[int, Any]:
         """The value of each operand, inside the program."""

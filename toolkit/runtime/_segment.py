@@ -37,6 +37,9 @@ class Segment:
     stored: Sequence[Any] | None = None  # Results that a replay cannot produce.
     kept = True  # False once history has let go of its inputs and its trail.
     direct: str | None = None  # Why its operations run as they are recorded, if they do.
+    # Under this trace and in this context, `_quick` may extend it.
+    trace: Any = False
+    context: Any = None
     host_bytes = 0
     variables: Any = None
     health: Any = None
@@ -89,18 +92,20 @@ class Segment:
         waiting, self.waiting = self.waiting, []
         return waiting
 
-    def run_now(self, op: _ops.Op, args: Sequence[Any], code: list[Any], results: Any) -> None:
+    def run_now(self, op: _ops.Op, args: Sequence[Any], code: Sequence[Any], results: Any) -> None:
         """Run an operation as it is recorded, through its own program."""
-        values, at = list(args), 2
-        for x in args:
-            if (operand := code[at]) >= 0:
-                values[at - 2] = x._real
-            elif type(x) is not float:
-                values[at - 2] = (self.scalars if operand & 1 else self.inputs)[(-operand - 1) >> 1]
-            at += 1
         previous, executable = _state.trace, None if self.places else op.programs.get(())
+        values, at = [], 2
         _set_trace(_EAGER)
         try:
+            for x in args:
+                if (operand := code[at]) >= 0:
+                    values.append(x._real)
+                elif type(x) is float and x and executable:  # The two zeros are equal.
+                    values.append(executable.number.get(x, x))
+                else:
+                    values.append((self.scalars if operand & 1 else self.inputs)[~operand >> 1])
+                at += 1
             if executable:  # Reading a clock would take a tenth of the time.
                 values = executable.jitted(*values)
                 TOTALS.executions += 1

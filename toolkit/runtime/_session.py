@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from .._compat import jaxprs, tracing
-from . import _explain, _policy, _sites
+from . import _explain, _ops, _policy, _sites
 from ._array import LazyArray
 from ._history import DEFAULT_BUDGET, History
 from ._inputs import admit, place_results
@@ -27,12 +27,7 @@ SESSIONS: set[Session] = set()  # Those that are recording, on any thread.
 LAUNCHED: collections.deque[weakref.ref[Any]] = collections.deque(maxlen=1 << 14)
 OBSERVERS: list[Callable[[Step], None]] = []
 
-_new, _ref, _traceback, _source = (
-    object.__new__,
-    weakref.ref,
-    tracing.traceback_here,
-    tracing.source,
-)
+_ref, _traceback, _source = weakref.ref, tracing.traceback_here, tracing.source
 _UNSEEN: Any = object()
 
 
@@ -43,12 +38,13 @@ class Session:
         self.history, self.budget, self.entry = history, budget, entry
         self.private = private  # It records one call for the debugger.
         self.token = object()
+        self.trace: Any = False  # The one that records into it.
         self.segment: Segment | None = None
         self.position = 0  # Operations in the segments before the pending one.
         self.latest: Pattern | None = None
         self.differentiating = 0
         self.steps = Steps(entry, self._step_ended)
-        self._site: Site | None = None
+        self.site: Any = None  # Of the latest operation.
         self._anchor: Site | None = None
         self._ended: list[Step] = []
 
@@ -60,63 +56,67 @@ class Session:
     def remembers(self) -> bool:
         return bool(self.budget or OBSERVERS)  # Observers read each step back from history.
 
-    def record(self, op: Op, args: Sequence[Any], detail: Any = None) -> list[Any] | None:
-        """Add an operation to the pending trace. None means that it must be run as it is.
-
-        Every operation comes through here, so the common cases are written out in place.
-        """
-        traceback = _traceback()
-        site = SITES.get(traceback) or _sites.site_of(traceback)
+    def record(
+        self, op: Op, args: Sequence[Any], detail: Any = None, traceback: Any = None
+    ) -> list[Any] | None:
+        """Add an operation to the pending trace. None means that it must be run as it is."""
         with LOCK:
-            if not self.differentiating:
-                move = site.moves.get(self._site, _UNSEEN)
-                if move is not None and move is not self.steps.idle:
-                    self.visit(site)
-                self._site = site
-            segment = self.segment
-            if (
-                segment is None
-                or segment.settings is not op.settings
-                or segment.size >= segment.room
-            ):
-                segment = self._make_room(op, site)
-            handles = segment.handles
-            slot = len(handles)
-            code: list[Any] = [op, slot]
-            for x in args:
-                if type(x) is LazyArray and x._segment is segment:
-                    code.append(x._slot)
-                elif type(x) is float and -3e38 < x < 3e38:
-                    segment.scalars.append(x)
-                    code.append(1 - 2 * len(segment.scalars))
-                else:
-                    code.append(admit(segment, x, op.ins[len(code) - 2], site))
-            if (op.place or segment.places) and not place_results(segment, op, code[2:], slot):
+            return self.append(op, args, detail, self.arrive(traceback or _traceback()))
+
+    def arrive(self, traceback: Any) -> Site:
+        """Follow the program to the site of its next operation."""
+        site = SITES.get(traceback) or _sites.site_of(traceback)
+        if not self.differentiating:
+            move = site.moves.get(self.site, _UNSEEN)
+            if move is not None and move is not self.steps.idle:
+                self.visit(site)
+            self.site = site
+        return site
+
+    def append(self, op: Op, args: Sequence[Any], detail: Any, site: Site) -> Any:
+        """The rest of `record`, for a caller that holds the lock. Common cases are written out."""
+        segment = self.segment
+        if segment is None or segment.settings is not op.settings or segment.size >= segment.room:
+            segment = self._make_room(op, site)
+        handles = segment.handles
+        slot = len(handles)
+        code: list[Any] = [op, slot]
+        for x in args:
+            if type(x) is LazyArray and x._segment is segment:
+                code.append(x._slot)
+            elif type(x) is float and -3e38 < x < 3e38:
+                segment.scalars.append(x)
+                code.append(1 - 2 * len(segment.scalars))
+            else:
+                code.append(admit(segment, x, op.ins[len(code) - 2], site))
+        if op.place or segment.places:
+            segment.trace = False
+            if not place_results(segment, op, code[2:], slot):
                 return None
-            results = []
-            for aval in op.outs:
-                x = _new(LazyArray)
-                x.aval = aval
-                x._segment = segment
-                x._slot = slot
-                x._real = None
-                slot += 1
-                handles.append(_ref(x))
-                results.append(x)
-            if segment.direct:
-                segment.run_now(op, args, code, results)
-            # No call comes between these lines, so an interrupt cannot either.
-            segment.trail += site, detail or _source.context
-            segment.code += code
-            segment.size += 1
-            return results
+        results = []
+        for aval in op.outs:
+            x = LazyArray()
+            x.aval = aval
+            x._segment = segment
+            x._slot = slot
+            x._real = None
+            slot += 1
+            handles.append(_ref(x))
+            results.append(x)
+        if segment.direct:
+            segment.run_now(op, args, code, results)
+        # No call comes between these lines, so an interrupt cannot either.
+        segment.trail += site, detail or _source.context
+        segment.code += code
+        segment.size += 1
+        return results
 
     def visit(self, site: Site) -> None:
         """Follow the user's loops to `site`, and cut the trace if a step has ended."""
-        move = site.moves.get(self._site, _UNSEEN)
+        move = site.moves.get(self.site, _UNSEEN)
         if move is _UNSEEN:
-            move = site.move_from(self._site)
-        self._site = site
+            move = site.move_from(self.site)
+        self.site = site
         if move is not None:
             with LOCK:
                 pending = self.segment.size if self.segment else 0
@@ -143,7 +143,9 @@ class Session:
                 self.cut("the trace grew too long", site)
             else:
                 return segment
-        segment = self.open_segment(op.settings)
+        segment, now = self.open_segment(op.settings), _ops.context()
+        if now is not None and now.settings is op.settings:
+            segment.trace, segment.context = self.trace, now
         if tracing.is_distributed():  # What one process reads must not change the programs.
             return segment
         if _policy.is_read_at_once(site):
@@ -185,7 +187,7 @@ class Session:
         TOTALS.ops += segment.size
         LAUNCHED.extend(map(_ref, held))
         segment.operands.clear()
-        segment.variables = None
+        segment.variables, segment.trace, segment.context = None, False, None
         budget = (self.budget or DEFAULT_BUDGET) if segment.size and self.remembers else 0
         self.history.keep(segment, tuple([x._slot for x in held]), budget)
 

@@ -9,7 +9,7 @@ from typing import Any
 import jax
 
 from .._compat import hooks, jaxprs, tracing
-from . import _ops
+from . import _ops, _quick
 from ._array import LazyArray
 from ._tape import Tape, Taped
 from ._trace import LazyTrace
@@ -19,17 +19,18 @@ _OPERATORS = """add radd sub rsub mul rmul truediv rtruediv floordiv mod matmul 
 _TRACES = {LazyTrace, Tape}
 _ARRAYS = {LazyArray, tracing.RealArray, Taped}
 _SCALARS = {bool, int, float, complex}
+_NONE: Any = type(None)
 _NOT_OURS = None, None, None
 _state = tracing.state
-_context = _ops.context
+_context, _traceback = _ops.context, tracing.traceback_here
+_record_unary = _quick.recorder(None, False, lambda *_: None)
 
 
-def _operator(name: str) -> Callable[[Any, Any], Any]:
+def _operator(name: str, reflected: bool) -> Callable[..., Any]:
     fn = hooks.ARRAY_OPERATORS[name]
-    reflected = name.startswith("r")  # Its operands are recorded as `jnp` would get them.
     in_order = (lambda y, x: fn(x, y)) if reflected else fn
 
-    def operator(x: Any, y: Any) -> Any:
+    def operator(x: Any, y: Any, traceback: Any = None) -> Any:
         trace, kind = _state.trace, type(y)
         if type(trace) in _TRACES and (now := _context()) is not None:
             key: Any = name, x.aval, y.aval if kind in _ARRAYS else kind
@@ -37,7 +38,7 @@ def _operator(name: str) -> Callable[[Any, Any], Any]:
             if op is None and (kind in _ARRAYS or kind in _SCALARS):
                 avals = list(map(jaxprs.typeof, operands))
                 op = now.remember(key, _ops.for_function(in_order, avals, now) or False)
-            if op and (results := trace.record(op, operands)) is not None:
+            if op and (results := trace.record(op, operands, None, traceback)) is not None:
                 return results[0]
         return fn(x, y)
 
@@ -46,8 +47,10 @@ def _operator(name: str) -> Callable[[Any, Any], Any]:
 
 def install_operators() -> None:
     for name in _OPERATORS.split():
-        for cls in LazyArray, Taped:
-            setattr(cls, f"__{name}__", _operator(name))
+        reflected = name.startswith("r")  # Its operands are recorded as `jnp` would get them.
+        operator = _operator(name, reflected)
+        setattr(Taped, f"__{name}__", operator)
+        setattr(LazyArray, f"__{name}__", _quick.recorder(name, reflected, operator))
     LazyArray.__getitem__ = _getitem  # type: ignore[method-assign]
     LazyArray.at = property(_At)  # type: ignore[assignment]
 
@@ -106,12 +109,15 @@ class _At(hooks.At):
 def call(fun: Any, info: Any, run: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     """The result of calling one of JAX's own functions, or None to leave the call to JAX."""
     trace = _state.trace
-    if type(trace) not in _TRACES or (now := _context()) is None:
+    if type(trace) not in _TRACES:
         return None
-    if len(args) == 1 and not kwargs and type(args[0]) in _ARRAYS and not info.static_argnums:
-        key, operands = (id(info), id(fun), args[0].aval), args
-    else:
-        key, operands = _signature(fun, info, args, kwargs)
+    name, traceback = (id(info), id(fun)), _traceback()
+    unary = len(args) == 1 and not kwargs and type(args[0]) is LazyArray and not info.static_argnums
+    if unary and (result := _record_unary(args[0], None, name, traceback)) is not None:
+        return result
+    if (now := _context()) is None:
+        return None
+    key, operands = _signature(name, info, args, kwargs)
     try:
         entry = now.table.get(key) if key else _NOT_OURS
     except TypeError:
@@ -121,14 +127,16 @@ def call(fun: Any, info: Any, run: Callable[..., Any], args: Any, kwargs: Any) -
             return None
         entry = now.remember(key, _trace_call(fun, info, run, args, kwargs, operands, now))
     op, tree, _ = entry
-    if op is None or (results := trace.record(op, operands)) is None:
+    if op is None or (results := trace.record(op, operands, None, traceback)) is None:
         return None
+    if unary and tree is None:
+        now.table[name, args[0].aval, _NONE] = op
     return results[0] if tree is None else tree.unflatten(results)
 
 
-def _signature(fun: Any, info: Any, args: Any, kwargs: Any) -> tuple[Any, Any]:
+def _signature(name: Any, info: Any, args: Any, kwargs: Any) -> tuple[Any, Any]:
     """A call's key and its operands. There is no key if an argument is a tree or NumPy's."""
-    key: list[Any] = [id(info), id(fun)]
+    key: list[Any] = [*name]
     operands = []
     for position, x in enumerate(args):
         kind = type(x)
@@ -139,10 +147,10 @@ def _signature(fun: Any, info: Any, args: Any, kwargs: Any) -> tuple[Any, Any]:
             operands.append(x)
         else:
             return None, ()
-    for name, x in kwargs.items():
-        if x is not None and name not in info.static_argnames:
+    for keyword, x in kwargs.items():
+        if x is not None and keyword not in info.static_argnames:
             return None, ()
-        key.append((name, type(x), x))
+        key.append((keyword, type(x), x))
     return tuple(key), operands
 
 

@@ -43,6 +43,7 @@ class Site:
     def __init__(self, traceback: Any) -> None:
         self.traceback = traceback
         self.moves: dict[Site | None, Any] = {}  # By the site that came before: see `move_from`.
+        self.followers: dict[Any, Site] = {}  # By traceback: those reached with no loop moving.
         self.variables: dict[tuple[int, int], str | None] = {}  # Of the inputs first read here.
         self.scans = 0
         self.statics: dict[int, Hashable] | None = {}  # None once they are known to change.
@@ -79,6 +80,8 @@ class Site:
         same = before is not None and before.loops == self.loops
         simple = same and (turned is None or turned is self.loops[-1])
         move = self.moves[before] = turned if simple else (turned,)
+        if before is not None and move is None:
+            before.followers[self.traceback] = self
         return move
 
 

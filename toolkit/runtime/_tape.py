@@ -76,13 +76,18 @@ class Tape(LazyTrace):
             indices.append(x.index if taped else 0)
         return primals, indices
 
-    def _record(self, op: Op, args: Sequence[Any], detail: Any = None) -> list[Any] | None:
+    def _record(
+        self, op: Op, args: Sequence[Any], detail: Any = None, traceback: Any = None
+    ) -> list[Any] | None:
         primals, indices = self.split(args)
         if not any(indices):
-            return self.parent.record(op, primals, detail)
+            return self.parent.record(op, primals, detail, traceback)
         active = tuple(map(bool, indices))
         varying = op.derived.get(active) or _pullbacks.varying_results(op, active)
-        if varying is None or (results := self.parent.record(op, primals, detail)) is None:
+        if (
+            varying is None
+            or (results := self.parent.record(op, primals, detail, traceback)) is None
+        ):
             return None
         if True not in varying:
             return results

@@ -29,6 +29,7 @@ class Shown(NamedTuple):
 class LazyTrace(tracing.Trace):
     def __init__(self, session: Session) -> None:
         super().__init__()
+        tracing.share_cache_key(self)
         self.session = session
         self.record: Callable[..., list[Any] | None] = session.record
 
