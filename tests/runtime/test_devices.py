@@ -133,3 +133,18 @@ def test_data_parallel_training_is_one_execution_a_step(style):
     if style == "auto" or jax.__version_info__ >= (0, 12):  # See the limit in docs/devices.md.
         assert counts.executions == 6
     assert_same(losses, expected, rtol=1e-4)
+
+
+@pytest.mark.parametrize("kind", [AxisType.Explicit, AxisType.Auto])
+def test_types_name_the_mesh_as_they_do_eagerly(kind):
+    mesh = jax.make_mesh((2,), ("x",), (kind,), devices=jax.devices()[:2])
+    outside = jnp.ones(3)
+
+    def types():
+        with jax.set_mesh(mesh):
+            made = jnp.zeros([], int), jnp.asarray(1.0), jnp.sin(outside), jax.random.key(0)
+            return [jax.typeof(x) for x in (*made, made[0] + 1)]
+
+    with toolkit.lazy():
+        lazily = types()
+    assert lazily == types()

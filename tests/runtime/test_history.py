@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import toolkit
+from tests.runtime.support import assert_same
 from toolkit.errors import NoHistoryError
 from toolkit.runtime import recall
 from toolkit.runtime._history import HISTORY
@@ -214,3 +215,19 @@ def test_the_flight_recorder_works_when_the_budget_holds_few_steps():
             w = w * 0.9 + jnp.sqrt(jnp.float32(40 - number))
             toolkit.barrier()
     assert toolkit.why(w).step == 41
+
+
+def test_donated_inputs_of_every_kind_come_back_as_they_were():
+    def make():
+        large = jnp.arange(300_000.0).reshape(3, -1)
+        small = jnp.asarray(2.0), jnp.arange(6).reshape(2, 3), jnp.ones(0), jnp.ones(2, "bfloat16")
+        return large, *small, jnp.arange(4.0), jnp.array([True])
+
+    step = jax.jit(lambda state: [x[::-1] if x.ndim else -x for x in state], donate_argnums=0)
+    state = make()
+    with toolkit.lazy():
+        after = step(state)
+    graph = toolkit.graph_of(after)
+    assert state[0].is_deleted() and state[2].is_deleted()
+    assert_same(graph(), step(make()))
+    assert list(map(jax.typeof, graph.arguments)) == list(map(jax.typeof, make()))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import importlib
+import operator
 import sys
 import types
 from collections.abc import Callable
@@ -56,6 +57,8 @@ class Hooks(NamedTuple):
     # Given a function of JAX's own, its static positions and names, a way to call it, and the
     # arguments: the result, or None to leave the call to JAX.
     shortcut: Callable[..., Any]
+    # Given the trace, and the arguments and parameters of a `jit` call: its results, or None.
+    repeat: Callable[..., Any]
     vjp: Callable[..., Any]  # Stands in for `jax.vjp` under `jax.grad`, or returns None.
 
 
@@ -69,7 +72,7 @@ def register_array(cls: Any, force: Callable[[Any], Any]) -> None:
     array_methods._set_array_base_attributes(cls)
     if jaxprs.VERSION >= (0, 10):  # Spares `__getattr__`. Older versions would call the None.
         cls.__jax_array__ = cls.dimension_as_value = None
-    core.pytype_aval_mappings[cls] = lambda x: x.aval
+    core.pytype_aval_mappings[cls] = operator.attrgetter("aval")
     dtypes.canonicalize_value_handlers[cls] = lambda x: x
     pxla.shard_arg_handlers[cls] = lambda xs, *rest: pxla.shard_args(*rest, [*map(force, xs)])
 
@@ -107,7 +110,8 @@ def install(hooks: Hooks) -> None:
     if _undo:
         return
     _stand_in_for_eager(hooks)
-    _shortcut_jit(hooks.shortcut)
+    _shortcut_jit(hooks)
+    _shortcut_types(hooks.array_type)
     _shortcut_custom_jvp(hooks.shortcut)
     _replace_vjp(hooks.vjp)
     if hasattr(array_constructors, "ArrayImpl"):  # Since jax 0.12, `asarray` is quick for these.
@@ -168,8 +172,9 @@ def _stand_in_for_eager(hooks: Hooks) -> None:
     patch(sharding_impls, "core", lenient)
 
 
-def _shortcut_jit(shortcut: Callable[..., Any]) -> None:
+def _shortcut_jit(hooks: Hooks) -> None:
     module: Any = pjit
+    shortcut = hooks.shortcut
     infer = getattr(module, "_infer_params", None)
     nothing = types.SimpleNamespace(effects=(), consts=())
 
@@ -189,6 +194,13 @@ def _shortcut_jit(shortcut: Callable[..., Any]) -> None:
         def run_pjit(found: Any, flat: Any, *rest: Any) -> Any:
             if found is None:
                 return flat, (), None, (), nothing, None, None, ()
+            trace = core.trace_ctx.trace
+            if hooks.is_lazy_trace(trace):
+                try:
+                    if (results := hooks.repeat(trace, flat, found.params)) is not None:
+                        return run_pjit(None, found.out_tree.unflatten(results))
+                except stages.DeviceAssignmentMismatchError:
+                    pass  # Nothing has run, and JAX's own path words the error.
             return run(found, flat, *rest)
 
         patch(module, "_infer_params", infer_params)
@@ -208,6 +220,19 @@ def _shortcut_jit(shortcut: Callable[..., Any]) -> None:
             "_get_fastpath_data",
             lambda ran, *rest: None if ran is None else fast_path(ran, *rest),
         )
+
+
+def _shortcut_types(lazy: Any) -> None:
+    if (original := getattr(pjit, "_infer_input_type", None)) is None:
+        return
+    arrays = {lazy, ArrayImpl}
+
+    def input_types(fun: Any, debug: Any, args: Any) -> Any:
+        if not arrays.issuperset(map(type, args)):
+            return original(fun, debug, args)
+        return tuple([x.aval if type(x) is lazy else core.typeof(x) for x in args])
+
+    patch(pjit, "_infer_input_type", input_types)
 
 
 @functools.lru_cache(maxsize=256)

@@ -12,11 +12,21 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax._src import ad_util, config, core, distributed, dtypes, mesh, source_info_util, xla_bridge
+from jax._src import (
+    ad_util,
+    config,
+    core,
+    distributed,
+    dtypes,
+    mesh,
+    pjit,
+    source_info_util,
+    xla_bridge,
+)
 from jax._src import linear_util as lu
 from jax._src.array import ArrayImpl
 from jax._src.interpreters import mlir, pxla
-from jax._src.sharding_impls import SingleDeviceSharding
+from jax._src.sharding_impls import SingleDeviceSharding, UnspecifiedValue
 from jax._src.state import discharge
 from jax._src.state.types import AbstractRef
 
@@ -33,6 +43,8 @@ using_trace = core.set_current_trace
 escaped_tracer_error = core.escaped_tracer_error
 check_integer_conversion = core.check_integer_conversion
 concrete_value = core.to_concrete_value
+canonical = dtypes.canonicalize_value
+jit_primitive: Any = pjit.jit_p
 add_cotangents: Any = ad_util.add_jaxvals_p
 traceback_here = source_info_util.Traceback.get_traceback
 source: Any = source_info_util._source_info_context  # Its `.context` has the name stack.
@@ -50,6 +62,7 @@ _AT_COMPILE_TIME: tuple[Any, ...] = (
     config.random_seed_offset,
 )
 _CHECKS: tuple[Any, ...] = config.disable_jit, config.debug_key_reuse, debug_nans, debug_infs
+_JITTED: Any = type(jax.jit(lambda: None))
 _DEBUG_INFO = core.DebugInfo("lazy", "operation", None, None)
 
 
@@ -78,6 +91,16 @@ def default_device(settings: tuple[Any, ...]) -> Any:
     """Where uncommitted results go under `settings`."""
     chosen = settings[0]
     return chosen if isinstance(chosen, jax.Device) else jax.local_devices(backend=chosen)[0]
+
+
+def on_mesh(aval: Any, inputs: Sequence[Any], settings: tuple[Any, ...]) -> Any:
+    """The type of an eager result, which names the mesh that it was computed on."""
+    if type(aval) is not core.ShapedArray or not aval.sharding.mesh.empty:
+        return aval
+    meshes = [x.sharding.mesh for x in inputs if type(x) is core.ShapedArray]
+    chosen = [settings[1].abstract_mesh] if mesh_devices(settings) else []
+    used = next((mesh for mesh in (*chosen, *meshes) if not mesh.empty), None)
+    return aval.update(sharding=aval.sharding.update(mesh=used)) if used else aval
 
 
 def mesh_devices(settings: tuple[Any, ...]) -> tuple[Any, ...] | None:
@@ -186,12 +209,17 @@ def bind_equation(eqn: Any, operands: list[Any]) -> list[Any]:
     return jaxprs.bind(eqn.primitive, operands, eqn.params)
 
 
-def run_now(primitive: Any, args: list[Any], params: Mapping[str, Any]) -> list[Any]:
-    """Evaluate a primitive on real values, whatever the current trace."""
+def run_now(
+    primitive: Any, args: list[Any], params: Mapping[str, Any], checked: bool = False
+) -> list[Any]:
+    """Evaluate a primitive, whatever the trace. `checked` says that no value is a tracer."""
     with using_trace(eval_trace):
         if primitive.name in ("custom_jvp_call", "custom_vjp_call", "shard_map"):
             return jaxprs.bind(primitive, args, params)
-        results = eval_trace.process_primitive(primitive, args, params)
+        if checked:
+            results = primitive.impl(*args, **params)
+        else:
+            results = eval_trace.process_primitive(primitive, args, params)
     return list(results) if primitive.multiple_results else [results]
 
 
@@ -251,6 +279,22 @@ def to_device(value: Any) -> Any:
 def repacked(packed: Any, results: list[Any]) -> Any:
     """`results` in the container that `shard_map` returned: a list before jax 0.10, then a tree."""
     return packed.update(results) if hasattr(packed, "update") else results
+
+
+def jit_options(fn: Any) -> dict[str, Any] | None:
+    """The static and donated arguments of a `jax.jit` that has no other option, or else None."""
+    if type(fn) is not _JITTED:
+        return None
+    info = fn._jit_info
+    placing = info.in_shardings_leaves, info.out_shardings_leaves
+    layouts = *info.in_layouts_leaves, *info.out_layouts_leaves
+    unspecified = all(isinstance(x, UnspecifiedValue) for leaves in placing for x in leaves)
+    if not unspecified or any(layouts):
+        return None
+    if info.device or info.backend or info.compiler_options_kvs or info.use_resource_env:
+        return None
+    names = "static_argnums", "static_argnames", "donate_argnums", "donate_argnames"
+    return {name: getattr(info, name) for name in names}
 
 
 def has_started() -> bool:

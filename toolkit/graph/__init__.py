@@ -17,6 +17,7 @@ from ._ir import (
     Tensor,
     describe_type,
     is_float,
+    is_inexact,
     settle,
     walk,
 )

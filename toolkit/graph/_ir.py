@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Literal
@@ -205,9 +206,15 @@ def walk(body: Body, *, libraries: bool = True) -> Iterator[Node]:
         yield node
 
 
+@functools.cache
+def is_inexact(dtype: Any) -> bool:
+    """Whether values of this dtype can be NaN or infinite."""
+    return dtype is not None and jax.dtypes.issubdtype(dtype, np.inexact)
+
+
 def is_float(tensor: Tensor) -> bool:
     """Whether a tensor is of real or complex floating point, so that it can have a gradient."""
-    return tensor.dtype is not None and jax.dtypes.issubdtype(tensor.dtype, np.inexact)
+    return is_inexact(tensor.dtype)
 
 
 def describe_type(aval: Any) -> str:

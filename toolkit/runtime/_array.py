@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import jax
@@ -126,12 +126,6 @@ class LazyArray(_Array):
 LazyArray.__qualname__ = "LazyArray[jax.Array]"  # Some loggers look for "jax" in a type's name.
 
 
-def new_array(aval: Any, segment: Segment, slot: int, real: Any) -> LazyArray:
-    x = object.__new__(LazyArray)
-    x.aval, x._segment, x._slot, x._real = aval, segment, slot, real
-    return x
-
-
 def force(x: Any) -> Any:
     """The real array behind a lazy one. Anything else is returned as it is."""
     if type(x) is not LazyArray:
@@ -139,6 +133,12 @@ def force(x: Any) -> Any:
     if x._real is None:
         x._segment.demand(x._slot)
     return x._real
+
+
+def force_all(values: Sequence[Any]) -> list[Any]:
+    return [
+        x if type(x) is not LazyArray else force(x) if x._real is None else x._real for x in values
+    ]
 
 
 def materialize(tree: T) -> T:

@@ -14,6 +14,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import jax
 import numpy as np
 
+from ..graph import is_inexact
+
 if TYPE_CHECKING:
     from ._segment import Segment
 
@@ -31,9 +33,7 @@ class Pin(NamedTuple):
 
 def bad_counts(array: Any) -> Counts:
     """Counted on the host, in this process's shards. It launches nothing on the device."""
-    if not hasattr(array, "dtype") or not jax.dtypes.issubdtype(array.dtype, np.inexact):
-        return CLEAN
-    if isinstance(array, jax.Ref):
+    if not hasattr(array, "dtype") or not is_inexact(array.dtype) or isinstance(array, jax.Ref):
         return CLEAN
     whole = isinstance(array, np.ndarray) or array.is_fully_addressable
     pieces = [array] if whole else [shard.data for shard in array.addressable_shards]

@@ -1,4 +1,4 @@
-"""Steering XLA's fusion where, on a CPU, it would make a large program slower."""
+"""Steering XLA's fusion where it would make a program slower to compile or, on a CPU, to run."""
 
 from __future__ import annotations
 
@@ -11,12 +11,37 @@ from ._pattern import Instruction, is_scalar, needed
 _LARGE = 4096  # Elements.
 _SHORT = 128  # Instructions. Each fence is one more kernel to compile.
 _SHIFTS = {"slice", "dynamic_slice", "pad", "concatenate", "rev", "gather", "split"}
+_DEEPEST, _SHIFT_DEPTH = 32, 6
+_FREE = {"broadcast_in_dim", "convert_element_type", "reshape", "squeeze", "copy"}
+_ENDS_A_CHAIN = "dot_general", "conv_general", "reduce_", "scan", "while", "cond", "sort", "fft"
 _SLOW = {"tanh", "exp", "expm1", "log", "log1p", "logistic", "sin", "cos", "erf", "pow"}
 
 
-def fenced_slots(instructions: Sequence[Instruction]) -> set[int]:
+def fenced_slots(instructions: Sequence[Instruction], platform: str) -> set[int]:
     """The results to store, and not to compute inside their readers."""
-    return _with_shifted_readers(instructions) | _between_slow_functions(instructions)
+    fenced: set[int] = set()
+    if platform == "cpu":
+        fenced = _with_shifted_readers(instructions) | _between_slow_functions(instructions)
+    return fenced | _in_deep_chains(instructions, fenced)
+
+
+def _in_deep_chains(instructions: Sequence[Instruction], fenced: set[int]) -> set[int]:
+    """XLA's time to compile a chain grows faster than its depth, and with shifts exponentially."""
+    depths: dict[int, int] = {}
+    found = set()
+    for op, operands, slots in instructions:
+        names = primitives(op)
+        if not op.users_jit and any(name.startswith(_ENDS_A_CHAIN) for name in names):
+            continue
+        own = _SHIFT_DEPTH if _SHIFTS.intersection(names) else sum(n not in _FREE for n in names)
+        if own + max((depths.get(o, 0) for o in operands), default=0) > _DEEPEST:
+            for operand in operands:
+                if depths.get(operand, 0) > _DEEPEST // 4:
+                    found.add(operand)
+                    depths[operand] = 0
+        depth = own + max((depths.get(o, 0) for o in operands), default=0)
+        depths.update((slot, depth) for slot in slots if slot not in fenced)
+    return found
 
 
 def _with_shifted_readers(instructions: Sequence[Instruction]) -> set[int]:

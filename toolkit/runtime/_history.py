@@ -9,6 +9,7 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from ..graph import Missing
+from ._copies import whole
 from ._flight import FlightRecorder
 
 if TYPE_CHECKING:
@@ -41,6 +42,10 @@ class Box:
 
 def unbox(item: Any) -> Any:
     """The value of an input of a trace, or `Missing`."""
+    return whole(_peek(item))
+
+
+def _peek(item: Any) -> Any:
     value = item.value if type(item) is Box else item
     if type(value) is weakref.ref and (value := value()) is None:
         return _TOO_LARGE
@@ -52,7 +57,7 @@ class History:
 
     def __init__(self, bounded: bool = True) -> None:
         self.segments: collections.OrderedDict[Segment, None] = collections.OrderedDict()
-        self.flight = FlightRecorder(unbox)
+        self.flight = FlightRecorder(_peek)
         self.nbytes = 0
         self._boxes: dict[int, Box] = {}
         self._bounded = bounded
@@ -66,12 +71,17 @@ class History:
         inputs, boxes, before = segment.inputs, self._boxes, self.nbytes
         everything = segment.size == 1 or segment.direct or not self._bounded
         needed = None if everything else pattern.inputs_behind(held)
-        for index, value in enumerate(inputs):
-            if needed is None or index in needed:
-                box = inputs[index] = boxes.get(id(value)) or self.box(value)
-                box.readers += 1
-            else:
+        if len(pattern.input_bytes) != len(inputs):
+            pattern.input_bytes = list(map(_nbytes, inputs))
+        for index, (value, nbytes) in enumerate(zip(inputs, pattern.input_bytes)):
+            if needed is not None and index not in needed:
                 inputs[index] = UNNEEDED
+                continue
+            if (box := boxes.get(id(value))) is None:
+                box = boxes[id(value)] = Box(value, nbytes)
+                self.nbytes += nbytes
+            box.readers += 1
+            inputs[index] = box
         self.nbytes += segment.size * _BYTES_PER_OP + _stored_bytes(segment)
         self.segments[segment] = None
         if self._bounded:
@@ -116,26 +126,26 @@ class History:
         return True
 
     def _drop(self, segment: Segment) -> None:
+        boxes, freed = self._boxes, segment.size * _BYTES_PER_OP + _stored_bytes(segment)
         for box in segment.inputs:
             if type(box) is Box:
                 box.readers -= 1
                 if not box.readers:
-                    self._forget(box)
-        self.nbytes -= segment.size * _BYTES_PER_OP + _stored_bytes(segment)
+                    freed += box.nbytes
+                    if boxes.get(box.key) is box:
+                        del boxes[box.key]
+        self.nbytes -= freed
         segment.release()
-
-    def _forget(self, box: Box) -> None:
-        if self._boxes.get(box.key) is box:
-            del self._boxes[box.key]
-        self.nbytes, box.nbytes = self.nbytes - box.nbytes, 0
 
     def _shrink(self, segment: Segment, budget: int) -> None:
         """The newest trace alone is too large. Its largest inputs last while others hold them."""
         boxes = {box for box in segment.inputs if type(box) is Box and box.nbytes}
         for box in sorted(boxes, key=lambda box: -box.nbytes):
             if self.nbytes > budget:
-                self._forget(box)
-                box.value = weakref.ref(box.value)
+                if self._boxes.get(box.key) is box:
+                    del self._boxes[box.key]
+                self.nbytes -= box.nbytes
+                box.value, box.nbytes = weakref.ref(box.value), 0
 
     def replace(self, copies: Mapping[int, Any]) -> None:
         """Keep copies, given by the `id` of their originals, in the place of those."""

@@ -16,6 +16,7 @@ from ._segment import Segment
 from ._sites import Site, shared_depth
 from ._variables import Variables
 
+NUMBERS = int, float, complex
 _MOST_SCANS = 3  # Searches of the user's variables that one site may cause.
 _SMALL_INTS = range(-(2**31), 2**31)
 
@@ -62,6 +63,24 @@ def add_input(segment: Segment, x: Any, value: Any, link: Any, site: Site) -> in
     segment.links += (link,)
     segment.names += (site.variables[place],)
     return input_operand(index)
+
+
+def add_arguments(segment: Segment, args: Sequence[Any], values: Any, site: Site) -> list[int]:
+    """The operands of a call that runs as it is, which may have thousands."""
+    operands, known = [], site.variables
+    inputs, links, names = segment.inputs, segment.links, segment.names
+    for x, value in zip(args, values):
+        if type(x) is LazyArray and (place := (0, len(inputs))) in known:
+            inputs.append(value)
+            links.append((x._segment, x._slot))
+            names.append(known[place])
+            operands.append(-2 * len(inputs))
+        elif isinstance(x, NUMBERS):
+            operands.append(add_scalar(segment, value))
+        else:
+            link = (x._segment, x._slot) if type(x) is LazyArray else None
+            operands.append(add_input(segment, x, value, link, site))
+    return operands
 
 
 def _snapshot(segment: Segment, x: Any, aval: Any, site: Site) -> int:

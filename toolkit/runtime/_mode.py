@@ -47,6 +47,7 @@ def _install() -> None:
                 before_delete=_dispatch.before_delete,
                 materialize=_array.materialize,
                 shortcut=_shortcuts.call,
+                repeat=_dispatch.repeat,
                 vjp=_tape.vjp,
             )
         )

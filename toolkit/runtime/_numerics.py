@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from .._compat import jaxprs, tracing
+from ..graph import is_inexact
 from ._ops import Op
 from ._pattern import Instruction
 
@@ -58,7 +59,7 @@ def sealed_slots(instructions: Sequence[Instruction]) -> set[int]:
         for slot, name in sources:
             if (name in _PRODUCTS and arithmetic) or (name in _POWERS and scales):
                 sealed.add(slot)
-        if arithmetic and jnp.issubdtype(op.outs[0].dtype, jnp.inexact):
+        if arithmetic and is_inexact(op.outs[0].dtype):
             last.update((slot, (slot, arithmetic[-1])) for slot in slots)
         elif sources and names <= _SEEN_THROUGH:
             last.update(dict.fromkeys(slots, sources[0]))

@@ -14,6 +14,7 @@ from .._compat import jaxprs, tracing
 from ..graph import Missing, Origin, argument_names
 from ._array import force, is_lazy
 from ._assemble import Assembly, positions, value_of
+from ._dispatch import snapshot
 from ._history import History, unbox
 from ._mode import recording
 from ._recording import Recording
@@ -37,7 +38,7 @@ def record_later(
     kwargs = {name: x * 1.0 if type(x) is float else x for name, x in kwargs.items()}
     named = zip(argument_names(fn, args, kwargs), jax.tree.leaves((args, kwargs)))
     with jaxprs.eagerly():
-        arguments = [(name, x, history.box(_snapshot(x))) for name, x in named if _is_array(x)]
+        arguments = [(name, x, history.box(snapshot(x))) for name, x in named if _is_array(x)]
     with recording(history, 1, private=True) as session:
         try:
             result = fn(*args, **kwargs)
@@ -76,12 +77,6 @@ def _is_array(x: Any) -> bool:
         or tracing.is_ref(x)
         or (isinstance(x, np.ndarray) and x.dtype.kind not in "OSUMm")
     )
-
-
-def _snapshot(x: Any) -> Any:
-    if isinstance(x, np.ndarray):
-        return np.array(x, jaxprs.typeof(x).dtype)
-    return jax.new_ref(x[...]) if tracing.is_ref(x) else force(x)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -30,13 +30,16 @@ class Op:
         self.jaxpr, self.contents, self.settings = jaxpr, found, settings
         opened = jaxprs.open_jaxpr(jaxpr)[0]
         self.ins = tuple(var.aval for var in opened.invars)
-        self.outs = tuple(_shared(atom.aval) for atom in opened.outvars)
+        self.outs = tuple(
+            _shared(tracing.on_mesh(x.aval, self.ins, settings)) for x in opened.outvars
+        )
         self.place = found.devices or tracing.mesh_devices(settings)
         self.users_jit = False
         self.seen = False  # Whether it has been in a trace that ran.
         self.programs: dict[Hashable, Any] = {}  # The operation alone, by placement.
         self.derived: dict[Hashable, Any] = {}  # What the tape has worked out about it.
         self.pattern: Any = None  # Of the calls that were dispatched as they are.
+        self.call: Any = None  # What else those have in common.
         self.recomputed: Container[int] = ()  # The equations of a pullback that are forward code.
 
     @property
@@ -106,7 +109,8 @@ def for_primitive(
 
     `outs` gives the types of its results, for a primitive that has no rule for them.
     """
-    if (now := context()) is None:
+    jit = primitive.name == "jit"
+    if (now := context()) is None or (jit and _is_heavy(params["jaxpr"])):
         return None
     avals = tuple(map(jaxprs.typeof, args))
     plain: Hashable = primitive, avals, *params.items()
@@ -115,7 +119,7 @@ def for_primitive(
             return op
     except TypeError:
         plain = None
-    if primitive.name == "jit" and not _can_inline(params):
+    if jit and not can_inline(params):
         return None
     found = Contents()
     key = equation_key(primitive, params, found), avals
@@ -130,16 +134,19 @@ def for_primitive(
         ):
             return None
         op = Op(tracing.one_equation(primitive, params, avals, outs), found, now.settings)
-        op.users_jit = primitive.name == "jit" and is_users(params)
+        op.users_jit = jit and is_users(params)
         now.remember(key, op)
     if plain and found.equations == 1:  # A jaxpr in the key may be a new object on each call.
         now.remember(plain, op)
     return op
 
 
-def _can_inline(params: Mapping[str, Any]) -> bool:
-    jaxpr = params["jaxpr"]
-    if not is_jax_own(jaxpr) and len(jaxpr.eqns) > LIGHT_JIT:
+def _is_heavy(jaxpr: Any) -> bool:
+    return len(jaxpr.eqns) > LIGHT_JIT and not is_jax_own(jaxpr)
+
+
+def can_inline(params: Mapping[str, Any]) -> bool:
+    if _is_heavy(jaxpr := params["jaxpr"]):
         return False
     kinds = {type(item).__name__ for name in _FREE_OF_PLACEMENT for item in params[name]}
     if kinds - {"UnspecifiedValue", "NoneType"}:

@@ -74,6 +74,7 @@ class Pattern:
         self.program: Any = None
         self.token: Any = object()  # Stands for it in traces that history has let go.
         self.runs = self.failures = 0
+        self.input_bytes: list[int] = []
         self.kept: collections.deque[Segment] = collections.deque()  # Its traces in history.
         self._reads: dict[Sequence[int], frozenset[int]] = {}
 

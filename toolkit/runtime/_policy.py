@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from ._pattern import Pattern
+from ._periods import is_costly_to_fuse
 from ._sites import Site
 
 GAMBLES = 3  # New traces in a row that one line may have compiled in the hope that they repeat.
@@ -17,6 +18,8 @@ _OPS_PER_COMPILE = 8  # Compiling one operation alone takes about as long as fus
 def should_fuse(pattern: Pattern, site: Site, block: Any, follows_itself: bool) -> bool:
     """Whether to compile a trace that has no program yet, which was cut at `site`."""
     if len(pattern.instructions) == 1 or pattern.failures > 1:
+        return False
+    if pattern.runs == 1 and is_costly_to_fuse([op for op, _, _ in pattern.instructions]):
         return False
     if site.block is not block and site.misses < GAMBLES:
         site.misses = 0

@@ -13,7 +13,7 @@ from .._compat import tracing
 from . import _fusion, _numerics
 from ._metrics import TOTALS
 from ._ops import Op
-from ._pattern import Instruction, Pattern, is_scalar, needed
+from ._pattern import Instruction, is_scalar, needed
 from ._scalars import Pack, Resident, packs_of
 
 
@@ -40,20 +40,19 @@ class Executable:
 
 
 class Program:
-    """A pattern compiled for one set of results: one XLA program for each placement."""
+    """Instructions compiled for one set of results: one XLA program for each placement."""
 
     def __init__(
         self,
-        pattern: Pattern,
+        instructions: Sequence[Instruction],
         outputs: Collection[int],
         places: Mapping[int, Any],
         home: Any,
         scalars: Sequence[Any],
+        guess: bool,
     ) -> None:
         self.outputs = frozenset(outputs)
-        guess = pattern.program is None
         groups: dict[Any, list[Instruction]] = {None: []}  # Uncommitted work reads no other.
-        instructions = needed(pattern.instructions, outputs)
         for instruction in instructions:
             groups.setdefault(places.get(instruction.slots[0]), []).append(instruction)
         handed_back = (
@@ -63,7 +62,7 @@ class Program:
             if slot in self.outputs
         )
         if len(groups) == 2 and _can_host(place := list(groups)[1], home, handed_back):
-            groups = {place: instructions}
+            groups = {place: list(instructions)}
         wanted = set(outputs)
         self._parts: list[_Part] = []
         for place, group in reversed(groups.items()):
@@ -110,7 +109,7 @@ class _Part:
         self._loose = [(i, made[slot]) for i, slot in enumerate(self.outputs) if slot in loose]
         self._home, self._packs, self._placed = home, packs, place is not None
         device = place[0] if isinstance(place, tuple) else place or home
-        fenced = _fusion.fenced_slots(group) if device.platform == "cpu" else set()
+        fenced = _fusion.fenced_slots(group, device.platform)
         fused = functools.partial(_fused, group, self.operands, packs, fenced, self.outputs)
         fused.__name__ = "lazy"  # type: ignore[attr-defined]
         self._executable = Executable(fused, self._placed)
@@ -181,26 +180,6 @@ def run_each(
             if last_read[o] is made and o not in outputs:
                 values.pop(o, None)
     return values
-
-
-@functools.lru_cache(maxsize=64)
-def _copier(types: tuple[Any, ...]) -> Executable:
-    return Executable(lambda *arrays: [x.copy() for x in arrays], placed=True)
-
-
-def copy_arrays(arrays: Sequence[Any]) -> list[Any]:
-    """Copies in new memory, made by one program for each set of devices."""
-    groups: dict[Any, list[int]] = {}
-    for i, x in enumerate(arrays):
-        if not x.is_deleted():
-            groups.setdefault(x.committed and x.sharding._device_assignment, []).append(i)
-    copies = list(arrays)
-    with tracing.using_trace(tracing.eval_trace):
-        for indices in groups.values():
-            group = [arrays[i] for i in indices]
-            for i, copy in zip(indices, _copier(tuple([x.aval for x in group]))(*group)):
-                copies[i] = copy
-    return copies
 
 
 class Failure:

@@ -7,9 +7,9 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
-import numpy as np
 
 from .._compat import jaxprs, tracing
+from ..graph import is_inexact
 from ._ops import Op
 
 
@@ -37,7 +37,7 @@ def restrict(fn: Callable[..., Any], primals: Sequence[Any], active: Sequence[An
 def varies(result: Any) -> bool:
     """Whether a result depends on what the current `jax.vjp` differentiates."""
     current = isinstance(result, tracing.Tracer) and result._trace is tracing.state.trace
-    return current and jax.dtypes.issubdtype(result.dtype, np.inexact)
+    return current and is_inexact(result.dtype)
 
 
 def _opened(eqn: Any, operands: list[Any]) -> list[Any]:
@@ -79,7 +79,7 @@ def _derive(op: Op, active: Any, used: Any) -> tuple[tuple[bool, ...], Pullback]
         return [*results, *back(pick(cotangents, chosen))]
 
     with tracing.configured(op.settings):
-        types = [aval.to_tangent_aval() if _is_inexact(aval) else aval for aval in op.outs]
+        types = [aval.to_tangent_aval() if is_inexact(aval.dtype) else aval for aval in op.outs]
         closed = tracing.to_jaxpr(both, (*op.ins, *types))
     jaxpr, consts = jaxprs.open_jaxpr(closed)
     results, parts = jaxpr.outvars[: len(op.outs)], jaxpr.outvars[len(op.outs) :]
@@ -106,10 +106,6 @@ def _derive(op: Op, active: Any, used: Any) -> tuple[tuple[bool, ...], Pullback]
     positions = [i for i, on in enumerate(active) if on]
     found = op.derived[active, tuple(chosen)] = Pullback(backward, tuple(pick(positions, reached)))
     return tuple(chosen), found
-
-
-def _is_inexact(aval: Any) -> bool:
-    return jax.dtypes.issubdtype(aval.dtype, np.inexact)
 
 
 def _behind(eqns: Sequence[Any], roots: Sequence[Any], known: Sequence[Any]) -> list[Any]:

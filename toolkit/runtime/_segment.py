@@ -16,7 +16,8 @@ from ..errors import ExecutionError
 from . import _explain, _ops, _policy, _sites
 from ._metrics import TOTALS
 from ._pattern import PATTERNS, Instruction, Pattern, decode
-from ._program import Failure, Program, run_alone, run_each
+from ._pieces import program_for
+from ._program import Failure, run_alone, run_each
 from ._scalars import WrongGuess
 
 if TYPE_CHECKING:
@@ -180,9 +181,8 @@ class Segment:
 
     def _compile(self, pattern: Pattern, slots: set[int], site: _sites.Site) -> dict[int, Any]:
         start = time.perf_counter()
-        program = Program(
-            pattern, slots, self.places, tracing.default_device(self.settings), self.scalars
-        )
+        home, guess = tracing.default_device(self.settings), pattern.program is None
+        program = program_for(pattern.instructions, slots, self.places, home, self.scalars, guess)
         values = program(self.inputs, self.scalars)
         PATTERNS.compiled(pattern, program)
         _explain.note_compile(self, pattern, site, time.perf_counter() - start)

@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 
 from .._compat import jaxprs, tracing
+from ..graph import is_inexact
 from . import _ops, _sites
 from ._ops import Op
 from ._session import Session
@@ -40,7 +41,7 @@ def generalize(
         sizes = tuple(map(int, map(operator.sub, params["limit_indices"], numbers)))
         op = _ops.memoized(sizes, functools.partial(_slice, sizes), (*args, *numbers))
     else:
-        if numbers[0] < 0 and not jnp.issubdtype(jaxprs.typeof(args[0]).dtype, jnp.inexact):
+        if numbers[0] < 0 and not is_inexact(jaxprs.typeof(args[0]).dtype):
             return None
         op = _ops.memoized("power", _power, (*args, *numbers))
     if op is None:
@@ -57,7 +58,7 @@ def _slice(sizes: tuple[int, ...], x: Any, *starts: Any) -> list[Any]:
 
 
 def _power(x: Any, exponent: Any) -> list[Any]:
-    if jnp.issubdtype(x.dtype, jnp.inexact):
+    if is_inexact(x.dtype):
         power = jax.lax.pow(x, jnp.broadcast_to(exponent, x.shape))
     else:
         power, square = jnp.ones_like(x), x

@@ -10,6 +10,7 @@ import jax
 import numpy as np
 
 from .._compat import jaxprs, tracing
+from ..graph import is_inexact
 from . import _libraries, _ops, _statics
 from ._array import LazyArray, force
 from ._dispatch import dispatch
@@ -99,7 +100,7 @@ class LazyTrace(tracing.Trace):
         """Run the function as eager JAX does, and keep its derivative rule for the graph."""
         results = self.process_call(primitive, functions[0], args, {})
         values, count = [*args, *results], len(args)
-        inexact = (jax.dtypes.issubdtype(getattr(x, "dtype", int), np.inexact) for x in results)
+        inexact = (is_inexact(getattr(x, "dtype", None)) for x in results)
         if not any(inexact) or any(map(tracing.is_ref, values)):
             return results
         if (op := _ops.memoized(("custom", count), lambda *xs: xs[count:], values)) is None:

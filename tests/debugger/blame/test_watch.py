@@ -143,3 +143,42 @@ def test_bad_arguments():
         toolkit.watch(3)
     with pytest.raises(UsageError, match="outside"):
         jax.jit(toolkit.watch(jnp.sin))(1.0)
+
+
+def test_a_jitted_function_is_traced_once_and_keeps_its_options():
+    traces = []
+
+    def scaled(state, batch, *, power):
+        traces.append(power)
+        return step(state, batch**power)
+
+    jitted = jax.jit(scaled, static_argnames="power", donate_argnames="state")
+    watched, state = toolkit.watch(jitted), {"level": jnp.array([2.5, 9.0]), "count": 7}
+    with pytest.raises(toolkit.Alarm) as caught:
+        for _ in range(5):
+            before = state["level"]
+            state, _ = watched(batch=jnp.ones(2), state=state, power=2)
+    assert (caught.value.step, traces, before.is_deleted()) == (2, [2], True)
+    np.testing.assert_array_equal(caught.value.debugger.value("state/level"), [0.5, 7])
+    assert caught.value.debugger.value("state/count") == 7
+
+
+def test_a_jitted_function_with_shardings_is_called_as_it_is():
+    sharding = jax.sharding.SingleDeviceSharding(jax.devices()[1])
+    watched = toolkit.watch(jax.jit(step, out_shardings=sharding, donate_argnums=0))
+    state, _ = watched({"level": jax.device_put(jnp.array([4.5, 9.0]), sharding)}, jnp.ones(2))
+    assert state["level"].sharding == sharding
+    np.testing.assert_array_equal(alarm_of(watched, state).debugger.value("state/level"), [0.5, 5])
+
+
+def test_a_result_that_is_a_python_nan():
+    with pytest.raises(toolkit.Alarm):
+        toolkit.watch(lambda x: (x, float("nan")))(jnp.ones(2))
+
+
+def test_pending_work_may_read_what_the_call_donates():
+    level = jnp.array([9.0, 5.0])
+    with toolkit.lazy():
+        doubled = level * 2
+        toolkit.watch(jax.jit(step, donate_argnums=0))({"level": level}, np.ones(2, np.float32))
+    assert doubled.tolist() == [18, 10]

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 from jax.experimental import multihost_utils
 
-from .._values._health import is_inexact
+from ...graph import is_inexact
 
 Index = tuple[int, ...]
 

@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 
 from ...errors import UnavailableError
-from ...graph import CONSTANT, Node, Tensor
+from ...graph import CONSTANT, Node, Tensor, is_inexact
 from .._diff._match import is_chosen
 from .._replay._locate import enclosing, loops_around, repeats
-from .._values._health import is_inexact, is_numeric
+from .._values._health import is_numeric
 from . import _faults
 from ._elements import Index, first, only, to_host
 from ._reads import is_elementwise

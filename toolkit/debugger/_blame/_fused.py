@@ -14,10 +14,9 @@ import jax
 import numpy as np
 
 from ... import _progress
-from ...graph import INPUT, Body, Tensor, ancestors
+from ...graph import INPUT, Body, Tensor, ancestors, is_inexact
 from .._replay._programs import run_steps
 from .._replay._steps import Plan
-from .._values._health import is_inexact
 from ._elements import to_host
 from ._trail import Cause, Flow, Hop, Kind, Scope
 

@@ -10,9 +10,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ...graph import Loop, Missing, Node, walk
+from ...graph import Loop, Missing, Node, is_inexact, walk
 from .._replay._steps import uses_refs
-from .._values._health import is_inexact
 from ._elements import to_host
 from ._fused import run_quietly
 from ._trail import Flow, Flows, Follow, Scope

@@ -11,8 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ...graph import IDENTITY, Node, apply_node
-from .._values._health import is_inexact
+from ...graph import IDENTITY, Node, apply_node, is_inexact
 from ._elements import to_host, unbroadcast
 
 Reads = dict[int, np.ndarray]  # A mask for each operand that is read, by its position.

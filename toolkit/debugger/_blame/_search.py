@@ -11,9 +11,8 @@ import jax
 import numpy as np
 
 from ...errors import UnavailableError
-from ...graph import CONSTANT, INPUT, Missing, Node, Tensor, ancestors
+from ...graph import CONSTANT, INPUT, Missing, Node, Tensor, ancestors, is_inexact
 from .._replay._steps import is_callback
-from .._values._health import is_inexact
 from ._elements import to_host
 from ._fused import narrow
 from ._sweep import Sweep

@@ -13,9 +13,8 @@ import numpy as np
 
 from ... import _progress
 from ...errors import UnavailableError
-from ...graph import CONSTANT, INPUT, Branch, Loop, Node, Tensor
+from ...graph import CONSTANT, INPUT, Branch, Loop, Node, Tensor, is_inexact
 from .._replay._steps import Step, is_callback, uses_refs
-from .._values._health import is_inexact
 from ._elements import kinds
 from ._loops import out_of_loop, through_loop
 from ._reads import Question, Reads, reads

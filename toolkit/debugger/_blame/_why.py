@@ -12,10 +12,10 @@ import numpy as np
 from ... import runtime
 from ..._compat import rules
 from ...errors import UsageError
-from ...graph import INPUT, Tensor, is_user_file
+from ...graph import INPUT, Tensor, is_inexact, is_user_file
 from .._replay._locate import Iteration, choose, enclosing, renumber, runs
 from .._replay._replay import replaying
-from .._values._health import has_inf_or_nan, is_inexact
+from .._values._health import has_inf_or_nan
 from ._checks import failed_check
 from ._diagnosis import Diagnosis, diagnose
 from ._search import search, search_from

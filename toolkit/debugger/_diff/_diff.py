@@ -15,11 +15,11 @@ import numpy as np
 from ... import runtime
 from ..._progress import report
 from ...errors import ArgumentTypeError, UnavailableError, UsageError
-from ...graph import Branch, Loop, Missing, Node, Tensor
+from ...graph import Branch, Loop, Missing, Node, Tensor, is_inexact
 from .._debugger import Debugger
 from .._replay._locate import renumber
 from .._replay._replay import Replay, replaying
-from .._values._health import is_inexact, to_numpy
+from .._values._health import to_numpy
 from ._difference import Comparison, Difference, describe
 from ._match import is_plumbing, match, match_by_name, operations
 

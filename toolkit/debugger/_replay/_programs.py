@@ -13,8 +13,7 @@ import numpy as np
 from jax import lax
 
 from ..._compat.meshes import Manual
-from ...graph import IDENTITY, Branch, Call, Loop, Missing, Node, Tensor, apply_node
-from .._values._health import is_inexact
+from ...graph import IDENTITY, Branch, Call, Loop, Missing, Node, Tensor, apply_node, is_inexact
 from ._steps import Plan, Step, is_callback, is_ref, moving, passes_through, uses_refs, with_state
 
 Flags = list[Any] | None  # Vectors that say which tensors hold NaN or inf, as `watched` lists them.

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from ..._compat import jaxprs
-from ...graph import Tensor
+from ...graph import Tensor, is_inexact
 from ._shards import is_spread, on_accelerator, pieces, take
 
 KINDS = ("NaN", "-inf", "negative", "zero", "positive", "+inf")
@@ -45,12 +45,6 @@ class Health:
 
     def __str__(self) -> str:
         return ", ".join(f"{n:,} {kind}" for kind, n in zip(KINDS, self.counts) if n) or "empty"
-
-
-@functools.cache
-def is_inexact(dtype: Any) -> bool:
-    """Whether values of this dtype can be NaN or infinite."""
-    return dtype is not None and jnp.issubdtype(dtype, jnp.inexact)
 
 
 @functools.cache

@@ -10,13 +10,13 @@ import numpy as np
 
 from ..._progress import report
 from ...errors import ExecutionError, UnavailableError
-from ...graph import Body, Loop, Missing, Node, Tensor
+from ...graph import Body, Loop, Missing, Node, Tensor, is_inexact
 from .._replay import _programs
 from .._replay._locate import enclosing, repeats
 from .._replay._replay import Replay
 from .._replay._steps import failure, is_callback, passes_through
 from ._finite import non_finite
-from ._health import has_inf_or_nan, is_inexact
+from ._health import has_inf_or_nan
 
 Filter = Callable[[Tensor, Any], Any]
 

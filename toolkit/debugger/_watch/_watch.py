@@ -4,29 +4,24 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax.experimental import multihost_utils
 
 from ... import runtime
-from ..._compat import jaxprs
+from ..._compat import jaxprs, tracing
 from ...errors import ArgumentTypeError, ToolkitError, UsageError
 from .._blame import Diagnosis, passes_infinity_on
 from .._debugger import Debugger
-from .._replay._replay import replaying
-from .._values._health import has_inf_or_nan, is_inexact
 from .._values._sweep import Filter, passing
-from ._watched_call import Caller, Outcome, by_devices, recorded, signature
+from ._results import bad_counts
+from ._watched_call import Caller, JitCaller, Outcome, recorded
 
 P = ParamSpec("P")
 R = TypeVar("R")
-
-_MOST_SIGNATURES = 64
-_ON_HOST = np.ndarray, np.generic, float
 
 
 class Alarm(ToolkitError, FloatingPointError):
@@ -72,41 +67,39 @@ def watch(fn: Callable[P, R], until: str | Filter = "has_inf_or_nan") -> Callabl
 class _Watcher:
     def __init__(self, fn: Callable[..., Any], predicate: Filter | None) -> None:
         self._fn, self._predicate = fn, predicate
-        self._callers: dict[Hashable, Caller] = {}
+        options = tracing.jit_options(fn)
+        self._caller = Caller(fn) if options is None else JitCaller(fn, options)
         self._allowed: dict[int, int] = {}  # How many infinities each result may hold.
         self._step = -1
 
     def call(self, args: Any, kwargs: Any) -> Any:
-        leaves, tree = jax.tree.flatten((args, kwargs))
-        if any(isinstance(leaf, jaxprs.Tracer) for leaf in leaves):
+        eager = tracing.state.trace is tracing.eval_trace
+        if not eager and any(isinstance(x, jaxprs.Tracer) for x in jax.tree.leaves((args, kwargs))):
             raise UsageError(
                 "A watched function cannot be traced, as it must see values. Put `watch` outside: "
                 "`watch(jax.jit(step))`, and not `jax.jit(watch(step))`."
             )
         self._step += 1
+        if runtime.is_active():  # Pending work may read what this call donates.
+            runtime.settle()
         with jaxprs.eagerly():
             if self._predicate:
                 outcome = recorded(self._fn, args, kwargs)
                 self._test_tensors(outcome, self._predicate)
             else:
-                leaves = runtime.materialize(leaves)
-                outcome = self._caller(tree, leaves)(args, kwargs, leaves)
+                outcome = self._caller(args, kwargs)
                 self._test_results(outcome)
         return outcome.result
-
-    def _caller(self, tree: Any, leaves: list[Any]) -> Caller:
-        if (key := signature(tree, leaves)) not in self._callers:
-            if len(self._callers) >= _MOST_SIGNATURES:
-                del self._callers[next(iter(self._callers))]
-            self._callers[key] = Caller(self._fn, tree, leaves)
-        return self._callers[key]
 
     def _debugger(self, outcome: Outcome) -> Debugger:
         return Debugger(dataclasses.replace(outcome.recording(), step=self._step))
 
     def _test_results(self, outcome: Outcome) -> None:
+        bad = bad_counts(outcome.leaves, outcome.totals)
+        if not bad and jax.process_count() == 1:
+            return
         debugger, worst = functools.cache(lambda: self._debugger(outcome)), None
-        for slot, (nans, infs) in _bad_counts(outcome.leaves).items():
+        for slot, (nans, infs) in bad.items():
             if not self._step and not nans and passes_infinity_on(debugger(), slot):
                 self._allowed[slot] = infs
             elif nans or infs > self._allowed.get(slot, 0):
@@ -140,29 +133,3 @@ def _anywhere(flag: bool) -> bool:
     if jax.process_count() == 1:
         return flag
     return bool(multihost_utils.process_allgather(np.asarray(flag)).any())
-
-
-def _bad_counts(leaves: list[Any]) -> dict[int, tuple[int, int]]:
-    """For each leaf that has any, how many of its elements are NaN, and how many infinite."""
-    slots = [i for i, x in enumerate(leaves) if isinstance(x, jax.Array) and is_inexact(x.dtype)]
-    with replaying():
-        totals = by_devices(lambda arrays: np.asarray(_totals(arrays)), [leaves[i] for i in slots])
-        suspects = [slots[i] for i in np.flatnonzero(~np.isfinite(totals))]
-        counts = by_devices(lambda xs: np.asarray(_counts(xs)), [leaves[i] for i in suspects])
-    found = {slot: (int(nans), int(infs)) for slot, (nans, infs) in zip(suspects, counts)}
-    for slot, leaf in enumerate(leaves):
-        if isinstance(leaf, _ON_HOST) and has_inf_or_nan(None, array := np.asarray(leaf)):
-            found[slot] = int(np.isnan(array).sum()), int(np.isinf(array).sum())
-    return {slot: pair for slot, pair in found.items() if any(pair)}
-
-
-@jax.jit
-def _totals(arrays: list[Any]) -> Any:
-    """A sum is the cheapest test: it is finite unless an element is bad, or it overflows."""
-    wide = [x.astype(jnp.float32) if x.dtype.itemsize < 4 else x for x in arrays]
-    return jnp.stack([jnp.abs(x.sum()).astype(jnp.float32) for x in wide])
-
-
-@jax.jit
-def _counts(arrays: list[Any]) -> Any:
-    return jnp.array([[jnp.isnan(x).sum(), jnp.isinf(x).sum()] for x in arrays])

@@ -5,8 +5,7 @@ from __future__ import annotations
 import dataclasses
 import enum
 import functools
-from collections import defaultdict
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -16,18 +15,21 @@ import numpy as np
 from ... import runtime
 from ...capture import trace
 from ...graph import Missing, is_array
+from ._results import totals_of
 
 _DYNAMIC = (jax.Array, np.ndarray, np.generic, int, float, complex)
 _FIXED = (bool, str, bytes, enum.Enum, np.dtype)
 _DONATED = Missing("it was donated, though no earlier call had donated this argument.")
+_MOST_SIGNATURES = 64
 
 
 class Outcome(NamedTuple):
-    """One call: what it returned, the arrays to test, and the way to its recording."""
+    """One call: what it returned, and the ways to the arrays to test and to its recording."""
 
     result: Any
-    leaves: list[Any]
+    leaves: Callable[[], list[Any]]
     recording: Callable[[], runtime.Recording]
+    totals: Any = None  # `totals_of` those arrays, if the call's own program computed that.
 
 
 def recorded(fn: Callable[..., Any], args: Any, kwargs: Any) -> Outcome:
@@ -36,11 +38,60 @@ def recorded(fn: Callable[..., Any], args: Any, kwargs: Any) -> Outcome:
     if error is not None:
         raise error
     numbers = [x for x in jax.tree.leaves(both) if is_array(x) or isinstance(x, float)]
-    return Outcome(both[0], numbers, recording)
+    return Outcome(both[0], lambda: numbers, recording)
+
+
+class JitCaller:
+    """Calls a jitted function in one program with its test, and with copies of what it donates."""
+
+    def __init__(self, fn: Callable[..., Any], options: Mapping[str, Any]) -> None:
+        self._fn, self._options = fn, options
+
+        @functools.wraps(fn, updated=())
+        def checked(*args: Any, **kwargs: Any) -> Any:
+            copies = runtime.Copies.of(*self._donated(args, kwargs))
+            result = fn(*args, **kwargs)
+            return result, totals_of(jax.tree.leaves(result)), copies
+
+        self._checked = jax.jit(checked, **options)
+
+    def _donated(self, args: Any, kwargs: Any) -> list[Any]:
+        by_position = [x for i, x in enumerate(args) if i in self._options["donate_argnums"]]
+        by_name = {k: x for k, x in kwargs.items() if k in self._options["donate_argnames"]}
+        return jax.tree.leaves((by_position, by_name))
+
+    def __call__(self, args: Any, kwargs: Any) -> Outcome:
+        result, totals, copies = self._checked(*args, **kwargs)
+        results = functools.partial(jax.tree.leaves, result)
+
+        def recording() -> runtime.Recording:
+            kept = dict(zip(map(id, self._donated(args, kwargs)), copies.arrays))
+            leaves, tree = jax.tree.flatten((args, kwargs))
+            given = [kept[id(x)] if _is_deleted(x) and id(x) in kept else x for x in leaves]
+            return _traced(_with_changes(self._fn), tree, runtime.materialize(given), results())
+
+        return Outcome(result, results, recording, totals)
 
 
 class Caller:
-    """Calls a function with arguments of one structure, compiled if it can be."""
+    """Calls any other function, compiled if it can be."""
+
+    def __init__(self, fn: Callable[..., Any]) -> None:
+        self._fn = fn
+        self._ways: dict[Hashable, _Way] = {}
+
+    def __call__(self, args: Any, kwargs: Any) -> Outcome:
+        leaves, tree = jax.tree.flatten((args, kwargs))
+        leaves = runtime.materialize(leaves)
+        if (key := _signature(tree, leaves)) not in self._ways:
+            if len(self._ways) >= _MOST_SIGNATURES:
+                del self._ways[next(iter(self._ways))]
+            self._ways[key] = _Way(self._fn, tree, leaves)
+        return self._ways[key](args, kwargs, leaves)
+
+
+class _Way:
+    """How to call a function with arguments of one structure."""
 
     def __init__(self, fn: Callable[..., Any], tree: Any, leaves: Sequence[Any]) -> None:
         self._fn, self._tree = _with_changes(fn), tree
@@ -53,17 +104,24 @@ class Caller:
     def __call__(self, args: Any, kwargs: Any, leaves: list[Any]) -> Outcome:
         if self._plain:
             return recorded(self._plain, args, kwargs)
-        kept = list(leaves)
+        copies, totals = {}, None
         if self._jitted:
-            both = self._jitted([x for x in leaves if _is_dynamic(x)])
+            both, totals = self._jitted([x for x in leaves if _is_dynamic(x)])
         else:
-            at = [i for i in sorted(self._donated) if isinstance(leaves[i], jax.Array)]
-            for i, copy in zip(at, by_devices(_copies, [leaves[i] for i in at])):
-                kept[i] = copy
+            at_risk = (leaves[i] for i in sorted(self._donated))
+            copies = runtime.copy_arrays([x for x in at_risk if isinstance(x, jax.Array)])
             both = self._fn(*args, **kwargs)
             self._note_donations(leaves)
-        results = list(filter(is_array, jax.tree.leaves(both)))
-        return Outcome(both[0], results, functools.partial(self._recording, kept, results))
+
+        def results() -> list[Any]:
+            return list(filter(is_array, jax.tree.leaves(both)))
+
+        def recording() -> runtime.Recording:
+            kept = [runtime.whole(copies.get(id(x), x)) for x in leaves]
+            fn = _giving_arrays(self._fn) if self._jitted else self._fn
+            return _traced(fn, self._tree, kept, results())
+
+        return Outcome(both[0], results, recording, totals)
 
     def _note_donations(self, leaves: Sequence[Any]) -> None:
         self._seen_donated.update(i for i, x in enumerate(leaves) if _is_deleted(x))
@@ -71,39 +129,23 @@ class Caller:
         if self._calls > 1:  # The first arguments may be NumPy's, or be held by NumPy.
             self._donated = self._seen_donated
 
-    def _recording(self, kept: list[Any], results: list[Any]) -> runtime.Recording:
-        """The graph comes from tracing, so that no effect happens twice."""
-        like = [jax.ShapeDtypeStruct(x.shape, x.dtype) if _is_deleted(x) else x for x in kept]
-        args, kwargs = jax.tree.unflatten(self._tree, like)
-        graph = trace(self._fn, *args, **kwargs)
-        given = [x for i, x in enumerate(kept) if i not in graph.fixed_arguments]
-        given = [_DONATED if _is_deleted(x) else x for x in given]
-        given = [x.copy() if isinstance(x, np.ndarray) else x for x in given]
-        return runtime.Recording(dataclasses.replace(graph, arguments=tuple(given)), tuple(results))
+
+def _traced(fn: Any, tree: Any, kept: list[Any], results: list[Any]) -> runtime.Recording:
+    """The graph comes from tracing, so that no effect happens twice."""
+    like = [jax.ShapeDtypeStruct(x.shape, x.dtype) if _is_deleted(x) else x for x in kept]
+    args, kwargs = jax.tree.unflatten(tree, like)
+    graph = trace(fn, *args, **kwargs)
+    given = [x for i, x in enumerate(kept) if i not in graph.fixed_arguments]
+    given = [_DONATED if _is_deleted(x) else x for x in given]
+    given = [x.copy() if isinstance(x, np.ndarray) else x for x in given]
+    return runtime.Recording(dataclasses.replace(graph, arguments=tuple(given)), tuple(results))
 
 
-def signature(tree: Any, leaves: Sequence[Any]) -> Hashable:
-    """What tells apart the calls that need their own `Caller`."""
+def _signature(tree: Any, leaves: Sequence[Any]) -> Hashable:
+    """What tells apart the calls that need their own `_Way`."""
     return tree, *[
         None if _is_dynamic(x) else (x if isinstance(x, Hashable) else id(x),) for x in leaves
     ]
-
-
-def by_devices(program: Callable[[list[Any]], Any], arrays: Sequence[Any]) -> list[Any]:
-    """A jitted map over arrays, launched once for each set of devices that they lie on."""
-    groups = defaultdict(list)
-    for i, array in enumerate(arrays):
-        groups[array.sharding].append(i)
-    merged = defaultdict[Any, list[int]](list)
-    for sharding, at in groups.items():
-        merged[getattr(sharding, "mesh", sharding)] += at
-    found = {i: x for at in merged.values() for i, x in zip(at, program([arrays[i] for i in at]))}
-    return [found[i] for i in range(len(arrays))]
-
-
-@jax.jit
-def _copies(arrays: list[Any]) -> list[Any]:
-    return list(map(jnp.copy, arrays))
 
 
 def _with_changes(fn: Callable[..., Any]) -> Callable[..., Any]:
@@ -120,8 +162,21 @@ def _with_changes(fn: Callable[..., Any]) -> Callable[..., Any]:
     return call
 
 
+def _giving_arrays(fn: Callable[..., Any]) -> Callable[..., Any]:
+    """`fn`, with any Python numbers among its results made into arrays, as `jit` makes them."""
+
+    @functools.wraps(fn, updated=())
+    def call(*args: Any, **kwargs: Any) -> Any:
+        return jax.tree.map(lambda x: x if is_array(x) else jnp.asarray(x), fn(*args, **kwargs))
+
+    return call
+
+
 def _jit(fn: Callable[..., Any], tree: Any, leaves: Sequence[Any]) -> Callable[..., Any] | None:
-    """`fn` of its dynamic leaves, jitted. None if it cannot be traced, or changes its arguments."""
+    """`fn` of its dynamic leaves and its test, jitted.
+
+    None if it cannot be traced, or changes its arguments.
+    """
     static = {i: x for i, x in enumerate(leaves) if not _is_dynamic(x)}
     if not all(callable(x) or isinstance(x, _FIXED) for x in static.values()):
         return None  # Any other object may hold something else on the next call.
@@ -133,10 +188,11 @@ def _jit(fn: Callable[..., Any], tree: Any, leaves: Sequence[Any]) -> Callable[.
         args, kwargs = tree.unflatten(
             static[i] if i in static else next(rest) for i in range(count)
         )
-        return fn(*args, **kwargs)
+        both = fn(*args, **kwargs)
+        return both, totals_of(jax.tree.leaves(both))
 
     try:
-        changes = watched.lower([x for x in leaves if _is_dynamic(x)]).out_info[1]
+        changes = watched.lower([x for x in leaves if _is_dynamic(x)]).out_info[0][1]
     except Exception:  # If the function itself is at fault, calling it as it is will say so.
         return None
     return None if changes else watched

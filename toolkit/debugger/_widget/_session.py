@@ -9,14 +9,13 @@ from typing import TYPE_CHECKING, Any
 
 from ..._display import STYLE, Document, Row, Table, Text, to_html
 from ...errors import ToolkitError, UsageError
-from ...graph import Node, Tensor
+from ...graph import Node, Tensor, is_inexact
 from ...viz import Picture
 from ...viz.widgets import SCRIPTS, STATIC_NOTE, Handler, Viewer, Widget
 from .. import _parse
 from .._commands import counted, exact, source_link
 from .._commands._registry import find_command
 from .._replay._locate import Iteration
-from .._values._health import is_inexact
 from . import _node
 from ._pictures import node_health
 from ._tensors import TensorList
