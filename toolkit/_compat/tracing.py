@@ -25,7 +25,7 @@ from jax._src import (
 )
 from jax._src import linear_util as lu
 from jax._src.array import ArrayImpl
-from jax._src.interpreters import mlir, pxla
+from jax._src.interpreters import mlir, partial_eval, pxla
 from jax._src.sharding_impls import SingleDeviceSharding, UnspecifiedValue
 from jax._src.state import discharge
 from jax._src.state.types import AbstractRef
@@ -189,6 +189,17 @@ def closed(constvars: Any, invars: Any, outvars: Any, eqns: Any, consts: Any) ->
 def to_jaxpr(fn: Callable[..., Any], avals: Sequence[Any]) -> Any:
     with using_trace(eval_trace):
         return jax.make_jaxpr(fn)(*avals)
+
+
+def shapes_of(fn: Callable[[], Any]) -> Any:
+    """The shapes and dtypes that `fn` returns. Unlike `jax.eval_shape`, it builds no `jit`."""
+    trace = partial_eval.DynamicJaxprTrace(_DEBUG_INFO, parent_trace=state.trace)
+    try:
+        with using_trace(trace):
+            types = jax.tree.map(core.typeof, fn())
+    finally:
+        trace.invalidate()
+    return jax.tree.map(lambda aval: jax.ShapeDtypeStruct(aval.shape, aval.dtype), types)
 
 
 def evaluate(closed: Any, args: Sequence[Any], apply: Callable[[Any, list[Any]], Any]) -> list[Any]:
