@@ -278,9 +278,9 @@ def host_copy(value: Any) -> Any:
     return type(value)(held.copy(), value.weak_type) if isinstance(held, np.ndarray) else value
 
 
-def to_device(value: Any) -> Any:
+def to_device(value: Any, aval: Any = None) -> Any:
     """NumPy data as an uncommitted array. Where it can, it launches no program for that."""
-    now, aval = settings(), core.typeof(value)
+    now, aval = settings(), aval or core.typeof(value)
     if mesh_devices(now) or not is_array_type(aval):  # Traces have had the method since jax 0.10.
         return getattr(eval_trace, "stage_value", jax.device_put)(value)
     device, data = default_device(now), np.asarray(value, aval.dtype)

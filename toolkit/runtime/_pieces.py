@@ -94,10 +94,11 @@ def program_for(
     home: Any,
     scalars: Sequence[Any],
     guess: bool,
+    hasty: bool,
 ) -> Program | Pieces:
     instructions = needed(instructions, outputs)
     ranges = _periods.pieces([op for op, _, _ in instructions])
     if len(ranges) == 1:
-        return Program(instructions, outputs, places, home, scalars, guess)
+        return Program(instructions, outputs, places, home, scalars, guess, hasty)
     groups = [instructions[part.start : part.stop] for part in ranges]
     return Pieces(groups, outputs, places, home, scalars)

@@ -31,6 +31,14 @@ def should_fuse(pattern: Pattern, site: Site, block: Any, follows_itself: bool) 
     return (len(new) - 1) * _OPS_PER_COMPILE > len(pattern.instructions)
 
 
+def is_quick_to_run(pattern: Pattern) -> bool:
+    """Whether a long trace runs once without XLA's tuning in less time than that tuning takes."""
+    ops = [op for op, _, _ in pattern.instructions]
+    if len(ops) < 256 or any(op.contents.control_flow for op in ops):
+        return False
+    return sum(aval.size for op in ops for aval in op.outs) < 100_000 * len(ops)
+
+
 class Patience:
     """How many more times to skip laziness at a site. It grows each time that laziness fails."""
 

@@ -16,12 +16,15 @@ from ._ops import Op
 from ._pattern import Instruction, is_scalar, needed
 from ._scalars import Pack, Resident, packs_of
 
+_HASTY = {"xla_backend_optimization_level": 0}
+
 
 class Executable:
     """One XLA program, counted and timed."""
 
-    def __init__(self, fn: Callable[..., Any], placed: bool) -> None:
-        options = _numerics.COMPILER_OPTIONS  # An unused input can be what decides the device.
+    def __init__(self, fn: Callable[..., Any], placed: bool, hasty: bool = False) -> None:
+        options = _numerics.COMPILER_OPTIONS | (_HASTY if hasty else {})
+        # An unused input can be what decides the device.
         self.jitted = jax.jit(fn, keep_unused=placed, compiler_options=options)
         self._compiled = False
         self.number = Resident()  # Of an operation that runs alone.
@@ -50,6 +53,7 @@ class Program:
         home: Any,
         scalars: Sequence[Any],
         guess: bool,
+        hasty: bool = False,
     ) -> None:
         self.outputs = frozenset(outputs)
         groups: dict[Any, list[Instruction]] = {None: []}  # Uncommitted work reads no other.
@@ -68,7 +72,8 @@ class Program:
         for place, group in reversed(groups.items()):
             if group:
                 loose = {slot for slot in wanted if place is not None and slot not in places}
-                part = _Part(group, wanted, place, loose, home, packs_of(group, scalars, guess))
+                packs = packs_of(group, scalars, guess)
+                part = _Part(group, wanted, place, loose, home, packs, hasty)
                 self._parts.insert(0, part)
                 wanted.update(part.operands)
 
@@ -101,6 +106,7 @@ class _Part:
         loose: set[int],
         home: Any,
         packs: list[Pack],
+        hasty: bool,
     ) -> None:
         made = {slot: aval for op, _, slots in group for slot, aval in zip(slots, op.outs)}
         types = {o: aval for op, operands, _ in group for o, aval in zip(operands, op.ins)}
@@ -112,7 +118,7 @@ class _Part:
         fenced = _fusion.fenced_slots(group, device.platform)
         fused = functools.partial(_fused, group, self.operands, packs, fenced, self.outputs)
         fused.__name__ = "lazy"  # type: ignore[attr-defined]
-        self._executable = Executable(fused, self._placed)
+        self._executable = Executable(fused, self._placed, hasty)
 
     def __call__(self, args: list[Any], scalars: Sequence[Any]) -> list[Any]:
         for pack in self._packs:

@@ -182,9 +182,13 @@ class Segment:
     def _compile(self, pattern: Pattern, slots: set[int], site: _sites.Site) -> dict[int, Any]:
         start = time.perf_counter()
         home, guess = tracing.default_device(self.settings), pattern.program is None
-        program = program_for(pattern.instructions, slots, self.places, home, self.scalars, guess)
+        hasty = self.session.private and pattern.runs == 1 and _policy.is_quick_to_run(pattern)
+        program = program_for(
+            pattern.instructions, slots, self.places, home, self.scalars, guess, hasty
+        )
         values = program(self.inputs, self.scalars)
-        PATTERNS.compiled(pattern, program)
+        if not hasty:  # What the debugger records seldom runs again.
+            PATTERNS.compiled(pattern, program)
         _explain.note_compile(self, pattern, site, time.perf_counter() - start)
         return values
 

@@ -15,6 +15,7 @@ from ...errors import UnavailableError
 from ...graph import IDENTITY, Body, Branch, Call, Loop, Missing, Node, Tensor
 from .._values._health import difference, is_numeric
 from . import _programs
+from ._ahead import compile_ahead
 from ._memory import Memory
 from ._place import Place, split_among_shards
 from ._schedule import execute
@@ -144,6 +145,7 @@ class Replay:
             self.keep(tensor, known[tensor])
         yield from ((tensor, known[tensor]) for tensor in wanted if tensor in known)
         order = sorted(steps, key=lambda step: step.position)
+        self._compile_ahead(order, known.values())
         for step, results in execute(order, known, self._compute, self.memory.room):
             for tensor, value in zip(step.outputs, results):
                 if keeping is None and tensor in self.recorded:
@@ -202,6 +204,18 @@ class Replay:
             self.departures[tensor] = how
         return comparable
 
+    def _compile_ahead(self, steps: Sequence[Step], values: Iterable[Any]) -> None:
+        if len(steps) < 32 or self.place.shard or any(getattr(x, "committed", 0) for x in values):
+            return
+        trials: dict[Hashable, Any] = {}
+        for step in steps:
+            if (not step.node.inner or _is_opaque(step)) and step.trial:
+                run = functools.partial(_programs.run_step, step)
+                if step.node.inner:
+                    run = functools.partial(self.place.launch, step.form, run, node=step.node)
+                trials[step.trial] = run, step.trial[1:], [tensor.aval for tensor in step.outputs]
+        compile_ahead(trials)
+
     def _compute(self, step: Step, args: list[Any]) -> Sequence[Any]:
         try:
             return self._apply(step, args)
@@ -222,7 +236,7 @@ class Replay:
             self.memory.computed += 1
             with self.place.settings.mesh_for(node):
                 return run(args)
-        opaque = isinstance(inner, Call) and inner.library and not (node.effectful or missing)
+        opaque = _is_opaque(step) and not missing
         diverges = isinstance(inner, Branch) and self.place.shard  # Each shard takes its own.
         if opaque or diverges or isinstance(inner, Loop) or node.op == "shard_map":
             lost, runs = losses(step, args)
@@ -269,6 +283,12 @@ class Replay:
             args = self.fetch(step.inputs)
             trips = self._trips = Trips(step, args, (self._key, node), self.place)
         return trips
+
+
+def _is_opaque(step: Step) -> bool:
+    """Whether it is a library's call, which runs as one program."""
+    inner = step.node.inner
+    return isinstance(inner, Call) and inner.library and not step.node.effectful
 
 
 def available(what: str, value: Any) -> Any:

@@ -52,6 +52,16 @@ class Step:
         bodies = tuple([plan.form for plan in self.plans]) if inner else ()
         return interned((node.op, node.primitive, node.context, details, avals, bodies))
 
+    @functools.cached_property
+    def trial(self) -> tuple[Any, ...] | None:
+        """Its form and its inputs' types, if it is sure to end on any inputs and has no effect."""
+        node = self.node
+        if node.effectful or node.stored is not None or isinstance(node.inner, Loop | Branch):
+            return None
+        if not all(step.trial or step.node.stored for plan in self.plans for step in plan.steps):
+            return None
+        return self.form, *[tensor.aval for tensor in self.inputs]
+
 
 class Plan:
     """The steps of a body. Its `results` end with the last value of each ref that it was given."""
