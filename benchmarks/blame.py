@@ -6,13 +6,16 @@ run one half.
 
 import contextlib
 import io
+import itertools
 import statistics
+import subprocess
 import sys
 import time
 import traceback
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.experimental import checkify
 
 import toolkit
@@ -73,59 +76,70 @@ def score():
         print(f"{label:34}{right:17}{sum(answers[case] != SILENT for case in harmless):21}")
 
 
-def seconds_a_step(step, state, mode, steps=12):
+def seconds_a_step(step, state, mode, awaited, steps=20):
     state = jax.tree.map(jnp.copy, state)
     with mode():
-        for done in range(steps + 3):
-            if done == 3:
+        for done in range(steps + 2):
+            if done == 2:
                 jax.block_until_ready(state)
                 start = time.perf_counter()
             state = step(state)
             toolkit.barrier()
+            if awaited:
+                jax.block_until_ready(state)
         jax.block_until_ready(state)
         return (time.perf_counter() - start) / steps
 
 
-def cost(rounds=5):
+def diagnosis_time(form, fault):
+    """Against the step's first `jit` call. The process must be new, so that every compile counts."""
     step, state = workloads.transformer()
-    start = time.perf_counter()
-    jitted = jax.jit(step)
-    jax.block_until_ready(jitted(state))
-    first_call = time.perf_counter() - start
 
     def spoiled(state):
         params, moments = step(state)
         return jax.tree.map(jnp.sqrt, params), moments
 
-    print("\nA Transformer's training step")
-    large = jax.tree.map(lambda x: x * 1e19, state[0]), state[1]
-    for label, fn, given in ("in the first layer", jitted, large), ("at the end", spoiled, state):
-        start = time.perf_counter()
-        assert toolkit.why(fn, given)
-        ratio = (time.perf_counter() - start) / first_call
-        print(
-            f"why, for a fault {label}: {ratio:.2f} times the first jit call ({first_call:.1f} s)"
-        )
-        jax.clear_caches()
+    fn = spoiled if fault == "at the end" else step
+    if fn is step:
+        state = jax.tree.map(lambda x: x * 1e19, state[0]), state[1]
+    start, jitted = time.perf_counter(), jax.jit(fn)
+    jax.block_until_ready(jitted(state))
+    first_call = time.perf_counter() - start
+    jax.clear_caches()
+    start = time.perf_counter()
+    assert toolkit.why(jitted if form == "jitted" else fn, state)
+    return (time.perf_counter() - start) / first_call
 
-    for label, fn in ("not donated", jitted), ("donated", jax.jit(step, donate_argnums=0)):
-        ways = {
-            "jit": (fn, contextlib.nullcontext),
-            "watch": (toolkit.watch(fn), contextlib.nullcontext),
-            "lazy, history=0": (fn, lambda: toolkit.lazy(history=0)),
-            "lazy, flight recorder": (fn, toolkit.lazy),
-        }
-        times = [
-            [seconds_a_step(f, state, mode) for f, mode in ways.values()] for _ in range(rounds)
+
+def cost(rounds=11):
+    print("\nA Transformer's training step. `why`, against its first jit call, in three processes:")
+    for case in itertools.product(("jitted", "un-jitted"), ("in the first layer", "at the end")):
+        command = [sys.executable, "-m", __spec__.name, "--child", *case]
+        ratio = statistics.median(float(subprocess.check_output(command)) for _ in range(3))
+        print(f"{case[0]:>10}, with the fault {case[1]:20}{ratio:.2f}", flush=True)
+
+    step, state = workloads.transformer()
+    print(f"\n{'Against the jitted step':28}jit, ms   watch   history=0   flight recorder")
+    for label, donated in ("not donated", ()), ("donated", (0,)):
+        fn = jax.jit(step, donate_argnums=donated)
+        ways = [
+            (fn, contextlib.nullcontext),
+            (toolkit.watch(fn), contextlib.nullcontext),
+            (fn, lambda: toolkit.lazy(history=0)),
+            (fn, toolkit.lazy),
         ]
-        medians = dict(zip(ways, map(statistics.median, zip(*times))))
-        print(f"\n{label:24}ms a step   against jit   against history=0")
-        for way, seconds in medians.items():
-            ratios = seconds / medians["jit"], seconds / medians["lazy, history=0"]
-            print(f"{way:24}{1e3 * seconds:9.1f}{ratios[0]:14.2f}{ratios[1]:20.2f}")
+        for awaited in False, True:
+            times = np.array(
+                [[seconds_a_step(f, state, m, awaited) for f, m in ways] for _ in range(rounds)]
+            )
+            _, watch, bare, recorder = np.median(times / times[:, :1], axis=0)
+            row = f"{label + ', each awaited' * awaited:28}{1e3 * np.median(times[:, 0]):7.1f}"
+            print(f"{row}{watch:8.2f}{bare:12.2f}{recorder:18.2f}", flush=True)
 
 
 if __name__ == "__main__":
+    if sys.argv[1:2] == ["--child"]:
+        print(diagnosis_time(*sys.argv[2:]))
     for half in score, cost:
         if sys.argv[1:] in ([], [half.__name__]):
             half()

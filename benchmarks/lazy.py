@@ -1,11 +1,11 @@
 """Eager, lazy and `jit` side by side: `python -m benchmarks.lazy [PROGRAM ...]`.
 
 Modes take turns in one process. A step ends in a barrier and is awaited, with history on.
-Each figure is the median step of the mode's best round.
+A round gives each mode's median step, and a figure is the median over rounds. Ratios are taken
+within each round, since a shared machine's speed drifts.
 """
 
 import contextlib
-import itertools
 import statistics
 import subprocess
 import sys
@@ -18,8 +18,8 @@ import toolkit
 
 from . import programs, workloads
 
-FEWEST_ROUNDS, PROGRAM_SECONDS, ROUND_SECONDS, FEWEST_STEPS = 5, 8, 0.05, 5
-COLD_RUNS = 2
+FEWEST_ROUNDS, PROGRAM_SECONDS, ROUND_SECONDS, FEWEST_STEPS = 9, 8, 0.05, 5
+COLD_RUNS = 3
 
 
 def faster_than_eager(times):
@@ -94,13 +94,18 @@ def measure(program):
     if program not in NOT_FOR_JIT:
         jitted = jax.jit(step)
         modes |= {"jit": (jitted, contextlib.nullcontext), "jit in lazy": (jitted, toolkit.lazy)}
-    best = dict.fromkeys(modes, float("inf"))
-    rounds, deadline = itertools.count(), time.perf_counter() + PROGRAM_SECONDS
-    while next(rounds) < FEWEST_ROUNDS or time.perf_counter() < deadline:
-        for name, (fn, mode) in modes.items():
-            median = statistics.median(step_times(fn, state, mode, round_is_over))
-            best[name] = min(best[name], median)
-    return best
+
+    def one_round():
+        return {
+            name: statistics.median(step_times(fn, state, mode, round_is_over))
+            for name, (fn, mode) in modes.items()
+        }
+
+    one_round()  # It compiles.
+    rounds, deadline = [], time.perf_counter() + PROGRAM_SECONDS
+    while len(rounds) < FEWEST_ROUNDS or time.perf_counter() < deadline:
+        rounds.append(one_round())
+    return rounds
 
 
 def first_ten_steps(name, mode):
@@ -111,23 +116,25 @@ def first_ten_steps(name, mode):
 
 
 def measure_cold(name):
-    times = {"eager": [], "lazy": []}
-    for mode in list(times) * COLD_RUNS:
+    def seconds(mode):
         command = [sys.executable, "-m", __spec__.name, "--cold", name, mode]
-        times[mode].append(float(subprocess.check_output(command)))
-    return {mode: min(seconds) for mode, seconds in times.items()}
+        return float(subprocess.check_output(command))
+
+    return [{mode: seconds(mode) for mode in ("eager", "lazy")} for _ in range(COLD_RUNS)]
 
 
-def report(name, times, targets):
+def report(name, rounds, targets):
+    times = {mode: statistics.median(r[mode] for r in rounds) for mode in rounds[0]}
     cells = (
         f"{times[m] * 1e3:10.2f}" if m in times else " " * 10 for m in ("eager", "lazy", "jit")
     )
     start = f"{name:26}{''.join(cells)}"
     for ratio, bound in targets:
         words, at_least = MEANING[ratio]
-        met = ratio(times) >= bound if at_least else ratio(times) <= bound
+        figure = statistics.median(map(ratio, rounds))
+        met = figure >= bound if at_least else figure <= bound
         target = f"{'met' if met else 'MISSED'}: at {'least' if at_least else 'most'} {bound}"
-        print(f"{start:56}  {ratio(times):5.2f} {words} ({target})", flush=True)
+        print(f"{start:56}  {figure:5.2f} {words} ({target})", flush=True)
         start = ""
 
 

@@ -4,6 +4,7 @@ Each part runs in a process of its own, since it measures memory or needs other 
 """
 
 import contextlib
+import functools
 import json
 import resource
 import subprocess
@@ -55,6 +56,55 @@ def long_chains():
             f"{length:9,} operations: {micros:5.1f} µs each, {ratio:.2f} times eager's, "
             f"{compiles} compiles, {memory:.0f} MiB"
         )
+
+
+def metropolis(state):
+    key, proposing, accepting = jax.random.split(state[0], 3)
+    x = state[1]
+    y = x + jax.random.normal(proposing, x.shape)
+    return key, jnp.where(jnp.log(jax.random.uniform(accepting)) < (x @ x - y @ y) / 2, y, x)
+
+
+def sampling():
+    state = jax.random.key(0), jnp.zeros(3)
+    for _ in range(2000):
+        state = metropolis(state)
+    return state[1]
+
+
+def hidden_loop():
+    """A loop with no steps to cut at, as any in a library is."""
+    u = jnp.arange(64.0)
+    return functools.reduce(
+        lambda u, _: u + 0.1 * (jnp.roll(u, 1) + jnp.roll(u, -1) - 2 * u), range(5000), u
+    )
+
+
+def long_gradient():
+    def loss(w):
+        h = jnp.ones(8)
+        for _ in range(300):
+            h = 0.9 * jnp.tanh(h @ w + 0.1) + 0.1 * h
+        return h.sum()
+
+    w = jnp.eye(8)
+    for _ in range(10):
+        w -= 0.01 * jax.grad(loss)(w)
+    return w
+
+
+def first_run(name, mode):
+    start = time.perf_counter()
+    with toolkit.lazy() if mode == "lazy" else contextlib.nullcontext():
+        globals()[name]().block_until_ready()
+    return time.perf_counter() - start
+
+
+def unrolled_loops():
+    """One run of each in a new process, compiles included."""
+    for program in sampling, hidden_loop, long_gradient:
+        eager, lazy = (child(first_run, program.__name__, mode) for mode in ("eager", "lazy"))
+        print(f"{program.__name__}: {lazy:.1f} s, {lazy / eager:.2f} times eager's")
 
 
 def train(steps):
@@ -146,7 +196,15 @@ def second_process():
     print(f"with JAX's persistent cache: {first} compiles, and {second} in a second process")
 
 
-PARTS = long_chains, without_barriers, peak_memory, many_devices, second_process, long_training
+PARTS = (
+    long_chains,
+    unrolled_loops,
+    without_barriers,
+    peak_memory,
+    many_devices,
+    second_process,
+    long_training,
+)
 
 if __name__ == "__main__":
     if sys.argv[1:2] == ["--child"]:

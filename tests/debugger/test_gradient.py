@@ -39,12 +39,13 @@ def odd_sine(x):
 odd_sine.defvjp(lambda x: (jnp.sin(x), x), lambda x, g: (g * x * 3,))
 
 
-@jax.custom_vjp
-def blocked(x):
-    return x
-
-
-blocked.defvjp(lambda x: (x, None), lambda _, g: (None,))
+@pytest.fixture
+def blocked():
+    """A rule that leaves no code. While one exists, more gradients are refused."""
+    rule = jax.custom_vjp(lambda x: x)
+    rule.defvjp(lambda x: (x, None), lambda _, g: (None,))
+    yield rule
+    rule.fwd = None
 
 
 # In each program, `tap(name, value)` marks a tensor. Debugging gives it the name and no more.
@@ -150,8 +151,10 @@ def test_one_iteration(form):
 
 
 @pytest.mark.parametrize("form", FORMS)
-@pytest.mark.parametrize("rule", [clip_gradient, straight_through, odd_sine, blocked])
-def test_a_lost_rule_never_gives_a_wrong_number(rule, form):
+@pytest.mark.parametrize("rule", [clip_gradient, straight_through, odd_sine, None])
+def test_a_lost_rule_never_gives_a_wrong_number(rule, form, blocked):
+    rule = rule or blocked
+
     def program(w, x, tap):
         data = tap("data", jnp.cos(x))
         z = tap("z", jnp.tanh(w @ data))
@@ -166,6 +169,44 @@ def test_a_lost_rule_never_gives_a_wrong_number(rule, form):
         except UnavailableError as error:
             assert "custom" in str(error)
     assert answered >= (3 if form == "loss" else 0 if rule is blocked else 2)
+
+
+@pytest.mark.parametrize(
+    "ending",
+    [lambda w, a, b: b + w[0], lambda w, a, b: b + w[1] * a, lambda w, a, b: b - w[1]],
+)
+def test_a_rule_that_leaves_no_code_before_a_sum(ending, blocked):
+    def loss(w, x):
+        a = w[0] + x
+        return ending(w, a, blocked(a + 1)).sum()
+
+    debugger = toolkit.debug(jax.jit(jax.value_and_grad(loss)), (X, 2 * X), X)
+    with pytest.raises(UnavailableError, match="custom rule"):
+        debugger.gradient("x")
+
+
+@pytest.mark.parametrize("jitted", [False, True])
+@pytest.mark.parametrize("twins", [(X, X), (np.array(X),) * 2, (np.ones(3), np.ones(3))])
+def test_one_array_given_twice_is_two_inputs(twins, jitted):
+    def loss(w, x, batch):
+        return jnp.sum((jnp.tanh(w @ x) - batch["y"]) ** 2)
+
+    args = W, twins[0], {"y": twins[1]}
+    debugger = toolkit.debug(jax.jit(loss) if jitted else loss, *args)
+    for_x, for_batch = jax.grad(loss, (1, 2))(*args)
+    np.testing.assert_allclose(debugger.gradient("x"), for_x, 1e-5)
+    np.testing.assert_allclose(debugger.gradient("batch/y"), for_batch["y"], 1e-5)
+
+
+def test_in_history_an_array_used_as_two_parameters_gets_the_sum():
+    def tied(a, b):
+        return jnp.sum(jnp.tanh(a * 2) * b)
+
+    with toolkit.lazy():
+        results = jax.value_and_grad(tied, (0, 1))(X, X)
+    debugger = toolkit.debug(results)
+    got = debugger.gradient(debugger.graph.inputs[0].name)
+    np.testing.assert_allclose(got, sum(results[1]), 1e-5)
 
 
 STEPS = [

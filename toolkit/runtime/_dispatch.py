@@ -133,6 +133,8 @@ def _remember(
                 held.append(x)
         if results and getattr(results[0], "committed", False):
             segment.places[0] = _inputs.place_of(results[0].sharding)
+            for x in held if isinstance(segment.places[0], tuple) else ():
+                x.aval = jaxprs.typeof(x._real)  # It names the mesh.
         session.close_segment(held)
         return wrapped
 

@@ -20,10 +20,13 @@ from ._mode import recording
 from ._recording import Recording
 from ._session import OBSERVERS
 from ._steps import Step
+from ._twins import told_apart
 
 
 def record(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> tuple[Any, Recording]:
     """Run `fn` once, with its effects, and keep every operation. An error is kept, not raised."""
+    with jaxprs.eagerly():
+        args, kwargs = told_apart(args, kwargs)
     result, _, finish = record_later(fn, *args, **kwargs)
     return result, finish()
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -194,7 +195,10 @@ class Tape(LazyTrace):
         found = [
             totals[x.index] if x.index in totals else tracing.zero_cotangent(x) for x in inputs
         ]
-        pairs += [(address(x.primal), address(ct)) for x, ct in zip(inputs, found)]
+        # An array that is two of the arguments has two cotangents, and neither is its gradient.
+        uses = collections.Counter(id(x.primal) for x in inputs)
+        once = ((x.primal, ct) for x, ct in zip(inputs, found) if uses[id(x.primal)] == 1)
+        pairs += [(address(x), address(ct)) for x, ct in once]
         if self.session.segment is not None and type(loss) is Taped:
             self.session.segment.notes.append(Links(address(loss.primal), pairs))
         return found

@@ -30,6 +30,7 @@ from ...graph import (
 from .._replay._locate import Choice, enclosing, loops_around, repeats, runs, value_at
 from .._replay._replay import Replay, replaying
 from ._afresh import Pullback, Region, RuleError, check_rules, lifted, region_of
+from ._silent import silenced
 
 
 def losses_of(graph: Graph) -> list[Tensor]:
@@ -158,6 +159,8 @@ def _within(
     witnesses = list(_witnesses(region, loss)) if linked and region.ends else []
     if not witnesses and (rule := _stray_rule(graph, region)):
         raise RuleError(f"the custom rule behind {rule.name} may lie on the way")
+    if linked and (term := silenced(graph, region, loss)):
+        raise RuleError(f"a custom rule may have stopped the gradient of {term.name}")
     pullback = Pullback(region)
     checks = [Pullback(witness) for witness in witnesses]
     anchor = body.nodes[0].outputs[0] if body.nodes[0].outputs else tensors[0]
