@@ -92,7 +92,7 @@ def seconds_a_step(step, state, mode, awaited, steps=20):
 
 
 def diagnosis_time(form, fault):
-    """Against the step's first `jit` call. The process must be new, so that every compile counts."""
+    """Against the first `jit` call. The process must be new, so that every compile counts."""
     step, state = workloads.transformer()
 
     def spoiled(state):

@@ -38,10 +38,10 @@ def _runs(recording: Recording) -> list[_store.Run]:
         runs.append(_store.Run(graph, recording.results, recording.step, text, links))
 
         @functools.cache
-        def gone_bad(tensor: Tensor) -> Recording | None:
-            if (earlier := recording.gone_bad(tensor)) is None:
+        def gone_bad(tensor: Tensor, index: tuple[int, ...] | None) -> Recording | None:
+            if (earlier := recording.gone_bad(tensor, index)) is None:
                 return None
-            links[graph.inputs.index(tensor)] = len(runs)
+            links[graph.inputs.index(tensor)] = len(runs)  # `why` uses the last that it asks for.
             return noted(earlier)
 
         return dataclasses.replace(recording, gone_bad=gone_bad)
@@ -51,7 +51,9 @@ def _runs(recording: Recording) -> list[_store.Run]:
     arrays = {t: x for t, x in given if isinstance(x, jax.Array) and not is_ref(t)}
     # Reading an array that spans processes would need all of them to be saving.
     local = all(x.is_fully_addressable for x in arrays.values())
-    if local and any(has_inf_or_nan(t, x) and recording.gone_bad(t) for t, x in arrays.items()):
+    if local and any(
+        has_inf_or_nan(t, x) and recording.gone_bad(t, None) for t, x in arrays.items()
+    ):
         with contextlib.suppress(ToolkitError):
             Debugger(watched).why()
     return runs
@@ -73,5 +75,11 @@ def load(path: Path, *other_parts: Path) -> Graph | Debugger:
             if i in run.gone_bad
         }
         error = None if run.error is None else ExecutionError(run.error)
-        recordings[position] = Recording(run.graph, run.results or (), run.step, error, earlier.get)
+        recordings[position] = Recording(
+            run.graph, run.results or (), run.step, error, functools.partial(_linked, earlier)
+        )
     return Debugger(recordings[0], sources=Sources(recordings[0].graph, labels=saved.labels))
+
+
+def _linked(earlier: dict[Tensor, Recording], tensor: Tensor, _: object) -> Recording | None:
+    return earlier.get(tensor)

@@ -28,7 +28,7 @@ def ancestors(
 
 
 def pruned(body: Body, backward: bool) -> Body:
-    """What a body's results need and, with `backward`, the derivative code of that.
+    """What a body's results need and, with `backward`, the derivative code of that, and its loss.
 
     It changes the nodes, so they must not yet be part of a `Graph`.
     """
@@ -37,6 +37,9 @@ def pruned(body: Body, backward: bool) -> Body:
         kept = set(nodes)
         roots = [t for node in body.nodes if node.differentiates in kept for t in node.outputs]
         roots += [t.cotangent for node in nodes for t in node.outputs if t.cotangent]
+        roots += [
+            t.loss for node in nodes for t in node.outputs if t.loss and not t.loss.node.parent
+        ]
         nodes = ancestors(body.nodes, [*body.results, *roots])
     kept, filled = set(nodes), []
     for node in nodes:

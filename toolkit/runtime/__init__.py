@@ -7,5 +7,5 @@ from ._explain import RecompileWarning
 from ._metrics import Metrics
 from ._mode import barrier, is_active, lazy, lazy_cell, metrics, reset, settle
 from ._observe import FinishedStep, on_step, record, record_later
-from ._recall import graph_of, recall
+from ._recall import by_step, graph_of, recall
 from ._recording import Recording

@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
+import numpy as np
 
 from ..errors import NoHistoryError
 from ..graph import Graph, Missing
 from ._array import LazyArray, force
 from ._assemble import Assembly, note_sharding, positions, value_of
-from ._flight import bad_counts
+from ._flight import Counts, bad_counts
 from ._history import HISTORY, LEFT_BUDGET, MOST_REPEATS
 from ._pattern import index_of, is_scalar, producers_of
 from ._recording import Recording
@@ -23,6 +24,7 @@ from ._variables import Variables
 MOST_OPERATIONS = 200_000  # In one graph. What lies further back becomes an input.
 
 Address = tuple[Segment, int]  # A segment, and an operand of it.
+Counter = Callable[[Segment, int], Counts]  # Of the bad elements at an address.
 
 
 class _Finder:
@@ -61,7 +63,11 @@ class _Finder:
                 if earlier in steps or not (step.looped or again or size > MOST_OPERATIONS):
                     seen.add(source)
                     todo.append(source)
-        return sorted(steps, key=lambda step: (step.segments[0].began, step.start))
+        return sorted(steps, key=_when)
+
+
+def _when(step: Step) -> tuple[float, int]:
+    return step.segments[0].began, step.start
 
 
 def _producers(segment: Segment) -> Mapping[int, int]:
@@ -142,7 +148,9 @@ def _result(x: Any) -> Any:
 
 def _recording(graph: Graph, assembly: Assembly, results: Sequence[Any], step: Step) -> Recording:
     sources = {tensor: assembly.sources.get(tensor) for tensor in graph.inputs}
-    return Recording(graph, tuple(results), step.number, None, lambda t: _gone_bad(sources.get(t)))
+    return Recording(
+        graph, tuple(results), step.number, None, lambda t, at: _gone_bad(sources.get(t), at)
+    )
 
 
 def _kept(session: Any) -> list[Segment]:
@@ -212,21 +220,25 @@ def _counterpart(address: Address, step: Step) -> Address | None:
     return (other, slots[slot - made.slots.start]) if len(slots) == len(made.slots) else None
 
 
-def _gone_bad(source: Address | None) -> Recording | None:
-    """The step in which an input of a later step gained its NaN or inf elements."""
+def _gone_bad(source: Address | None, element: tuple[int, ...] | None) -> Recording | None:
+    """The step in which an input of a later step, or one element of it, went bad."""
+
+    def counts(segment: Segment, operand: int) -> Counts:
+        value = value_of(segment, operand)
+        if element is not None and getattr(value, "is_fully_addressable", False):
+            value = np.asarray(np.asarray(value)[element])
+        return bad_counts(value)
+
     with LOCK:
         if source is None or not source[0].kept or is_scalar(source[1]):
             return None
-        segment, operand = source
-        root = (
-            _first_bad_in(segment, operand) if operand >= 0 else _first_bad_before(segment, operand)
-        )
+        root = (_first_bad_in if source[1] >= 0 else _first_bad_before)(*source, counts)
         if root is None or not root[0].kept:
             return None
         return _record_roots(_Finder().step_of(*root), [root])
 
 
-def _first_bad_in(segment: Segment, slot: int) -> Address:
+def _first_bad_in(segment: Segment, slot: int, counts: Counter) -> Address:
     """Among small steps that ran together, bisect the results of the same line."""
     versions = [(segment, slot)]
     for step in reversed(segment.steps):
@@ -234,8 +246,8 @@ def _first_bad_in(segment: Segment, slot: int) -> Address:
             if (root := _counterpart((segment, slot), step)) is None or root[0] is not segment:
                 break
             versions.insert(0, root)
-    kind = 0 if bad_counts(value_of(segment, slot))[0] else 1
-    count = functools.cache(lambda i: bad_counts(value_of(*versions[i]))[kind])
+    kind = 0 if counts(segment, slot)[0] else 1
+    count = functools.cache(lambda i: counts(*versions[i])[kind])
     low, high = 0, len(versions) - 1
     if count(low) >= count(high):
         return versions[low]
@@ -245,7 +257,7 @@ def _first_bad_in(segment: Segment, slot: int) -> Address:
     return versions[high]
 
 
-def _first_bad_before(segment: Segment, operand: int) -> Address | None:
+def _first_bad_before(segment: Segment, operand: int, counts: Counter) -> Address | None:
     """Follow one input back through the traces that have the same structure."""
     index = index_of(operand)
     if segment.links[index] is None:
@@ -254,12 +266,12 @@ def _first_bad_before(segment: Segment, operand: int) -> Address | None:
     twins = [s for s in kept if s.pattern is segment.pattern and s.start <= segment.start] or [
         segment
     ]
-    counts = [bad_counts(value_of(twin, operand)) for twin in twins]
-    series = [count[0 if counts[-1][0] else 1] for count in counts]
-    if min(series) == series[-1]:
-        last_good = None
+    found = [counts(twin, operand) for twin in twins]
+    series = [count[0 if found[-1][0] else 1] for count in found]
+    if min(series) < series[-1]:
+        last_good: int | None = max(i for i, count in enumerate(series) if count == min(series))
     else:
-        last_good = max(i for i, count in enumerate(series) if count == min(series))
+        last_good = _last_bad_write(twins, operand)
     first_bad = twins[0 if last_good is None else last_good + 1]
     link = first_bad.links[index]
     if link is None or link[0].kept:
@@ -270,3 +282,21 @@ def _first_bad_before(segment: Segment, operand: int) -> Address | None:
     return next(
         ((s, link[1]) for s in pinned if getattr(s.pattern, "token", None) is link[0].pattern), None
     )
+
+
+def _last_bad_write(twins: Sequence[Segment], operand: int) -> int | None:
+    """In a buffer of NaN that each step fills further, the last step that failed to."""
+    left = np.diff([bad_counts(value_of(twin, operand))[1] for twin in twins])
+    usual = np.median(left) if left.size else 0
+    return int(np.flatnonzero(left > usual)[-1]) if usual < 0 and (left > usual).any() else None
+
+
+def by_step(leaves: Sequence[Any]) -> list[list[Any]]:
+    """Lazy arrays that have history, by the step of a loop that made them, earliest first."""
+    finder, groups = _Finder(), dict[Step, list[Any]]()
+    with LOCK:
+        for x in leaves:
+            if type(x) is LazyArray and x._segment.kept:
+                groups.setdefault(finder.step_of(x._segment, x._slot), []).append(x)
+    steps = sorted((step for step in groups if step.looped), key=_when)
+    return [groups[step] for step in steps]

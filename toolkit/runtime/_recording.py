@@ -18,5 +18,6 @@ class Recording:
     step: int | None = None
     error: Exception | None = None  # What the function raised, if it did.
     # For an input with NaN or inf that an earlier step computed: the step in which it gained them,
-    # with that array as its first output. None when no earlier step made it.
-    gone_bad: Callable[[Tensor], Recording | None] = lambda tensor: None
+    # or else the element at the given index did, with that array as its first output. None when no
+    # earlier step made it.
+    gone_bad: Callable[[Tensor, tuple[int, ...] | None], Recording | None] = lambda *_: None

@@ -16,6 +16,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from jax import lax
+from jax.experimental.ode import odeint
 
 
 @dataclasses.dataclass(frozen=True)
@@ -567,3 +568,38 @@ def ode_state_goes_negative():
         return diffrax.diffeqsolve(term, diffrax.Euler(), 0, 3, 0.3, level, max_steps=16).ys
 
     return solve, (jnp.float32(1),)
+
+
+@case("forward")
+def quantile_of_one():
+    def gaussianise(p):
+        z = jax.scipy.stats.norm.ppf(p)  # <- origin
+        return z - z.mean()
+
+    return gaussianise, (floats([1, 0.5]),)
+
+
+@case("forward")
+def log_determinant_of_a_singular_matrix():
+    def centred(kernels):
+        sizes = jnp.linalg.slogdet(kernels)[1]  # <- origin
+        return sizes - sizes.mean()
+
+    return centred, (jnp.stack([jnp.ones((4, 4)), jnp.eye(4)]),)
+
+
+@case("forward", 250)
+def infinity_beside_a_mask_in_every_row():
+    def step(scale, x):
+        logits = jnp.where(jnp.array([True, False]), scale, -jnp.inf)
+        return scale / x, logits  # <- origin
+
+    return lambda xs: lax.scan(step, 1.0, xs)[1], (jnp.ones(400).at[250].set(0),)
+
+
+@case("forward")
+def nan_step_size_stops_the_solver():
+    def drain(level, _):
+        return -jnp.sqrt(level)  # <- origin
+
+    return lambda level: odeint(drain, level, floats([0, 1])), (floats([-1]),)

@@ -182,3 +182,53 @@ def test_pending_work_may_read_what_the_call_donates():
         doubled = level * 2
         toolkit.watch(jax.jit(step, donate_argnums=0))({"level": level}, np.ones(2, np.float32))
     assert doubled.tolist() == [18, 10]
+
+
+def test_a_method_that_keeps_its_state_in_self():
+    class Trainer:
+        w = jnp.zeros(2)
+
+        def step(self, batch):
+            self.w = self.w + batch
+            return self.w.sum()
+
+    watched = toolkit.watch(Trainer().step)
+    assert [watched(jnp.ones(2)) for _ in range(3)] == [2, 4, 6]
+
+
+def test_a_closure_that_keeps_its_state_in_a_variable_or_a_container():
+    total, state, rng = jnp.zeros(()), {"w": jnp.zeros(())}, np.random.default_rng(0)
+
+    def in_variable(x):
+        nonlocal total
+        total += x
+        return total
+
+    def in_dict(x):
+        state["w"] += x
+        return state["w"]
+
+    for fn in map(toolkit.watch, (in_variable, in_dict)):
+        assert [fn(jnp.float32(1)) for _ in range(3)] == [1, 2, 3]
+    noisy = toolkit.watch(lambda x: x + rng.normal())
+    assert noisy(total) != noisy(total)
+
+
+def test_a_change_to_an_arguments_structure_is_kept():
+    log = []
+    toolkit.watch(lambda log, x: (log.append("done"), x + 1)[1])(log, jnp.ones(2))
+    assert log == ["done"]
+
+
+@pytest.mark.nnx
+def test_a_model_that_the_step_captured():
+    from flax import nnx
+
+    @nnx.jit
+    def train(model, x):
+        model.bias[...] += x
+        return model.bias[...]
+
+    model = nnx.Linear(1, 1, rngs=nnx.Rngs(0))
+    watched = toolkit.watch(lambda x: train(model, x))
+    assert [watched(jnp.float32(1))[0] for _ in range(3)] == [1, 2, 3]

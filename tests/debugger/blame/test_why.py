@@ -282,3 +282,60 @@ def test_a_root_that_a_rule_differentiates_again_is_explained_as_a_root():
     found = toolkit.why(jax.jit(jax.grad(solve)), jnp.float32(0))
     assert found.reason.startswith("`sqrt` has an infinite derivative at 0")
     assert "jnp.where(ok" in found.repair
+
+
+def run_loop(step, state, batches):
+    losses = []
+    with toolkit.lazy():
+        for batch in batches:
+            state, loss = jax.jit(step)(state, batch)
+            losses.append(loss)
+            toolkit.barrier()
+    return losses
+
+
+def test_the_step_is_that_of_the_element_which_the_loss_reads(tmp_path):
+    def step(w, batch):
+        w = w + jnp.log(batch)
+        return w, w[1]
+
+    batches = [np.float32([-1 if i == 3 else 1, -1 if i == 17 else 1]) for i in range(30)]
+    loss = run_loop(step, jnp.zeros(2), batches)[-1]
+    toolkit.debug(loss).save(tmp_path / "loop.run")
+    for found in toolkit.why(loss), toolkit.load(tmp_path / "loop.run").why():
+        assert (found.step, found.index) == (17, (1,))
+
+
+def test_a_nan_written_over_the_nan_that_filled_a_buffer():
+    def step(buffer, batch):
+        buffer = buffer.at[batch[0]].set(jnp.log(batch[1]))
+        return buffer, jnp.where(jnp.arange(50) <= batch[0], buffer, 0).sum()
+
+    batches = [(np.int32(i), np.float32(-1 if i == 17 else 2)) for i in range(30)]
+    found = toolkit.why(run_loop(step, jnp.full(50, jnp.nan), batches)[-1])
+    assert found.step == 17 and "logarithm" in found.reason
+
+
+@pytest.mark.parametrize(("steps", "bad"), [(30, 17), (400, 112)])
+def test_a_list_of_losses_gives_the_first_bad_step(steps, bad):
+    def step(w, batch):
+        return w + jnp.log(batch), (w + jnp.log(batch)).sum()
+
+    batches = [np.float32([1, -1 if i == bad else 2]) for i in range(steps)]
+    found = toolkit.why(run_loop(step, jnp.zeros(2), batches))
+    assert (found.step, found.phase) == (bad, "forward")
+
+
+def test_a_guarded_fault_has_one_phase_with_and_without_lazy_mode():
+    def sinc(x):
+        return jnp.where(x == 0, 1, jnp.sin(x) / x).sum()
+
+    with toolkit.lazy():
+        slope = jax.grad(sinc)(floats([0, 1]))
+    assert toolkit.why(slope).phase == toolkit.why(jax.grad(sinc), floats([0, 1])).phase == "backward"
+
+
+def test_a_function_compiled_ahead_of_time_gets_no_invented_cause():
+    compiled = jax.jit(jnp.log).lower(floats([1, 1])).compile()
+    found = toolkit.why(compiled, floats([1, -1]))
+    assert not found.sure and "ahead of time" in found.reason

@@ -79,7 +79,7 @@ def diagnose(finding: Finding) -> Diagnosis:
         iterations=hop.loops,
         step=debugger.recording.step,
         shard=shard_of(cause),
-        sure=cause.kind < Kind.FUSED and _guess(finding) is None,
+        sure=cause.kind < Kind.FUSED and not (finding.problem or _guess(finding)),
         reason=reason,
         repair=repair,
         path=tuple(dict.fromkeys(h.tensor.name for h in _landmarks(hop))),

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from ...errors import UnavailableError
-from ...graph import CONSTANT, Node, Tensor, is_inexact
+from ...graph import CONSTANT, INPUT, Node, Tensor, is_inexact
 from .._diff._match import is_chosen
 from .._replay._locate import enclosing, loops_around, repeats
 from .._values._health import is_numeric
@@ -78,8 +78,16 @@ def explain(finding: Finding) -> tuple[str, str]:
         more = f" Not finite: {count}." if array.size > 1 else ""
         return f"{made} as it comes in.{more}", _faults.BAD_INPUT
     if cause.kind == Kind.WRITTEN:
+        if hop.tensor.node.op == INPUT:
+            return f"{made} as it comes in, and it reaches the result.", _faults.WRITTEN
         subject = "This line, or a function that it calls,"
         return f"{subject} writes {number(hop.value)}, which reaches the result.", _faults.WRITTEN
+    if cause.kind == Kind.MADE and cause.node.op == "select_n":
+        name = label(visible(cause).tensor)
+        return (
+            f"The function behind `{name}` gives {number(hop.value)} for these operands, "
+            "which lie at a pole or outside its domain."
+        ), _faults.SPECIAL_CASE
     op, operands = f"`{cause.node.op}`", _operands(cause.scope, hop)
     values = " and ".join(list(dict.fromkeys(map(str, operands)))[:_MOST_OPERANDS])
     if cause.kind == Kind.COMPARED:

@@ -39,6 +39,10 @@ WRITTEN = (
     "Check why this element is chosen, or is never overwritten. A library writes such values for "
     "operands outside its domain, as a density does outside its support."
 )
+SPECIAL_CASE = (
+    "Keep the operands strictly inside the domain: clip a probability away from 0 and 1, or add a "
+    "little to a matrix's diagonal."
+)
 BAD_INPUT = (
     "Replace the bad elements before any arithmetic, as in `jnp.where(jnp.isfinite(x), x, 0)`. "
     "Masking them out of the loss afterwards does not protect the gradient."

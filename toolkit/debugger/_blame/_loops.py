@@ -49,11 +49,30 @@ class _Rewind:
         return self.scope.replay.iterations(self.node)
 
     def run(self, trip: int) -> Flows:
-        is_long, jumps = trip > 2 and trip * _size(self.loop) > _MOST_VISITS, 0
-        if is_long and self.stacked:  # The first bad row is where the trouble began.
-            rows = (flow.mask.reshape(self.trips, -1).any(axis=1) for flow in self.stacked.values())
-            trip = min(int(np.argmax(bad[::-1] if self.loop.reverse else bad)) for bad in rows)
-            self.carry = self.carry if trip == self.trips - 1 else Flows()
+        is_long = trip > 2 and trip * _size(self.loop) > _MOST_VISITS
+        carry, stacked = self.carry, self.stacked
+        for start in self._telling_trips() if is_long and stacked else [trip]:
+            self.carry, self.stacked = carry if start == trip else Flows(), stacked
+            self._rewind(start, is_long)
+        return Flows({**self.leaving, **self.rows})
+
+    def _telling_trips(self) -> list[int]:
+        """Where to look at the stacked results, last first. The trouble began at the first bad row.
+
+        Its infinities may only be a mask, so then the first row with others counts, and the last.
+        """
+        firsts, others = [], set[int]()
+        for flow in self.stacked.values():
+            rows = flow.mask.reshape(self.trips, -1)[:: -1 if self.loop.reverse else 1]
+            bad = np.flatnonzero(rows.any(axis=1)).tolist()
+            firsts.append(bad[0])
+            if flow.toward and np.isinf(flow.toward.value):
+                new = np.flatnonzero((rows & ~rows[bad[0]]).any(axis=1)).tolist()
+                others.update((bad[0], *new[:1], bad[-1]))
+        return sorted({min(firsts), *others}, reverse=True)
+
+    def _rewind(self, trip: int, is_long: bool) -> None:
+        jumps = 0
         while trip >= 0 and (self.carry or self.stacked):
             self._visit(trip)
             trip -= 1
@@ -63,7 +82,6 @@ class _Rewind:
                     trip, jumps = self._jump(trip, jumps >= _MOST_JUMPS), jumps + 1
         for k, flow in self.carry.items():
             self.leaving.add(self.loop.test_consts + self.loop.consts + k, flow)
-        return Flows({**self.leaving, **self.rows})
 
     def _visit(self, trip: int) -> None:
         loop, flows, self.carry = self.loop, self.carry, Flows()

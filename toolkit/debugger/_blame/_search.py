@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import math
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
@@ -11,15 +12,20 @@ import jax
 import numpy as np
 
 from ...errors import UnavailableError
-from ...graph import CONSTANT, INPUT, Missing, Node, Tensor, ancestors, is_inexact
+from ...graph import CONSTANT, INPUT, Loop, Missing, Node, Tensor, ancestors, is_inexact
 from .._replay._steps import is_callback
-from ._elements import to_host
+from ._elements import only, to_host
 from ._fused import narrow
 from ._sweep import Sweep
 from ._trail import PASSING, Cause, Flow, Hop, Kind, Scope
 
 if TYPE_CHECKING:
     from .._debugger import Debugger
+
+_NO_HISTORY = (
+    "It was captured, or made by code that leaves no history, such as NumPy's or a function "
+    "compiled ahead of time. For the latter, use the jitted function itself."
+)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -100,7 +106,16 @@ def _prefer_derivative(debugger: Debugger, causes: list[Cause]) -> Cause:
 
 
 def _earlier(debugger: Debugger, cause: Cause) -> Finding | None:
-    recording = debugger.recording.gone_bad(cause.hop.tensor)
+    """The cause in the step at which the element went bad or, if it spread, its array did."""
+    tensor, index = cause.hop.tensor, cause.hop.index
+    if math.prod(tensor.shape) > 1 and (recording := debugger.recording.gone_bad(tensor, index)):
+        alone = type(debugger)(dataclasses.replace(recording, gone_bad=lambda *_: None))
+        scope, flow = Scope(alone.replay), Flow(only(index, tensor.shape))
+        with contextlib.suppress(UnavailableError):
+            finding = search_from(alone, scope, alone.graph.outputs[0], flow)
+            if finding and finding.cause.kind == Kind.MADE:
+                return finding
+    recording = debugger.recording.gone_bad(tensor, None)
     return search(type(debugger)(recording), slice(1)) if recording else None
 
 
@@ -126,11 +141,33 @@ def _from_result(
     scope, flow = Scope(debugger.replay), Flow(np.asarray(mask))
     try:
         finding = search_from(debugger, scope, tensor, flow)
+        if finding and finding.cause.kind == Kind.INPUT and tensor.node.op == CONSTANT:
+            return dataclasses.replace(finding, problem=_NO_HISTORY)
+        if finding and finding.cause.kind == Kind.MADE:
+            return _behind_a_loops_test(finding) or finding
         return finding or Finding(debugger, narrow(scope, flow.hop(scope, tensor, array)))
     except UnavailableError as error:
         hop = flow.over(mask, tensor.node).hop(scope, tensor, array)
         stuck = Finding(debugger, Cause(Kind.MADE, scope, hop), problem=str(error))
         return _behind_callbacks(debugger, hop) or stuck
+
+
+def _behind_a_loops_test(finding: Finding) -> Finding | None:
+    """What made a NaN that ended an earlier `while_loop`, and so left its results unfinished."""
+    cause = finding.cause
+    tensors = [cause.hop.tensor]
+    for scope in cause.scope.outward():
+        for node in ancestors(scope.replay.body.nodes, tensors):
+            if not (isinstance(loop := node.inner, Loop) and loop.test) or node is tensors[0].node:
+                continue
+            tested = set(ancestors(loop.test.nodes, loop.test.results))
+            for parameter, tensor in zip(loop.test.parameters[loop.test_consts :], node.outputs):
+                if parameter in tested and is_inexact(tensor.dtype):
+                    flow = Flow(np.asarray(np.isnan(scope.array(tensor))), cause.hop, node)
+                    if flow.mask.any():
+                        return search_from(finding.debugger, scope, tensor, flow)
+        tensors = list(scope.node.outputs) if scope.node else []
+    return None
 
 
 def _behind_callbacks(debugger: Debugger, result: Hop) -> Finding | None:

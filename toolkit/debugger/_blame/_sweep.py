@@ -14,12 +14,13 @@ import numpy as np
 from ... import _progress
 from ...errors import UnavailableError
 from ...graph import CONSTANT, INPUT, Branch, Loop, Node, Tensor, is_inexact
+from .._replay._locate import enclosing
 from .._replay._steps import Step, is_callback, uses_refs
 from ._elements import kinds
 from ._loops import out_of_loop, through_loop
 from ._reads import Question, Reads, reads
 from ._shards import COLLECTIVES, across_shards, out_of_shard, through_shard_map
-from ._trail import Cause, Flow, Flows, Kind, Scope
+from ._trail import Cause, Flow, Flows, Kind, Scope, is_library
 
 _EXTREMES = {"max", "min", "reduce_max", "reduce_min", "cummax", "cummin", "clamp"}
 _MONOTONE = {"and", "or", "reduce_and", "reduce_or"}
@@ -152,6 +153,9 @@ class Sweep:
         same_sign = node.op in _EXTREMES
         infs = {i: x == hop.value if same_sign else np.isinf(x) for i, x in arrays.items()}
         found = _where(read, infs) or found
+        if found and not is_nan and _is_special_case(scope, node, found):
+            self._note(Cause(Kind.MADE, scope, hop))
+            return {0: flow.mask if node.inputs[0].shape else np.asarray(True)}
         if found and is_nan:
             self._note(Cause(Kind.TURNED, scope, hop))
         elif not found:
@@ -204,6 +208,25 @@ def _behind_flag(scope: Scope, node: Node, read: Reads, value: object) -> Reads:
             deciding = node.op in _MONOTONE or mask.shape != node.outputs[0].shape
             tests[position] = scope.array(tensor) == value if deciding else mask
     return _where(read, tests)
+
+
+def _is_special_case(scope: Scope, node: Node, found: Reads) -> bool:
+    """Whether a library chose an infinity of its own for these numbers, as `slogdet` does for 0."""
+
+    def is_librarys(made: Node) -> bool:
+        return any(is_library(outer) and outer.frame == node.frame for outer in enclosing(made))
+
+    literals = [scope.maker(node.inputs[i]) for i in found] if node.op == "select_n" else []
+    if not literals or not all(made.op == CONSTANT and is_librarys(made) for made in literals):
+        return False
+    flags = [(scope, node.inputs[0])]
+    for inner, flag in flags:
+        inner, flag = inner.source(flag)
+        if is_librarys(flag.node) and len(flags) < 64:
+            if any(is_inexact(tensor.dtype) for tensor in flag.node.inputs):
+                return True
+            flags += [(inner, tensor) for tensor in flag.node.inputs if tensor.dtype == np.bool_]
+    return False
 
 
 def _is_flag(node: Node) -> bool:

@@ -18,6 +18,7 @@ from .._replay._replay import replaying
 from .._values._health import has_inf_or_nan
 from ._checks import failed_check
 from ._diagnosis import Diagnosis, diagnose
+from ._elements import to_host
 from ._search import search, search_from
 from ._trail import PASSING, Flow, Scope
 
@@ -114,6 +115,10 @@ def _why_arrays(tree: Any) -> Diagnosis | None:
     leaves = [leaf for leaf in jax.tree.leaves(tree) if isinstance(leaf, jax.Array | np.ndarray)]
     if leaves and not any(has_inf_or_nan(None, leaf) for leaf in runtime.materialize(leaves)):
         return None  # This needs no history.
+    if len(runtime.by_step(leaves)) > 1:  # Such as a list of losses: the first bad step is enough.
+        bad = [x for x in leaves if has_inf_or_nan(None, runtime.materialize(x))]
+        nans = [x for x in bad if np.isnan(to_host(runtime.materialize(x))).any()]
+        tree = next(iter(runtime.by_step(nans or bad)), tree)
     return why_run(Debugger(runtime.recall(tree)))
 
 

@@ -15,6 +15,7 @@ import numpy as np
 from ... import runtime
 from ...capture import trace
 from ...graph import Missing, is_array
+from ._captured import Captured
 from ._results import totals_of
 
 _DYNAMIC = (jax.Array, np.ndarray, np.generic, int, float, complex)
@@ -175,27 +176,34 @@ def _giving_arrays(fn: Callable[..., Any]) -> Callable[..., Any]:
 def _jit(fn: Callable[..., Any], tree: Any, leaves: Sequence[Any]) -> Callable[..., Any] | None:
     """`fn` of its dynamic leaves and its test, jitted.
 
-    None if it cannot be traced, or changes its arguments.
+    None if it cannot be traced, or changes its arguments or arrays that it captured.
     """
     static = {i: x for i, x in enumerate(leaves) if not _is_dynamic(x)}
     if not all(callable(x) or isinstance(x, _FIXED) for x in static.values()):
         return None  # Any other object may hold something else on the next call.
-    count = len(leaves)
+    if (before := Captured((fn, *static.values()))).is_stateful:
+        return None
+    count, changed = len(leaves), []
 
     @jax.jit
     def watched(dynamic: list[Any]) -> Any:
         rest = iter(dynamic)
-        args, kwargs = tree.unflatten(
-            static[i] if i in static else next(rest) for i in range(count)
-        )
+        given = [static[i] if i in static else next(rest) for i in range(count)]
+        args, kwargs = tree.unflatten(given)
         both = fn(*args, **kwargs)
+        after, structure = jax.tree.flatten((args, kwargs))
+        changed.append(structure != tree or any(x is not y for x, y in zip(after, given)))
         return both, totals_of(jax.tree.leaves(both))
 
     try:
-        changes = watched.lower([x for x in leaves if _is_dynamic(x)]).out_info[0][1]
+        watched.lower([x for x in leaves if _is_dynamic(x)])
     except Exception:  # If the function itself is at fault, calling it as it is will say so.
+        changed.append(True)
+    after = Captured((fn, *static.values()))
+    if any(changed) or after.has_tracers or after.is_stateful:
+        before.restore()
         return None
-    return None if changes else watched
+    return watched
 
 
 def _is_dynamic(leaf: Any) -> bool:
