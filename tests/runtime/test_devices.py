@@ -148,3 +148,19 @@ def test_types_name_the_mesh_as_they_do_eagerly(kind):
     with toolkit.lazy():
         lazily = types()
     assert lazily == types()
+
+
+def test_a_results_sharding_does_not_depend_on_its_readers():
+    mesh = jax.make_mesh((4, 2), ("a", "b"), axis_types=(AxisType.Auto,) * 2)
+    specs = P(), P("a"), P(None, "b")
+    whole, rows, columns = (jax.device_put(jnp.ones((8, 8)), NamedSharding(mesh, s)) for s in specs)
+
+    def program():
+        hidden = whole + 1
+        replicated, by_rows = hidden * 2, rows * 3
+        return replicated, by_rows, hidden + rows, replicated + rows, by_rows + columns
+
+    with toolkit.lazy():
+        got = program()
+    assert list(map(placement, got)) == list(map(placement, program()))
+    assert_same(got, program())

@@ -115,3 +115,12 @@ def test_pieces_cover_a_trace_in_order_and_few_of_them_differ(loops):
     assert [at for piece in pieces for at in piece] == list(range(len(ops)))
     assert all(pieces)
     assert len({tuple(ops[p.start : p.stop]) for p in pieces}) <= 4 * len(loops) + 1
+
+
+def test_iterating_a_long_array(compiled):
+    with toolkit.lazy():
+        x = jnp.arange(1550.0) % 7
+        total, rows = sum(v * v for v in x), list(x[:230] * 2)
+    assert sum(compiled) < 1500
+    assert total == sum(i % 7 * (i % 7) for i in range(1550))
+    assert np.stack(rows).tolist() == [i % 7 * 2 for i in range(230)]

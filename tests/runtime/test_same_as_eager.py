@@ -244,3 +244,64 @@ def test_a_jax_without_a_hook_is_named(monkeypatch):
     monkeypatch.delattr(*hooks._REQUIRED[0])
     with pytest.raises(UnsupportedJaxError, match="OpaqueTraceState"), toolkit.lazy():
         pass
+
+
+@pytest.mark.parametrize(
+    ("dtype", "first"), [(jnp.bfloat16, 255), (jnp.float16, 2047), (jnp.float32, 2**24 - 2)]
+)
+def test_a_changing_exponent_keeps_its_parity(dtype, first):
+    signs = []
+    with toolkit.lazy():
+        for exponent in range(first, first + 6):
+            signs.append(jnp.full(2, -1, dtype) ** exponent)
+            toolkit.barrier()
+    assert [(x.dtype, x[0].item()) for x in signs] == [
+        (dtype, (-1) ** n) for n in range(first, first + 6)
+    ]
+
+
+@pytest.mark.parametrize("history", [None, 0])
+@pytest.mark.parametrize(
+    "consume", [jax.jit(lambda v: v + 1, donate_argnums=0), lambda v: v.delete()]
+)
+def test_an_array_may_be_deleted_under_grad(consume, history):
+    outside = []
+
+    def loss(w):
+        made, given = jnp.arange(3.0) * 2, outside.pop()
+        total = jnp.sum((w + made + given) ** 2)
+        consume(made), consume(given)
+        return total
+
+    outside += jnp.ones(3), jnp.ones(3)
+    with toolkit.lazy(history=history):
+        got = jax.grad(loss)(jnp.ones(3))
+    assert_same(got, jax.grad(loss)(jnp.ones(3)))
+
+
+def test_a_transfer_guard_holds_where_an_operation_is_written():
+    x, step = jnp.ones(3), jax.jit(lambda v: v * v)
+    with toolkit.lazy():
+        pending = x * 2.0 + np.ones(3, np.float32)
+        with jax.transfer_guard("disallow"):
+            squared = step(pending).block_until_ready()
+            with pytest.raises(Exception, match="Disallowed host-to-device"):
+                squared * 2.0
+    assert squared.tolist() == [9, 9, 9]
+
+
+def test_deleting_every_live_array_leaves_lazy_mode_good():
+    def loop():
+        with toolkit.lazy():
+            x = jnp.zeros(2)
+            for _ in range(20):
+                x = x * 0.5 + 1.25
+                toolkit.barrier()
+        return x.tolist()
+
+    others = jax.live_arrays()
+    first = loop()
+    for x in jax.live_arrays():
+        if not any(x is other for other in others):
+            x.delete()
+    assert loop() == first

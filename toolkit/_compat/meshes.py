@@ -8,7 +8,10 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import jax
-from jax._src import config
+from jax._src import config, core
+from jax._src.interpreters import mlir
+from jax._src.lib.mlir import ir
+from jax._src.lib.mlir.dialects import sdy
 
 from .pretend_mesh import PretendMesh
 
@@ -53,3 +56,18 @@ class Manual(NamedTuple):
             axis_names=set(self.axes),
             check_vma=False,
         )
+
+
+def forward_only(x: Any) -> Any:
+    """`x` inside a jitted function, where its readers have no say in how it is sharded."""
+    return _forward_only.bind(x) if jax.config.jax_use_shardy_partitioner else x
+
+
+def _lower_forward_only(_: Any, x: Any) -> Any:
+    forward = ir.IntegerAttr.get(ir.IntegerType.get_signless(32), 1)
+    return sdy.PropagationBarrierOp(x, forward).results
+
+
+_forward_only = core.Primitive("forward_only")
+_forward_only.def_abstract_eval(lambda aval: aval)
+mlir.register_lowering(_forward_only, _lower_forward_only)

@@ -50,6 +50,7 @@ traceback_here = source_info_util.Traceback.get_traceback
 source: Any = source_info_util._source_info_context  # Its `.context` has the name stack.
 debug_nans: Any = config.debug_nans
 debug_infs: Any = config.debug_infs
+transfer_guard: Any = config.transfer_guard_host_to_device
 
 _MESHES: Any = config if hasattr(config, "device_context") else mesh  # They moved in jax 0.12.
 _AT_COMPILE_TIME: tuple[Any, ...] = (
@@ -62,6 +63,7 @@ _AT_COMPILE_TIME: tuple[Any, ...] = (
     config.random_seed_offset,
 )
 _CHECKS: tuple[Any, ...] = config.disable_jit, config.debug_key_reuse, debug_nans, debug_infs
+_GUARDS: tuple[Any, ...] = transfer_guard, config.transfer_guard_device_to_device
 _JITTED: Any = type(jax.jit(lambda: None))
 _DEBUG_INFO = core.DebugInfo("lazy", "operation", None, None)
 
@@ -118,6 +120,7 @@ def wants_each_result() -> bool:
 def configured(settings: tuple[Any, ...]) -> Iterator[None]:
     """Run eagerly under `settings`, and under none of JAX's debugging modes."""
     wanted = [*zip(_AT_COMPILE_TIME, settings), *((option, False) for option in _CHECKS)]
+    wanted += [(guard, "allow") for guard in _GUARDS if guard.value]
     with contextlib.ExitStack() as stack:
         for option, value in wanted:
             if option.value == value:

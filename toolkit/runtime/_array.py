@@ -20,6 +20,7 @@ T = TypeVar("T")
 _READS = """__array__ __bool__ __int__ __float__ __complex__ __str__ __repr__ __format__ __dlpack__
     __dlpack_device__ item tolist tobytes addressable_data unsafe_buffer_pointer"""
 _KEY_ATTRIBUTES = "_impl", "_base_array", "_consumed"
+_ROWS_AT_ONCE = 100
 _Array: Any = jax.Array
 
 
@@ -106,8 +107,15 @@ class LazyArray(_Array):
         return self.aval._len(self)
 
     def __iter__(self) -> Iterator[Any]:
-        eager = tracing.state.trace is tracing.eval_trace
-        return iter(force(self) if eager else self.aval._iter(self))
+        if tracing.state.trace is tracing.eval_trace:
+            return iter(force(self))
+        if not self.ndim or len(self) <= _ROWS_AT_ONCE:
+            return iter(self.aval._iter(self))
+        chunks = (  # They are alike, so one program serves them all.
+            jax.lax.dynamic_slice_in_dim(self, start, min(_ROWS_AT_ONCE, len(self) - start))
+            for start in range(0, len(self), _ROWS_AT_ONCE)
+        )
+        return (row for chunk in chunks for row in chunk)
 
     def __reversed__(self) -> Iterator[Any]:
         return iter(self[::-1])

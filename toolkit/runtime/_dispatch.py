@@ -146,7 +146,10 @@ def before_delete(arrays: Sequence[Any], copy: bool = False) -> dict[int, Any]:
         for session in list(SESSIONS):
             if session.segment and any(id(x) in session.segment.operands for x in arrays):
                 session.cut("an input was deleted or donated")
-        copies = copy_arrays(arrays) if copy else {}
+        taping = [session for session in SESSIONS if session.differentiating]
+        copies = copy_arrays(arrays) if copy or taping else {}
+        for session in taping:
+            session.rescued |= {id(x): (x, copies[id(x)]) for x in arrays if id(x) in copies}
         for history in {HISTORY, *(session.history for session in SESSIONS)}:
             history.replace(copies)
         return copies

@@ -76,8 +76,10 @@ def _cause(segment: Segment, pattern: Pattern) -> str:
                 return f"`{new.op.label}` reads other arrays than before at {where}"
             if old.operands == new.operands:
                 continue
-        if old.op.label != new.op.label or nearest.lines[at].line != sites[at].line:
+        if old.op.label != new.op.label:
             return f"it has `{new.op.label}` where it had `{old.op.label}`, at {where}"
+        if (line := nearest.lines[at].line) != sites[at].line:
+            return f"it goes on to {where}, where it went to {_sites.describe(line)}"
         for operand, was, now in zip(new.operands, old.op.ins, new.op.ins):
             if was != now:
                 held = operand < 0 and not is_scalar(operand) and segment.names[index_of(operand)]

@@ -65,17 +65,14 @@ class Context:
 
 _contexts: dict[Hashable, Context] = {}
 _latest = Context((), ())
-_debug_nans, _debug_infs, _trace_context = (
-    tracing.debug_nans,
-    tracing.debug_infs,
-    tracing.trace_context,
-)
+_debug_nans, _debug_infs = tracing.debug_nans, tracing.debug_infs
+_guard, _trace_context = tracing.transfer_guard, tracing.trace_context
 
 
 def context() -> Context | None:
-    """The current context, or None while JAX's debugging flags must see each result."""
+    """The current context, or None while JAX's debugging flags must see each operation."""
     global _latest
-    if _debug_nans.value or _debug_infs.value:
+    if _debug_nans.value or _debug_infs.value or _guard.value not in (None, "allow"):
         return None
     key, latest = _trace_context(), _latest
     if key == latest.key:

@@ -17,12 +17,15 @@ _WORTH_SAVING = 1500
 _FEWEST_TURNS = 4
 _LONGEST_PERIOD = 2048  # Operations.
 _STRIDE, _TRIES = 16, 64  # How often to look for a loop, and at how many periods.
+_CUTS = "unstack", "split"  # Each of their results costs as much as a slice.
 _COSTS = {
     **dict.fromkeys(("broadcast_in_dim", "convert_element_type", "reshape", "squeeze", "jit"), 0),
     **dict.fromkeys(("random_bits", "random_split", "random_fold_in", "threefry2x32"), 60),
     **dict.fromkeys(("while", "scan", "cond", "lu", "sort", "cumsum", "cumprod"), 20),
     **dict.fromkeys(("lgamma", "digamma", "erf_inv", "erfc", "polygamma", "zeta"), 20),
     **dict.fromkeys(("igamma", "igammac", "regularized_incomplete_beta"), 100),
+    **dict.fromkeys(("scatter", "scatter-add", "scatter-mul", "scatter-min", "scatter-max"), 20),
+    **dict.fromkeys(("gather", "dynamic_slice", "dynamic_update_slice"), 5),
     "random_gamma": 600,
 }
 
@@ -36,7 +39,8 @@ def cost(op: Op) -> int:
 
 def _cost(jaxpr: Any) -> int:
     return sum(
-        _COSTS.get(eqn.primitive.name, 1) + sum(map(_cost, jaxprs.jaxprs_in(eqn.params)))
+        _COSTS.get(eqn.primitive.name, 1) * (len(eqn.outvars) if eqn.primitive.name in _CUTS else 1)
+        + sum(map(_cost, jaxprs.jaxprs_in(eqn.params)))
         for eqn in jaxpr.eqns
     )
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import jax
 
-from .._compat import tracing
+from .._compat import meshes, tracing
 from . import _fusion, _numerics
 from ._metrics import TOTALS
 from ._ops import Op
@@ -116,7 +116,8 @@ class _Part:
         self._home, self._packs, self._placed = home, packs, place is not None
         device = place[0] if isinstance(place, tuple) else place or home
         fenced = _fusion.fenced_slots(group, device.platform)
-        fused = functools.partial(_fused, group, self.operands, packs, fenced, self.outputs)
+        spread = isinstance(place, tuple) and len(place) > 1
+        fused = functools.partial(_fused, group, self.operands, packs, fenced, spread, self.outputs)
         fused.__name__ = "lazy"  # type: ignore[attr-defined]
         self._executable = Executable(fused, self._placed, hasty)
 
@@ -134,6 +135,7 @@ def _fused(
     operands: list[int],
     packs: list[Pack],
     fenced: set[int],
+    spread: bool,
     outputs: list[int],
     *args: Any,
 ) -> list[Any]:
@@ -142,7 +144,10 @@ def _fused(
         values |= pack.unpack(packed)
     sealed = _numerics.sealed_slots(group)
     for op, ins, slots in group:
-        for slot, value in zip(slots, _numerics.apply(op, [values[o] for o in ins])):
+        given = [values[o] for o in ins]
+        if spread:  # Eagerly, a result's sharding follows from its operands alone.
+            given = [meshes.forward_only(x) if x.shape else x for x in given]
+        for slot, value in zip(slots, _numerics.apply(op, given)):
             value = _numerics.seal(value) if slot in sealed else value
             values[slot] = jax.lax.optimization_barrier(value) if slot in fenced else value
     return [values[slot] for slot in outputs]

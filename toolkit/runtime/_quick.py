@@ -14,7 +14,7 @@ from ._array import LazyArray
 from ._segment import LOCK
 
 _state, _trace_context, _source = tracing.state, tracing.trace_context, tracing.source
-_debug_nans, _debug_infs = tracing.debug_nans, tracing.debug_infs
+_debug_nans, _debug_infs, _guard = tracing.debug_nans, tracing.debug_infs, tracing.transfer_guard
 _traceback, _ref = tracing.traceback_here, weakref.ref
 _acquire, _release = LOCK.acquire, LOCK.release  # These take half as long as `with` does.
 
@@ -33,6 +33,7 @@ def recorder(name: Hashable, reflected: bool, otherwise: Callable[..., Any]) -> 
             or (now := segment.context).key != _trace_context()
             or _debug_nans.value
             or _debug_infs.value
+            or _guard.value
         ):
             return otherwise(x, y, traceback)
         if (kind is float and -3e38 < y < 3e38) or y is None:

@@ -31,7 +31,7 @@ class Resident:
     def get(self, value: Any, key: Hashable) -> Any:
         if key != self._key:
             self._key, self._repeats, self._on_device = key, 0, None
-        elif self._on_device is not None:
+        elif self._on_device is not None and not self._on_device.is_deleted():
             return self._on_device
         elif self._repeats < _REPEATS_OF_A_CONSTANT:
             self._repeats += 1

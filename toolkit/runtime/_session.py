@@ -43,6 +43,8 @@ class Session:
         self.position = 0  # Operations in the segments before the pending one.
         self.latest: Pattern | None = None
         self.differentiating = 0
+        # For the tape: each array that was deleted meanwhile and its copy, by the array's `id`.
+        self.rescued: dict[int, tuple[Any, Any]] = {}
         self.steps = Steps(entry, self._step_ended)
         self.site: Any = None  # Of the latest operation.
         self._anchor: Site | None = None

@@ -9,7 +9,7 @@ from typing import Any
 import jax
 
 from .._compat import hooks, jaxprs, tracing
-from . import _ops, _quick
+from . import _ops, _quick, _statics
 from ._array import LazyArray
 from ._tape import Tape, Taped
 from ._trace import LazyTrace
@@ -117,6 +117,10 @@ def call(fun: Any, info: Any, run: Callable[..., Any], args: Any, kwargs: Any) -
         return result
     if (now := _context()) is None:
         return None
+    if info.static_argnums and getattr(fun, "__name__", "") == "_roll_static" and len(args) == 3:
+        general = _statics.generalize_roll(trace.session, *args) if _is_jax_own(fun) else None
+        if results := trace.record_general(general):
+            return results[0]
     key, operands = _signature(name, info, args, kwargs)
     try:
         entry = now.table.get(key) if key else _NOT_OURS

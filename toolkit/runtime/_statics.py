@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import functools
+import math
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -16,32 +17,35 @@ from . import _ops, _sites
 from ._ops import Op
 from ._session import Session
 
-_MOST_VALUES = 64  # Different ones that one site may bake into one trace.
+# How many different ones a site may bake into one trace. A stencil's windows gain from it.
+_MOST_VALUES, _MOST_WINDOWS = 4, 64
+_LARGEST_EXPONENT = 2**24  # float32 holds every integer up to here.
+
+
+class General(NamedTuple):
+    """An operation that takes such numbers as operands."""
+
+    op: Op
+    operands: list[Any]
+    shown: Callable[[], Any]  # Makes the jaxpr that graphs show.
 
 
 def generalize(
     session: Session, primitive: Any, args: Sequence[Any], params: Any
-) -> tuple[Op, list[Any], Callable[[], Any]] | None:
-    """For a `slice` or `integer_pow` whose numbers vary from trace to trace: an operation that
-    takes them as operands, those operands, and a maker of the jaxpr that graphs show."""
+) -> General | None:
+    """For a `slice` or `integer_pow` whose numbers vary from trace to trace."""
     slicing = primitive.name == "slice"
     numbers = tuple(map(int, params["start_indices"])) if slicing else (params["y"],)
-    site = _sites.here()
-    if site.statics is not None:
-        counts = session.segment.counts if session.segment else {}
-        nth = counts[site] = counts.get(site, -1) + 1
-        new = nth not in site.statics
-        same = site.statics.setdefault(nth, numbers) == numbers
-        if same and not (new and len(set(site.statics.values())) > _MOST_VALUES):
-            return None
-        site.statics = None
+    sizes = tuple(map(int, map(operator.sub, params.get("limit_indices", ()), numbers)))
+    stencil = slicing and 4 * math.prod(sizes) >= math.prod(jaxprs.typeof(args[0]).shape)
+    if not _varies(session, numbers, _MOST_WINDOWS if stencil else _MOST_VALUES):
+        return None
     if slicing:
-        if any(stride != 1 for stride in params["strides"] or ()):
-            return None
-        sizes = tuple(map(int, map(operator.sub, params["limit_indices"], numbers)))
-        op = _ops.memoized(sizes, functools.partial(_slice, sizes), (*args, *numbers))
+        window = sizes, params["strides"] and tuple(map(int, params["strides"]))
+        op = _ops.memoized(window, functools.partial(_slice, *window), (*args, *numbers))
     else:
-        if numbers[0] < 0 and not is_inexact(jaxprs.typeof(args[0]).dtype):
+        inverts_integers = numbers[0] < 0 and not is_inexact(jaxprs.typeof(args[0]).dtype)
+        if inverts_integers or abs(numbers[0]) > _LARGEST_EXPONENT:
             return None
         op = _ops.memoized("power", _power, (*args, *numbers))
     if op is None:
@@ -50,16 +54,54 @@ def generalize(
     def exact() -> Any:
         return tracing.to_jaxpr(lambda x, *_: [primitive.bind(x, **params)], op.ins)
 
-    return op, [*args, *numbers], exact
+    return General(op, [*args, *numbers], exact)
 
 
-def _slice(sizes: tuple[int, ...], x: Any, *starts: Any) -> list[Any]:
-    return [jax.lax.dynamic_slice_p.bind(x, *starts, slice_sizes=sizes)]
+def generalize_roll(
+    session: Session, x: Any, shifts: Sequence[int], axes: Sequence[int]
+) -> General | None:
+    """The same for `jnp.roll`."""
+    fits = len(shifts) > 0 and max(map(abs, shifts)) < 2**31
+    if not (fits and _varies(session, tuple(shifts), _MOST_WINDOWS)):
+        return None
+
+    def roll(x: Any, *shifts: Any) -> list[Any]:
+        return [jnp.roll(x, jnp.stack(shifts), axes)]
+
+    if (op := _ops.memoized(("roll", axes), roll, (x, *shifts))) is None:
+        return None
+
+    def exact() -> Any:
+        return tracing.to_jaxpr(lambda x, *_: [jnp.roll(x, shifts, axes)], op.ins)
+
+    return General(op, [x, *shifts], exact)
+
+
+def _varies(session: Session, numbers: tuple[int, ...], most: int) -> bool:
+    """Whether the current site had other numbers here in an earlier trace, or has had `most`."""
+    site = _sites.here()
+    if site.statics is None:
+        return True
+    counts = session.segment.counts if session.segment else {}
+    nth = counts[site] = counts.get(site, -1) + 1
+    if nth not in site.statics and len({numbers, *site.statics.values()}) > most:
+        return True
+    if site.statics.setdefault(nth, numbers) != numbers:
+        site.statics = None
+    return site.statics is None
+
+
+def _slice(sizes: tuple[int, ...], strides: Any, x: Any, *starts: Any) -> list[Any]:
+    window = jax.lax.dynamic_slice_p.bind(x, *starts, slice_sizes=sizes)
+    if any(stride != 1 for stride in strides or ()):
+        window = jax.lax.slice(window, (0,) * x.ndim, sizes, strides)
+    return [window]
 
 
 def _power(x: Any, exponent: Any) -> list[Any]:
-    if is_inexact(x.dtype):
-        power = jax.lax.pow(x, jnp.broadcast_to(exponent, x.shape))
+    if is_inexact(x.dtype):  # `pow` rounds the exponent to the base's dtype.
+        wide = x if x.dtype.itemsize >= 4 else x.astype(jnp.float32)
+        power = jax.lax.pow(wide, jnp.broadcast_to(exponent, x.shape)).astype(x.dtype)
     else:
         power, square = jnp.ones_like(x), x
         for bit in range(31):

@@ -12,6 +12,7 @@ import numpy as np
 from .._compat import jaxprs, tracing
 from . import _ops, _pullbacks, _sites
 from ._array import LazyArray
+from ._copies import whole
 from ._handover import Handover
 from ._ops import Op
 from ._trace import LazyTrace
@@ -187,7 +188,10 @@ class Tape(LazyTrace):
                 back = _pullbacks.pullback(op, active, tuple([ct is not None for ct in cotangents]))
                 if not back.reached:
                     continue
-                parts = zip(back.reached, apply(back.op, [*primals, *results, *present], detail))
+                operands = [*primals, *results, *present]
+                if self.session.rescued:
+                    operands = list(map(self._undeleted, operands))
+                parts = zip(back.reached, apply(back.op, operands, detail))
             for position, part in parts:
                 if (index := ins[position]) in totals:
                     part = self._add(totals[index], part, detail)
@@ -202,6 +206,22 @@ class Tape(LazyTrace):
         if self.session.segment is not None and type(loss) is Taped:
             self.session.segment.notes.append(Links(address(loss.primal), pairs))
         return found
+
+    def _undeleted(self, x: Any) -> Any:
+        """JAX keeps only what a derivative needs, so a program may delete what the tape holds."""
+        lazy = type(x) is LazyArray
+        if (pair := self.session.rescued.get(id(x._real if lazy else x))) is None:
+            return x
+        if not lazy:
+            return whole(pair[1])
+        twin = LazyArray()
+        twin.aval, twin._segment, twin._slot, twin._real = (
+            x.aval,
+            x._segment,
+            x._slot,
+            whole(pair[1]),
+        )
+        return twin
 
     def _add(self, a: Any, b: Any, detail: Any) -> Any:
         op = _ops.for_primitive(tracing.add_cotangents, (a, b), {})
@@ -225,6 +245,7 @@ def vjp(fun: Callable[..., Any], primals: Any, has_aux: bool = False, **options:
     if not session.differentiating:
         session.visit(_sites.here())
         session.steps.heavy_work()
+        session.rescued.clear()
     inputs = [Taped(tape, parent.stage_value(x)) for x in leaves]
     session.differentiating += 1
     try:
@@ -246,6 +267,8 @@ def vjp(fun: Callable[..., Any], primals: Any, has_aux: bool = False, **options:
             return jax.tree.unflatten(tree, tape.backward(loss, seed, inputs))
         finally:
             session.differentiating -= 1
+            if not session.differentiating:
+                session.rescued.clear()
 
     plain = jax.tree.map(lambda x: tape.split([x])[0][0], out)
     return (plain[0], pullback, plain[1]) if has_aux else (plain, pullback)

@@ -40,6 +40,13 @@ class LazyTrace(tracing.Trace):
             return results
         return tracing.evaluate(op.jaxpr, args, self._dispatch_equation)
 
+    def record_general(self, general: _statics.General | None) -> list[Any] | None:
+        if general is None:
+            return None
+        return self.record(
+            general.op, general.operands, Shown(tracing.source.context, general.shown)
+        )
+
     def _dispatch_equation(self, eqn: Any, args: list[Any]) -> list[Any]:
         return dispatch(self.session, eqn.primitive, args, eqn.params)
 
@@ -196,10 +203,7 @@ def _convert(trace: LazyTrace, primitive: Any, args: Sequence[Any], params: Any)
 
 
 def _generalize(trace: LazyTrace, primitive: Any, args: Sequence[Any], params: Any) -> Any:
-    if (general := _statics.generalize(trace.session, primitive, args, params)) is None:
-        return None
-    op, operands, exact = general
-    return trace.record(op, operands, Shown(tracing.source.context, exact))
+    return trace.record_general(_statics.generalize(trace.session, primitive, args, params))
 
 
 _SPECIAL: dict[str, Callable[..., Any]] = {

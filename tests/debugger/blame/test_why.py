@@ -332,7 +332,9 @@ def test_a_guarded_fault_has_one_phase_with_and_without_lazy_mode():
 
     with toolkit.lazy():
         slope = jax.grad(sinc)(floats([0, 1]))
-    assert toolkit.why(slope).phase == toolkit.why(jax.grad(sinc), floats([0, 1])).phase == "backward"
+    assert (
+        toolkit.why(slope).phase == toolkit.why(jax.grad(sinc), floats([0, 1])).phase == "backward"
+    )
 
 
 def test_a_function_compiled_ahead_of_time_gets_no_invented_cause():
