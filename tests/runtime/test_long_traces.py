@@ -121,6 +121,6 @@ def test_iterating_a_long_array(compiled):
     with toolkit.lazy():
         x = jnp.arange(1550.0) % 7
         total, rows = sum(v * v for v in x), list(x[:230] * 2)
-    assert sum(compiled) < 1500
+    assert max(compiled) < 700 and len(compiled) <= 5
     assert total == sum(i % 7 * (i % 7) for i in range(1550))
     assert np.stack(rows).tolist() == [i % 7 * 2 for i in range(230)]

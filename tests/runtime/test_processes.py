@@ -3,6 +3,7 @@
 import inspect
 import json
 import pathlib
+import signal
 import socket
 import subprocess
 import sys
@@ -31,7 +32,7 @@ def run(tmp_path_factory):
             worker.kill()
     lines = [[json.loads(x) for x in out.splitlines() if x[:1] in '{"'] for out, _ in outputs]
     assert all(lines), outputs
-    return folder, [printed[0] for printed in lines], lines[0][1:]
+    return folder, [printed[0] for printed in lines], (lines[0][1:], workers[0].returncode)
 
 
 def test_both_get_the_single_device_losses_with_one_execution_a_step(run):
@@ -53,7 +54,7 @@ def test_watch_alarms_on_both_and_each_saves_its_part(run):
 
 
 def test_killing_one_gives_the_other_an_error_and_summaries_survive(run):
-    folder, reports, errors = run
-    assert len(errors) == 1
+    folder, reports, (errors, status) = run
+    assert len(errors) == 1 or status in (1, -signal.SIGABRT)  # Older JAX ends the process itself.
     events = EventAccumulator(str(folder / "runs")).Reload().Scalars("loss")
     assert [event.value for event in events] == pytest.approx(reports[0]["losses"])

@@ -111,6 +111,8 @@ def test_fusion_neither_hides_nor_makes_a_bad_value(formula):
     [
         lambda x: first_only(x, jnp.sqrt(x)).sum(),
         lambda x: lax.scan(lambda c, v: (c + v, jnp.sqrt(v)), 0.0, x)[0],
+        lambda x: lax.scan(lambda c, v: (c * v + 1, (v, c)), 1.0, x)[1][1].sum(),
+        lambda x: lax.scan(lambda c, v: (c + 1, v), x[1], x)[0],
         lambda x: jax.jit(lambda a, b: (a * 2, b))(x, jnp.sqrt(x))[0].sum(),
         lambda x: jnp.where(x > 0, jnp.sqrt(x), 0).sum(),
     ],

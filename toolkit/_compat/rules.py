@@ -1,4 +1,4 @@
-"""Source lines for the operations of a `custom_vjp`'s backward rule."""
+"""Mending two of JAX's transposition rules, in its older versions, for the time of one call."""
 
 from __future__ import annotations
 
@@ -6,7 +6,8 @@ import contextlib
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from jax._src import source_info_util
+import jax
+from jax._src import core, source_info_util
 from jax._src.interpreters import ad
 
 from .jaxprs import VERSION
@@ -35,3 +36,27 @@ def own_lines(is_wanted: Callable[[str], bool]) -> Iterator[None]:
         yield
     finally:
         table[ad.custom_lin_p] = original
+
+
+@contextlib.contextmanager
+def zeros_through_scan() -> Iterator[None]:
+    """Before jax 0.11, `scan` hands its body a symbolic zero with the stacked result's shape."""
+    table: Any = getattr(ad, "fancy_transposes", {})
+    if VERSION >= (0, 11) or (original := table.get(jax.lax.scan_p)) is None:
+        yield
+        return
+
+    def transpose(cotangents: Any, *args: Any, **params: Any) -> Any:
+        for_body = [
+            ad.Zero(core.mapped_aval(params["length"], 0, ct.aval))
+            if type(ct) is ad.Zero and getattr(ct.aval, "ndim", 0) > getattr(aval, "ndim", 0)
+            else ct
+            for ct, aval in zip(cotangents, params["jaxpr"].out_avals)
+        ]
+        return original(for_body, *args, **params)
+
+    table[jax.lax.scan_p] = transpose
+    try:
+        yield
+    finally:
+        table[jax.lax.scan_p] = original

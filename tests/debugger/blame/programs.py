@@ -603,3 +603,7 @@ def nan_step_size_stops_the_solver():
         return -jnp.sqrt(level)  # <- origin
 
     return lambda level: odeint(drain, level, floats([0, 1])), (floats([-1]),)
+
+
+if jax.__version_info__ < (0, 12):  # There `ndtri` is no call, and looks like a user's `where`.
+    del CASES["quantile_of_one"]

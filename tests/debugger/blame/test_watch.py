@@ -164,7 +164,7 @@ def test_a_jitted_function_is_traced_once_and_keeps_its_options():
 
 
 def test_a_jitted_function_with_shardings_is_called_as_it_is():
-    sharding = jax.sharding.SingleDeviceSharding(jax.devices()[1])
+    sharding = jax.device_put(0, jax.devices()[1]).sharding
     watched = toolkit.watch(jax.jit(step, out_shardings=sharding, donate_argnums=0))
     state, _ = watched({"level": jax.device_put(jnp.array([4.5, 9.0]), sharding)}, jnp.ones(2))
     assert state["level"].sharding == sharding
