@@ -29,14 +29,6 @@ arguments = jnp.arange(12.0).reshape(3, 4), jnp.ones((5, 4))
 """
 
 
-@pytest.fixture(scope="module")
-def notebook(lab):
-    with lab.open([PROGRAM]) as notebook:
-        notebook.run_all()
-        yield notebook
-        assert notebook.errors == []
-
-
 class Panes:
     def __init__(self, output):
         self.root = output.locator(".tk-debugger")

@@ -21,14 +21,6 @@ graph = toolkit.trace(model, jnp.ones((2, 3)))
 """
 
 
-@pytest.fixture(scope="module")
-def notebook(lab):
-    with lab.open([PROGRAM]) as notebook:
-        notebook.run_all()
-        yield notebook
-        assert notebook.errors == []
-
-
 @pytest.fixture
 def viewer(notebook):
     viewer = notebook.run("graph.widget(max_boxes=5)").locator(".tk-viewer")

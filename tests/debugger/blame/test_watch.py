@@ -232,3 +232,13 @@ def test_a_model_that_the_step_captured():
     model = nnx.Linear(1, 1, rngs=nnx.Rngs(0))
     watched = toolkit.watch(lambda x: train(model, x))
     assert [watched(jnp.float32(1))[0] for _ in range(3)] == [1, 2, 3]
+
+
+def test_a_numpy_argument_that_is_updated_in_place():
+    def accumulate(total, x):
+        total += np.float32(2)
+        return x + total
+
+    total, watched = np.zeros(2, np.float32), toolkit.watch(accumulate)
+    assert [watched(total, jnp.ones(2))[0] for _ in range(2)] == [3, 5]
+    assert total.tolist() == [4, 4]

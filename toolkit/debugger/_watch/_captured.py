@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import dis
 import functools
+import inspect
+import itertools
 import types
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -81,6 +84,19 @@ class Captured:
     def restore(self) -> None:
         for step in self._undo:
             step()
+
+
+def updates_a_parameter(fn: Any) -> bool:
+    """Whether it has `x += ...` for a parameter, which changes a NumPy array but not a tracer."""
+    if (code := getattr(inspect.unwrap(fn), "__code__", None)) is None:
+        return False
+    parameters = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
+    return any(
+        operation.opname == "BINARY_OP"
+        and operation.argrepr.endswith("=")
+        and store.argrepr.partition(",")[0] in parameters  # Python may join it with the next load.
+        for operation, store in itertools.pairwise(dis.get_instructions(code))
+    )
 
 
 def _refill(container: Any, held: Any) -> None:

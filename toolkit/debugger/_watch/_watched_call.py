@@ -15,7 +15,7 @@ import numpy as np
 from ... import runtime
 from ...capture import trace
 from ...graph import Missing, is_array
-from ._captured import Captured
+from ._captured import Captured, updates_a_parameter
 from ._results import totals_of
 
 _DYNAMIC = (jax.Array, np.ndarray, np.generic, int, float, complex)
@@ -181,6 +181,8 @@ def _jit(fn: Callable[..., Any], tree: Any, leaves: Sequence[Any]) -> Callable[.
     static = {i: x for i, x in enumerate(leaves) if not _is_dynamic(x)}
     if not all(callable(x) or isinstance(x, _FIXED) for x in static.values()):
         return None  # Any other object may hold something else on the next call.
+    if any(isinstance(x, np.ndarray) for x in leaves) and updates_a_parameter(fn):
+        return None
     if (before := Captured((fn, *static.values()))).is_stateful:
         return None
     count, changed = len(leaves), []
