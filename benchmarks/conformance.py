@@ -47,9 +47,10 @@ def passes(test, mode):
 def run_jax(names):
     warnings.simplefilter("ignore")
     eager = {}
-    for test in docstrings(names or MODULES.split()):
-        if passes(test, contextlib.nullcontext):
-            eager[test.name] = passes(test, toolkit.lazy)
+    with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):  # Some save files.
+        for test in docstrings(names or MODULES.split()):
+            if passes(test, contextlib.nullcontext):
+                eager[test.name] = passes(test, toolkit.lazy)
     return eager
 
 
