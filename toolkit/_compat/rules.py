@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -14,39 +15,41 @@ from .jaxprs import VERSION
 
 
 @contextlib.contextmanager
-def own_lines(is_wanted: Callable[[str], bool]) -> Iterator[None]:
+def _wrapped(
+    table_name: str, primitive: Any, fixed_in: tuple[int, int], wrapper: Callable[..., Any]
+) -> Iterator[None]:
+    """Call `wrapper` with a primitive's rule and its arguments, on a JAX that lacks the fix."""
+    table: Any = getattr(ad, table_name, {})
+    if fixed_in <= VERSION or (original := table.get(primitive)) is None:
+        yield
+        return
+    table[primitive] = functools.partial(wrapper, original)
+    try:
+        yield
+    finally:
+        table[primitive] = original
+
+
+def own_lines(is_wanted: Callable[[str], bool]) -> contextlib.AbstractContextManager[None]:
     """Let the backward rules that are defined in the wanted files keep their own lines.
 
     Before jax 0.12, all of a rule's operations took the line of the forward call.
     """
-    table: Any = getattr(ad, "primitive_transposes", {})
-    if VERSION >= (0, 12) or (original := table.get(ad.custom_lin_p)) is None:
-        yield
-        return
 
-    def transpose(*args: Any, bwd: Any, **params: Any) -> Any:
+    def transpose(original: Any, /, *args: Any, bwd: Any, **params: Any) -> Any:
         with source_info_util.user_context(None):  # It puts the context back afterwards.
             if (file := bwd.debug_info.func_filename) and is_wanted(file):
                 fresh = source_info_util.SourceInfo(None, source_info_util.current_name_stack())
                 source_info_util._source_info_context.context = fresh
             return original(*args, bwd=bwd, **params)
 
-    table[ad.custom_lin_p] = transpose
-    try:
-        yield
-    finally:
-        table[ad.custom_lin_p] = original
+    return _wrapped("primitive_transposes", getattr(ad, "custom_lin_p", None), (0, 12), transpose)
 
 
-@contextlib.contextmanager
-def zeros_through_scan() -> Iterator[None]:
+def zeros_through_scan() -> contextlib.AbstractContextManager[None]:
     """Before jax 0.11, `scan` hands its body a symbolic zero with the stacked result's shape."""
-    table: Any = getattr(ad, "fancy_transposes", {})
-    if VERSION >= (0, 11) or (original := table.get(jax.lax.scan_p)) is None:
-        yield
-        return
 
-    def transpose(cotangents: Any, *args: Any, **params: Any) -> Any:
+    def transpose(original: Any, cotangents: Any, /, *args: Any, **params: Any) -> Any:
         for_body = [
             ad.Zero(core.mapped_aval(params["length"], 0, ct.aval))
             if type(ct) is ad.Zero and getattr(ct.aval, "ndim", 0) > getattr(aval, "ndim", 0)
@@ -55,8 +58,4 @@ def zeros_through_scan() -> Iterator[None]:
         ]
         return original(for_body, *args, **params)
 
-    table[jax.lax.scan_p] = transpose
-    try:
-        yield
-    finally:
-        table[jax.lax.scan_p] = original
+    return _wrapped("fancy_transposes", jax.lax.scan_p, (0, 11), transpose)

@@ -113,10 +113,12 @@ def _why_arrays(tree: Any) -> Diagnosis | None:
     from .._debugger import Debugger
 
     leaves = [leaf for leaf in jax.tree.leaves(tree) if isinstance(leaf, jax.Array | np.ndarray)]
-    if leaves and not any(has_inf_or_nan(None, leaf) for leaf in runtime.materialize(leaves)):
+    pairs = zip(leaves, runtime.materialize(leaves))
+    spoiled = (x for x, value in pairs if has_inf_or_nan(None, value))
+    if (first := next(spoiled, None)) is None and leaves:
         return None  # This needs no history.
     if len(runtime.by_step(leaves)) > 1:  # Such as a list of losses: the first bad step is enough.
-        bad = [x for x in leaves if has_inf_or_nan(None, runtime.materialize(x))]
+        bad = [first, *spoiled]
         nans = [x for x in bad if np.isnan(to_host(runtime.materialize(x))).any()]
         tree = next(iter(runtime.by_step(nans or bad)), tree)
     return why_run(Debugger(runtime.recall(tree)))
