@@ -122,5 +122,7 @@ def test_iterating_a_long_array(compiled):
         x = jnp.arange(1550.0) % 7
         total, rows = sum(v * v for v in x), list(x[:230] * 2)
     assert max(compiled) < 700 and len(compiled) <= 5
+    if jax.__version_info__ >= (0, 12):  # Older JAX records a slice for each row.
+        assert sum(compiled) < 1500
     assert total == sum(i % 7 * (i % 7) for i in range(1550))
     assert np.stack(rows).tolist() == [i % 7 * 2 for i in range(230)]

@@ -8,6 +8,7 @@ import socket
 import subprocess
 import sys
 
+import jax
 import numpy as np
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
@@ -55,6 +56,7 @@ def test_watch_alarms_on_both_and_each_saves_its_part(run):
 
 def test_killing_one_gives_the_other_an_error_and_summaries_survive(run):
     folder, reports, (errors, status) = run
-    assert len(errors) == 1 or status in (1, -signal.SIGABRT)  # Older JAX ends the process itself.
+    ended_by_jax = jax.__version_info__ < (0, 12) and status in (1, -signal.SIGABRT)
+    assert len(errors) == 1 or ended_by_jax
     events = EventAccumulator(str(folder / "runs")).Reload().Scalars("loss")
     assert [event.value for event in events] == pytest.approx(reports[0]["losses"])
