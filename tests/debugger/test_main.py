@@ -1,6 +1,7 @@
 """`python -m toolkit FILE`."""
 
 import io
+import os
 import subprocess
 import sys
 
@@ -34,6 +35,18 @@ def test_a_script_of_commands_as_windows_saves_it(saved):
     assert "\nCommands" not in done.stdout
     assert "no node named 'nothing'" in done.stderr
     assert (done.returncode, "Traceback" in done.stderr) == (1, False)
+
+
+def test_a_pipe_whose_encoding_lacks_our_characters(saved):
+    done = subprocess.run(
+        [sys.executable, "-m", "toolkit", saved],
+        input=b"ps test_main.py\npt caf\xe9\x81\npt shifted\n",
+        env={**os.environ, "PYTHONIOENCODING": "cp1252"},
+        capture_output=True,
+    )
+    assert b"shifted = x - 1" in done.stdout
+    assert b"[-1.0  2.0]" in done.stdout
+    assert b"no node named 'caf\xe9" in done.stderr
 
 
 def test_typing_goes_on_after_an_error(saved, monkeypatch, capsys):

@@ -63,6 +63,21 @@ def write_everything(writer):
     writer.add_graph(jax.grad(model), (params, jnp.ones((2, 3))))
 
 
+def stop_and_resume(logdir):
+    with toolkit.SummaryWriter(logdir) as writer:
+        for step in range(4):
+            writer.add_scalar("loss", 1, step)
+            writer.add_scalar("eval", 1, step)
+            writer.add_histogram("weights", np.ones(2), step)
+            writer.add_image("picture", PICTURE, step)
+            writer.add_text("note", "old", step)
+    with open(next(logdir.iterdir()), "ab") as file:
+        file.write(b"half a record")
+    with toolkit.SummaryWriter(logdir, purge_step=2) as writer:
+        writer.add_scalar("loss", 2, 3)
+        writer.add_text("note", "new", 3)
+
+
 @pytest.fixture(scope="module")
 def board(tmp_path_factory):
     """The address of a TensorBoard, started as a notebook starts it."""
@@ -70,6 +85,9 @@ def board(tmp_path_factory):
     logdir = tmp_path_factory.mktemp("my runs #")
     with toolkit.SummaryWriter(logdir / "run") as writer:
         write_everything(writer)
+    for name in "resumed", "tidied":
+        stop_and_resume(logdir / name)
+    min((logdir / "tidied").iterdir()).unlink()
     with contextlib.redirect_stdout(printed := io.StringIO()):
         toolkit.tensorboard(logdir, "--host=127.0.0.1", "--port=0")
     (started,) = (info for info in manager.get_all() if info.logdir == str(logdir))
@@ -77,7 +95,8 @@ def board(tmp_path_factory):
         assert f":{started.port}" in printed.getvalue()
         address = f"http://127.0.0.1:{started.port}"
         for _ in range(600):
-            if json.loads(get(address, "graphs/info")):  # The graph was written last.
+            texts = json.loads(get(address, "text/tags"))
+            if len(texts) == 3 and json.loads(get(address, "graphs/info")):  # Those come last.
                 break
             time.sleep(0.1)
         yield address
@@ -108,6 +127,21 @@ def test_curves_and_histograms(board):
     assert curve["recall"][:2] == [1, 0.5]
     assert curve["precision"][:2] == pytest.approx([2 / 3, 0.5])
     assert b"both" in get(board, "custom_scalars/layout")
+
+
+def test_purge_step_hides_every_kind_of_summary(board):
+    def steps(run, route, tag):
+        points = json.loads(get(board, route, run=run, tag=tag))
+        return [point["step"] if isinstance(point, dict) else point[1] for point in points]
+
+    assert steps("resumed", "scalars/scalars", "loss") == [0, 1, 3]
+    assert steps("resumed", "scalars/scalars", "eval") == [0, 1]
+    assert steps("resumed", "histograms/histograms", "weights") == [0, 1]
+    assert steps("resumed", "images/images", "picture") == [0, 1]
+    assert steps("resumed", "text/text", "note/text_summary") == [0, 1, 3]
+    # The earlier run's file was deleted afterwards.
+    assert steps("tidied", "scalars/scalars", "loss") == [3]
+    assert steps("tidied", "text/text", "note/text_summary") == [3]
 
 
 def test_images_sound_text_and_meshes(board):

@@ -164,6 +164,21 @@ def when_launched(x: LazyArray, callback: Callable[[Any], None]) -> None:
     x._segment.when_launched(x, callback)
 
 
+def launch(x: LazyArray) -> None:
+    """Launch `x` or raise its error, and wait for `when_launched`'s callbacks on any thread."""
+    x._segment.demand(x._slot)
+
+
+def launch_overdue(x: LazyArray) -> None:
+    """Launch `x` from a background thread. Unlike a read, this has no say in where steps end."""
+    x._segment.launch_overdue()
+
+
+def has_failed(x: LazyArray) -> bool:
+    """Whether `x` was launched, and an operation that it needs failed."""
+    return x._slot in x._segment.errors
+
+
 def wait_for(arrays: list[Any]) -> None:
     start = time.perf_counter()
     for array in arrays:

@@ -82,6 +82,13 @@ class Segment:
             message, cause = self.errors[slot]
             raise ExecutionError(message) from cause
 
+    def launch_overdue(self) -> None:
+        if tracing.is_distributed():  # Each process has its own clock, but all must cut alike.
+            return
+        with LOCK:
+            if self.pattern is None and not self.session.differentiating:
+                self.session.cut("a logged value had waited too long")
+
     def when_launched(self, x: Any, callback: Callable[[Any], None]) -> None:
         with LOCK:
             if x._real is not None:

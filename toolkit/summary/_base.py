@@ -9,7 +9,7 @@ import socket
 import sys
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, Self
+from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 
 import jax
 import numpy as np
@@ -25,6 +25,7 @@ from ._values import PLAIN, Held, Reduce, as_array, number_at_hand
 _LOCAL_PERIOD, _BUCKET_PERIOD = 0.5, 2.0  # Seconds between writes.
 
 Write = Callable[..., None]  # It takes the step, the time and the values, all on the host.
+_Writer, _P = TypeVar("_Writer", bound="BaseWriter"), ParamSpec("_P")
 
 
 class BaseWriter:
@@ -181,6 +182,19 @@ class BaseWriter:
         held = [value for value in values if type(value) is Held]
         entry = Entry(tag, _ignore if self._silent else write, values, held, nbytes)
         self._outbox.put(entry, may_fail=not in_callback)
+
+
+def batched(
+    method: Callable[Concatenate[_Writer, _P], None],
+) -> Callable[Concatenate[_Writer, _P], None]:
+    """For a method that logs several summaries, so that a full disk costs none of them."""
+
+    @functools.wraps(method)
+    def wrapper(writer: _Writer, /, *args: _P.args, **kwargs: _P.kwargs) -> None:
+        with writer._outbox.batch():
+            method(writer, *args, **kwargs)
+
+    return wrapper
 
 
 def _ignore(*values: Any) -> None:

@@ -6,11 +6,11 @@ import contextlib
 import os
 import re
 import warnings
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
 from typing import NamedTuple, Self
 
 from .. import runtime
-from ..errors import UsageError
+from ..errors import ExecutionError, StorageError, UsageError
 from ..graph import Missing, Tensor
 from ._choose import choose, named_tensors, suggestions
 from ._fetch import Fetcher
@@ -27,8 +27,23 @@ class _Plan(NamedTuple):
 class Summaries:
     """Writes tensors after each step of lazy mode, until it is closed. `summaries` makes one."""
 
-    def __init__(self, writer: SummaryWriter, pattern: re.Pattern[str] | None, every: int) -> None:
-        self.writer, self._pattern, self._every = writer, pattern, every
+    def __init__(
+        self,
+        logdir: str | os.PathLike[str] | SummaryWriter,
+        tensors: str | re.Pattern[str] | None,
+        every: int,
+    ) -> None:
+        """Check the arguments and open the directory. Nothing is logged before `start`."""
+        if type(every) is not int or every < 1:
+            raise UsageError(f"`every` is a number of steps, 1 or more, not {every!r:.60}.")
+        try:
+            self._pattern = None if tensors is None else re.compile(tensors)
+        except (re.error, TypeError, OverflowError) as error:
+            raise UsageError(
+                f"{tensors!r:.200} is not a regular expression: {error}. Try 'loss|.*kernel'."
+            ) from None
+        self.writer = logdir if isinstance(logdir, SummaryWriter) else SummaryWriter(logdir)
+        self._every = every
         self._plans: dict[Hashable, _Plan] = {}
         self._told: set[str] = set()
         self._names: list[str] = []  # To suggest, as long as nothing has matched.
@@ -36,8 +51,12 @@ class Summaries:
         self._block_matched = False  # In the cell or `lazy()` block of the last step.
         self._first, self._last = 0, -1  # That block's first step here, and its own last number.
         self._exits = contextlib.ExitStack()
-        self._exits.callback(writer.close)
+        self._exits.callback(self._close_writer)
+
+    def start(self) -> Self:
+        """Log each step that ends from now on."""
         self._exits.callback(runtime.on_step(self._on_step))
+        return self
 
     def close(self) -> None:
         """Finish the step that is under way, write it, and stop."""
@@ -54,6 +73,18 @@ class Summaries:
             )
         elif not self._matched:
             self._warn_unmatched()
+
+    def _close_writer(self) -> None:
+        with self._warning_of_failed_writes():
+            self.writer.close()
+
+    @contextlib.contextmanager
+    def _warning_of_failed_writes(self) -> Iterator[None]:
+        """The user's loop matters more than its log."""
+        try:
+            yield
+        except (StorageError, ExecutionError) as error:
+            self._warn(str(error), once=str(error))
 
     def __enter__(self) -> Self:
         if not runtime.is_active():
@@ -80,7 +111,8 @@ class Summaries:
         if plan.tags:
             self._matched = self._block_matched = True
             if number % self._every == 0:
-                self._write(plan, step, number)
+                with self._warning_of_failed_writes(), self.writer._outbox.batch():
+                    self._write(plan, step, number)
         elif step.number > 1 and not self._matched:  # Earlier ones may only be setting up.
             self._warn_unmatched()
 
@@ -92,7 +124,8 @@ class Summaries:
             self._names = suggestions(tensors, self._pattern)
         if tags and (not self._graphed or step.number == 1):  # Step 0 may hold the set-up too.
             self._graphed = True
-            self.writer.add_graph(graph)
+            with self._warning_of_failed_writes():
+                self.writer.add_graph(graph)
         fetcher = Fetcher(graph.body, tags.values())
         for tag, tensor in tags.items():
             if reason := fetcher.refused.get(tensor):
@@ -143,13 +176,4 @@ def summaries(
     Scalars become curves, and the rest histograms. With no pattern it writes losses, and numbers
     that have a variable's name. As a context manager it also turns lazy mode on, which it needs.
     """
-    if type(every) is not int or every < 1:
-        raise UsageError(f"`every` is a number of steps, 1 or more, not {every!r:.60}.")
-    try:
-        pattern = None if tensors is None else re.compile(tensors)
-    except (re.error, TypeError) as error:
-        raise UsageError(
-            f"{tensors!r:.200} is not a regular expression: {error}. Try 'loss|.*kernel'."
-        ) from None
-    writer = logdir if isinstance(logdir, SummaryWriter) else SummaryWriter(logdir)
-    return Summaries(writer, pattern, every)
+    return Summaries(logdir, tensors, every).start()

@@ -10,11 +10,17 @@ import struct
 import time
 import uuid
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from typing import IO, Any
 
 from ..errors import StorageError, UsageError
+from ._purge import purging_events
 
 _PART_BYTES = 1 << 20  # An object cannot grow, so each flush uploads the last part again.
+
+
+def without_file_scheme(logdir: str) -> str:
+    """A `file://` URL as the plain path that fsspec takes it for, and anything else as it is."""
+    return logdir.removeprefix("file://")
 
 
 class Folder:
@@ -23,8 +29,8 @@ class Folder:
     def __init__(self, logdir: str, options: Mapping[str, Any]) -> None:
         self.logdir = logdir
         self.bucket: Any = None
-        if "://" not in logdir:
-            self.root = os.path.abspath(os.path.expanduser(logdir))
+        if "://" not in (path := without_file_scheme(logdir)):
+            self.root = os.path.abspath(os.path.expanduser(path))
             return
         scheme = logdir.partition("://")[0]
         if scheme == "s3" and "S3_ENDPOINT" in os.environ:  # TensorBoard reads from there too.
@@ -48,13 +54,44 @@ class Folder:
                 return file.read()
         return b""
 
+    def event_files(self, run: str) -> Iterator[IO[bytes]]:
+        """The event files of one run, each open in turn, in the order that TensorBoard reads."""
+        folder, paths = f"{self.root}/{run}".rstrip("/"), []
+        with contextlib.suppress(FileNotFoundError):
+            if self.bucket:
+                self.bucket.invalidate_cache(folder)
+                paths = self.bucket.find(folder, maxdepth=1)
+            else:
+                paths = [entry.path for entry in os.scandir(folder) if entry.is_file()]
+        for path in sorted(path for path in paths if "tfevents" in os.path.basename(path)):
+            with (self.bucket.open if self.bucket else open)(path, "rb") as file:
+                yield file
+
     def write(self, path: str, data: bytes) -> None:
+        """Replace a file. If that fails, as on a full disk, the old one stays."""
+        full = f"{self.root}/{path}"
         with self.explaining():
             if self.bucket:
-                self.bucket.pipe_file(f"{self.root}/{path}", data)
-            else:
-                with self.open(path, "wb") as file:
+                self._upload(full, data)
+                return
+            draft = f"{path}.{uuid.uuid4().hex[:8]}.part"
+            try:
+                with self.open(draft, "wb") as file:
                     file.write(data)
+                os.replace(f"{self.root}/{draft}", full)
+            finally:
+                with contextlib.suppress(OSError):
+                    os.remove(f"{self.root}/{draft}")
+
+    def _upload(self, full: str, data: bytes) -> None:
+        try:
+            self.bucket.pipe_file(full, data)
+        except FileNotFoundError:  # Unlike an object store, a server such as SFTP has directories.
+            top = "/" * full.startswith("/") + full.lstrip("/").partition("/")[0]
+            if not self.bucket.exists(top):  # `makedirs` would create a bucket.
+                raise
+            self.bucket.makedirs(full.rpartition("/")[0], exist_ok=True)
+            self.bucket.pipe_file(full, data)
 
     def open(self, path: str, mode: str, buffering: int = -1) -> Any:
         os.makedirs(os.path.dirname(full := f"{self.root}/{path}"), exist_ok=True)
@@ -75,17 +112,17 @@ class EventFile:
     """The events of one run. They wait in memory until `push` succeeds."""
 
     def __init__(self, folder: Folder, run: str, suffix: str, purge_step: int | None) -> None:
-        from tensorboardX.proto.event_pb2 import Event, SessionLog
+        from tensorboardX.proto.event_pb2 import Event
         from tensorboardX.record_writer import masked_crc32c
 
         self._folder, self._run, self._suffix, self._checksum = folder, run, suffix, masked_crc32c
         self._version = Event(wall_time=time.time(), file_version="brain.Event:2")
-        self._unsent, self._unsynced = bytearray(), False
+        self._unsent, self._unsynced = bytearray(), False  # It always holds whole records.
         self._start_part()
         if purge_step is not None:
-            start = SessionLog(status=SessionLog.START)
-            for _ in range(2):  # TensorBoard takes the first start that it reads for no restart.
-                self.add(Event(wall_time=time.time(), step=purge_step, session_log=start))
+            with folder.explaining():
+                for event in purging_events(folder.event_files(run), purge_step):
+                    self.add(event)
 
     def _start_part(self) -> None:
         """TensorBoard reads a run's files in the order of their names, which must also differ."""
@@ -93,32 +130,45 @@ class EventFile:
         unique = f"{seconds}.{nanoseconds:09}.{socket.gethostname()}.{uuid.uuid4().hex[:8]}"
         self._path = f"{self._run}/events.out.tfevents.{unique}{self._suffix}".lstrip("/")
         self._uploaded = b""
-        self.add(self._version)
+        self._size = 0  # Of the local file, when the last push had succeeded.
+        self._unsent[:0] = self._record(self._version)
+
+    def _record(self, event: Any) -> bytes:
+        data = event.SerializeToString()
+        return _header(len(data), self._checksum) + data + struct.pack("<I", self._checksum(data))
 
     def add(self, event: Any) -> None:
-        data = event.SerializeToString()
-        footer = struct.pack("<I", self._checksum(data))
-        self._unsent += _header(len(data), self._checksum) + data + footer
+        self._unsent += self._record(event)
 
     def push(self, sync: bool) -> None:
         if self._folder.bucket:
             self._upload()
         elif self._unsent or (sync and self._unsynced):
-            # Opening it each time survives a user who deletes the directory to start afresh.
-            with self._folder.explaining(), self._folder.open(self._path, "ab", 0) as file:
-                while self._unsent:  # A full disk takes part of a record, and the rest later.
-                    del self._unsent[: file.write(self._unsent)]
-                if sync:
-                    os.fsync(file.fileno())
-            self._unsynced = not sync
+            with self._folder.explaining():
+                self._append(sync)
+
+    def _append(self, sync: bool) -> None:
+        """The file's own size says where to go on, since a full disk takes part of a record."""
+        try:
+            size = os.path.getsize(f"{self._folder.root}/{self._path}")
+        except FileNotFoundError:
+            size = 0
+        if size < self._size:  # It was deleted or emptied, and TensorBoard will not reread it.
+            self._start_part()
+            size = 0
+        with self._folder.open(self._path, "ab", 0) as file:
+            while (done := size - self._size) < len(self._unsent):
+                size += file.write(self._unsent[done : done + _PART_BYTES])
+            if sync:
+                os.fsync(file.fileno())
+        self._size, self._unsynced = size, not sync
+        self._unsent.clear()
 
     def _upload(self) -> None:
         if not self._unsent:
             return
         if len(self._uploaded) > _PART_BYTES:
-            waiting, self._unsent = self._unsent, bytearray()
             self._start_part()
-            self._unsent += waiting
         self._folder.write(self._path, whole := self._uploaded + self._unsent)
         self._uploaded = whole
         self._unsent.clear()

@@ -9,6 +9,7 @@ import sys
 
 from ..errors import UsageError
 from ._base import BaseWriter, flush_all
+from ._files import without_file_scheme
 
 
 def tensorboard(logdir: str | os.PathLike[str] | BaseWriter = "runs", *options: str) -> None:
@@ -23,7 +24,7 @@ def tensorboard(logdir: str | os.PathLike[str] | BaseWriter = "runs", *options: 
     flush_all()
     place = logdir.logdir if isinstance(logdir, BaseWriter) else os.fspath(logdir)
     # Without `reload_multifile`, its Python loader follows only the newest file of each run.
-    words = [f"--logdir={place}", "--reload_multifile=true", *options]
+    words = [f"--logdir={without_file_scheme(place)}", "--reload_multifile=true", *options]
     path = os.environ.get("PATH", "")  # A kernel's own environment is often not on it.
     os.environ["PATH"] = os.pathsep.join([os.path.dirname(sys.executable), path])
     try:

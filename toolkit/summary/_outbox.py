@@ -10,17 +10,27 @@ import os
 import threading
 import time
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
+from .._compat import callbacks
 from ..errors import ExecutionError, StorageError, ToolkitError
 from ._files import EventFile, Folder
 from ._values import Held
 
 _MOST_WEIGHT = 64 << 20  # Roughly, bytes that may wait. Past that, whoever logs must help.
 _ENTRY_WEIGHT = 16 << 10
+# Recording takes microseconds, so a trace that is pending for this long is waiting for the host.
+_MOST_PENDING_SECONDS = 1.0
 
 _outboxes: weakref.WeakSet[Outbox] = weakref.WeakSet()
+
+
+class _Thread(threading.local):
+    in_batch = False
+
+
+_thread = _Thread()
 
 
 class Entry(NamedTuple):
@@ -74,11 +84,26 @@ class Outbox:
         if self._running.acquire(blocking=False):
             self._start()
         if may_fail and (self._stuck or self._dropped):
-            self._drain(sync=False)
-            self._raise_dropped()
+            self._check()
         if self._weight > _MOST_WEIGHT:
             with contextlib.suppress(StorageError):
                 self._drain(sync=False)
+
+    @contextlib.contextmanager
+    def batch(self) -> Iterator[None]:
+        """Raise the error of an earlier write only once all of this block's entries are queued."""
+        outer, _thread.in_batch = _thread.in_batch, True
+        try:
+            yield
+        finally:
+            _thread.in_batch = outer
+        if (self._stuck or self._dropped) and not callbacks.is_staging():
+            self._check()
+
+    def _check(self) -> None:
+        if not _thread.in_batch:
+            self._drain(sync=False)
+            self._raise_dropped()
 
     def flush(self) -> None:
         """Compute and write all that was logged."""
@@ -153,12 +178,22 @@ class Outbox:
         """Drain until nothing is left. Meanwhile the thread keeps a forgotten writer alive."""
         while True:
             time.sleep(self._period)
+            self._launch_overdue()
             with contextlib.suppress(StorageError):  # The user's next call raises it.
                 self._drain(sync=False)
             if not self._entries and not self._stuck:
                 self._running.release()
                 if not (self._entries and self._running.acquire(blocking=False)):
                     return
+
+    def _launch_overdue(self) -> None:
+        """Lazy mode may put a value off for minutes, and a kill in that time would lose it."""
+        with self._lock:
+            entries = list(self._entries)
+        due = time.monotonic() - _MOST_PENDING_SECONDS
+        for entry in entries:
+            for held in entry.held:
+                held.launch_if_older(due)
 
     def discard(self) -> None:
         """Give up on what could not be written."""

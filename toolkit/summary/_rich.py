@@ -11,7 +11,7 @@ import numpy as np
 
 from ..errors import UsageError
 from . import _media
-from ._base import BaseWriter, checked_tag
+from ._base import BaseWriter, batched, checked_tag
 from ._embedding import write_embedding
 from ._values import as_array, tagged_leaves
 
@@ -35,6 +35,7 @@ class RichWriter(BaseWriter):
 
         self._log(checked_tag(tag), write, arrays, step, walltime)
 
+    @batched
     def _images(
         self,
         tag: str,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Callable
 from typing import Any
 
@@ -72,13 +73,13 @@ class Held:
     It is private because the user may change a NumPy array, or donate one of JAX's, at once.
     """
 
-    __slots__ = ("_lazy", "_reduce", "_value")
+    __slots__ = ("_lazy", "_reduce", "_since", "_value")
 
     def __init__(self, array: Any, reduce: Reduce | None = None) -> None:
         self._lazy, self._reduce = None, reduce
         self._value: Any = None
         if runtime.is_lazy(array):
-            self._lazy = array
+            self._lazy, self._since = array, time.monotonic()
             runtime.when_launched(array, self._take)
         else:
             self._take(array)
@@ -95,15 +96,25 @@ class Held:
         self._lazy = None
 
     def is_ready(self) -> bool:
-        return self._lazy is None and all(x.is_ready() for x in self._on_device())
+        """Whether `read` would give the value, or raise its error, without waiting."""
+        if (lazy := self._lazy) is not None:
+            return runtime.has_failed(lazy)
+        return all(x.is_ready() for x in self._on_device())
+
+    def launch_if_older(self, moment: float) -> None:
+        """Have lazy mode compute the value, if it was logged before this `time.monotonic()`."""
+        if (lazy := self._lazy) is not None and self._since < moment:
+            runtime.launch_overdue(lazy)
 
     def wait(self) -> None:
         if (lazy := self._lazy) is not None:
-            runtime.materialize(lazy)  # Launching it calls `_take`.
+            runtime.launch(lazy)  # That calls `_take`.
         for array in self._on_device():
             array.block_until_ready()
 
     def read(self) -> Any:
+        if (lazy := self._lazy) is not None:  # It failed, so this raises.
+            runtime.materialize(lazy)
         value = self._value
         return jax.device_get(value) if isinstance(value, tuple) else np.asarray(value)
 

@@ -15,7 +15,7 @@ from ..capture import trace
 from ..errors import ArgumentTypeError, UsageError
 from ..graph import Graph
 from . import _histogram
-from ._base import checked_tag
+from ._base import batched, checked_tag
 from ._graphdef import graph_def
 from ._rich import RichWriter
 from ._run import fenced
@@ -76,6 +76,7 @@ class SummaryWriter(RichWriter):
 
         self._log(tag, write, list(leaves.values()), step, walltime)
 
+    @batched
     def add_scalars(
         self,
         main_tag: str,
@@ -87,6 +88,7 @@ class SummaryWriter(RichWriter):
         for path, value in _scalar_leaves(checked_tag(main_tag), tag_scalar_dict).items():
             self._scalars(_run_path(path), main_tag, value, global_step, walltime)
 
+    @batched
     def add_histogram(
         self,
         tag: str,
@@ -153,6 +155,7 @@ class SummaryWriter(RichWriter):
         write = functools.partial(self._run().text, checked_tag(tag), text_string)
         self._log(tag, write, [], step if global_step is None else global_step, walltime)
 
+    @batched
     def add_hparams(
         self,
         hparam_dict: Any,
