@@ -4,12 +4,15 @@ import gc
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 from IPython.core.interactiveshell import InteractiveShell
 from traitlets.config import Config
 
 import toolkit
 from tests.runtime.support import counting
+from tests.summary.disks import full_disk
+from tests.summary.reading import scalars
 from toolkit.runtime import is_active, is_lazy
 
 MAGICS = "lazy", "barrier", "graph", "dbg", "why", "summaries", "devices"
@@ -95,6 +98,8 @@ def test_why_names_the_cell_and_opens_its_debugger(shell):
         ("%lazy on --history lots", "200MB"),
         ("%devices --cpus 3", "Restart"),
         ("%summaries 'runs", "quotation"),
+        ("%summaries runs/{absent}", "'absent' is not defined"),
+        ("%dbg pt loss -w $absent.npy", "'absent' is not defined"),
     ],
 )
 def test_a_mistake_gets_one_line_of_advice(shell, capsys, line, advice):
@@ -129,6 +134,62 @@ def test_summaries_log_an_unmodified_loop(shell, tmp_path):
     )
     events = EventAccumulator(str(tmp_path)).Reload()
     assert [(e.step, e.value) for e in events.Scalars("loss")] == [(0, 2), (1, 0), (2, -2)]
+
+
+TRAIN = "for _ in range(2):\n loss, g = jax.value_and_grad(lambda v: v.sum())(w)\n w -= g"
+
+
+def test_a_logdir_takes_the_values_of_variables(shell, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("SWEEP", "sweep")
+    folders = {
+        "lr_{lr}": "lr_0.1",
+        "{lr:.0e}_{ 2 * lr }": "1e-01_0.2",
+        "{config['name']}": "it's {two} words",
+        "$SWEEP/${lr}/$lr": "sweep/0.1/0.1",
+        "{{lr}}$$": "{lr}$",
+        "try#2  # It's {a comment}.": "try#2",
+    }
+    run(shell, "lr, config = 0.1, {'name': \"it's {two} words\"}")
+    run(shell, "def start(rate):\n %summaries local_{rate} --tensors 'los{2}$'")
+    with pytest.warns(UserWarning, match="ran no step"):
+        for line, folder in folders.items():
+            run(shell, f"%summaries {line}")
+            assert len(list((tmp_path / folder).glob("events.*"))) == 1
+        run(shell, "start(3)")
+    run(shell, f"w = jnp.ones(2)\n{TRAIN}")
+    assert scalars(tmp_path / "local_3") == {"loss": [(0, 2), (1, 0)]}
+
+
+def test_a_debugger_command_takes_variables_in_its_paths(shell, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    run(shell, "%%lazy\nh = jnp.arange(2.0) + 1\nname = 'a \"b\"'")
+    run(shell, "%dbg h")
+    run(shell, "%dbg pt h --write_path={name}.npy")
+    run(shell, "%dbg ev {'k': `h`}['k'] * 2 -w {name}2.npy")
+    run(shell, "%dbg ev len({1: 2}) + `h`.sum() > {name}.txt")
+    assert [np.load(f'a "b"{n}.npy').tolist() for n in ("", 2)] == [[1, 2], [2, 4]]
+    assert "4.0" in (tmp_path / 'a "b".txt').read_text()
+
+
+@pytest.mark.parametrize("mistake", ["new --tensors '*w'", "new --every 0", "file/new", "{absent}"])
+def test_a_bad_line_leaves_the_logger_running(shell, tmp_path, monkeypatch, mistake):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "file").touch()
+    run(shell, "%summaries good --tensors loss")
+    assert isinstance(shell.run_cell(f"%summaries {mistake}").error_in_exec, toolkit.ToolkitError)
+    run(shell, f"w = jnp.ones(2)\n{TRAIN}")
+    assert scalars(tmp_path / "good") == {"loss": [(0, 2), (1, 0)]}
+
+
+def test_a_full_disk_costs_a_cell_one_line(shell, tmp_path, capsys):
+    run(shell, f"%summaries {tmp_path} --tensors loss")
+    with full_disk(60):
+        run(shell, f"w = jnp.ones(2)\n{TRAIN}")
+    shown = "".join(capsys.readouterr())
+    assert "Cannot write summaries" in shown and "Traceback" not in shown
+    run(shell, "%summaries off")
+    assert scalars(tmp_path) == {"loss": [(0, 2), (1, 0)]}
 
 
 def test_devices_marks_the_one_in_use(shell):

@@ -8,10 +8,12 @@ import builtins
 import contextlib
 import difflib
 import functools
+import itertools
 import keyword
 import re
 import shlex
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Mapping
 from typing import Any, NoReturn
 
 import jax
@@ -21,16 +23,22 @@ from IPython.core.magic import (
     line_cell_magic,
     line_magic,
     magics_class,
+    needs_local_scope,
     no_var_expand,
 )
 from IPython.display import display
 
 from . import debugger, runtime, summary, viz
+from ._magic_fields import Fields
 from ._timing import honest_timers
+from .debugger._parse import split
 from .errors import ToolkitError, UsageError
 from .graph import Graph
 
 __tracebackhide__ = True  # An error in the user's code shows the user's frames.
+
+_BEFORE_COMMENT = re.compile(r"""(?:"[^"]*"|'[^']*'|(?<=\S)#|[^#])*""")
+Variables = Mapping[str, object]
 
 
 class _Parser(argparse.ArgumentParser):
@@ -40,11 +48,13 @@ class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         raise UsageError(f"{message}. U{' '.join(self.format_usage().split())[1:]}")
 
-    def read(self, line: str) -> argparse.Namespace:
-        words = shlex.shlex(line, posix=True)
+    def read(self, line: str, variables: Variables) -> argparse.Namespace:
+        fields = Fields(line, variables)
+        words = shlex.shlex(_BEFORE_COMMENT.findall(fields.marked)[0], posix=True)
+        words.commenters = ""  # It would cut `runs/try#2` short.
         words.whitespace_split, words.escape = True, ""  # Backslashes belong to patterns and paths.
         try:
-            return self.parse_args(list(words))
+            return self.parse_args([fields.filled(word) for word in words])
         except ValueError as error:
             if isinstance(error, UsageError):
                 raise
@@ -126,7 +136,10 @@ class ToolkitMagics(Magics):
         self._running = max(self._running - 1, 0)
         if not self._running:
             self._cell.close()
-            summary.flush_all()
+            try:
+                summary.flush_all()
+            except ToolkitError as error:  # IPython would show a traceback of its own code.
+                print(error, file=sys.stderr)
 
     def _switch(self, options: dict[str, Any] | None) -> None:
         self._options = None
@@ -134,6 +147,9 @@ class ToolkitMagics(Magics):
         if options is not None:
             self._cell.enter_context(runtime.lazy_cell(**options))
         self._options = options
+
+    def _variables(self, local_ns: Variables | None) -> Variables:
+        return {**self.shell.user_ns, **(local_ns or {})}
 
     def _run(self, source: str) -> Any:
         """Run Python in the user's namespace, and give the value of its last expression."""
@@ -173,9 +189,10 @@ class ToolkitMagics(Magics):
         return f"Did you mean {' or '.join(close)}?" if close else f"Try `%{magic}?`."
 
     @no_var_expand
+    @needs_local_scope
     @line_cell_magic
     @_plain_errors
-    def lazy(self, line: str, cell: str | None = None) -> Any:
+    def lazy(self, line: str, cell: str | None = None, local_ns: Variables | None = None) -> Any:
         """Record plain JAX code, run it fused, and remember how each array was made.
 
         %lazy on [--device D] [--history SIZE]    for this cell and all later ones
@@ -186,7 +203,7 @@ class ToolkitMagics(Magics):
         The end of a cell is a barrier. D is a name such as cpu:1 or GPU:0. SIZE is the memory
         that history may hold, such as 2GB, and 0 turns it off.
         """
-        given = _lazy_parser().read(line)
+        given = _lazy_parser().read(line, self._variables(local_ns))
         options = {
             "device": given.device and runtime.find_device(given.device),
             "history": given.history,
@@ -222,9 +239,10 @@ class ToolkitMagics(Magics):
         return self._evaluate("graph", line, cell, _graph_of)
 
     @no_var_expand
+    @needs_local_scope
     @line_cell_magic
     @_plain_errors
-    def dbg(self, line: str, cell: str | None = None) -> Any:
+    def dbg(self, line: str, cell: str | None = None, local_ns: Variables | None = None) -> Any:
         """Open the debugger on how a value was computed, or run one of its commands.
 
         %dbg EXPR       such as `%dbg loss`
@@ -236,7 +254,7 @@ class ToolkitMagics(Magics):
         if cell is None and self._is_command(line.strip()):
             if self._debugger is None:
                 raise UsageError("No debugger is open. Open one first, as in `%dbg loss`.")
-            return self._debugger.command(line)
+            return self._debugger.command(_filled_command(line, self._variables(local_ns)))
         value, self._debugger = self._evaluate("dbg", line, cell, lambda v: (v, _debugger_of(v)))
         # A returned debugger would stay in `Out`, with its tensors.
         display(value.widget() if isinstance(value, debugger.Diagnosis) else self._debugger)
@@ -274,9 +292,10 @@ class ToolkitMagics(Magics):
         return diagnosis
 
     @no_var_expand
+    @needs_local_scope
     @line_magic
     @_plain_errors
-    def summaries(self, line: str) -> None:
+    def summaries(self, line: str, local_ns: Variables | None = None) -> None:
         """Write tensors to TensorBoard by name, with no change to the loop.
 
         %summaries LOGDIR [--tensors RE] [--every N] [--show]
@@ -284,33 +303,55 @@ class ToolkitMagics(Magics):
 
         RE matches a tensor's name, scope or tail, or else its start. Scalars become curves,
         and the rest histograms. It switches lazy mode on.
-        --show opens TensorBoard below the cell.
+        --show opens TensorBoard below the cell. `runs/lr_{lr}` takes the value of `lr`.
         """
         parser = _Parser("summaries")
         parser.add_argument("logdir", metavar="LOGDIR|off")
         parser.add_argument("--tensors", metavar="RE")
         parser.add_argument("--every", metavar="N", type=int, default=1)
         parser.add_argument("--show", action="store_true")
-        given = parser.read(line)
-        self._summaries.close()
+        given = parser.read(line, self._variables(local_ns))
         if given.logdir == "off":
+            self._summaries.close()
             return
-        self._summaries.callback(summary.summaries(given.logdir, given.tensors, given.every).close)
+        # A mistake in the line must be found while the earlier logger is still running.
+        logger = summary.Summaries(given.logdir, given.tensors, given.every)
+        self._summaries.close()
+        self._summaries.callback(logger.start().close)
         if self._options is None:
             self._switch({})
         if given.show:
             summary.tensorboard(given.logdir)
 
+    @no_var_expand
+    @needs_local_scope
     @line_magic
     @_plain_errors
-    def devices(self, line: str) -> Any:
+    def devices(self, line: str, local_ns: Variables | None = None) -> Any:
         """List the devices, and which one is in use.
 
         %devices --cpus N    first split the CPU into N devices, before JAX has run anything
         """
         parser = _Parser("devices")
         parser.add_argument("--cpus", metavar="N", type=int)
-        return runtime.devices(parser.read(line).cpus)
+        return runtime.devices(parser.read(line, self._variables(local_ns)).cpus)
+
+
+def _filled_command(line: str, variables: Variables) -> str:
+    """A debugger command with its fields filled in. Braces in `ev`'s expression stay Python's."""
+    fields = Fields(line, variables)
+    line, words = fields.marked, split(fields.marked)
+    command = debugger.COMMANDS.get(words[0].text)
+    for before, word in reversed(list(itertools.pairwise(words))):
+        flag = command and command.flag(before.typed)
+        is_path = (flag and flag.takes) or (before.typed == ">" and word is words[-1])
+        if command and command.takes_expression and not is_path:
+            continue
+        if (text := fields.filled(word.text)) != word.text:
+            start = 2 if word.typed[0] == "-" else 0  # A word that begins with a quote is no flag.
+            quoted = text[:start] + shlex.quote(text[start:])
+            line = line[: word.start] + quoted + line[word.start + len(word.typed) :]
+    return fields.as_typed(line)
 
 
 def _has_arrays(value: Any) -> bool:
