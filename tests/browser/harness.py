@@ -129,7 +129,7 @@ class Notebook:
         """Run JavaScript with `app`, the notebook's `panel`, and `argument` in scope."""
         return self.page.evaluate(
             "async (argument) => { const app = window.jupyterapp;"
-            f"const panel = app.shell.currentWidget; {script} }}",
+            f"const panel = window.notebookPanel; {script} }}",
             argument,
         )
 
@@ -138,6 +138,7 @@ class Notebook:
         self.evaluate(
             """await app.restored;
             const opened = await app.commands.execute("docmanager:open", { path: argument });
+            window.notebookPanel = opened;
             app.shell.collapseLeft();
             await opened.context.ready;
             await opened.sessionContext.ready;
@@ -168,6 +169,14 @@ class Notebook:
         self.evaluate('await app.commands.execute("notebook:run-all-cells")')
         for cell in self.evaluate("return panel.model.toJSON().cells"):
             _raise_any(cell.get("outputs", ()))
+
+    def second_view(self):
+        """The output of "Create New View for Cell Output", for the cell that was run last."""
+        self.evaluate('await app.commands.execute("notebook:create-output-view")')
+        return self.page.locator(".jp-LinkedOutputView")
+
+    def restart(self):
+        self.evaluate("await panel.sessionContext.restartKernel()")
 
     def save(self):
         """The notebook as it is on disk after saving."""

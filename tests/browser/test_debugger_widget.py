@@ -5,6 +5,8 @@ import re
 import pytest
 from playwright.sync_api import expect
 
+from tests.browser.panes import Panes
+
 pytestmark = pytest.mark.browser
 
 PROGRAM = """
@@ -27,37 +29,6 @@ def program(a, rows):
 
 arguments = jnp.arange(12.0).reshape(3, 4), jnp.ones((5, 4))
 """
-
-
-class Panes:
-    def __init__(self, output):
-        self.root = output.locator(".tk-debugger")
-        self.selection = self.root.locator(".tk-selection")
-        self.list, self.graph, self.node, self.value = (
-            self.root.get_by_role("region", name=name, exact=True)
-            for name in ("Tensor list", "Graph", "Node", "Value")
-        )
-        self.input = self.root.get_by_role("combobox", name="Command")
-        self.output = self.root.get_by_role("log")
-        self.numbers = self.value.locator("td")
-        self.settle()
-
-    def settle(self):
-        expect(self.root).to_have_attribute("aria-busy", "false")
-
-    def type(self, line):
-        self.input.fill(line)
-        self.input.press("Enter")
-
-    def press(self, name):
-        self.root.get_by_role("button", name=name, exact=True).click()
-
-    def expect_everywhere(self, node, line):
-        expect(self.selection).to_have_text(f"{node}:0")
-        expect(self.list.get_by_role("option", selected=True)).to_contain_text(f"{node}:0")
-        expect(self.graph.locator(".tk-selected")).to_have_attribute("data-name", node)
-        expect(self.node.locator("[aria-current]")).to_contain_text(line)
-        expect(self.value).to_have_attribute("data-name", f"{node}:0")
 
 
 @pytest.fixture

@@ -97,7 +97,9 @@ def test_ni():
 @pytest.mark.parametrize(
     ("line", "expected"),
     [
-        ("li x:1", [(1, "neg:0"), (1, "log:0")]),
+        ("li x", [(1, "neg:0"), (1, "log:0")]),
+        ("li x:0", [(1, "neg:0")]),
+        ("li x:1", [(1, "log:0")]),
         ("li a", []),
         ("li -r right", [(1, "x:1"), (2, "log:0"), (3, "a:0")]),
         ("li -r -d 2 top", [(1, "both:0"), (2, "left:0"), (2, "left:0")]),

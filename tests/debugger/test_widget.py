@@ -2,6 +2,7 @@
 
 import base64
 import json
+import re
 
 import jax
 import jax.numpy as jnp
@@ -9,6 +10,7 @@ import numpy as np
 import pytest
 
 import toolkit
+from tests.debugger.blame.test_steps import BAD, STEP_FORMS, STEPS, train
 
 
 def program(a, rows):
@@ -32,11 +34,12 @@ def program(a, rows):
 class Page:
     """Asks as the browser does, and gets what JSON lets through."""
 
-    def __init__(self, debugger, **options):
-        self.widget = debugger.widget(**options)
+    def __init__(self, shown, **options):
+        self.session = shown.widget(**options).session.fork()
+        self.start = self.open()
 
     def __getattr__(self, kind):
-        answer = self.widget.session.handlers()[kind].answer
+        answer = self.session.handlers()[kind].answer
         return lambda **args: json.loads(json.dumps(answer(**args), allow_nan=False))
 
     def names(self, **args):
@@ -78,6 +81,8 @@ def test_it_opens_where_it_is_told(debugger, page):
     assert (start["name"], start["iteration"]) == (debugger.graph.tensor("total").name, [3])
     with pytest.raises(toolkit.ToolkitError, match="Did you mean"):
         debugger.widget(select="totl")
+    with pytest.raises(toolkit.ToolkitError, match="inside no loop"):
+        debugger.widget(select="logs", iteration=3)
 
 
 def test_the_list_filters_sorts_and_sends_only_a_window(page):
@@ -109,10 +114,117 @@ def test_a_node_comes_with_its_links_and_its_source(page):
 
 
 def test_a_value_in_a_loop_has_a_slider(page):
-    for wanted, at in (2, 2), (99, 4):
-        value = page.value(name="total", iteration=[wanted])
+    for wanted, inherited, at in (2, [], 2), (-1, [], 4), (-5, [], 0), (99, ["iteration"], 4):
+        value = page.value(name="total", iteration=[wanted], inherited=inherited)
         assert [(loop["at"], loop["count"]) for loop in value["loops"]] == [(at, 5)]
         assert value["numbers"]["cells"] == [[str(at + 1)] * 4]
+
+
+@pytest.mark.parametrize("number", [5, -6])
+def test_an_iteration_that_the_loop_lacks_is_an_error(page, number):
+    value = page.value(name="total", iteration=[number])
+    assert f"There is no iteration {number}" in value["reason"] and "numbers" not in value
+
+
+def test_the_test_of_a_while_loop_has_its_last_iteration():
+    def count(x):
+        return jax.lax.while_loop(lambda x: toolkit.name(x < 3, "going"), lambda x: x + 1, x)
+
+    value = Page(toolkit.debug(count, jnp.zeros(()))).value(name="going", iteration=[3])
+    assert (value["loops"][0]["count"], value["numbers"]["cells"]) == (4, [["False"]])
+
+
+def test_labels_give_the_index_of_each_element_of_any_slice():
+    array, random = np.arange(360).reshape(3, 4, 5, 6), np.random.default_rng(0)
+    page = Page(toolkit.debug(lambda x: x, jnp.asarray(array)))
+    parts = ["1", "-1", ":", "1:", "::2", "::-1", "-2::-2", "None"]
+    for _ in range(40):
+        words = list(random.choice(parts, random.integers(1, 4)))
+        words.insert(random.integers(len(words) + 1), "...")
+        text = ", ".join(words)
+        value, sliced = page.value(name="x", slice=text), eval(f"array[{text}]")
+        assert len(value["axes"]) == sliced.ndim
+        position = tuple(random.integers(sliced.shape))
+        index = np.unravel_index(sliced[position], array.shape)
+        for axis, at in zip(value["axes"], position):
+            label = axis["start"] + axis["step"] * at
+            assert label == (0 if axis["axis"] is None else index[axis["axis"]]), text
+
+
+def test_a_narrow_histogram_has_edges_that_differ():
+    edges = value_of(jnp.linspace(1000, 1001, 50))["histogram"]["edges"]
+    np.testing.assert_allclose(list(map(float, edges)), np.linspace(1000, 1001, 41), atol=0.01)
+
+
+def test_a_slot_has_its_own_feeder_readers_and_gradient():
+    def loss(a):
+        x = toolkit.name(jnp.split(a, 2), "x")
+        low = jnp.sin(x[0])
+        high = jnp.cos(x[1])
+        return (low * high).sum()
+
+    debugger = toolkit.debug(jax.grad(loss), jnp.arange(4.0))
+    page, tensor = Page(debugger), debugger.graph.tensor
+
+    def links(name):
+        return set(re.findall(r'data-command="ni ([^"]*)"', page.node(name=name)["html"]))
+
+    assert {"split:1", "high", tensor("x:1").cotangent.name} <= links("x:1")
+    assert not {"split:0", "low", tensor("x:0").cotangent.name} & links("x:1")
+    assert "x:1" in links("split:1") and not {"x", "x:0"} & links("split:1")
+    assert ("ni", "x:1") in [link.runs for link in debugger.command("lo split:1").links()]
+
+
+def test_why_moves_one_view_to_the_step_it_names():
+    debugger = toolkit.debug(train(STEP_FORMS["jitted"], -1, True)[1])
+    debugger.add_tensor_filter("negative", lambda tensor, value: (value < 0).any())
+    page, other = Page(debugger), Page(debugger)
+    reply = page.command(line="why")
+    assert reply["element"] == [1] and "data-command" in reply["html"]
+    assert page.value(name="batch")["numbers"]["cells"] == [["1", "1", "1"]]  # Until it opens.
+    assert page.open(epoch=reply["epoch"])["title"].startswith(f"Step {BAD} ")
+    assert page.value(name="batch")["numbers"]["cells"] == [["1", "-1", "1"]]
+    assert "batch:0" in page.command(line="lt -f negative")["html"]
+    assert other.value(name="batch")["numbers"]["cells"] == [["1", "1", "1"]]
+    assert debugger.recording.step == STEPS - 1
+    assert page.open(epoch=page.start["epoch"])["title"] == page.start["title"]
+
+
+def test_a_diagnosis_opens_at_its_iterations_and_element():
+    def nested(grid):
+        def inner(total, x):
+            return total + jnp.where(jnp.arange(40) == 2, 0, jnp.sqrt(x)).sum(), None
+
+        return jax.lax.scan(lambda total, row: jax.lax.scan(inner, total, row), 0.0, grid)[0]
+
+    found = toolkit.why(nested, jnp.ones((9, 5, 40)).at[..., 2].set(-1).at[7, 3, 33].set(-1))
+    page = Page(found)
+    for place in page.start, page.command(line="why"):
+        assert (place["iteration"], place["element"]) == ([7, 3], [33])
+    assert page.value(name=found.tensor, iteration=[7, 3], element=[33])["bad"] == [0, 33]
+
+
+def test_a_diagnosis_opens_at_its_shard():
+    mesh = jax.sharding.Mesh(np.array(jax.devices()[:2]), "i")
+    f = jax.jit(jax.shard_map(jnp.sqrt, mesh=mesh, in_specs=jax.P("i"), out_specs=jax.P("i")))
+    found = toolkit.why(f, jnp.array([1.0, 1.0, 4.0, -1.0]))
+    page = Page(found)
+    place = {key: page.start[key] for key in ("name", "shard", "element")}
+    value = page.value(**place)
+    assert (value["numbers"]["cells"], value["bad"]) == ([["2", "NaN"]], [0, 1])
+    assert ("pt", found.tensor, "--shard", "1") in [link.runs for link in found.document.links()]
+
+
+def test_a_diagnosis_boxes_nothing_once_its_debugger_has_run_on():
+    def loop():
+        for x in -1.0, 1.0:
+            yield jnp.log(jnp.full(2, x))
+
+    debugger = toolkit.debug(loop())
+    found = debugger.why()
+    debugger.command("run")
+    start = Page(found).start
+    assert start["element"] is None and "diagnosis is of step 0" in start["problem"]
 
 
 def test_a_value_in_a_shard_map_has_a_slider():

@@ -75,11 +75,12 @@ class Page:
 
     def __init__(self, **handlers):
         session = types.SimpleNamespace(handlers=lambda: handlers, close=lambda: None)
+        session.fork = lambda: session
         self.widget, self.replies = Widget(session, ()), queue.Queue()
         self.widget.send = self.replies.put
 
-    def ask(self, id, kind, **args):
-        self.widget._handle_custom_msg({"id": id, "kind": kind, "args": args}, [])
+    def ask(self, id, kind, view="first", **args):
+        self.widget._handle_custom_msg({"id": id, "view": view, "kind": kind, "args": args}, [])
 
     def reply(self, progress=False):
         while ("progress" in (message := self.replies.get(timeout=60))) != progress:
@@ -101,6 +102,28 @@ def test_long_work_reports_leaves_other_lanes_free_and_is_cancelled():
     assert page.reply() == {"id": "2", "result": 2}
     page.ask("3", "cancel")
     assert page.reply() == {"id": "1", "cancelled": True}
+
+
+def test_a_view_cancels_only_its_own_work():
+    go = threading.Event()
+    page = Page(slow=Handler(lambda: go.wait(60) and _progress.report("Done"), "a"))
+    page.ask("1", "slow", view="first")
+    page.ask("2", "slow", view="second")
+    page.ask("3", "slow", view="third")
+    page.ask("4", "cancel", view="second")
+    page.ask("5", "leave", view="third")
+    go.set()
+    assert [page.reply().get("cancelled") for _ in range(3)] == [None, True, True]
+    assert list(page.widget._views) == ["first", "second"]
+
+
+def test_each_view_of_a_graph_has_its_own_picture():
+    session = control_flow().widget().session
+    first, second = session.fork(), session.fork()
+    whole = first.export("dot")
+    second.draw(focus=["h"])
+    assert first.export("dot") == whole != second.export("dot")
+    assert first.draw()["focus"] == []
 
 
 def test_a_reply_is_sent_from_the_context_of_its_request():

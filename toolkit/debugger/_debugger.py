@@ -142,9 +142,9 @@ class Debugger:
 
     def widget(self, select: str | Tensor | None = None, iteration: Iteration = None) -> Any:
         """The widget, which is what a notebook shows for a debugger, open at a tensor."""
-        from ._widget._session import widget
+        from ._widget._session import Start, widget
 
-        return widget(self, select, iteration)
+        return widget(self, Start.at(self, select, iteration))
 
     def _repr_mimebundle_(self, **_: Any) -> Any:
         return self.widget()._repr_mimebundle_()

@@ -26,6 +26,9 @@ class Viewer:
         self._version = 0  # Ids mean something only within one version of the picture.
         self._svg: str | None = None
 
+    def fork(self) -> Viewer:
+        return Viewer(self.picture)  # `draw` changes only copies of it.
+
     def handlers(self) -> Mapping[str, Handler]:
         return {
             "draw": Handler(self.draw, "graph"),

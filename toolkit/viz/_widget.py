@@ -34,12 +34,21 @@ class Handler(NamedTuple):
 
     answer: Callable[..., Any]
     lane: str
-    newest_only: bool = True  # A request makes the earlier ones of its kind pointless.
-    yields: bool = False  # It stops for any other request in its lane.
+    newest_only: bool = True  # A request makes its view's earlier ones of that kind pointless.
+    yields: bool = False  # It stops for any other request of its view in its lane.
+
+
+class _Job(NamedTuple):
+    view: str
+    kind: str
+    stopped: threading.Event
 
 
 class Session(Protocol):
-    """The state behind one widget."""
+    """The state behind a widget, such as what is selected and which boxes are open."""
+
+    def fork(self) -> Session:
+        """The state for one more view. A page may show a widget twice, and use each differently."""
 
     def handlers(self) -> Mapping[str, Handler]: ...
 
@@ -75,7 +84,8 @@ class Widget(anywidget.AnyWidget):
     def __init__(self, session: Session, scripts: Sequence[pathlib.Path], css: str = "") -> None:
         self.session: Session | None = session
         self._lanes: dict[str, concurrent.futures.ThreadPoolExecutor] = {}
-        self._running: dict[str, tuple[str, threading.Event]] = {}
+        self._views: dict[str, Session] = {}
+        self._running: dict[str, _Job] = {}
         styles = [s.with_suffix(".css") for s in scripts if s.with_suffix(".css").exists()]
         super().__init__(_esm=bundle(*scripts), _css=css + bundle(*styles))
         self.on_msg(self._on_request)
@@ -99,7 +109,8 @@ class Widget(anywidget.AnyWidget):
         """Stop its work, take it off the page, and let go of its tensors."""
         if (session := getattr(self, "session", None)) is not None:
             self.session = None
-            self._stop(lambda kind: True)
+            for view in list(self._views):
+                self._leave(view)
             for lane in self._lanes.values():
                 lane.shutdown(wait=False, cancel_futures=True)
             _cells.forget(self)
@@ -107,31 +118,39 @@ class Widget(anywidget.AnyWidget):
             self.layout.close()
         super().close()
 
-    def _stop(self, which: Callable[[str], bool]) -> None:
-        for kind, stopped in list(self._running.values()):
-            if which(kind):
-                stopped.set()
+    def _stop(self, view: str, which: Callable[[str], bool] = lambda kind: True) -> None:
+        for job in list(self._running.values()):
+            if job.view == view and which(job.kind):
+                job.stopped.set()
+
+    def _leave(self, view: str) -> None:
+        self._stop(view)
+        self._views.pop(view, None)
 
     def _on_request(self, _widget: Any, request: dict[str, Any], _buffers: Any) -> None:
-        kind = request["kind"]
+        kind, view = request["kind"], request["view"]
         if kind == "close" or self.session is None:
             return self.close()
         if kind == "ping":
             return self.send({"id": request["id"]})
         if kind == "cancel":
-            return self._stop(lambda kind: True)
-        handlers = self.session.handlers()
+            return self._stop(view)
+        if kind == "leave":
+            return self._leave(view)
+        if view not in self._views:
+            self._views[view] = self.session.fork()
+        handlers = self._views[view].handlers()
         handler = handlers[kind]
-        self._stop(lambda other: other == kind and handler.newest_only)
-        self._stop(lambda other: handlers[other].yields and handlers[other].lane == handler.lane)
-        self._running[request["id"]] = kind, threading.Event()
+        self._stop(view, lambda other: other == kind and handler.newest_only)
+        self._stop(view, lambda k: handlers[k].yields and handlers[k].lane == handler.lane)
+        self._running[request["id"]] = _Job(view, kind, threading.Event())
         if handler.lane not in self._lanes:
             self._lanes[handler.lane] = concurrent.futures.ThreadPoolExecutor(1, "toolkit-widget")
         context = contextvars.copy_context()  # ipykernel 7.0 can send only from the request's own.
         self._lanes[handler.lane].submit(context.run, self._answer, handler, request)
 
     def _answer(self, handler: Handler, request: dict[str, Any]) -> None:
-        stopped, reported = self._running[request["id"]][1], time.monotonic()
+        stopped, reported = self._running[request["id"]].stopped, time.monotonic()
 
         def watch(what: str, done: int, total: int) -> None:
             nonlocal reported

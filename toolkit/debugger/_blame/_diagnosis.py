@@ -38,6 +38,7 @@ class Diagnosis:
     iterations: tuple[int, ...]  # Of each loop around it, outermost first.
     step: int | None
     shard: Shard | None
+    shards: tuple[int, ...]  # Of each `shard_map` around it, outermost first.
     sure: bool  # False when some operation on the way had no exact rule.
     reason: str
     repair: str
@@ -46,8 +47,10 @@ class Diagnosis:
     document: Document
 
     def widget(self) -> Any:
-        """The debugger's widget, open at the tensor."""
-        return self.debugger.widget(select=self.tensor, iteration=self.iterations or None)
+        """The debugger's widget, open at the bad element."""
+        from .._widget._session import Start, widget
+
+        return widget(self.debugger, Start.at_cause(self))
 
     def __str__(self) -> str:
         return str(self.document)
@@ -55,10 +58,9 @@ class Diagnosis:
     __repr__ = __str__
 
     def _repr_mimebundle_(self, **kwargs: Any) -> Any:
-        from .._widget._session import widget
+        from .._widget._session import Start, widget
 
-        shown = widget(self.debugger, self.tensor, self.iterations or None, self.document)
-        return shown._repr_mimebundle_()
+        return widget(self.debugger, Start.at_cause(self), self.document)._repr_mimebundle_()
 
 
 def diagnose(finding: Finding) -> Diagnosis:
@@ -79,6 +81,7 @@ def diagnose(finding: Finding) -> Diagnosis:
         iterations=hop.loops,
         step=debugger.recording.step,
         shard=shard_of(cause),
+        shards=hop.shards,
         sure=cause.kind < Kind.FUSED and not (finding.problem or _guess(finding)),
         reason=reason,
         repair=repair,
@@ -189,7 +192,7 @@ def _path_table(debugger: Debugger, start: Hop) -> Table:
     rows: list[list[Cell]] = []
     for hop in _landmarks(start):
         frame = None if hop.tensor.node.op == INPUT else hop.tensor.node.frame
-        name: list[Span] = [tensor_link(hop.tensor, hop.loops)]
+        name: list[Span] = [tensor_link(hop.tensor, hop.loops, hop.shards)]
         name += [Text(f" in iteration {hop.loops[-1]}", "dim")] if hop.loops else []
         cells = Text(number(hop.value), "bad"), source_link(debugger, frame)
         rows.append([Row(*name, depth=1), *cells, Text(_text(debugger, frame)[:60], "code")])

@@ -29,10 +29,13 @@ def node_link(part: Node | Tensor) -> Link:
     return Link(part.name, ("ni", exact(part)))
 
 
-def tensor_link(tensor: Tensor, iteration: tuple[int, ...] = ()) -> Link:
+def tensor_link(
+    tensor: Tensor, iteration: tuple[int, ...] = (), shard: tuple[int, ...] = ()
+) -> Link:
     """A name that prints the tensor."""
     number = ("-n", ",".join(map(str, iteration))) if iteration else ()
-    return Link(tensor.name, ("pt", exact(tensor), *number))
+    part = ("--shard", ",".join(map(str, shard))) if shard else ()
+    return Link(tensor.name, ("pt", exact(tensor), *number, *part))
 
 
 def source_link(debugger: Debugger, frame: Frame | None) -> Span:

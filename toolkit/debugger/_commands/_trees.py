@@ -38,22 +38,33 @@ class Edge(NamedTuple):
     def node(self) -> Node:
         return self.part.node if isinstance(self.part, Tensor) else self.part
 
+    @property
+    def target(self) -> str:
+        """The name for its links, which keeps to the slot if only one of several leads on."""
+        alone = len(self.slots) == 1 and len(self.node.outputs) > 1
+        return exact(self.node.outputs[self.slots[0]] if alone else self.part)
+
 
 @command("list_inputs", "li", *_TREE)
 def list_inputs(debugger: Debugger, name: str, control: bool, **options: Any) -> Document:
-    """List the tensors that feed a node, as a tree.
+    """List the tensors that feed a node or, given a slot, that tensor alone, as a tree.
 
     Each node is expanded once. A body's parameter leads out to what it takes.
     """
-    node = debugger.graph.node(name)
+    node, slot = debugger.graph.directory.find(name)
     before = {after: first for first, after in effect_order(debugger.graph)} if control else {}
 
     def inputs(edge: Edge) -> list[Edge]:
         tensors = [edge.node.inputs[slot] for slot in edge.slots] or inputs_across(edge.node)
-        edges = [Edge(t, (t.slot,) if t.node.op == IDENTITY else ()) for t in tensors]
+        edges = list(map(_feeder, tensors))
         return edges + ([Edge(before[edge.node], control=True)] if edge.node in before else [])
 
-    return _tree(f"Inputs to {node.name}", "li", Edge(node), inputs, **options)
+    root = Edge(node) if slot is None else _feeder(node.outputs[slot])
+    return _tree(f"Inputs to {root.part.name}", "li", root, inputs, **options)
+
+
+def _feeder(tensor: Tensor) -> Edge:
+    return Edge(tensor, (tensor.slot,) if tensor.node.op == IDENTITY else ())
 
 
 @command("list_outputs", "lo", *_TREE)
@@ -106,7 +117,7 @@ def _tree(
         edge, level = stack.pop()
         key = edge.node, edge.slots
         spans: list[Span] = [Text(f"({level}) ", "dim"), *["(Ctrl) "] * edge.control]
-        spans += [*[f"[{edge.node.op}] "] * op_type, node_link(edge.part)]
+        spans += [*[f"[{edge.node.op}] "] * op_type, Link(edge.part.name, ("ni", edge.target))]
         if recursive and (key in expanded or level > nearest[key]):
             where = "above" if key in expanded else "below"
             spans += [Text(f"  (see {where})", "dim")] * (edge.node.inputs != () or word == "lo")
@@ -115,7 +126,7 @@ def _tree(
             if level < limit:
                 stack += [(child, level + 1) for child in reversed(more)]
             else:
-                spans += ["  ", Link("...", (word, "-r", exact(edge.part)))]
+                spans += ["  ", Link("...", (word, "-r", edge.target))]
         rows.append(Row(*spans, depth=min(level, _DEEPEST_INDENT)))
         data.append((level, edge.part.name))
     return Document(title + (f", to depth {limit}" if recursive else ""), rows, data)

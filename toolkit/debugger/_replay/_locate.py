@@ -101,6 +101,14 @@ def _runs(
             yield from _runs(inner, rest, choice, {**made, node: number} if repeats(node) else made)
 
 
+def count_runs(replay: Replay, tensor: Tensor, node: Node, choice: Choice) -> int:
+    """How many iterations or shards of `node` have the tensor, given those of all around it."""
+    path = [*enclosing(tensor.node), tensor.node]
+    inner = path.index(node) + 1
+    around = _runs(replay, path[:inner], choice, {})
+    return next((len(_numbers(outer, node, path[inner], {})) for _, outer in around), 0)
+
+
 def value_at(replay: Replay, tensor: Tensor, choice: Choice) -> Any:
     """A tensor's value, with a leading axis for each loop and `shard_map` that is not chosen."""
     with replay.replaying():

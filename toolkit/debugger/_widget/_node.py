@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Iterator
 from typing import Any
 
 from ..._display import Document, Link, Table, Text
-from ...graph import Graph, Node, Tensor
+from ...graph import IDENTITY, Graph, Node, Tensor, operands_of
 from ...viz import literal_text
 from .._commands import exact, node_link
+from .._edges import flows
 from .._sources import Sources
 
 _MOST_LISTED = 40
@@ -16,17 +18,21 @@ _CONTEXT = 40  # Lines of source on each side.
 _WIDEST_LINE = 300
 
 
-def connections(graph: Graph, node: Node) -> Document:
-    """A node's inputs, outputs and readers, and its partners across the backward pass."""
-    readers = [r for tensor in node.outputs for r in graph.readers.get(tensor, ())]
+def connections(graph: Graph, subject: Node | Tensor) -> Document:
+    """What feeds one tensor, what reads it, and its partners across the backward pass.
+
+    The subject is a node only if that has no outputs. "outputs" leads to a node's other slots.
+    """
+    node, tensor = (subject.node, subject) if isinstance(subject, Tensor) else (subject, None)
+    results = [source for source, to in flows(node) if to is tensor and source.node.parent is node]
     groups: dict[str, list[Any]] = {
-        "inputs": [*node.inputs],
+        "inputs": [*(operands_of(tensor) if tensor else node.inputs)],
         "outputs": [*node.outputs],
-        "read by": [*dict.fromkeys(readers)],
-        "gradient": [t.cotangent for t in node.outputs if t.cotangent],
+        "read by": [*_readers(graph, tensor)] if tensor else [],
+        "gradient": [tensor.cotangent] if tensor and tensor.cotangent else [],
         "derivative of": [node.differentiates] if node.differentiates else [],
         "inside": [node.parent] if node.parent else [],
-        "body gives": [t for body in node.bodies for t in body.results],
+        "body gives": results,
     }
     rows: list[list[Any]] = []
     for word, parts in groups.items():
@@ -35,8 +41,18 @@ def connections(graph: Graph, node: Node) -> Document:
                 [Text("" if i else word, "dim"), node_link(part), Text(_brief(part), "dim")]
             )
         if (more := len(parts) - _MOST_LISTED) > 0:
-            rows.append(["", Link(f"{more:,} more", ("ni", "-a", exact(node))), ""])
+            command = ("lo",) if word == "read by" else ("ni", "-a")
+            rows.append(["", Link(f"{more:,} more", (*command, exact(subject))), ""])
     return Document("", [Table((), rows)])
+
+
+def _readers(graph: Graph, tensor: Tensor) -> Iterator[Node | Tensor]:
+    """The nodes that read it. Of a `name` with several slots, only the slots that it feeds."""
+    for node in dict.fromkeys(graph.readers.get(tensor, ())):
+        if node.op == IDENTITY and len(node.outputs) > 1:
+            yield from (output for output in node.outputs if tensor in operands_of(output))
+        else:
+            yield node
 
 
 def _brief(part: Node | Tensor) -> str:

@@ -110,6 +110,7 @@ class TensorList:
             found = health(value_at(self._replay, tensor, {}))
         except UnavailableError as error:
             return {"reason": str(error)}
-        return (
-            {"counts": found.counts, "words": str(found)} if found else {"reason": "Not numbers."}
-        )
+        if not found:
+            return {"reason": "Not numbers."}
+        scope = "Over all iterations: " if loops else ""
+        return {"counts": found.counts, "words": f"{scope}{found}"}

@@ -5,6 +5,7 @@ from __future__ import annotations
 import base64
 import math
 from collections.abc import Sequence
+from types import EllipsisType
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,7 @@ import numpy as np
 from ...errors import UnavailableError, UsageError
 from ...graph import Graph, Loop, Node, Tensor
 from .. import _parse
-from .._replay._locate import enclosing, repeats, runs, value_at
+from .._replay._locate import count_runs, enclosing, repeats, value_at
 from .._replay._replay import Replay
 from .._values._health import Health, as_real, health
 from .._values._shards import take
@@ -37,19 +38,25 @@ class ValuePane:
         slice: str = "",
         leading: Sequence[int] | None = None,
         element: Sequence[int] | None = None,
+        inherited: Sequence[str] = (),
     ) -> dict[str, Any]:
         """Describe `name[slice]`, and show its last two axes at the index `leading` of the others.
 
         With no `leading`, that is the plane of `element`, or else of the first NaN or inf.
+
+        An iteration or shard that the tensor lacks is an error, unless its word is in `inherited`:
+        then it was chosen for something else, and the nearest will do.
         """
         tensor, loops = self._graph.tensor(name), list[dict[str, Any]]()
         try:
-            choice = self._choose(tensor, {"iteration": iteration, "shard": shard}, loops)
+            wanted = {"iteration": iteration, "shard": shard}
+            choice = self._choose(tensor, wanted, inherited, loops)
             value = value_at(self._replay, tensor, choice)
             if not hasattr(value, "shape"):
                 raise UnavailableError(f"{tensor.name} is a {tensor.type}, which has no elements.")
             text = slice.strip().removeprefix("[").removesuffix("]")
-            array = take(value, _parse.index(text, value.shape) if text else ())
+            index = _parse.index(text, value.shape) if text else ()
+            array = take(value, index)
         except (UnavailableError, UsageError) as error:
             return {"loops": loops, "reason": str(error)}
         found, outer = health(array), array.shape[:-2]
@@ -63,6 +70,7 @@ class ValuePane:
         reply = {
             "loops": loops,
             "shape": array.shape,
+            "axes": _axes(value.shape, index, array.shape),
             "leading": at if array.size else [],
             "size": self._plane.shape,
             "numbers": self.numbers(),
@@ -80,23 +88,53 @@ class ValuePane:
         return reply
 
     def _choose(
-        self, tensor: Tensor, wanted: dict[str, Sequence[int]], loops: list[Any]
+        self,
+        tensor: Tensor,
+        wanted: dict[str, Sequence[int]],
+        inherited: Sequence[str],
+        loops: list[dict[str, Any]],
     ) -> dict[Node, int]:
-        """The nearest iterations and shards that there are. Each is described in `loops` too."""
+        """A number for each loop and `shard_map` around it, each described in `loops` too."""
         numbers, choice = {word: iter(given) for word, given in wanted.items()}, dict[Node, int]()
         for node in filter(repeats, enclosing(tensor.node)):
-            around = runs(self._replay, node.outputs[0], choice) if node.outputs else ()
-            if not (count := next((replay.iterations(node) for _, replay in around), 0)):
+            if not (count := count_runs(self._replay, tensor, node, choice)):
                 raise UnavailableError(f"{tensor.name} has no value: {node.name} did not run it.")
             word = "iteration" if isinstance(node.inner, Loop) else "shard"
-            choice[node] = at = max(0, min(next(numbers[word], 0), count - 1))
+            number = next(numbers[word], 0)
+            nearest = max(-count, min(number, count - 1))
+            at = nearest if word in inherited else number
             loops.append({"word": word, "name": node.name, "count": count, "at": at})
+            if at != nearest:
+                raise UsageError(
+                    f"There is no {word} {at}: {node.name} has {count:,}, counted from 0."
+                )
+            choice[node] = loops[-1]["at"] = at % count
         return choice
 
     def numbers(self, top: int = 0, left: int = 0, rows: int = 16, columns: int = 10) -> Any:
         """A window of the plane that was last shown."""
         window = self._plane[top:, left:][: min(rows, MOST_CELLS), : min(columns, MOST_CELLS)]
         return {"top": top, "left": left, "cells": [list(map(_number, row)) for row in window]}
+
+
+def _axes(
+    shape: Sequence[int], index: Sequence[int | slice | EllipsisType | None], sliced: Sequence[int]
+) -> list[dict[str, int | None]]:
+    """Where each axis of `x[index]` lies in `x`, so that labels give the tensor's own indices.
+
+    For `x[0, 5::2]`, the first is axis 1, from 5 in steps of 2. An axis that `x` lacks, such as
+    that of a key's words, has None for its number.
+    """
+    parts = list(index if ... in index else [*index, ...])
+    at, free = parts.index(...), len(shape) - sum(part not in (None, ...) for part in parts)
+    parts[at : at + 1] = [slice(None)] * free
+    sizes, found = enumerate(shape), list[dict[str, int | None]]()
+    for part in parts:
+        axis, size = (None, 1) if part is None else next(sizes)
+        if not isinstance(part, int):
+            start, _, step = (part if isinstance(part, slice) else slice(None)).indices(size)
+            found.append({"axis": axis, "start": start, "step": step, "size": size})
+    return found + [{"axis": None, "start": 0, "step": 1, "size": n} for n in sliced[len(found) :]]
 
 
 def _number(x: Any) -> str:
@@ -151,4 +189,11 @@ def histogram(array: np.ndarray, found: Health) -> dict[str, Any] | None:
         counts += np.bincount(bins.astype(int).clip(0, len(counts) - 1), minlength=len(counts))
     shares = np.linspace(0, 1, len(counts) + 1)
     edges = found.min * (1 - shares) + found.max * shares
-    return {"counts": counts.tolist(), "edges": [f"{edge:.3g}" for edge in edges]}
+    return {"counts": counts.tolist(), "edges": _distinct(edges.tolist())}
+
+
+def _distinct(numbers: Sequence[float], digits: int = 3) -> list[str]:
+    """The numbers, with as many more digits as it takes to tell them apart."""
+    while len({f"{x:.{digits}g}" for x in numbers}) < len(set(numbers)):
+        digits += 1
+    return [f"{x:.{digits}g}" for x in numbers]

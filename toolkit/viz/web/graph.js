@@ -167,6 +167,12 @@ export class GraphPane {
     this.ondrawn();
   }
 
+  /** Removes the drawing, when the next one will be of another graph. */
+  clear() {
+    this.boxes = {};
+    this.canvas.sheet.replaceChildren();
+  }
+
   firstBoxOf(id) {
     return this.canvas.find(Object.keys(this.boxes).find((box) => box === id || this.boxes[box].within === id));
   }

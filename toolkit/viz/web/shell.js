@@ -1,6 +1,11 @@
 // What both widgets are built from: elements, requests to the kernel, and the status bar.
 
-const WAITING = "Waiting for the kernel. If it has restarted, run the cell again.";
+const LATE = 400; // Milliseconds until an answer counts as late.
+const PULSE = 2000; // Milliseconds between checks that the kernel is there, while an answer is late.
+const PATIENCE = 5000; // Milliseconds of silence, after which the static view is shown.
+const GONE = "The kernel has restarted or stopped, so this is a static view. Run the cell again.";
+const SILENT = "The kernel does not answer, so this is a static view. It comes back to life if the "
+  + "kernel was only busy. If the kernel has restarted, run the cell again.";
 
 /** An element. Strings among the children stay text. */
 export function el(tag = "", attributes = {}, ...children) {
@@ -43,6 +48,7 @@ export const uniqueId = () => `tk${Math.random().toString(36).slice(2)}`;
 export class Shell {
   constructor(model, host) {
     this.model = model;
+    this.view = uniqueId(); // The kernel keeps each view's state apart.
     this.waiting = new Map();
     this.newest = {};
     this.bar = el("progress", { "aria-label": "Progress" });
@@ -53,20 +59,34 @@ export class Shell {
     // The attribute keeps JupyterLab from taking our keys for its own shortcuts.
     this.root = el(".tk-widget.tex2jax_ignore", { "data-lm-suppress-shortcuts": "true", hidden: true });
     onKeys(this.root, { Escape: () => this.waiting.size > 0 && this.cancel() });
+    this.notice = el(".tk-notice", { hidden: true, role: "alert" });
     this.standIn = el(".tk-stand-in");
     this.standIn.innerHTML = model.get("static"); // It stays if no kernel ever answers.
+    this.standIn.prepend(this.notice);
     host.append(this.root, this.standIn);
-    this.listener = (message) => this.receive(message);
-    model.on("msg:custom", this.listener);
+    this.listeners = {
+      "msg:custom": (message) => this.receive(message),
+      comm_live_update: () => this.ask("ping"), // JupyterLab fires it when the kernel restarts.
+    };
+    for (const [event, listener] of Object.entries(this.listeners)) model.on(event, listener);
     this.ask("ping");
+  }
+
+  send(message) {
+    try {
+      this.model.send({ ...message, view: this.view });
+    } catch { // The widget's comm was disposed of with its kernel.
+      this.gone = true;
+      this.showStatic(GONE);
+    }
   }
 
   /** The kernel's answer, or null if the request failed, was cancelled or is out of date. */
   ask(kind, args = {}, onerror = (text) => this.complain(text, kind)) {
     if (this.complainer === kind) this.complain("");
     const id = (this.newest[kind] = uniqueId());
-    this.model.send({ id, kind, args });
-    this.timer ??= setTimeout(() => this.wonder(), 400);
+    this.send({ id, kind, args });
+    this.timer ??= setTimeout(() => this.wonder(), LATE);
     this.root.setAttribute("aria-busy", "true");
     return new Promise((resolve) => this.waiting.set(id, { kind, resolve, onerror }));
   }
@@ -74,17 +94,32 @@ export class Shell {
   /** An answer is late: the kernel is at work on it, is busy with a cell, or is gone. */
   async wonder() {
     if (this.busy.hidden) this.showProgress("Working");
-    const silence = setTimeout(() => { this.doing.textContent = WAITING; }, 3000);
+    this.silence ??= setTimeout(() => this.gone || this.showStatic(SILENT), PATIENCE);
+    const { timer } = this;
     await this.ask("ping");
-    clearTimeout(silence);
-    if (this.doing.textContent === WAITING) this.showProgress("Working");
+    if (timer === this.timer) this.timer = setTimeout(() => this.wonder(), PULSE);
+  }
+
+  /** Controls that get no answer would stand over old numbers, so they go until one comes. */
+  showStatic(notice) {
+    if (this.root.contains(document.activeElement)) this.focused = document.activeElement;
+    Object.assign(this.notice, { textContent: notice, hidden: false });
+    this.root.hidden = true;
+    this.root.after(this.standIn);
+  }
+
+  showLive() {
+    clearTimeout(this.silence);
+    this.root.hidden = false;
+    this.standIn.remove();
+    if (document.activeElement === document.body) this.focused?.focus({ preventScroll: true });
+    this.silence = this.focused = null;
   }
 
   receive({ id, progress, result, error }) {
     const request = this.waiting.get(id);
     if (!request) return; // Another view of this widget asked.
-    this.root.hidden = false;
-    this.standIn.remove();
+    this.showLive();
     if (progress) return this.showProgress(...progress);
     this.waiting.delete(id);
     if (!this.waiting.size) {
@@ -115,12 +150,14 @@ export class Shell {
 
   cancel() {
     this.doing.textContent = "Cancelling…";
-    this.model.send({ kind: "cancel" });
+    this.send({ kind: "cancel" });
   }
 
   dispose() {
     clearTimeout(this.timer);
-    this.model.off("msg:custom", this.listener);
+    clearTimeout(this.silence);
+    for (const [event, listener] of Object.entries(this.listeners)) this.model.off(event, listener);
+    this.send({ kind: "leave" });
   }
 }
 

@@ -6,7 +6,6 @@ import { TensorList } from "./list.js";
 import { ValuePane } from "./value.js";
 
 const MOST_VISITS = 200;
-const DETAILS = ["slice", "iteration", "shard", "element", "focus"];
 
 class DebuggerView {
   constructor(shell) {
@@ -27,7 +26,7 @@ class DebuggerView {
     shell.root.append(
       el(".tk-bar.tk-top", {}, el(".tk-segments", {}, this.back, this.forward), this.title, this.facts,
         shell.busy, this.step,
-        button("×", "Close, and free the tensors", () => shell.model.send({ kind: "close" }))),
+        button("×", "Close, and free the tensors", () => shell.send({ kind: "close" }))),
       shell.problem,
       el(".tk-panes", {}, this.list.element, this.graph.element,
         el("section.tk-node", { "aria-label": "Node" }, this.links, this.place, this.source),
@@ -43,17 +42,33 @@ class DebuggerView {
     });
   }
 
-  /** Starts on a step: the first, or the one that `run` moved to. */
-  async open(visit = {}) {
-    const step = await this.shell.ask("open", { name: visit.name ?? this.name });
-    if (!step) return;
+  /** Turns the panes to a step: the debugger's own, or the one that `epoch` names. */
+  async turn({ name, epoch }) {
+    const step = await this.shell.ask("open", { name: name ?? this.name, epoch });
+    if (!step) return null;
     this.epoch = step.epoch;
     this.step.textContent = step.title;
     this.shell.complain(step.problem);
+    const kept = (visit) => step.kept.includes(visit.epoch);
+    this.at = this.visits.slice(0, this.at + 1).filter(kept).length - 1;
+    this.visits = this.visits.filter(kept);
+    // Nothing of the step before may stay under the new title.
     this.graph.version = this.name = undefined;
+    this.graph.clear();
+    this.console.show(undefined);
+    this.value.clear("");
     await this.list.reset();
-    if (!step.name) return this.list.load();
-    await this.visit({ iteration: this.visits.length ? null : step.iteration, ...visit, name: step.name });
+    return step;
+  }
+
+  /** Starts on a step: the first, or one that `run` or `why` moved to. */
+  async open(visit = {}) {
+    const first = this.epoch === undefined;
+    const step = await this.turn(visit);
+    if (!step) return;
+    const { name, iteration, shard, element } = step;
+    if (!name) this.list.load();
+    await this.visit({ ...(first && { iteration, shard, element }), ...visit, name });
   }
 
   follow(link) {
@@ -64,43 +79,51 @@ class DebuggerView {
     return select ? this.visit({ name: select }) : this.run(command, pane === this.links);
   }
 
-  /** Runs a command. A `quiet` one only moves the selection. */
+  /** Runs a command. A `quiet` `ni NAME` only moves the selection. */
   async run(line, quiet = false) {
-    const fail = (error) => this.console.show({ line, error });
-    const kind = quiet && !line.startsWith("ni -a ") ? "subject" : "command";
+    let failure;
+    const fail = (error) => this.console.show((failure = { line, error }));
+    const kind = quiet && /^ni (?!-a )/.test(line) ? "subject" : "command";
     const reply = await this.list.after(this.shell.ask(kind, { line }, fail));
     if (!reply) { // A `run` that failed or was cancelled may have taken some steps.
       const epoch = await this.shell.ask("epoch");
-      return epoch !== null && epoch !== this.epoch && this.open();
+      return epoch !== null && epoch !== this.epoch && this.open({ shown: failure });
     }
     const { name, slice, iteration, shard, element, focus, epoch = this.epoch, ...page } = reply;
     const visit = { name, slice, iteration, shard, element, focus, ...(page.html && { shown: { line, ...page } }) };
-    await (epoch === this.epoch ? this.visit(visit) : this.open(visit));
+    await (epoch === this.epoch ? this.visit(visit) : this.open({ ...visit, epoch }));
   }
 
-  visit({ name = this.name, shown = this.console.shown, ...more }) {
-    this.visits = [...this.visits.slice(0, this.at + 1), { name, shown, ...more }].slice(-MOST_VISITS);
+  /** Goes to a new place. With no `name`, only the command's output changes. */
+  visit({ name, shown = this.console.shown, ...more }) {
+    const visit = { ...more, name: name ?? this.name, shown, epoch: this.epoch };
+    this.visits = [...this.visits.slice(0, this.at + 1), visit].slice(-MOST_VISITS);
     this.at = this.visits.length - 1;
-    return this.travel(0);
+    return this.travel(0, Boolean(name || more.focus));
   }
 
-  async travel(by) {
+  async travel(by, moves = true) {
     const visit = this.visits[this.at + by];
     if (!visit) return;
     this.at += by;
+    if (visit.epoch !== this.epoch && !(await this.turn(visit))) return;
+    if (visit.epoch !== this.epoch) return this.visit({ name: visit.name }); // That step is gone.
     this.back.disabled = this.at === 0;
     this.forward.disabled = this.at === this.visits.length - 1;
     if (visit.shown !== this.console.shown) this.console.show(visit.shown);
-    const moved = visit.name !== this.name || DETAILS.some((key) => visit[key]);
-    const node = visit.name && moved && (await this.shell.ask("node", { name: visit.name }));
+    const node = visit.name && moves && (await this.shell.ask("node", { name: visit.name }));
     if (!node) return;
-    if (node.epoch !== this.epoch) return this.open(visit); // A cell has run the debugger on.
+    // A cell, or another view, has run the debugger on.
+    if (node.epoch !== this.epoch) return this.open({ name: visit.name });
     this.name = visit.name = node.name;
     this.title.textContent = this.title.title = node.title;
     this.facts.textContent = node.facts;
     this.links.innerHTML = node.html;
     this.showSource(node.source);
-    this.value.select(node.tensor && node.name, visit);
+    // A tensor that `why` blamed opens at that element from then on, and not at its first NaN.
+    if (visit.element) this.cause = visit;
+    const blamed = this.cause?.epoch === this.epoch && this.cause.name === node.name;
+    this.value.select(node.tensor && node.name, { ...visit, element: blamed ? this.cause.element : null });
     this.list.select(node.tensor && node.name, node.title);
     this.graph.select(node.name, { focus: visit.focus });
   }

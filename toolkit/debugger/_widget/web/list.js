@@ -76,6 +76,7 @@ export class TensorList {
   /** Starts again, on the tensors of another step. */
   async reset() {
     this.rows = [];
+    this.body.replaceChildren();
     if (this.query.bad) this.query.bad = (await this.shell.ask("scan")) !== null;
   }
 

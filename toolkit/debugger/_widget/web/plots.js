@@ -5,6 +5,9 @@ const CELL = { width: 88, height: 20, margin: 44 };
 const MOST_SCROLL = 4e6; // Pixels. Browsers cannot scroll much further.
 const SPECIAL = { 253: "#a05fd6", 254: "#e6b400", 255: "#f0304a" }; // -inf, inf, NaN
 
+/** The tensor's own index, for a position along one axis of a slice of it. */
+export const indexOn = ({ start, step }, position) => start + step * position;
+
 /** A grid that fetches the window of numbers which is scrolled to. */
 export class Numbers {
   constructor(shell) {
@@ -19,8 +22,9 @@ export class Numbers {
     new ResizeObserver(() => this.element.clientWidth && this.fetch()).observe(this.element);
   }
 
-  show({ size, numbers, shape }, [row, column] = [], keepPlace = false) {
-    Object.assign(this, { size, rank: shape.length, marked: [row, column] });
+  show({ size, numbers, axes }, [row, column] = [], keepPlace = false) {
+    Object.assign(this, { size, rowAxis: axes.at(-2), columnAxis: axes.at(-1), marked: [row, column] });
+    this.table.classList.add("tk-stale");
     this.extent.style.height = `${Math.min(MOST_SCROLL, (size[0] + 1) * CELL.height)}px`;
     this.extent.style.width = `${Math.min(MOST_SCROLL, size[1] * CELL.width + CELL.margin)}px`;
     if (row !== undefined || !keepPlace) {
@@ -61,16 +65,18 @@ export class Numbers {
       "aria-current": row === this.marked[0] && column === this.marked[1] && "true",
       title: text,
     }, text);
+    const heading = (axis, position) => el("th", {}, axis ? `${indexOn(axis, position)}` : "");
+    this.table.classList.remove("tk-stale");
     this.table.style.width = `${(rows[0]?.length ?? 0) * CELL.width + CELL.margin}px`;
     this.table.replaceChildren(
-      el("tr", {}, el("th"), (rows[0] ?? []).map((_, j) => el("th", {}, this.rank ? `${left + j}` : ""))),
-      ...rows.map((row, i) => el("tr", {}, el("th", {}, this.rank > 1 ? `${top + i}` : ""),
+      el("tr", {}, el("th"), (rows[0] ?? []).map((_, j) => heading(this.columnAxis, left + j))),
+      ...rows.map((row, i) => el("tr", {}, heading(this.rowAxis, top + i),
         row.map((text, j) => cell(text, top + i, left + j)))));
   }
 }
 
 /** Zero is clear, so it suits either theme. NaN and inf are hatched. `onpick` gets an index. */
-export function heatMap({ heat: { pixels, size: [height, width], steps, reach }, size }, onpick) {
+export function heatMap({ heat: { pixels, size: [height, width], steps, reach }, size, axes }, onpick) {
   const [canvas, specials] = [{ role: "img", "aria-label": "Heat map" }, {}]
     .map((labels) => el("canvas", { width, height, ...labels }));
   [...atob(pixels)].forEach((letter, i) => {
@@ -84,7 +90,14 @@ export function heatMap({ heat: { pixels, size: [height, width], steps, reach },
     Math.floor((offsetY / canvas.clientHeight) * height) * steps[0],
     Math.floor((offsetX / canvas.clientWidth) * width) * steps[1],
   ].map((at, axis) => Math.max(0, Math.min(at, size[axis] - 1)));
-  canvas.addEventListener("pointermove", (event) => { canvas.title = `[${indexAt(event).join(", ")}]`; });
+  const covered = (at, side) => {
+    const axis = axes.at(side - 2);
+    const ends = axis && [at, Math.min(at + steps[side], size[side]) - 1].map((end) => indexOn(axis, end));
+    return axis ? [[...new Set(ends)].join(" to ")] : [];
+  };
+  canvas.addEventListener("pointermove", (event) => {
+    canvas.title = `[${indexAt(event).flatMap(covered).join(", ")}]`;
+  });
   canvas.addEventListener("click", (event) => onpick(indexAt(event)));
   const style = `max-width: ${64 * width}px; max-height: ${48 * height}px`;
   const pooled = steps[0] * steps[1] > 1 && el("span", {}, `largest of each ${steps.join("×")}`);

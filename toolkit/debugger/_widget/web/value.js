@@ -1,9 +1,10 @@
 // The value pane: what to look at (iteration, slice, leading axes), and how.
 import { button, el, field, onKeys } from "../../../viz/web/shell.js";
 import { healthLegend } from "./health.js";
-import { Numbers, heatMap, histogram } from "./plots.js";
+import { Numbers, heatMap, histogram, indexOn } from "./plots.js";
 
 const VIEWS = ["Numbers", "Heat map", "Histogram"];
+const REPEATS = ["iteration", "shard"];
 
 export class ValuePane {
   /** `around(promise)` is told of each request for a value. */
@@ -26,30 +27,45 @@ export class ValuePane {
     this.element = el("section.tk-value", { "aria-label": "Value" },
       el(".tk-bar", {}, el(".tk-segments", {}, this.tabs), el(".tk-grow", {}, this.slice)),
       this.sliders, this.body, this.counts, this.note);
-    this.say("");
+    this.clear("");
   }
 
-  /** Shows a tensor. The iteration and the shard stay as they were unless they are given. */
-  select(name, { iteration, shard, slice, element } = {}) {
-    this.slice.value = slice ?? "";
-    if (!name) return this.say("This node has no outputs.");
-    iteration ??= this.wanted.iteration;
-    shard ??= this.wanted.shard;
-    return this.load({ name, iteration, shard, element, slice: this.slice.value, leading: null });
+  /** Shows a tensor. The iteration and the shard stay as near as they can unless they are given. */
+  select(name, place = {}) {
+    if (!name) return this.clear("This node has no outputs.");
+    this.slice.value = place.slice ?? "";
+    const inherited = REPEATS.filter((word) => !place[word]);
+    const [iteration, shard] = REPEATS.map((word) => place[word] ?? this.wanted[word]);
+    const { element } = place;
+    return this.load({ name, iteration, shard, inherited, element, slice: this.slice.value, leading: null });
+  }
+
+  /** Shows no tensor, and drops the answer that is on its way. */
+  clear(message) {
+    this.wanted = { ...this.wanted, name: null };
+    delete this.element.dataset.name;
+    this.slice.value = "";
+    this.sliders.replaceChildren();
+    this.say(message);
   }
 
   async load(changes, keepPlace = false) {
     const wanted = (this.wanted = { ...this.wanted, ...changes });
-    this.body.classList.add("tk-stale");
+    if (!wanted.name) return;
+    this.element.classList.add("tk-stale");
     const value = await this.around(this.shell.ask("value", wanted));
     if (wanted !== this.wanted) return;
-    this.body.classList.remove("tk-stale");
+    this.element.classList.remove("tk-stale");
+    this.element.dataset.name = wanted.name;
+    this.showSliders(value ?? { loops: [] });
     if (!value) return this.say("Not computed. ", button("Compute", "Try again", () => this.load({})));
     wanted.leading = value.leading;
-    this.showSliders(value);
+    for (const word of REPEATS) {
+      const shown = value.loops.filter((loop) => loop.word === word).map(({ at }) => at);
+      wanted[word] = [...shown, ...wanted[word].slice(shown.length)];
+    }
     if (value.reason) return this.say(value.reason);
     this.value = value;
-    this.element.dataset.name = wanted.name;
     this.counts.replaceChildren(...(value.health ? healthLegend(value.health) : []));
     if (value.departure) this.counts.append(el("b", {}, `Not as the run recorded it: ${value.departure}.`));
     const statistics = Object.entries(value.statistics ?? {}).map((pair) => pair.join(" "));
@@ -59,8 +75,9 @@ export class ValuePane {
 
   say(...message) {
     this.value = null;
+    this.element.classList.remove("tk-stale");
     this.counts.replaceChildren();
-    this.note.textContent = "";
+    this.note.textContent = this.note.title = "";
     this.body.replaceChildren(el(".tk-empty", {}, ...message));
   }
 
@@ -79,26 +96,44 @@ export class ValuePane {
     }));
   }
 
-  showSliders({ loops, leading = [], shape }) {
-    const axes = leading.map((at, i) => ({ key: "leading", word: `axis ${i}`, count: shape[i], at }));
-    const ranges = [...loops.map((loop) => ({ key: loop.word, ...loop })), ...axes];
-    const move = (moved, to) => this.load({
-      [moved.key]: ranges.filter(({ key }) => key === moved.key).map((range) => (range === moved ? to : range.at)),
-    }, true);
+  showSliders({ loops, leading = [], shape, axes }) {
+    // `at` counts positions in the slice, from 0. What is shown is the tensor's own index.
+    const ranges = [
+      ...loops.map((loop) => ({ key: loop.word, start: 0, step: 1, size: loop.count, ...loop })),
+      ...leading.map((at, i) => {
+        const word = axes[i].axis === null ? "new axis" : `axis ${axes[i].axis}`;
+        return { key: "leading", word, count: shape[i], at, ...axes[i] };
+      }),
+    ];
+    const move = (moved, to) => {
+      moved.at = (to - moved.start) / moved.step;
+      const numbers = ranges.filter(({ key }) => key === moved.key).map(({ at }) => at);
+      // An inner loop may be shorter in the new iteration of the outer one.
+      this.load({ [moved.key]: numbers, inherited: REPEATS }, true);
+    };
     // A slider that is being dragged must survive, so they are updated where they can be.
     while (this.sliders.children.length > ranges.length) this.sliders.lastChild.remove();
-    ranges.forEach(({ word, name, count, at }, i) => {
+    ranges.forEach((shown, i) => {
+      const { word, name, count, at, size } = shown;
       const row = this.sliders.children[i] ?? this.sliders.appendChild(el("label", {}, el("span"),
-        el("input", { type: "range", min: 0 }), el("input", { type: "number", min: 0 }), el("span")));
+        el("input", { type: "range" }), el("input", { type: "number", required: "" }), el("span")));
       const [label, range, number, last] = row.children;
+      const [min, max] = [0, count - 1].map((end) => indexOn(shown, end)).sort((a, b) => a - b);
+      const step = Math.abs(shown.step);
       Object.assign(label, { textContent: word, title: name ?? "" });
-      last.textContent = `of ${count.toLocaleString("en")}`;
+      last.textContent = `of ${size.toLocaleString("en")}`;
       for (const input of [range, number]) {
-        Object.assign(input, { max: count - 1, value: at, ariaLabel: word });
+        Object.assign(input, { min, max, step, value: indexOn(shown, at), ariaLabel: word });
         input.oninput = () => {
-          if (!input.value || !input.validity.valid) return;
-          range.value = number.value = input.value;
-          move(ranges[i], Number(input.value));
+          if (input.validity.valid) {
+            for (const other of [range, number]) if (other !== input) other.value = input.value;
+            return move(shown, input.valueAsNumber);
+          }
+          // On the way to 200, the box held 20. Its numbers must not stay, or come later.
+          this.wanted = { ...this.wanted };
+          const problem = !input.value ? "" : shown.key === "leading"
+            ? `Index ${input.value} of ${word} is not among those shown. ` : `There is no ${word} ${input.value}. `;
+          this.say(`${problem}Give a whole number from ${min} to ${max}${step > 1 ? `, in steps of ${step}` : ""}.`);
         };
       }
     });
