@@ -198,6 +198,7 @@ def test_a_diagnosis_opens_at_its_iterations_and_element():
         return jax.lax.scan(lambda total, row: jax.lax.scan(inner, total, row), 0.0, grid)[0]
 
     found = toolkit.why(nested, jnp.ones((9, 5, 40)).at[..., 2].set(-1).at[7, 3, 33].set(-1))
+    assert "in iteration 7,3:" in found.document.title
     page = Page(found)
     for place in page.start, page.command(line="why"):
         assert (place["iteration"], place["element"]) == ([7, 3], [33])

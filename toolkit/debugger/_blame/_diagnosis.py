@@ -112,11 +112,16 @@ def _document(diagnosis: Diagnosis, finding: Finding, hop: Hop) -> Document:
     where = [
         "in an input" if diagnosis.phase == "input" else f"in the {diagnosis.phase} pass",
         *([] if diagnosis.step is None else [f"at step {diagnosis.step}"]),
-        *([] if diagnosis.iteration is None else [f"in iteration {diagnosis.iteration}"]),
+        *([_in_iteration(hop)] if hop.loops else []),
         *([f"in {diagnosis.shard}"] if diagnosis.shard else []),
     ]
     place = label(hop.tensor) + (str(list(hop.index)) if hop.index else "")
     return Document(f"{subject} {', '.join(where)}: {place}", blocks)
+
+
+def _in_iteration(hop: Hop) -> str:
+    """Such as "in iteration 7,3" for nested loops, which is how `pt -n` takes them."""
+    return f"in iteration {','.join(map(str, hop.loops))}"
 
 
 def _prose(text: str) -> list[Row]:
@@ -193,7 +198,7 @@ def _path_table(debugger: Debugger, start: Hop) -> Table:
     for hop in _landmarks(start):
         frame = None if hop.tensor.node.op == INPUT else hop.tensor.node.frame
         name: list[Span] = [tensor_link(hop.tensor, hop.loops, hop.shards)]
-        name += [Text(f" in iteration {hop.loops[-1]}", "dim")] if hop.loops else []
+        name += [Text(f" {_in_iteration(hop)}", "dim")] if hop.loops else []
         cells = Text(number(hop.value), "bad"), source_link(debugger, frame)
         rows.append([Row(*name, depth=1), *cells, Text(_text(debugger, frame)[:60], "code")])
     if (extra := len(rows) - _MOST_PATH_ROWS) > 1:
