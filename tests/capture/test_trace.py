@@ -103,3 +103,29 @@ def test_the_functions_own_error_is_raised():
         toolkit.trace(lambda x, k: x * k + x[:2], X, 2)
     with pytest.raises(toolkit.ToolkitError, match="graph_of"):
         toolkit.trace(X)
+
+
+@pytest.mark.parametrize("fn", [lambda x: jnp.log(x), jax.nn.log_softmax])
+def test_a_function_that_is_jitted_with_compiler_options(fn):
+    jitted = jax.jit(fn, compiler_options={"xla_embed_ir_in_executable": False})
+    x = jnp.array([1.0, 2.0])
+    for outer in jitted, lambda x: jitted(x * 2):
+        for graph in toolkit.trace(outer, x), toolkit.debug(outer, x).graph:
+            np.testing.assert_allclose(graph(x), outer(x), rtol=1e-6)
+        assert toolkit.why(outer, x.at[1].set(jnp.nan)).index == (1,)
+
+
+@pytest.mark.parametrize("wrap", [lambda fn: fn, jax.jit, jax.custom_jvp, jax.checkpoint])
+@pytest.mark.parametrize("make", [toolkit.trace, lambda fn, x: toolkit.debug(fn, x).graph])
+def test_a_later_write_to_a_captured_numpy_array_changes_no_graph(wrap, make):
+    table, x = np.ones(2, np.float32), jnp.array([1.0, 2.0])
+
+    def scale(x):
+        return jax.jit(lambda x: toolkit.name(x * table, "scaled").sum())(x)
+
+    if hasattr(fn := wrap(scale), "defjvps"):
+        fn.defjvps(lambda tangent, *_: tangent.sum())
+    graph = make(lambda x: fn(x), x)
+    table[:] = 7
+    assert graph(x) == 3
+    assert toolkit.debug(graph, x).value("scaled").tolist() == [1, 2]

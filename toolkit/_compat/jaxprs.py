@@ -83,6 +83,11 @@ def is_inlined(params: Mapping[str, Any]) -> bool:
     return inline is True or getattr(inline, "name", "").startswith("JAX_")
 
 
+def without_compiler_options(params: Mapping[str, Any]) -> Mapping[str, Any]:
+    """A primitive's parameters, fit for use inside a `jit`. Only the outermost may have options."""
+    return {**params, "compiler_options_kvs": ()} if params.get("compiler_options_kvs") else params
+
+
 def defined_in(jaxpr: Any) -> str:
     """The file of the function that was traced, or "" when JAX does not know."""
     return open_jaxpr(jaxpr)[0].debug_info.func_filename or ""

@@ -1,4 +1,4 @@
-"""Mending two of JAX's transposition rules, in its older versions, for the time of one call."""
+"""Mending a few of JAX's rules, in its older versions, for the time of one call."""
 
 from __future__ import annotations
 
@@ -8,18 +8,22 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
-from jax._src import core, source_info_util
-from jax._src.interpreters import ad
+from jax._src import core, pjit, source_info_util
+from jax._src.interpreters import ad, partial_eval
 
-from .jaxprs import VERSION
+from .jaxprs import VERSION, without_compiler_options
 
 
 @contextlib.contextmanager
 def _wrapped(
-    table_name: str, primitive: Any, fixed_in: tuple[int, int], wrapper: Callable[..., Any]
+    table_name: str,
+    primitive: Any,
+    fixed_in: tuple[int, ...],
+    wrapper: Callable[..., Any],
+    module: Any = ad,
 ) -> Iterator[None]:
     """Call `wrapper` with a primitive's rule and its arguments, on a JAX that lacks the fix."""
-    table: Any = getattr(ad, table_name, {})
+    table: Any = getattr(module, table_name, {})
     if fixed_in <= VERSION or (original := table.get(primitive)) is None:
         yield
         return
@@ -59,3 +63,12 @@ def zeros_through_scan() -> contextlib.AbstractContextManager[None]:
         return original(for_body, *args, **params)
 
     return _wrapped("fancy_transposes", jax.lax.scan_p, (0, 11), transpose)
+
+
+def nested_compiler_options() -> contextlib.AbstractContextManager[None]:
+    """Let a `jit` that has `compiler_options` be traced, which older releases refuse."""
+
+    def stage(original: Any, /, *args: Any, **params: Any) -> Any:
+        return original(*args, **without_compiler_options(params))
+
+    return _wrapped("custom_staging_rules", pjit.jit_p, (0, 12, 2), stage, partial_eval)

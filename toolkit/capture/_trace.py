@@ -11,19 +11,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from .._compat import jaxprs
+from .._compat import jaxprs, rules
 from ..errors import ArgumentTypeError
-from ..graph import (
-    CONSTANT,
-    Graph,
-    Origin,
-    Recorder,
-    argument_names,
-    is_array,
-    leaf_names,
-    settle,
-    walk,
-)
+from ..graph import Graph, Origin, Recorder, argument_names, is_array, leaf_names
 
 # Python numbers are inputs, as under `jit`, unless the function needs their values.
 _NUMBERS: tuple[tuple[type, ...], ...] = (bool, int, float, complex), (float, complex), ()
@@ -76,20 +66,14 @@ def _trace(
                 fixed_results[i] = result
         return [result for i, result in enumerate(results) if i not in fixed_results]
 
-    jaxpr = jax.make_jaxpr(flat)(*(leaves[i] for i in free))
+    with rules.nested_compiler_options():
+        jaxpr = jax.make_jaxpr(flat)(*(leaves[i] for i in free))
     recorder, names = Recorder(), argument_names(fn, args, kwargs)
     inputs = [recorder.input(names[i], aval) for i, aval in zip(free, jaxpr.in_avals)]
     results = recorder.operation(jaxpr, inputs, Origin(), own_frames=True)
     if jaxprs.open_jaxpr(jaxpr)[1]:
         recorder.suggest_constants(dict(_captured(fn)))
     graph = recorder.finish(results, out_trees[0], in_tree=in_tree)
-    for node in walk(graph.body):
-        if (
-            node.op == CONSTANT
-            and node.stored
-            and not getattr(node.outputs[0].aval, "weak_type", True)
-        ):
-            settle(node, stored=(jaxprs.snapshot(node.stored[0]),))
     return dataclasses.replace(graph, fixed_arguments=fixed, fixed_results=fixed_results)
 
 

@@ -29,6 +29,7 @@ from ._ir import (
     filler,
     new_node,
     settle,
+    walk,
 )
 from ._links import link_cotangents
 from ._lookup import parse_name
@@ -139,6 +140,7 @@ class Recorder:
         self._namer.study(body)
         if prune:
             body = pruned(body, backward)
+        _snapshot_constants(body)
         aliases, dropped = self._namer.name(body), self._stacks.droppable()
         if in_tree is not None:
             return Graph(body, in_tree, out_tree, aliases, dropped=dropped)
@@ -191,7 +193,7 @@ class Recorder:
         return [read(atom, call) for atom in jaxpr.outvars]
 
     def _equation(self, eqn: Any, inputs: list[Tensor], place: Place) -> list[Tensor]:
-        op, params = eqn.primitive.name, eqn.params
+        op, params = eqn.primitive.name, jaxprs.without_compiler_options(eqn.params)
         inner: Call | Loop | Branch | None = None
         title = None
         if op == "name":
@@ -294,6 +296,17 @@ class Recorder:
         settle(node, inputs=(*node.inputs, *inputs), outputs=(*node.outputs, *added))
         self._nodes += [*dropped, node]
         return node.outputs[slot]
+
+
+def _snapshot_constants(body: Body) -> None:
+    """Copy the NumPy arrays that the code captured, since their owner may write to them later."""
+    nodes = (node for node in walk(body) if node.op == CONSTANT)
+    copies: dict[int, tuple[Any, Any]] = {}  # It holds each original, whose `id` so stays its own.
+    for node in nodes:
+        if node.stored and not getattr(node.outputs[0].aval, "weak_type", True):
+            if id(value := node.stored[0]) not in copies:
+                copies[id(value)] = value, jaxprs.snapshot(value)
+            settle(node, stored=(copies[id(value)][1],))
 
 
 def _keep(nodes: Sequence[Node], values: Mapping[Tensor, Any]) -> None:

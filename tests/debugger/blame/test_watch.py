@@ -1,5 +1,7 @@
 """`watch` stops a loop at its first bad call, and keeps that call."""
 
+import itertools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -7,6 +9,8 @@ import pytest
 
 import toolkit
 from toolkit.errors import ArgumentTypeError, UsageError
+
+RATE = 1.0
 
 
 def step(state, batch):
@@ -39,17 +43,61 @@ def test_results_and_donation_are_as_without_it():
     np.testing.assert_allclose([*after["level"], loss], [8, 4, 8**0.5 + 2], rtol=1e-6)
 
 
-def test_a_plain_function_is_compiled_once_and_no_effect_is_repeated():
-    traces, effects = [], []
+@pytest.mark.parametrize(("wrap", "python_runs"), [(lambda fn: fn, 5), (jax.jit, 1)])
+def test_no_effect_is_dropped_or_repeated(wrap, python_runs):
+    runs, effects = [], []
 
     def noisy(state, batch):
-        traces.append(1)
+        runs.append(1)
         jax.debug.callback(lambda: effects.append(1))
         return step(state, batch)
 
-    alarm_of(toolkit.watch(noisy)).why()
+    alarm_of(toolkit.watch(wrap(noisy))).why()
     jax.effects_barrier()
-    assert (len(traces), len(effects)) == (2, 5)  # The second trace builds the graph.
+    assert (len(runs), len(effects)) == (python_runs, 5)
+
+
+def test_a_plain_function_sees_python_state_change(monkeypatch):
+    def noisy(x):
+        return x * RATE + np.random.normal() + next(counter)
+
+    def run(fn):
+        np.random.seed(0)
+        for rate in 1.0, 0.5, 0.25:
+            monkeypatch.setitem(globals(), "RATE", rate)
+            yield float(fn(jnp.float32(8)))
+
+    counter = itertools.cycle(range(3))
+    np.testing.assert_allclose(list(run(toolkit.watch(noisy))), list(run(noisy)), rtol=1e-6)
+
+
+def test_a_plain_function_returns_what_it_would_unwatched():
+    def count(history, seen, x):
+        history.append(x * 2)
+        return {"seen": seen + 1, "history": history, "pair": (x + 1, np.float32(3))}
+
+    history = []
+    result = toolkit.watch(count)(history, 2**40, jnp.ones(2))
+    assert list(result) == ["seen", "history", "pair"] and result["history"] is history
+    assert (type(result["seen"]), result["seen"]) == (int, 2**40 + 1)
+    assert list(map(type, result["pair"])) == [type(jnp.ones(2)), np.float32]
+
+
+def test_the_alarm_names_the_bad_result_beside_numpy_scalars():
+    def fn(x):
+        good, bad = x + 1, jnp.log(-x)
+        return np.float32(1), bad, good
+
+    with pytest.raises(toolkit.Alarm) as caught:
+        toolkit.watch(fn)(jnp.ones(2))
+    assert caught.value.tensor == "bad:0"
+
+
+def test_a_step_that_is_jitted_with_compiler_options():
+    jitted = jax.jit(step, donate_argnums=0, compiler_options={"xla_embed_ir_in_executable": False})
+    alarm = alarm_of(toolkit.watch(jitted))
+    assert (alarm.step, alarm.why().index) == (4, (1,))
+    np.testing.assert_array_equal(alarm.debugger.value("state/level"), [5.5, 0.5])
 
 
 def test_a_function_that_needs_values_runs_as_it_is():

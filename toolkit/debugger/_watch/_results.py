@@ -40,8 +40,9 @@ def _counts(arrays: list[Any]) -> Any:
 
 def bad_counts(results: Callable[[], list[Any]], totals: Any) -> dict[int, tuple[int, int]]:
     """For each result that has any, how many of its elements are NaN, and how many infinite."""
-    if totals is not None and np.isfinite(totals := np.asarray(totals)).all():
-        return {}
+    with jax.transfer_guard_device_to_host("allow"):
+        if totals is not None and np.isfinite(totals := np.asarray(totals)).all():
+            return {}
     leaves = results()
     slots = [i for i, x in enumerate(leaves) if isinstance(x, jax.Array) and is_inexact(x.dtype)]
 

@@ -18,7 +18,7 @@ from .._blame import Diagnosis, passes_infinity_on
 from .._debugger import Debugger
 from .._values._sweep import Filter, passing
 from ._results import bad_counts
-from ._watched_call import Caller, JitCaller, Outcome, recorded
+from ._watched_call import JitCaller, Outcome, recorded
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -41,7 +41,10 @@ class Alarm(ToolkitError, FloatingPointError):
 
 
 def watch(fn: Callable[P, R], until: str | Filter = "has_inf_or_nan") -> Callable[P, R]:
-    """`fn` at jit speed, which raises `Alarm` when a call's results hold NaN or inf.
+    """`fn`, which raises `Alarm` when a call's results hold NaN or inf.
+
+    `watch(jax.jit(fn))` runs at jit speed. Any other function runs its Python code on every call,
+    and is recorded as it does.
 
     An infinity that the first call only hands on from its arguments, such as a mask in the state,
     raises nothing. `until` may instead be a `predicate(tensor, value)`, and then every call is
@@ -68,7 +71,9 @@ class _Watcher:
     def __init__(self, fn: Callable[..., Any], predicate: Filter | None) -> None:
         self._fn, self._predicate = fn, predicate
         options = tracing.jit_options(fn)
-        self._caller = Caller(fn) if options is None else JitCaller(fn, options)
+        self._caller = (
+            functools.partial(recorded, fn) if options is None else JitCaller(fn, options)
+        )
         self._allowed: dict[int, int] = {}  # How many infinities each result may hold.
         self._step = -1
 
