@@ -1,19 +1,23 @@
 """Any tensor, at any depth, has the value that plain JAX gives it."""
 
 import dataclasses
+import logging
 import weakref
 
 import equinox as eqx
 import jax
+import jax.extend
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
+from jax.experimental import pallas as pl
 from numpy.testing import assert_allclose, assert_array_equal
 
 import toolkit
 from toolkit import _progress, name, runtime
 from toolkit._compat.meshes import enable_x64
+from toolkit.debugger._diff._diff import _moved
 from toolkit.debugger._replay._locate import renumber
 from toolkit.errors import UnavailableError
 from toolkit.graph import Loop, Missing
@@ -385,3 +389,200 @@ def test_listing_a_long_loop_computes_only_the_rows_shown():
     listing = debugger.command("pt next")
     assert [link.text for link in listing.links()] == list(map(str, range(200)))
     assert debugger.replay.memory.computed < 1000
+
+
+def spy_on(record):
+    """An identity that passes for pure, and that notes each value that it runs on."""
+    spy = jax.extend.core.Primitive("spy")
+    spy.def_abstract_eval(lambda x: x)
+    spy.def_impl(jax.jit(spy.bind))
+
+    def lowered(x):
+        return jax.pure_callback(lambda x: record(x.tolist()) or x, x, x)
+
+    jax.interpreters.mlir.register_lowering(spy, jax.interpreters.mlir.lower_fun(lowered, False))
+    return spy.bind
+
+
+def varied(x):
+    for fn in [jnp.sin, jnp.cos, jnp.tanh, jnp.exp, jnp.sqrt, jnp.log1p, jnp.arctan, jnp.sinh] * 5:
+        x = fn(x)
+    return x
+
+
+def test_compiling_ahead_runs_nothing_and_compiles_nothing_twice(caplog):
+    seen = []
+    spy = spy_on(seen.append)
+
+    def fn(x):
+        solved = lax.custom_linear_solve(lambda v: v, varied(x), lambda _, b: spy(b))
+        return jnp.linalg.norm(spy(solved) * 3)
+
+    x = np.ones(13, np.float32)  # No other test has compiled for this shape.
+    with caplog.at_level(logging.DEBUG, "jax._src.dispatch"):
+        replayed(fn, x).replay.results()
+    assert_allclose(seen, [varied(x)] * 2, rtol=1e-6)
+    compiles = [r for r in caplog.records if "Finished XLA compilation" in r.getMessage()]
+    for op in "sinh", "mul", "replay":
+        (compiled,) = (r for r in compiles if f"jit({op})" in r.getMessage())
+        assert compiled.threadName != "MainThread"
+
+
+def test_nothing_runs_in_place_of_a_callbacks_result():
+    seen = []
+    spy = spy_on(seen.append)
+
+    def body(carry, _):
+        asked = jax.pure_callback(pytest.fail, carry[1], carry[1])
+        looped = lax.while_loop(lambda x: x < 1, lambda x: 2 * x, asked)  # It never ends on 0.
+        picked = lax.cond(asked > 0, spy, spy, carry[0])
+        return (name(carry[0] + 1, "count"), spy(asked) + looped + picked), None
+
+    debugger = replayed(lambda x: lax.scan(body, (x, x), None, 30)[0], np.float32(0))
+    assert debugger.value(debugger.graph.outputs[0]) == 30
+    assert_array_equal(debugger.value("count"), np.arange(1, 31))
+    with pytest.raises(UnavailableError, match="never run a second time"):
+        debugger.value(debugger.graph.outputs[1])
+    assert seen == []
+
+
+def test_why_steers_no_inner_loop_with_a_value_of_its_own():
+    def body(x, _):  # On NaN the inner loop ends at once, and on a positive number never.
+        return lax.while_loop(lambda x: x > 0, lambda x: x + 1, x), None
+
+    found = toolkit.why(lambda x: lax.scan(body, jnp.log(x), None, 8)[0], jnp.float32(-1))
+    assert "logarithm of a negative" in found.reason
+
+
+def layered(x):
+    def body(x, _):
+        inner = jnp.cos(x)
+        return inner, None
+
+    ramp = jnp.arange(3.0)
+    hidden = jnp.sin(ramp + x)
+    return (lax.scan(body, hidden, None, 3)[0] * 2).sum()
+
+
+@pytest.mark.parametrize("wrap", [lambda fn: fn, jax.jit])
+@pytest.mark.parametrize("committed", [False, True])
+def test_a_run_is_replayed_on_its_own_device(wrap, committed):
+    device = jax.devices()[1]
+    with jax.default_device(jax.devices()[0 if committed else 1]):
+        x = jax.device_put(X, device) if committed else jnp.asarray(X)
+        debugger = toolkit.debug(wrap(layered), x)
+        traced = toolkit.debug(toolkit.trace(layered, x), x)
+    with jax.default_device(jax.devices()[2]):
+        for run in debugger, traced:
+            values = run.value("hidden"), run.value("inner"), run.gradient("hidden")
+            assert {value.device for value in values} == {device}
+        ramp = debugger.value("ramp")
+    assert ramp.device == jax.devices()[int(debugger.graph.node("ramp").device.partition(":")[2])]
+
+
+def test_diff_moves_all_of_a_run_to_the_other_device():
+    debugger = toolkit.debug(layered, jnp.asarray(X))
+    moved = _moved(debugger, jax.devices()[3])
+    assert moved.value("ramp").device == moved.value("inner").device == jax.devices()[3]
+
+
+@pytest.mark.parametrize("level", ["disallow", "disallow_explicit"])
+def test_a_transfer_guard_stops_no_question(level, tmp_path):
+    @jax.jit
+    def step(x, key):
+        scaled = x * np.float32([1, 2, -3]) + 0 * jax.random.normal(key)
+        return layered(jnp.log(scaled)), jax.grad(layered)(x)
+
+    def steps():
+        while True:
+            yield step(*args)
+
+    def answers():
+        debugger = toolkit.debug(step, *args)
+        lines = "lt -f has_inf_or_nan", "pt scan/inner -s", "pt scaled[1]", "pf key", "ni scaled -d -a"
+        lines += "ev jnp.sum(`scaled`)", "ri -c", "why", "why scan/inner", "grad scaled --of scaled"
+        found = [str(debugger.command(line)) for line in lines]
+        found.append(len(debugger.command("lp -n scaled").data))
+        found.append(str(toolkit.diff(debugger, toolkit.debug(step, other, args[1]))))
+        found.append(toolkit.diff(debugger, device="cpu:1"))
+        found.append(debugger.gradient("x", of="scaled").tolist())
+        found.append(str(toolkit.why(step, *args)))
+        found.append(str(toolkit.debug(steps).command("run -f has_inf_or_nan")))
+        for fn in step, lambda *args: step(*args):
+            with pytest.raises(toolkit.Alarm) as caught:
+                toolkit.watch(fn)(*args)
+            found.append(caught.value.why().reason)
+        debugger.save(tmp_path / "step.run")
+        return [*found, toolkit.load(tmp_path / "step.run").value("scaled").tolist()]
+
+    args, other = (jnp.asarray(X), jax.random.key(0)), jnp.asarray(2 * X)
+    with jax.transfer_guard(level):
+        guarded = answers()
+    assert guarded == answers()
+
+
+def test_the_users_own_step_stays_under_their_transfer_guard():
+    def steps():
+        yield jnp.sin(X)
+
+    with jax.transfer_guard("disallow"), pytest.raises(toolkit.ToolkitError, match="Disallowed"):
+        toolkit.debug(steps).command("run")
+
+
+def doubling_kernel(x, interpret, prints=False):
+    def kernel(x, out):
+        if prints:
+            jax.debug.print("in the kernel")
+        out[...] = x[...] * 2 + pl.program_id(0)
+
+    shape = jax.ShapeDtypeStruct(x.shape, x.dtype)
+    return pl.pallas_call(kernel, shape, grid=(1,), interpret=interpret)(x)
+
+
+def test_a_pure_pallas_kernel_is_replayed():
+    @jax.jit
+    def step(x):
+        def body(x, _):
+            return name(doubling_kernel(x, True), "doubled"), None
+
+        return jnp.log(lax.scan(body, x, None, 2)[0] - 5).sum()
+
+    debugger = toolkit.debug(step, X)
+    assert_array_equal(debugger.value("doubled"), [2 * X, 4 * X])
+    assert "logarithm of a negative" in debugger.why().reason
+
+
+def test_a_pallas_kernel_that_prints_is_not():
+    with pytest.raises(UnavailableError, match="never run a second time"):
+        replayed(lambda x: name(doubling_kernel(x, True, prints=True), "y"), X).value("y")
+
+
+def test_no_other_platforms_branch_is_compiled():
+    kernel = jax.custom_jvp(lambda x: doubling_kernel(x, False))  # A CPU cannot compile it.
+    kernel.defjvps(lambda tangent, *_: 2 * tangent)
+
+    def body(x, _):
+        return lax.platform_dependent(x, tpu=kernel, default=lambda x: name(x + x, "twice")), None
+
+    def fn(x):
+        return lax.scan(body, x, None, 2)[0].sum()
+
+    assert toolkit.trace(fn, X)(X) == 24
+    debugger = toolkit.debug(jax.jit(fn), jnp.asarray(X))
+    assert_array_equal(debugger.value("twice"), [2 * X, 4 * X])
+    assert_array_equal(debugger.gradient("twice"), [[2] * 3, [1] * 3])
+    assert "reproduces all 1 result" in str(debugger.command("ri -c"))
+
+
+def test_the_check_counts_only_what_was_recomputed():
+    def ask(x):
+        return jax.pure_callback(np.sin, x, x)
+
+    def check(fn):
+        return str(toolkit.debug(fn, jnp.asarray(X)).command("ri -c"))
+
+    unrun = str(replayed(jnp.sin, X).command("ri -c"))
+    for text in unrun, check(jax.jit(ask)), check(ask), check(lambda x: x):
+        assert "Nothing was checked" in text and "reproduces" not in text
+    text = check(jax.jit(lambda x: (ask(x), x + 1)))
+    assert "reproduces 1 of 2 results" in text and "Not compared (1)" in text

@@ -115,10 +115,14 @@ def jaxprs_in(params: Mapping[str, Any]) -> Iterator[Any]:
 
 def has_effects(eqn: Any) -> bool:
     """Whether a user could see an equation run. JAX calls some callbacks pure, but they count."""
-    if any(not isinstance(e, core.NamedAxisEffect | ShapeAssertionEffect) for e in eqn.effects):
-        return True
+    harmless = core.NamedAxisEffect | ShapeAssertionEffect
+    return any(not isinstance(effect, harmless) for effect in eqn.effects) or _calls_back(eqn)
+
+
+def _calls_back(eqn: Any) -> bool:
+    """Nothing else inside an equation shows: a Pallas kernel writes to refs, but to its own."""
     inner = (inner for jaxpr in jaxprs_in(eqn.params) for inner in open_jaxpr(jaxpr)[0].eqns)
-    return eqn.primitive.name == "pure_callback" or any(map(has_effects, inner))
+    return eqn.primitive.name.endswith(("_callback", "debug_print")) or any(map(_calls_back, inner))
 
 
 def jvp_rule(params: Mapping[str, Any], operands: int) -> tuple[list[Any], list[Any]]:
@@ -178,6 +182,18 @@ def bind(primitive: Any, args: Sequence[Any], params: Mapping[str, Any]) -> list
     else:
         results = primitive.bind(*args, **bound)
     return list(results) if primitive.multiple_results else [results]
+
+
+def compile_eager(primitive: Any, avals: Sequence[Any], params: Mapping[str, Any]) -> None:
+    """Compile the program that an eager `bind` on uncommitted arrays will run, if it has one."""
+    from jax._src import dispatch
+
+    if getattr(primitive.impl, "func", None) is dispatch.apply_primitive:
+        dispatch.xla_primitive_callable(primitive, **params).lower(*specs_of(avals)).compile()
+
+
+def specs_of(avals: Sequence[Any]) -> list[jax.ShapeDtypeStruct]:
+    return [jax.ShapeDtypeStruct(x.shape, x.dtype, weak_type=x.weak_type) for x in avals]
 
 
 def with_weak_type(value: Any, aval: Any) -> Any:

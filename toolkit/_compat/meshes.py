@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -27,6 +27,16 @@ def mesh_in_force(context: Any) -> Any:
     with context.manager:
         mesh = jax.sharding.get_abstract_mesh()
     return None if mesh.empty else mesh
+
+
+def untracked(op: str, args: Sequence[Any], params: Mapping[str, Any]) -> Sequence[Any] | None:
+    """The results of a primitive that needs to know which values vary between shards.
+
+    `Manual.map` does not track that. Elsewhere, and for any other primitive, this gives None.
+    """
+    if op not in ("pvary", "psum_invariant") or config._check_vma.value:
+        return None
+    return args if op == "pvary" else [jax.lax.psum(x, params["axes"]) for x in args]
 
 
 class Manual(NamedTuple):

@@ -95,6 +95,11 @@ def default_device(settings: tuple[Any, ...]) -> Any:
     return chosen if isinstance(chosen, jax.Device) else jax.local_devices(backend=chosen)[0]
 
 
+def current_device() -> Any:
+    """Where uncommitted results go now."""
+    return default_device((config.default_device.value,))
+
+
 def on_mesh(aval: Any, inputs: Sequence[Any], settings: tuple[Any, ...]) -> Any:
     """The type of an eager result, which names the mesh that it was computed on."""
     if type(aval) is not core.ShapedArray or not aval.sharding.mesh.empty:

@@ -24,6 +24,6 @@ from ._ir import (
 from ._lookup import parse_name
 from ._paths import argument_names, leaf_names
 from ._record import Recorder
-from ._run import apply_node, run_body
+from ._run import apply_node, run_body, switch
 from ._source import Frame, Origin, cell_label, is_user_file
 from ._walk import ancestors, operands_of

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import jax
 
-from .._compat import jaxprs
+from .._compat import jaxprs, meshes
 from ._arguments import conform, flatten_arguments, solve_sizes
 from ._ir import CONSTANT, IDENTITY, Body, Branch, Call, Loop, Node, Tensor
 
@@ -74,10 +74,23 @@ def apply_node(node: Node, args: Sequence[Any], apply: Apply | None = None) -> S
             return _run_loop(inner, args, apply)
         if isinstance(inner, Branch):
             branches = [lambda *xs, body=body: run_body(body, xs, apply) for body in inner.bodies]
-            return jax.lax.switch(args[0], branches, *args[1:])
+            return switch(node, branches, args)
         if isinstance(inner, Call) and (node.primitive is None or (apply and node.effectful)):
             return run_body(inner.body, args, apply)
+        if results := meshes.untracked(node.op, args, node.params):
+            return results
         return jaxprs.bind(node.primitive, args, node.params)
+
+
+def switch(node: Node, branches: Sequence[Callable[..., Any]], args: Sequence[Any]) -> Any:
+    """Run one of `branches`, which stand for a node's bodies, on all its inputs but the first.
+
+    Those of `lax.platform_dependent` stay so, as one platform may be unable to compile another's.
+    """
+    if (platforms := node.params.get("branches_platforms")) is None:
+        return jax.lax.switch(args[0], branches, *args[1:])
+    named = {name: fn for names, fn in zip(platforms, branches) for name in names or ["default"]}
+    return jax.lax.platform_dependent(*args[1:], **named)
 
 
 def _run_loop(loop: Loop, args: Sequence[Any], apply: Apply | None) -> list[Any]:

@@ -14,6 +14,7 @@ import jax
 import numpy as np
 
 from ... import _progress
+from ...errors import UnavailableError
 from ...graph import INPUT, Body, Tensor, ancestors, is_inexact
 from .._replay._programs import run_steps
 from .._replay._steps import Plan
@@ -22,7 +23,7 @@ from ._trail import Cause, Flow, Hop, Kind, Scope
 
 
 def run_quietly(body: Body, args: Sequence[Any]) -> list[Any]:
-    """The results of a body, without its effects. It is meant to be traced."""
+    """A body's results, without its effects, or None for those that need one. To be traced."""
     plan = Plan(body)
     values = dict(zip(plan.parameters, args))
     run_steps(plan.steps, values)
@@ -42,7 +43,11 @@ class _Fused(Scope):
             rest = [node for node in nodes if node.op != INPUT]
             body = Body(tuple(given), (*given, *rest), (tensor,))
             arguments = [self.replay.value(node.outputs[0]) for node in given]
-            self.arrays[tensor] = to_host(jax.jit(lambda xs: run_quietly(body, xs)[0])(arguments))
+            with self.replay.replaying(), self.replay.place.settings.on_device_of(tensor.node):
+                value = jax.jit(lambda xs: run_quietly(body, xs)[0])(arguments)
+            if value is None:
+                raise UnavailableError(f"{tensor.name} depends on a value that is unavailable.")
+            self.arrays[tensor] = to_host(value)
         return self.arrays[tensor]
 
 

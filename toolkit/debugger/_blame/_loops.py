@@ -11,12 +11,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from ...graph import Loop, Missing, Node, is_inexact, walk
-from .._replay._steps import uses_refs
+from .._replay._steps import losses, reached_by, uses_refs
 from ._elements import to_host
 from ._fused import run_quietly
 from ._trail import Flow, Flows, Follow, Scope
 
 _AS_IN_REPLAY = {"xla_allow_excess_precision": False}
+_HIDING_CODE = "custom_linear_solve", "linear_solve", "pallas_call"
 _MOST_VISITS = 600  # A loop that runs no more operations than this is followed trip by trip.
 _MOST_JUMPS = 6  # After so many, the bad elements must be moving about in the carry.
 
@@ -41,6 +42,7 @@ class _Rewind:
         self.scope, self.node, self.loop, self.follow = scope, node, node.inner, follow
         self.carry = Flows({k: flow for k, flow in flows.items() if k < self.loop.carries})
         self.stacked = {k: flow for k, flow in flows.items() if k >= self.loop.carries}
+        self._step = scope.replay.plan.of_node[node]
         self.leaving = Flows()
         self.rows: dict[int, Flow] = {}  # Of the scanned arrays. These masks are written in place.
 
@@ -115,12 +117,14 @@ class _Rewind:
 
     def _jump(self, trip: int, roughly: bool) -> int:
         """The first trip since whose end one of the carry's flows has stayed as bad as it is."""
+        replay = self.scope.replay
         test_consts, consts, start, scanned = self.loop.split(
-            [self.scope.replay.value(tensor) for tensor in self.node.inputs]
+            [replay.value(tensor) for tensor in self.node.inputs]
         )
 
         def ages(start: list[Any]) -> tuple[list[np.ndarray], int]:
-            since, grown = self._ages(test_consts, consts, start, scanned, trip + 1)
+            with replay.replaying(), replay.place.settings.on_device_of(self.node):
+                since, grown = self._ages(test_consts, consts, start, scanned, trip + 1)
             return [to_host(x) for x in since], int(to_host(grown))
 
         since, grown = ages(start)
@@ -130,8 +134,11 @@ class _Rewind:
                 if is_inexact(tensor.dtype):
                     self.carry.add(k, flow.over(np.ones(tensor.shape, bool), self.node))
             return grown if grown <= trip else -1
-        if any((since[k][flow.mask] < 0).any() for k, flow in self.carry.items()):
+        if fillers := [k for k, flow in self.carry.items() if (since[k][flow.mask] < 0).any()]:
             # They were bad from the start, but a filler may have been overwritten with worse.
+            if self._could_hang([k for k in fillers if is_inexact(start[k].dtype)]):
+                self._can_jump = False
+                return trip
             mended = list(start)
             for k, flow in self.carry.items():
                 if is_inexact(start[k].dtype):
@@ -154,7 +161,15 @@ class _Rewind:
         """Whether the loop can be run by itself, from its operands alone."""
         if self.scope.shards or uses_refs(self.node):
             return False
-        return not any(isinstance(x, Missing) for x in self.scope.replay.fetch(self.node.inputs))
+        args = self.scope.replay.fetch(self.node.inputs)
+        lost = losses(self._step, args)[: self.loop.carries]
+        return not any(isinstance(x, Missing) for x in (*args, *lost))
+
+    def _could_hang(self, carries: list[int]) -> bool:
+        """Whether other values in these parts of the carry could keep an inner loop from ending."""
+        first = self.loop.test_consts + self.loop.consts
+        reached = reached_by(self._step, [first + k for k in carries])
+        return any(_may_loop(node) for node in reached if node is not self.node)
 
     @functools.cached_property
     def _ages(self) -> Callable[..., Any]:
@@ -202,6 +217,12 @@ def _row(loop: Loop, trip: Any) -> Any:
 
 def _leading(flags: Any, like: Any) -> Any:
     return flags.reshape(flags.shape + (1,) * (like.ndim - flags.ndim))
+
+
+def _may_loop(node: Node) -> bool:
+    """Whether a node holds a `while_loop`, or code that the graph does not show."""
+    parts = [node, *(inner for body in node.bodies for inner in walk(body))]
+    return any(getattr(part.inner, "test", None) or part.op in _HIDING_CODE for part in parts)
 
 
 def _size(loop: Loop) -> int:

@@ -13,6 +13,7 @@ from typing import IO, TYPE_CHECKING
 from ..._display import Document, Row, Text
 from ...errors import ArgumentTypeError, UsageError
 from .._parse import Word, split
+from .._values._shards import reading
 from ._registry import COMMANDS, Command, find_command
 
 if TYPE_CHECKING:
@@ -32,7 +33,9 @@ def run_line(debugger: Debugger, line: str) -> Document:
     words, path = _redirection(command, words)
     if words and words[-1].typed in ("-h", "--help"):
         return COMMANDS["help"].run(debugger, command=first.text)
-    document = command.run(debugger, **command.parse(words))
+    # `run` executes the user's own code, which stays under their transfer guard.
+    with contextlib.nullcontext() if command is COMMANDS["run"] else reading():
+        document = command.run(debugger, **command.parse(words))
     if path is None:
         return document
     with writing(path) as file:

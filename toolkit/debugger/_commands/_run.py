@@ -147,11 +147,30 @@ def run_info(debugger: Debugger, check: bool) -> Document:
     for title, rows in sections.items():
         blocks += [Row(), Row(Text(f"{title} ({len(rows)}):", "strong")), Table((), rows)]
     if check:
-        replay = debugger.replay
-        compared = replay.check()
-        if not replay.departures:
-            words = f"The replay reproduces all {counted(compared, 'result')} that can be compared."
-            blocks += [Row(), Row(words)]
+        blocks += _check_rows(debugger)
     title = "One run" if recording.step is None else f"Step {recording.step}"
     data = {"step": recording.step, "feeds": graph.inputs, "fetches": graph.outputs}
     return Document(title, [*blocks, *departure_rows(debugger)], data)
+
+
+def _check_rows(debugger: Debugger) -> list[Row | Table]:
+    """What a replay of the results confirmed, and what it could not compare."""
+    reasons = debugger.replay.check()
+    skipped: list[list[Cell]] = [
+        ["", tensor_link(tensor), Text(reason, "dim")]
+        for tensor, reason in reasons.items()
+        if reason
+    ]
+    compared, blocks = len(reasons) - len(skipped), list[Row | Table]()
+    if not compared:
+        blocks += [Row(), Row(Text("Nothing was checked: no result can be compared.", "bad"))]
+    elif not debugger.replay.departures:
+        share = f"{compared:,} of" if skipped else "all"
+        blocks += [Row(), Row(f"The replay reproduces {share} {counted(len(reasons), 'result')}.")]
+    if skipped:
+        blocks += [
+            Row(),
+            Row(Text(f"Not compared ({len(skipped)}):", "strong")),
+            Table((), skipped),
+        ]
+    return blocks

@@ -42,10 +42,9 @@ def diff(
     if tolerance is not None and not (isinstance(tolerance, int | float) and tolerance >= 0):
         raise UsageError(f"A tolerance is a number, 0 or more, not {tolerance!r:.80}.")
     with replaying(), np.errstate(all="ignore"):
-        device = None if device is None else runtime.find_device(device)
-        b = b or _moved(a, device)
+        b = b or _moved(a, runtime.find_device(device))
         inputs = match_by_name(a.graph.body.parameters, b.graph.body.parameters)
-        runs = _Runs(a.replay, b.replay, inputs, tolerance, device)
+        runs = _Runs(a.replay, b.replay, inputs, tolerance)
         comparisons = list(runs.compare())
         first = next((c for c in comparisons if c.parts), None)
         if first is None:
@@ -59,7 +58,9 @@ def _moved(debugger: Debugger, device: Any) -> Debugger:
     arguments = tuple(x if isinstance(x, Missing) else jax.device_put(x, device) for x in given)
     results = (Missing("this run is only ever replayed."),) * len(graph.outputs)
     moved = dataclasses.replace(graph, arguments=arguments)
-    return Debugger(runtime.Recording(moved, results), sources=debugger.sources)
+    other = Debugger(runtime.Recording(moved, results), sources=debugger.sources)
+    other.replay.place.settings.moved_to = device
+    return other
 
 
 class _Error(NamedTuple):
@@ -76,7 +77,6 @@ class _Runs:
     b: Replay
     parameters: Mapping[Node, Node]
     tolerance: float | None
-    device: Any  # Where to make those of `b`'s tensors that depend on no input.
     rounding: float = 0  # Of the coarsest dtype on which the runs have differed so far.
     iterations: tuple[int, ...] = ()
 
@@ -149,15 +149,13 @@ class _Runs:
         numbers = (renumber(node, trip),) if isinstance(node.inner, Loop) else ()
         parameters = match_by_name(a.body.parameters, b.body.parameters)
         iterations = self.iterations + numbers
-        return _Runs(a, b, parameters, self.tolerance, self.device, found.rounding, iterations)
+        return _Runs(a, b, parameters, self.tolerance, found.rounding, iterations)
 
     def _pair(self, tensor: Tensor, other: Tensor, rounding: float) -> Comparison | None:
         if tensor.dtype in (None, jax.dtypes.float0) or other.dtype in (None, jax.dtypes.float0):
             return None
         try:
-            x = to_numpy(_value(self.a, tensor))
-            with jax.default_device(self.device):
-                y = to_numpy(_value(self.b, other))
+            x, y = to_numpy(_value(self.a, tensor)), to_numpy(_value(self.b, other))
         except UnavailableError:
             return None
         tolerance = self.tolerance

@@ -22,6 +22,7 @@ from ...graph import (
     apply_node,
     is_float,
     run_body,
+    switch,
     walk,
 )
 from .._replay._locate import enclosing, loops_around
@@ -190,7 +191,7 @@ class _Runner:
             results: Sequence[Any] = self._scan(node, inner, args)
         elif isinstance(inner, Branch) and node in self.holders:
             branches = [lambda *xs, body=body: self._run(body, xs) for body in inner.bodies]
-            results = jax.lax.switch(args[0], branches, *args[1:])
+            results = switch(node, branches, args)
         elif isinstance(inner, Call) and node in self.holders:
             results = self._run(inner.body, args)
         else:

@@ -28,7 +28,7 @@ from ...graph import (
     walk,
 )
 from .._replay._locate import Choice, enclosing, loops_around, repeats, runs, value_at
-from .._replay._replay import Replay, replaying
+from .._replay._replay import Replay
 from ._afresh import Pullback, Region, RuleError, check_rules, lifted, region_of
 from ._silent import silenced
 
@@ -78,7 +78,7 @@ def gradients(
     for tensor in (*tensors, loss):
         if not is_float(tensor):
             raise UsageError(f"{tensor.name} is {tensor.type}. Only floating point has gradients.")
-    with replaying():
+    with replay.replaying():
         unlinked = [tensor for tensor in tensors if tensor.loss is not loss]
         try:
             found = dict(zip(unlinked, _afresh(graph, replay, unlinked, loss, choice)))

@@ -111,7 +111,7 @@ def count_runs(replay: Replay, tensor: Tensor, node: Node, choice: Choice) -> in
 
 def value_at(replay: Replay, tensor: Tensor, choice: Choice) -> Any:
     """A tensor's value, with a leading axis for each loop and `shard_map` that is not chosen."""
-    with replay.replaying():
+    with replay.replaying(), replay.place.settings.on_device_of(tensor.node):
         return _value(replay, enclosing(tensor.node), tensor, choice)
 
 

@@ -2,21 +2,23 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 import math
 import threading
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
+from ..._compat import jaxprs
 from ..._compat.meshes import Manual
-from ...graph import Missing, Node, Tensor
+from ...graph import Node
 from .._values._shards import is_key, take
 from ._memory import Memory
-from ._programs import filled
+from ._programs import known
 from ._settings import Settings
 
 _calling = threading.local()
@@ -62,27 +64,33 @@ class Place:
         args: Sequence[Any],
         *numbers: int,
         node: Node | None = None,
-        inputs: Sequence[Tensor] = (),
     ) -> Any:
-        """`fn(args, *numbers)`, compiled. An argument that is missing is zeros like its input."""
+        """`fn(args, *numbers)`, compiled. It is given None for an argument that is missing."""
+        self.memory.computed += 1
+        with self._jitted(form, fn, node) as program:
+            return program(known(args), *map(np.int32, numbers))
 
-        def run(args: list[Any], *numbers: Any) -> Any:
-            return fn(filled(inputs, args) if inputs else args, *numbers)
+    def compile(self, form: Hashable, fn: Callable[..., Any], node: Node) -> None:
+        """Compile what `launch` will run on a node's inputs."""
+        with self._jitted(form, fn, node) as program:
+            program.lower(jaxprs.specs_of([tensor.aval for tensor in node.inputs])).compile()
 
-        _calling.fn = run
+    @contextlib.contextmanager
+    def _jitted(
+        self, form: Hashable, fn: Callable[..., Any], node: Node | None
+    ) -> Iterator[jax.stages.Wrapped]:
+        _calling.fn = fn
         for manual in reversed(self.spread):
             _calling.fn = functools.partial(_on_each_shard, manual, _calling.fn)
-        self.memory.computed += 1
         try:
-            present = [None if isinstance(x, Missing) else x for x in args]
-            with self.settings.mesh_for((*self.maps, node)[0]):
-                return _program(form, self.spread)(present, *map(np.int32, numbers))
+            with self.settings.placed((*self.maps, node)[0]):
+                yield _program(form, self.spread)
         finally:
             _calling.fn = None
 
 
 @functools.lru_cache(maxsize=1024)
-def _program(form: Hashable, spread: tuple[Manual, ...]) -> Callable[..., Any]:
+def _program(form: Hashable, spread: tuple[Manual, ...]) -> jax.stages.Wrapped:
     def replay(*args: Any) -> Any:
         return _calling.fn(*args)  # Not a closure, or the cache would keep whole graphs alive.
 

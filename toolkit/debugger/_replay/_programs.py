@@ -1,4 +1,8 @@
-"""Steps as JAX functions that have no effects."""
+"""Steps as JAX functions that have no effects.
+
+None stands for a value that cannot be had, such as a callback's result. What reads it is left out
+of the program and gives None too, so nothing ever runs on a made-up value. `losses` says why.
+"""
 
 from __future__ import annotations
 
@@ -13,8 +17,29 @@ import numpy as np
 from jax import lax
 
 from ..._compat.meshes import Manual
-from ...graph import IDENTITY, Branch, Call, Loop, Missing, Node, Tensor, apply_node, is_inexact
-from ._steps import Plan, Step, is_callback, is_ref, moving, passes_through, uses_refs, with_state
+from ...graph import (
+    IDENTITY,
+    Branch,
+    Call,
+    Loop,
+    Missing,
+    Node,
+    Tensor,
+    apply_node,
+    is_inexact,
+    switch,
+)
+from ._steps import (
+    Loss,
+    Plan,
+    Step,
+    is_callback,
+    is_ref,
+    losses,
+    moving,
+    passes_through,
+    with_state,
+)
 
 Flags = list[Any] | None  # Vectors that say which tensors hold NaN or inf, as `watched` lists them.
 
@@ -23,17 +48,13 @@ def _settings_of(node: Node) -> contextlib.AbstractContextManager[Any]:
     return node.context.manager if node.context else contextlib.nullcontext()
 
 
-def filled(tensors: Iterable[Tensor], values: Iterable[Any]) -> list[Any]:
-    """The values, with zeros for those that are missing. `losses` tells what that spoils."""
-    return [
-        _zeros(t) if x is None or isinstance(x, Missing) else x for t, x in zip(tensors, values)
-    ]
+def known(values: Iterable[Any]) -> list[Any]:
+    """The values, with None for each that is `Missing`."""
+    return [None if isinstance(x, Missing) else x for x in values]
 
 
-def _zeros(tensor: Tensor) -> Any:
-    if tensor.dtype is None:
-        return lax.create_token()
-    return jnp.zeros(tensor.shape, tensor.dtype)
+def _without(lost: Iterable[Loss], values: Iterable[Any]) -> list[Any]:
+    return [None if reason else x for reason, x in zip(lost, values)]
 
 
 def watched(step: Step) -> list[Tensor]:
@@ -74,51 +95,54 @@ def _run_plan(plan: Plan, args: Sequence[Any], flags: Flags, *more: Tensor) -> l
 
 
 def run_step(step: Step, args: Sequence[Any], flags: Flags = None) -> Sequence[Any]:
-    """A step's outputs. A callback gives zeros. Anything with a body is meant to be traced."""
+    """A step's outputs. Anything with a body is meant to be traced."""
     node, inner = step.node, step.node.inner
     if node.stored is not None and not inner:
-        return filled(node.outputs, node.stored)
+        return known(node.stored)
     if node.op == IDENTITY:
         return args
-    if node.op == "pvary":  # These two need to know which values vary, which replay does not track.
-        return args
-    if node.op == "psum_invariant":
-        return [lax.psum(x, node.params["axes"]) for x in args]
     if not inner:
-        return _run_effect(step, args) if node.effectful else apply_node(node, args)
+        if is_callback(node) or any(x is None for x in args):
+            return [None] * len(step.outputs)
+        return _run_on_refs(step, args) if node.effectful else apply_node(node, args)
+    lost = losses(step, args)
+    if all(lost) and flags is None:
+        return [None] * len(lost)
     with _settings_of(node):
         if isinstance(inner, Loop):
-            return _run_loop(step, inner, args, flags)
+            return _run_loop(step, inner, _steady(step, args), flags)
         if isinstance(inner, Branch):
-            return _run_branch(step, args, flags)
+            return _run_branch(step, args, lost, flags)
         if node.op == "shard_map":
             return _run_shard_map(step, args, flags)
         assert isinstance(inner, Call)
         return _run_plan(step.plans[0], args, None if inner.library else flags)
 
 
-def _run_effect(step: Step, args: Sequence[Any]) -> Sequence[Any]:
+def _run_on_refs(step: Step, args: Sequence[Any]) -> Sequence[Any]:
     node = step.node
-    if is_callback(node):
-        return list(map(_zeros, node.outputs))
-    assert uses_refs(node)
     if node.op == "freeze" or any(map(is_ref, node.outputs)):
-        return [*args, *args][: len(step.outputs)] or list(map(_zeros, node.outputs))
+        empty = (jnp.zeros(t.shape, t.dtype) for t in node.outputs)  # A ref that has no value yet.
+        return [*args, *args][: len(step.outputs)] or list(empty)
     copies = [jax.new_ref(jnp.array(x)) if is_ref(t) else x for t, x in zip(node.inputs, args)]
     return [*apply_node(node, copies), *(copies[i][...] for i in step.writes)]
 
 
-def _run_branch(step: Step, args: Sequence[Any], flags: Flags) -> Sequence[Any]:
+def _run_branch(
+    step: Step, args: Sequence[Any], lost: Sequence[Loss], flags: Flags
+) -> Sequence[Any]:
     sizes = [0 if flags is None else len(_watched_in(plan)) for plan in step.plans]
 
     def branch(which: int, *args: Any) -> tuple[list[Any], Any]:
         own: Flags = None if flags is None else [np.zeros(sum(sizes[:which]), bool)]
-        results = _run_plan(step.plans[which], args, own)
+        results = _without(lost, _run_plan(step.plans[which], args, own))
         return results, joined(own and [*own, np.zeros(sum(sizes[which + 1 :]), bool)])
 
-    count = 1 if passes_through(step.node) else len(sizes)
-    branches = [functools.partial(branch, which) for which in range(count)]
-    results, found = lax.switch(args[0], branches, *args[1:])
+    if passes_through(step.node):
+        results, found = branch(0, *args[1:])
+    else:
+        branches = [functools.partial(branch, which) for which in range(len(sizes))]
+        results, found = switch(step.node, branches, args)
     if flags is not None:
         flags.append(found)
     return results
@@ -137,6 +161,12 @@ def _run_shard_map(step: Step, args: Sequence[Any], flags: Flags) -> Sequence[An
     if flags is not None and found is not None:
         flags.append(found)
     return results
+
+
+def _steady(step: Step, args: Sequence[Any]) -> list[Any]:
+    """A loop's inputs, without the parts of its state that some trip loses."""
+    lost, ends = losses(step, args), moving(step)
+    return with_state(step, args, [None if lost[j] else args[i] for i, j in ends.items()])
 
 
 def _run_loop(step: Step, loop: Loop, args: Sequence[Any], flags: Flags) -> list[Any]:
@@ -186,19 +216,22 @@ def _trip(
     if loop.test and loop.test.results[0].shape:  # An example that has finished keeps its carry.
         go = _test(step, loop, args)
         for j, (new, old) in enumerate(zip(results, carry)):
-            mask = lax.broadcast_in_dim(go, jnp.shape(new), range(go.ndim))
-            results[j] = lax.select(mask, new, old)
-    ends = moving(step).values()
-    return [results[j] for j in ends], [None if j in ends else x for j, x in enumerate(results)]
+            if old is not None:
+                mask = lax.broadcast_in_dim(go, jnp.shape(new), range(go.ndim))
+                results[j] = lax.select(mask, new, old)
+    ends = moving(step)
+    state = [None if args[i] is None else results[j] for i, j in ends.items()]
+    return state, [None if j in ends.values() else x for j, x in enumerate(results)]
 
 
 def rows_at(loop: Loop, scanned: Sequence[Any], trip: Any) -> list[Any]:
     row = loop.length - 1 - trip if loop.reverse else trip
-    return [lax.dynamic_index_in_dim(x, row, keepdims=False) for x in scanned]
+    return jax.tree.map(lambda x: lax.dynamic_index_in_dim(x, row, keepdims=False), list(scanned))
 
 
 def advance(step: Step, loop: Loop, args: Sequence[Any], start: Any, stop: Any) -> Any:
     """The trip that is reached and the state there, when `args` hold the state at `start`."""
+    args = _steady(step, args)
 
     def go_on(now: Any) -> Any:
         wants = _test(step, loop, with_state(step, args, now[1])).any() if loop.test else True
@@ -214,6 +247,7 @@ def advance(step: Step, loop: Loop, args: Sequence[Any], start: Any, stop: Any) 
 
 def collect(step: Step, loop: Loop, tensor: Tensor, count: int, args: Sequence[Any]) -> Any:
     """A tensor of a loop's body in each of its first `count` trips, stacked."""
+    args = _steady(step, args)
 
     def trip(state: Any, number: Any) -> tuple[Any, Any]:
         rows = rows_at(loop, loop.split(args)[3], number)

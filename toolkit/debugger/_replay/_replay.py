@@ -10,6 +10,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from ..._compat import jaxprs
 from ..._compat.meshes import Manual
 from ...errors import UnavailableError
 from ...graph import IDENTITY, Body, Branch, Call, Loop, Missing, Node, Tensor
@@ -52,7 +53,7 @@ class Replay:
         self.verdicts: dict[Tensor, bool] = {}  # Which tensors hold NaN or inf, once tested.
         self._supply: Supply = lambda positions: [arguments[i] for i in positions]
         self._key: Hashable = object()
-        self.place = Place(self.memory, Settings(body, (*arguments, *recorded)))
+        self.place = Place(self.memory, Settings(body, arguments, recorded))
         self.replaying = self.place.settings.replaying
         self._trips: Trips | None = None  # Of the loop that was entered last.
 
@@ -167,7 +168,7 @@ class Replay:
         ready = isinstance(value, jax.Array) or not is_numeric(tensor.dtype)
         if ready and not self.place.shard:
             return value
-        with self.replaying():
+        with self.replaying(), self.place.settings.on_device_of(tensor.node):
             if self.place.shard:
                 return self.place.pick(value)
             return jax.device_put(np.asarray(value, tensor.dtype))
@@ -177,12 +178,27 @@ class Replay:
         value = self.recorded.get(tensor)
         return None if isinstance(value, Missing) or _is_deleted(value) else value
 
-    def check(self) -> int:
-        """Replay the results, which fills `departures`. Returns how many could be compared."""
-        tensors = [tensor for tensor in self.recorded if self.as_recorded(tensor) is not None]
+    def check(self) -> dict[Tensor, str | None]:
+        """Replay the results, which fills `departures`.
+
+        For each result it gives the reason why it could not be compared, or None if it was.
+        """
+        reasons = {tensor: self._why_incomparable(tensor) for tensor in self.body.results}
+        tensors = [tensor for tensor, reason in reasons.items() if not reason]
         with self.replaying():
-            values = self.stream(tensors, keeping=())
-            return sum(self._compare(tensor, value) for tensor, value in values)
+            for tensor, value in self.stream(tensors, keeping=()):
+                self._compare(tensor, value)
+                reasons[tensor] = value.reason if isinstance(value, Missing) else None
+        return reasons
+
+    def _why_incomparable(self, tensor: Tensor) -> str | None:
+        if self.as_recorded(tensor) is None:
+            return getattr(self.recorded.get(tensor), "reason", "the run's own value was deleted.")
+        while tensor.node.op == IDENTITY:
+            tensor = tensor.node.inputs[tensor.slot]
+        if tensor in self.plan.parameters or tensor.node.stored is not None:
+            return "it is an input or a stored value, which a replay does not compute."
+        return None
 
     def release(self) -> None:
         self.memory.clear()
@@ -197,24 +213,30 @@ class Replay:
             return None if _is_deleted(kept) else kept  # Whoever was given it may have donated it.
         return _usable(stored[tensor.slot])
 
-    def _compare(self, tensor: Tensor, value: Any) -> bool:
+    def _compare(self, tensor: Tensor, value: Any) -> None:
         recorded = self.as_recorded(tensor)
         comparable = recorded is not None and not isinstance(value, Missing)
         if comparable and (how := difference(value, recorded)):
             self.departures[tensor] = how
-        return comparable
 
     def _compile_ahead(self, steps: Sequence[Step], values: Iterable[Any]) -> None:
         if len(steps) < 32 or self.place.shard or any(getattr(x, "committed", 0) for x in values):
             return
-        trials: dict[Hashable, Any] = {}
+        jobs: dict[Hashable, Callable[[], None]] = {}
         for step in steps:
-            if (not step.node.inner or _is_opaque(step)) and step.trial:
-                run = functools.partial(_programs.run_step, step)
-                if step.node.inner:
-                    run = functools.partial(self.place.launch, step.form, run, node=step.node)
-                trials[step.trial] = run, step.trial[1:], [tensor.aval for tensor in step.outputs]
-        compile_ahead(trials)
+            node = step.node
+            if _is_opaque(step) or (node.primitive and not node.inner and not node.effectful):
+                key = step.form, node.device, *[tensor.aval for tensor in step.inputs]
+                jobs[key] = functools.partial(self._compile, step)
+        compile_ahead(jobs)
+
+    def _compile(self, step: Step) -> None:
+        node = step.node
+        if node.inner:
+            self.place.compile(step.form, functools.partial(_programs.run_step, step), node)
+        else:
+            with self.place.settings.placed(node), node.context.manager:
+                jaxprs.compile_eager(node.primitive, [t.aval for t in node.inputs], node.params)
 
     def _compute(self, step: Step, args: list[Any]) -> Sequence[Any]:
         try:
@@ -234,15 +256,14 @@ class Replay:
             if self.place.shard:
                 return self.place.launch(step.form, run, args, node=node)
             self.memory.computed += 1
-            with self.place.settings.mesh_for(node):
+            with self.place.settings.placed(node):
                 return run(args)
         opaque = _is_opaque(step) and not missing
         diverges = isinstance(inner, Branch) and self.place.shard  # Each shard takes its own.
         if opaque or diverges or isinstance(inner, Loop) or node.op == "shard_map":
-            lost, runs = losses(step, args)
-            if all(lost) or not runs:
+            if all(lost := losses(step, args)):
                 return lost
-            results = self.place.launch(step.form, run, args, node=node, inputs=step.inputs)
+            results = self.place.launch(step.form, run, args, node=node)
             return [reason or value for reason, value in zip(lost, results)]
         if isinstance(inner, Branch) and isinstance(args[0], Missing) and not passes_through(node):
             return [args[0]] * len(step.outputs)

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Container, Hashable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -17,6 +17,7 @@ from ...graph import IDENTITY, Body, Branch, Loop, Missing, Node, Tensor
 
 Loss = Missing | None
 
+_UNKNOWN = Missing("it depends on a value that is unavailable.")
 _LARGEST_LITERAL = 256  # In bytes. Larger constants are compared by identity.
 
 
@@ -45,7 +46,8 @@ class Step:
             details = None
         elif inner and node.op != "shard_map":
             counts = (inner.consts, inner.carries, inner.length) if isinstance(inner, Loop) else ()
-            details = counts, getattr(inner, "reverse", None), passes_through(node)
+            platforms = node.params.get("branches_platforms")
+            details = counts, getattr(inner, "reverse", None), passes_through(node), platforms
         else:
             details = tuple(p for p in node.params.items() if not (inner and p[0] == "jaxpr"))
         avals = tuple([tensor.aval for tensor in self.outputs])
@@ -53,14 +55,10 @@ class Step:
         return interned((node.op, node.primitive, node.context, details, avals, bodies))
 
     @functools.cached_property
-    def trial(self) -> tuple[Any, ...] | None:
-        """Its form and its inputs' types, if it is sure to end on any inputs and has no effect."""
-        node = self.node
-        if node.effectful or node.stored is not None or isinstance(node.inner, Loop | Branch):
-            return None
-        if not all(step.trial or step.node.stored for plan in self.plans for step in plan.steps):
-            return None
-        return self.form, *[tensor.aval for tensor in self.inputs]
+    def has_gaps(self) -> bool:
+        """Whether some value in it may be missing, even when all its inputs are known."""
+        own = self.node.effectful or any(isinstance(x, Missing) for x in self.node.stored or ())
+        return own or any(step.has_gaps for plan in self.plans for step in plan.steps)
 
 
 class Plan:
@@ -155,54 +153,87 @@ def failure(node: Node, error: Exception) -> Missing:
     return Missing(f"{node.name} failed: {cause}")
 
 
-class _Endless(Exception):
-    """Nobody can tell when a loop would end, so the code around it must not be run."""
+def losses(step: Step, args: Sequence[Any]) -> list[Loss]:
+    """Why each output of a compiled step cannot be had. A missing input is `Missing` or None."""
+    return _losses(step, list(map(_loss, args)), [])
 
 
-def losses(step: Step, args: Sequence[Any]) -> tuple[list[Loss], bool]:
-    """Why each output of a compiled step would be wrong, and whether it is safe to run it."""
-    try:
-        return _losses(step, [x if isinstance(x, Missing) else None for x in args]), True
-    except _Endless as error:
-        return [error.args[0]] * len(step.outputs), False
+def is_complete(step: Step) -> bool:
+    """Whether every value in a step can be recomputed from its inputs."""
+    if not step.node.inner:
+        return not any(_losses(step, [None] * len(step.inputs), []))
+    plans = step.plans[: 1 if passes_through(step.node) else None]
+    return not step.has_gaps or all(is_complete(inner) for plan in plans for inner in plan.steps)
 
 
-def _losses(step: Step, lost: Sequence[Loss]) -> list[Loss]:
+def lost_test(step: Step, args: Sequence[Any]) -> Loss:
+    """Why nobody can tell when a `while_loop` ends, or None."""
+    loop = step.node.inner
+    assert isinstance(loop, Loop)
+    return _test_loss(step, loop, _settled(step, loop, list(map(_loss, args)), [])[0], [])
+
+
+def reached_by(step: Step, positions: Container[int]) -> list[Node]:
+    """The operations in a step that these inputs reach, and the loops and branches they steer."""
+    reached: list[Node] = []
+    _losses(step, [_UNKNOWN if i in positions else None for i in range(len(step.inputs))], reached)
+    return reached
+
+
+def _loss(value: Any) -> Loss:
+    return _UNKNOWN if value is None else value if isinstance(value, Missing) else None
+
+
+def _losses(step: Step, lost: Sequence[Loss], skipped: list[Node]) -> list[Loss]:
+    """The nodes that cannot run for want of an input are added to `skipped`."""
     node, count = step.node, len(step.outputs)
     if node.stored is not None and not node.inner:
         return [x if isinstance(x, Missing) else None for x in node.stored]
     if is_callback(node):
         return [not_rerun(node)] * count
-    if not node.inner or not (node.effectful or any(lost)):
-        return [_first(lost)] * count
-    if isinstance(node.inner, Loop):
-        return _loop_losses(step, node.inner, lost)
-    if passes_through(node):
-        return _plan_losses(step.plans[0], lost[1:])
-    if isinstance(node.inner, Branch):
-        each = [_plan_losses(plan, lost[1:]) for plan in step.plans]
-        return [_first((lost[0], *slot)) for slot in zip(*each)]
-    return _plan_losses(step.plans[0], lost)
+    if not (step.has_gaps or any(lost)):
+        return [None] * count
+    results: list[Loss] = [None] * count
+    if not node.inner:
+        reason = _first(lost)
+    elif isinstance(loop := node.inner, Loop):
+        lost, body = _settled(step, loop, lost, skipped)
+        results = [*loop.split(lost)[2], *body[loop.carries :]]
+        reason = _test_loss(step, loop, lost, skipped)
+    elif passes_through(node):
+        return _plan_losses(step.plans[0], lost[1:], skipped)
+    elif isinstance(node.inner, Branch):
+        each = [_plan_losses(plan, lost[1:], skipped) for plan in step.plans]
+        reason, results = lost[0], list(map(_first, zip(*each)))
+    else:
+        return _plan_losses(step.plans[0], lost, skipped)
+    if reason:
+        skipped.append(node)
+    return [reason or own for own in results]
 
 
-def _plan_losses(plan: Plan, lost: Sequence[Loss]) -> list[Loss]:
+def _plan_losses(plan: Plan, lost: Sequence[Loss], skipped: list[Node]) -> list[Loss]:
     found = dict(zip(plan.parameters, lost))
     for step in plan.steps:
-        found.update(zip(step.outputs, _losses(step, [found[tensor] for tensor in step.inputs])))
+        found.update(zip(step.outputs, _losses(step, [found[t] for t in step.inputs], skipped)))
     return [found[tensor] for tensor in plan.results]
 
 
-def _loop_losses(step: Step, loop: Loop, lost: Sequence[Loss]) -> list[Loss]:
+def _settled(
+    step: Step, loop: Loop, lost: Sequence[Loss], skipped: list[Node]
+) -> tuple[list[Loss], list[Loss]]:
+    """The losses of a loop's inputs and of its body's results, once they have spread."""
     while True:
-        results = _plan_losses(step.plans[-1], lost[loop.test_consts :])
+        results = _plan_losses(step.plans[-1], lost[loop.test_consts :], skipped)
         state = [_first((lost[i], results[j])) for i, j in moving(step).items()]
         before, lost = list(lost), with_state(step, lost, state)
         if lost == before:
-            break
+            return before, results
+
+
+def _test_loss(step: Step, loop: Loop, lost: Sequence[Loss], skipped: list[Node]) -> Loss:
     test_consts, _, carry, _ = loop.split(lost)
-    if loop.test and (reason := _plan_losses(step.plans[0], [*test_consts, *carry])[0]):
-        raise _Endless(reason)
-    return [*carry, *results[loop.carries :]]
+    return _plan_losses(step.plans[0], [*test_consts, *carry], skipped)[0] if loop.test else None
 
 
 def _first(lost: Iterable[Loss]) -> Loss:

@@ -15,7 +15,7 @@ from ..._progress import report
 from ...errors import ToolkitError
 from ...graph import CONSTANT, IDENTITY, Call, Loop, Missing, Node
 from ._programs import run_step
-from ._replay import Replay, replaying
+from ._replay import Replay
 from ._steps import Step, is_callback, losses
 
 REPEATS = 5
@@ -35,7 +35,7 @@ def timings(replay: Replay, wanted: Container[Node]) -> dict[Node, Timing]:
     """Times for those of the `wanted` nodes that ran and can run again. They are kept."""
     found = _measured.setdefault(replay, {})
     by_form: dict[Any, float] = {}
-    with replaying():
+    with replay.replaying():
         idle = _best(
             lambda x: replay.place.launch("idle", lambda a: -a[0], x),
             [jax.device_put(np.float32(0))],
@@ -67,10 +67,13 @@ def _steps(replay: Replay) -> Iterator[tuple[Replay, Step]]:
 
 def _time(replay: Replay, step: Step) -> float | None:
     args = replay.fetch(step.inputs)
-    if any(isinstance(x, Missing) for x in args) or any(losses(step, args)[0]):
+    if any(isinstance(x, Missing) for x in args) or any(losses(step, args)):
         return None
-    args = [x if isinstance(x, jax.Array) else jax.device_put(x) for x in args]
-    run = functools.partial(replay.place.launch, step.form, functools.partial(run_step, step))
+    with replay.place.settings.on_device_of(step.node):
+        args = [x if isinstance(x, jax.Array) else jax.device_put(x) for x in args]
+    run = functools.partial(
+        replay.place.launch, step.form, functools.partial(run_step, step), node=step.node
+    )
     try:
         for tensor, value in zip(
             step.outputs, run(args)

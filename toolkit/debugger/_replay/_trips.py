@@ -11,7 +11,7 @@ from ...errors import UnavailableError
 from ...graph import Loop, Missing, Tensor
 from . import _programs
 from ._place import Place
-from ._steps import Step, failure, losses, moving, with_state
+from ._steps import Step, failure, losses, lost_test, moving, with_state
 
 _LONGEST_STRIDE = 1 << 16  # Trips of a `while_loop` between two chances to cancel.
 
@@ -27,14 +27,14 @@ class Trips:
         assert isinstance(step.node.inner, Loop)
         self.step, self._loop, self._args = step, step.node.inner, args
         self._memory, self._key, self._place = place.memory, key, place
-        self._lost, self._runs = losses(step, args)
+        self._lost, self._lost_test = losses(step, args), lost_test(step, args)
         self._first = [args[i] for i in moving(step)]
         self._latest = 0, self._first
 
     def count(self, place: Place) -> int | Missing:
         """How many times a `while_loop`'s body ran on that shard."""
-        if not self._runs:
-            return self._lost[0] or Missing("the loop's test cannot be recomputed.")
+        if self._lost_test:
+            return self._lost_test
         done, state, stride = 0, self._first, 1
         while True:
             report(f"Counting the iterations of {self.step.node.name}", done)
@@ -47,7 +47,7 @@ class Trips:
         """Some of the loop's inputs as one trip sees them: the carry then, and a row of each xs."""
         args, ends = self._args, moving(self.step)
         if trip and (self.step.writes or not ends.keys().isdisjoint(positions)):
-            state = self._state(trip) if self._runs else self._first
+            state = self._first if self._lost_test else self._state(trip)
             state = [self._lost[j] or x for j, x in zip(ends.values(), state)]
             args = with_state(self.step, args, state)
         first = len(args) - len(self._loop.split(args)[3])
@@ -73,7 +73,7 @@ class Trips:
         if (kept := self._memory.get((self._key, trip))) is None:
             start = latest if latest == trip - 1 else trip & (trip - 1)
             kept = self._advance(self._state(start), start, trip)[1]
-            self._memory.put((self._key, trip), kept, sum(x.nbytes for x in kept))
+            self._memory.put((self._key, trip), kept, sum(x.nbytes for x in kept if x is not None))
         self._latest = trip, kept
         return kept
 
@@ -83,8 +83,7 @@ class Trips:
         return self._run(("advance", self.step.form), advance, args, start, stop)
 
     def _run(self, form: Hashable, fn: Callable[..., Any], args: list[Any], *numbers: int) -> Any:
-        inputs = self.step.inputs if any(isinstance(x, Missing) for x in args) else ()
         try:
-            return self._place.launch(form, fn, args, *numbers, node=self.step.node, inputs=inputs)
+            return self._place.launch(form, fn, args, *numbers, node=self.step.node)
         except Exception as error:
             raise UnavailableError(failure(self.step.node, error).reason) from error

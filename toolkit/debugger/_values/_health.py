@@ -10,9 +10,8 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from ..._compat import jaxprs
 from ...graph import Tensor, is_inexact
-from ._shards import is_spread, on_accelerator, pieces, take
+from ._shards import is_spread, on_accelerator, pieces, reading, take
 
 KINDS = ("NaN", "-inf", "negative", "zero", "positive", "+inf")
 
@@ -70,7 +69,8 @@ def health(value: Any) -> Health | None:
     """The health of an array, or None if it is not of numbers. See `as_real` for complex ones."""
     if not is_numeric(getattr(value, "dtype", None)):
         return None
-    flats = [np.asarray(piece.data).reshape(-1) for piece in pieces(value)]
+    with reading():
+        flats = [np.asarray(piece.data).reshape(-1) for piece in pieces(value)]
     blocks = [flat[i : i + _BLOCK] for flat in flats for i in range(0, flat.size, _BLOCK)]
     counts, low, high = np.zeros(len(KINDS), np.int64), np.inf, -np.inf
     for x in map(as_real, blocks):
@@ -96,7 +96,7 @@ def has_inf_or_nan(tensor: Tensor | None, value: Any) -> bool:
     if is_spread(value):
         return any(has_inf_or_nan(tensor, piece.data) for piece in pieces(value))
     if on_accelerator(value):
-        with jaxprs.eagerly():
+        with reading():
             return not jnp.isfinite(value).all()
     return not np.isfinite(np.asarray(value)).all()
 

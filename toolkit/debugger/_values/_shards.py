@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -23,6 +24,13 @@ class Piece(NamedTuple):
     def where(self) -> str:
         """Such as `[0:4, 0:16]`."""
         return f"[{', '.join(f'{span.start}:{span.stop}' for span in self.spans)}]"
+
+
+@contextlib.contextmanager
+def reading() -> Iterator[None]:
+    """Look into arrays at once. A transfer guard is meant for the user's code, and not for this."""
+    with jaxprs.eagerly(), jax.transfer_guard("allow"):
+        yield
 
 
 def is_key(value: Any) -> bool:
@@ -58,7 +66,7 @@ def take(value: Any, index: Sequence[Any] = ()) -> np.ndarray:
     parts: list[Any] = list(index) if any(part is ... for part in index) else [*index, ...]
     at = next(i for i, part in enumerate(parts) if part is ...)
     parts[at : at + 1] = [slice(None)] * free
-    with jaxprs.eagerly():
+    with reading():
         if is_key(value):
             value = jax.random.key_data(value)
             parts += [slice(None)] * (value.ndim - sum(part is not None for part in parts))

@@ -10,11 +10,11 @@ import numpy as np
 
 from ..._progress import report
 from ...errors import ExecutionError, UnavailableError
-from ...graph import Body, Loop, Missing, Node, Tensor, is_inexact
+from ...graph import Loop, Missing, Node, Tensor, is_inexact
 from .._replay import _programs
 from .._replay._locate import enclosing, repeats
 from .._replay._replay import Replay
-from .._replay._steps import failure, is_callback, passes_through
+from .._replay._steps import failure, is_complete
 from ._finite import non_finite
 from ._health import has_inf_or_nan
 
@@ -116,10 +116,10 @@ class _Sweep:
             self.run(replay.enter(node, trip), count * times)
 
     def _compiled(self, replay: Replay, node: Node) -> bool:
-        """Test a whole loop in one program, unless that would take a guess at some value."""
+        """Test a whole loop in one program, unless some value in it cannot be had."""
         step = replay.plan.of_node[node]
         watched, args = _programs.watched(step), replay.fetch(step.inputs)
-        if any(isinstance(x, Missing) for x in args) or any(map(_calls_back, node.bodies)):
+        if any(isinstance(x, Missing) for x in args) or not is_complete(step):
             return False
         if not set(watched).issuperset(self._within[node]):
             return False
@@ -137,12 +137,3 @@ class _Sweep:
         bad = {tensor for tensor, flag in zip(watched, np.asarray(flags)) if flag}
         self._found.passed |= bad & self._wanted
         return True
-
-
-def _calls_back(body: Body) -> bool:
-    """Whether a body has a callback with results."""
-    return any(
-        (is_callback(node) and node.outputs) or any(map(_calls_back, node.bodies))
-        for node in body.nodes
-        if node.effectful and not passes_through(node)
-    )

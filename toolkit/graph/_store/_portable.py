@@ -109,7 +109,7 @@ def params_of(node: Node) -> Mapping[str, Any]:
         specs = {name: params[name] for name in ("in_specs", "out_specs")}
         return {"mesh": manual.mesh, "manual_axes": frozenset(manual.axes), **specs}
     if node.inner or _is_foreign(node):
-        return {k: v for k, v in node.params.items() if k == "name"}
+        return {k: v for k, v in node.params.items() if k in ("name", "branches_platforms")}
     return {"index": _index(node.params["tree"])} if "tree" in node.params else node.params
 
 
