@@ -499,7 +499,7 @@ def test_a_transfer_guard_stops_no_question(level, tmp_path):
 
     def answers():
         debugger = toolkit.debug(step, *args)
-        lines = "lt -f has_inf_or_nan", "pt scan/inner -s", "pt scaled[1]", "pf key", "ni scaled -d -a"
+        lines = "lt -f has_inf_or_nan", "pt scan/inner -s", "pt scaled[1]", "pf key", "ni x -d"
         lines += "ev jnp.sum(`scaled`)", "ri -c", "why", "why scan/inner", "grad scaled --of scaled"
         found = [str(debugger.command(line)) for line in lines]
         found.append(len(debugger.command("lp -n scaled").data))

@@ -41,7 +41,7 @@ def recorded(fn: Callable[..., Any], args: Any, kwargs: Any) -> Outcome:
         returned, tree = jax.tree.flatten(result)
         after = jax.tree.leaves((args, kwargs))
         written = [x for x in after if id(x) not in before and isinstance(x, jax.Array)]
-        return tree.unflatten(map(_as_output, returned)), written
+        return jax.tree.unflatten(tree, map(_as_output, returned)), written
 
     both, error, recording = runtime.record_later(call, *args, **kwargs)
     if error is not None:
@@ -75,7 +75,9 @@ def _replaced(tree: Any, new: Mapping[int, Any]) -> Any:
         return tree
     children, node = jax.tree.flatten(tree, is_leaf=lambda x: x is not tree)
     values = [x if x is tree else _replaced(x, new) for x in children]
-    return tree if all(x is y for x, y in zip(values, children)) else node.unflatten(values)
+    return (
+        tree if all(x is y for x, y in zip(values, children)) else jax.tree.unflatten(node, values)
+    )
 
 
 class JitCaller:
@@ -106,7 +108,7 @@ class JitCaller:
             kept = dict(zip(map(id, self._donated(args, kwargs)), copies.arrays))
             leaves, tree = jax.tree.flatten((args, kwargs))
             leaves = runtime.materialize([kept[id(x)] if _is_deleted(x) else x for x in leaves])
-            old_args, old_kwargs = tree.unflatten(leaves)
+            old_args, old_kwargs = jax.tree.unflatten(tree, leaves)
             graph = trace(self._fn, *old_args, **old_kwargs)
             given = (x for i, x in enumerate(leaves) if i not in graph.fixed_arguments)
             graph = dataclasses.replace(graph, arguments=tuple(map(tracing.host_copy, given)))

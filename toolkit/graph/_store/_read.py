@@ -7,6 +7,7 @@ import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import jax
 from jax import export
 
 from ..._compat import jaxprs
@@ -48,7 +49,7 @@ def read(paths: Sequence[_archive.Path]) -> Saved:
                 raise UsageError(
                     f"{path} and {paths[0]} are not parts of one run. Load each alone."
                 )
-    with _explaining(paths[0]), jaxprs.eagerly():
+    with _explaining(paths[0]), jaxprs.eagerly(), jax.transfer_guard("allow"):
         reader = _Reader(parts)
         saved = reader.saved()
     if reader.partial:

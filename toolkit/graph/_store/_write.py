@@ -28,7 +28,7 @@ def write(
     path: _archive.Path, saved: Saved, stored: Mapping[Node, Sequence[Any]] | None = None
 ) -> None:
     """Save runs, with the outputs that are `stored` for nodes that cannot run without code."""
-    with jaxprs.eagerly():
+    with jaxprs.eagerly(), jax.transfer_guard("allow"):
         writer = _Writer(stored or {})
         document = writer.document(saved)
         _archive.pack(path, document, writer.encoder.pieces)
