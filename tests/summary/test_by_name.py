@@ -115,7 +115,8 @@ def test_loops_are_opened_and_effects_are_not_repeated(tmp_path):
 
 def test_a_tensor_inside_shard_map_covers_every_shard(tmp_path):
     def local(block):
-        squares = block * block
+        kept = jax.lax.scan(lambda x, _: (x + 0, None), jax.nn.relu(block), None, 2)[0]
+        squares = kept * block
         return block + jax.lax.psum(squares.sum(), "data")
 
     mesh, rows = jax.sharding.Mesh(jax.devices(), ("data",)), jax.P("data")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -29,16 +29,6 @@ def mesh_in_force(context: Any) -> Any:
     return None if mesh.empty else mesh
 
 
-def untracked(op: str, args: Sequence[Any], params: Mapping[str, Any]) -> Sequence[Any] | None:
-    """The results of a primitive that needs to know which values vary between shards.
-
-    `Manual.map` does not track that. Elsewhere, and for any other primitive, this gives None.
-    """
-    if op not in ("pvary", "psum_invariant") or config._check_vma.value:
-        return None
-    return args if op == "pvary" else [jax.lax.psum(x, params["axes"]) for x in args]
-
-
 class Manual(NamedTuple):
     """The axes of a mesh that one `shard_map` splits by hand, in the mesh's order."""
 
@@ -54,8 +44,10 @@ class Manual(NamedTuple):
     def size(self) -> int:
         return math.prod(self.mesh.shape[axis] for axis in self.axes)
 
-    def map(self, fn: Callable[..., Any], in_specs: Any, out_specs: Any) -> Callable[..., Any]:
-        """`shard_map` of `fn`, with no tracking of which values vary between shards."""
+    def map(
+        self, fn: Callable[..., Any], in_specs: Any, out_specs: Any, check_vma: bool = False
+    ) -> Callable[..., Any]:
+        """`shard_map` of `fn`. Only with `check_vma` do types say what varies between shards."""
         if isinstance(self.mesh, PretendMesh):
             return self.mesh.map(fn, self.axes, in_specs, out_specs)
         return jax.shard_map(
@@ -64,7 +56,7 @@ class Manual(NamedTuple):
             in_specs=in_specs,
             out_specs=out_specs,
             axis_names=set(self.axes),
-            check_vma=False,
+            check_vma=check_vma,
         )
 
 

@@ -301,19 +301,27 @@ def repacked(packed: Any, results: list[Any]) -> Any:
 
 
 def jit_options(fn: Any) -> dict[str, Any] | None:
-    """The static and donated arguments of a `jax.jit` that has no other option, or else None."""
+    """The static and donated arguments of a `jax.jit`, or None for any other function."""
     if type(fn) is not _JITTED:
         return None
-    info = fn._jit_info
-    placing = info.in_shardings_leaves, info.out_shardings_leaves
-    layouts = *info.in_layouts_leaves, *info.out_layouts_leaves
-    unspecified = all(isinstance(x, UnspecifiedValue) for leaves in placing for x in leaves)
-    if not unspecified or any(layouts):
-        return None
-    if info.device or info.backend or info.compiler_options_kvs or info.use_resource_env:
-        return None
     names = "static_argnums", "static_argnames", "donate_argnums", "donate_argnames"
-    return {name: getattr(info, name) for name in names}
+    options = {name: getattr(fn._jit_info, name) for name in names}
+    probe: Any = jax.jit(lambda *_: None, static_argnums=0, donate_argnums=1)
+    if probe._jit_info.donate_argnums == (0,):  # jax 0.7 leaves static arguments out of the count.
+        for static in sorted(set(options["static_argnums"])):
+            options["donate_argnums"] = [i + (i >= static) for i in options["donate_argnums"]]
+    return options
+
+
+def can_nest(jitted: Any) -> bool:
+    """Whether a `jax.jit` does the same inside another, which only its `jit_options` are given."""
+    info = jitted._jit_info
+    placing = *info.in_shardings_leaves, *info.out_shardings_leaves
+    if any((*info.in_layouts_leaves, *info.out_layouts_leaves)):
+        return False
+    if info.device or info.backend or info.compiler_options_kvs or info.use_resource_env:
+        return False
+    return all(isinstance(x, UnspecifiedValue) for x in placing)
 
 
 def has_started() -> bool:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import jax
 
-from .._compat import jaxprs, meshes
+from .._compat import jaxprs
 from ._arguments import conform, flatten_arguments, solve_sizes
 from ._ir import CONSTANT, IDENTITY, Body, Branch, Call, Loop, Node, Tensor
 
@@ -77,8 +77,6 @@ def apply_node(node: Node, args: Sequence[Any], apply: Apply | None = None) -> S
             return switch(node, branches, args)
         if isinstance(inner, Call) and (node.primitive is None or (apply and node.effectful)):
             return run_body(inner.body, args, apply)
-        if results := meshes.untracked(node.op, args, node.params):
-            return results
         return jaxprs.bind(node.primitive, args, node.params)
 
 

@@ -123,4 +123,5 @@ def _open(node: Node, args: Sequence[Any], wanted: Sequence[Tensor]) -> list[Any
 
     manual = Manual.of(node.params)
     out_specs = [*node.params["out_specs"], *[jax.P(manual.axes)] * len(wanted)]
-    return manual.map(local, tuple(node.params["in_specs"]), out_specs)(*args)
+    tracked = node.params["check_vma"]  # The body's nodes were typed under that setting.
+    return manual.map(local, tuple(node.params["in_specs"]), out_specs, tracked)(*args)

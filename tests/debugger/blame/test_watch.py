@@ -2,6 +2,7 @@
 
 import itertools
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -98,6 +99,30 @@ def test_a_step_that_is_jitted_with_compiler_options():
     alarm = alarm_of(toolkit.watch(jitted))
     assert (alarm.step, alarm.why().index) == (4, (1,))
     np.testing.assert_array_equal(alarm.debugger.value("state/level"), [5.5, 0.5])
+
+
+@pytest.mark.parametrize("placed", [False, True])
+def test_a_donated_argument_after_a_static_one(placed):
+    def scaled(power, state, batch):
+        return step(state, batch**power)
+
+    options = {"out_shardings": jax.device_put(0).sharding} if placed else {}
+    watched = toolkit.watch(jax.jit(scaled, static_argnums=0, donate_argnums=1, **options))
+    alarm = alarm_of(lambda *args: watched(2, *args))
+    np.testing.assert_array_equal(alarm.debugger.value("state/level"), [5.5, 0.5])
+
+
+def test_an_equinox_step_that_donates():
+    @eqx.filter_jit(donate="all")
+    def train(model, x):
+        return eqx.tree_at(lambda model: model.bias, model, model.bias + jnp.log(x))
+
+    watched = toolkit.watch(train)
+    model = watched(eqx.nn.Linear(1, 1, key=jax.random.key(0)), jnp.ones(1))
+    assert type(model.bias) is type(jnp.ones(1))
+    with pytest.raises(toolkit.Alarm) as caught:
+        watched(model, -jnp.ones(1))
+    assert "`x[0]` is -1" in caught.value.why().reason
 
 
 def test_a_function_that_needs_values_runs_as_it_is():

@@ -104,6 +104,11 @@ def run_step(step: Step, args: Sequence[Any], flags: Flags = None) -> Sequence[A
     if not inner:
         if is_callback(node) or any(x is None for x in args):
             return [None] * len(step.outputs)
+        # These two need to know which values vary between shards, which replay does not track.
+        if node.op == "pvary":
+            return args
+        if node.op == "psum_invariant":
+            return [lax.psum(x, node.params["axes"]) for x in args]
         return _run_on_refs(step, args) if node.effectful else apply_node(node, args)
     lost = losses(step, args)
     if all(lost) and flags is None:

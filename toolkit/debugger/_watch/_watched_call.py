@@ -70,8 +70,7 @@ def _replaced(tree: Any, new: Mapping[int, Any]) -> Any:
             if (value := _replaced(old, new)) is not old:
                 tree[key] = value
         return tree
-    frozen = getattr(getattr(type(tree), "__dataclass_params__", None), "frozen", False)
-    if not (frozen or isinstance(tree, tuple)):
+    if type(tree).__hash__ in (None, object.__hash__):  # Only what is immutable hashes by value.
         return tree
     children, node = jax.tree.flatten(tree, is_leaf=lambda x: x is not tree)
     values = [x if x is tree else _replaced(x, new) for x in children]
@@ -81,7 +80,11 @@ def _replaced(tree: Any, new: Mapping[int, Any]) -> Any:
 
 
 class JitCaller:
-    """Calls a jitted function in one program with its test, and with copies of what it donates."""
+    """Calls a jitted function, and keeps copies of what it donates.
+
+    One program makes the copies, the call and its test, unless the function has options that only
+    an outermost `jit` can have.
+    """
 
     def __init__(self, fn: Callable[..., Any], options: Mapping[str, Any]) -> None:
         self._fn, self._options = fn, options
@@ -92,7 +95,7 @@ class JitCaller:
             result = fn(*args, **kwargs)
             return result, totals_of(jax.tree.leaves(result)), copies
 
-        self._checked = jax.jit(checked, **options)
+        self._checked = jax.jit(checked, **options) if tracing.can_nest(fn) else None
 
     def _donated(self, args: Any, kwargs: Any) -> list[Any]:
         by_position = [x for i, x in enumerate(args) if i in self._options["donate_argnums"]]
@@ -100,12 +103,21 @@ class JitCaller:
         return jax.tree.leaves((by_position, by_name))
 
     def __call__(self, args: Any, kwargs: Any) -> Outcome:
-        result, totals, copies = self._checked(*args, **kwargs)
+        if self._checked:
+            result, totals, copies = self._checked(*args, **kwargs)
+        else:
+            donated = runtime.materialize(self._donated(args, kwargs))
+            apart = runtime.copy_arrays([x for x in donated if isinstance(x, jax.Array)])
+            result, totals = self._fn(*args, **kwargs), None
         results = functools.partial(jax.tree.leaves, result)
 
         def recording() -> runtime.Recording:
             """The graph comes from tracing, so that no effect happens twice."""
-            kept = dict(zip(map(id, self._donated(args, kwargs)), copies.arrays))
+            if self._checked:
+                arrays = copies.arrays
+            else:
+                arrays = [runtime.whole(apart.get(id(x))) for x in donated]
+            kept = dict(zip(map(id, self._donated(args, kwargs)), arrays))
             leaves, tree = jax.tree.flatten((args, kwargs))
             leaves = runtime.materialize([kept[id(x)] if _is_deleted(x) else x for x in leaves])
             old_args, old_kwargs = jax.tree.unflatten(tree, leaves)
