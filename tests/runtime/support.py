@@ -29,3 +29,10 @@ def counting():
     after = toolkit.metrics()
     for name in "compiles", "executions", "ops":
         setattr(counts, name, getattr(after, name) - getattr(before, name))
+
+
+def both(program):
+    """What `program` gives lazily, and what it gives eagerly."""
+    with toolkit.lazy():
+        got = program()
+    return got, program()

@@ -11,25 +11,17 @@ import equinox as eqx
 import hypothesis
 import hypothesis.strategies as st
 import jax
-import jax.extend
 import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 import pytest
 from jax import lax
 from jax.experimental import checkify
-from jax.interpreters import mlir
 
 import toolkit
-from tests.runtime.support import assert_same
+from tests.runtime.support import assert_same, both
 from toolkit._compat import hooks
 from toolkit.errors import ExecutionError, UnsupportedJaxError
-
-
-def both(program):
-    with toolkit.lazy():
-        got = program()
-    return got, program()
 
 
 @jax.custom_vjp
@@ -218,15 +210,12 @@ def test_equinox_checkpoints(made_in, loaded_in):
 
 
 def test_a_run_time_error_spoils_only_what_depends_on_it():
-    unsupported = jax.extend.core.Primitive("unsupported")
-    unsupported.def_abstract_eval(lambda x: x)
-    mlir.register_lowering(unsupported, lambda *_: 1 / 0)
     with toolkit.lazy():
         x = jnp.eye(2) * 4
-        bad = unsupported.bind(x) + 1
+        bad = lax.dot(x, x, precision="TF32_TF32_F32") + 1  # A CPU has no such algorithm.
         good = x + 1
     assert good.tolist() == [[5, 1], [1, 5]]
-    with pytest.raises(ExecutionError, match=r"bad = unsupported.bind.*test_same_as_eager.py"):
+    with pytest.raises(ExecutionError, match=r"bad = lax.dot.*test_same_as_eager.py"):
         np.asarray(bad)
 
 
@@ -307,3 +296,71 @@ def test_deleting_every_live_array_leaves_lazy_mode_good():
         if not any(x is other for other in others):
             x.delete()
     assert loop() == first
+
+
+@pytest.mark.parametrize("shape", [(), (1,), (3,)])
+@pytest.mark.parametrize("nested", [False, True])
+def test_numpy_data_that_a_jitted_function_captured_is_copied(shape, nested):
+    table, results = np.ones(shape, np.float32), []
+
+    def scale(x):
+        scaled = x * table
+        return scaled.sum()
+
+    with toolkit.lazy():
+        for i in range(3):
+            table[...] = i
+            step = jax.jit(
+                lambda x: lax.cond(x > 0, lambda x: scale(x), abs, x) if nested else scale(x)
+            )
+            results.append(step(jnp.ones(()) + 1))
+        table[...] = 7
+    assert [x.item() / table.size for x in results] == [0, 2, 4]
+    assert toolkit.debug(results[1]).value("scaled").sum() == 2 * table.size
+
+
+def test_a_moving_slice_past_the_end_raises():
+    with toolkit.lazy():
+        x = jnp.arange(10.0)
+        for start in range(0, 10, 2):
+            with pytest.raises(TypeError) if start > 6 else contextlib.nullcontext():
+                assert lax.slice_in_dim(x, start, start + 4)[0] == start
+
+
+def test_a_jit_of_a_jax_function_keeps_its_options():
+    donating = jax.jit(lax.sin, donate_argnums=0)
+    with toolkit.lazy():
+        x = jnp.zeros(3) + 1
+        donating(x)
+    assert x.is_deleted()
+
+
+@pytest.mark.parametrize("source", [jax.P(), jax.P("batch"), None])
+def test_make_array_from_callback(source):
+    mesh = jax.sharding.Mesh(jax.devices()[:2], ("batch",))
+    rows = jax.NamedSharding(mesh, jax.P("batch"))
+    with toolkit.lazy():
+        batch = jnp.arange(4.0) * 2
+        if source is not None:
+            batch = jax.device_put(batch, jax.NamedSharding(mesh, source))
+        made = jax.make_array_from_callback(batch.shape, rows, lambda index: batch[index])
+    assert (made.tolist(), made.sharding) == ([0, 2, 4, 6], rows)
+
+
+def test_device_get_of_keys():
+    def fetch():
+        keys = jax.device_get(jax.random.split(jax.random.key(1)))
+        return type(keys).__name__, jax.random.key_data(keys)
+
+    assert_same(*both(fetch))
+
+
+@pytest.mark.parametrize("warmed_in", [toolkit.lazy, contextlib.nullcontext])
+def test_no_tracing_refuses_only_what_must_be_traced(warmed_in):
+    double, x, other = jax.jit(lambda x: x * 2), jnp.ones(2), jnp.ones(5)
+    with warmed_in():
+        double(x) + 1
+    with toolkit.lazy(), jax.no_tracing(True):
+        assert (double(double(x) + 1) + 1).tolist() == [7, 7]
+        with pytest.raises(RuntimeError, match="no_tracing"):
+            double(other)

@@ -14,6 +14,7 @@ import jax
 from jax._src import (
     api,
     array,
+    config,
     core,
     custom_derivatives,
     dtypes,
@@ -113,7 +114,7 @@ def install(hooks: Hooks) -> None:
     _shortcut_jit(hooks)
     _shortcut_types(hooks.array_type)
     _shortcut_custom_jvp(hooks.shortcut)
-    _replace_vjp(hooks.vjp)
+    _replace_vjp(hooks.vjp, hooks.tracer_type)
     if hasattr(array_constructors, "ArrayImpl"):  # Since jax 0.12, `asarray` is quick for these.
         patch(array_constructors, "ArrayImpl", (ArrayImpl, hooks.array_type, hooks.tracer_type))
 
@@ -139,6 +140,26 @@ class _Either(type):
         return ArrayImpl(*args, **kwargs)
 
 
+class _NoTracing:
+    """JAX's `no_tracing` flag, for which leaving the C++ dispatch of `jit` is tracing again.
+
+    Lazy mode always leaves it, so there only the check that guards tracing itself applies.
+    """
+
+    def __init__(self, flag: Any, is_lazy_trace: Callable[[Any], bool]) -> None:
+        self._flag, self._is_lazy_trace = flag, is_lazy_trace
+
+    def __call__(self, value: bool) -> Any:
+        return self._flag(value)
+
+    @property
+    def value(self) -> bool:
+        if not self._flag.value:
+            return False
+        dispatching = sys._getframe(1).f_code.co_name == "cache_miss"
+        return not (dispatching and self._is_lazy_trace(core.trace_ctx.trace))
+
+
 def _stand_in_for_eager(hooks: Hooks) -> None:
     def deleting(args: Any, kwargs: Any) -> tuple[Any, Any]:
         hooks.before_delete(args)
@@ -154,6 +175,11 @@ def _stand_in_for_eager(hooks: Hooks) -> None:
         lazy = hooks.is_lazy_trace(args[1]())
         return ((args[0], core.eval_trace._weakref) if lazy else args), kwargs
 
+    def with_real_shards(args: Any, kwargs: Any) -> tuple[Any, Any]:
+        if any(type(x) is hooks.array_type for x in args[0]):  # From `make_array_from_callback`.
+            args[0][:] = hooks.materialize(args[0])
+        return args, kwargs
+
     _before(ArrayImpl, "delete", deleting)
     _before(stages.Compiled, "__call__", donating)
     _before(core.OpaqueTraceState, "__init__", as_eager)
@@ -161,6 +187,9 @@ def _stand_in_for_eager(hooks: Hooks) -> None:
         _before(
             owner, "make_array_from_single_device_arrays", lambda *both: hooks.materialize(both)
         )
+    _before(api, "_device_get", lambda *both: hooks.materialize(both))
+    _before(array, "_validate_shape_and_dtype_for_per_device_arrays", with_real_shards)
+    patch(config, "no_tracing", _NoTracing(config.no_tracing, hooks.is_lazy_trace))
     # These treat any other class as a tracer: `jnp.zeros(3, device=d)` would ignore its device.
     either = _Either("ArrayImpl", (), {"lazy": hooks.array_type})
     for module in lax, importlib.import_module("jax.experimental.multihost_utils"):
@@ -256,10 +285,13 @@ def _shortcut_custom_jvp(shortcut: Callable[..., Any]) -> None:
     patch(custom_derivatives.custom_jvp, "__call__", patched)
 
 
-def _replace_vjp(taped: Callable[..., Any]) -> None:
+def _replace_vjp(taped: Callable[..., Any], tracer: type) -> None:
     name = "_vjp" if jaxprs.VERSION < (0, 10) else "vjp"
-    if (original := getattr(api, name, None)) is None:
+    perturbed = getattr(custom_derivatives, "_maybe_perturbed", None)
+    if (original := getattr(api, name, None)) is None or perturbed is None:
         return
+    # `closure_convert` asks this which of a closure's values are being differentiated.
+    patch(custom_derivatives, "_maybe_perturbed", lambda x: type(x) is tracer or perturbed(x))
 
     @functools.wraps(original)
     def vjp(fun: Any, *primals: Any, **options: Any) -> Any:

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import os
-from collections.abc import Iterator, Mapping, Sequence
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from types import CodeType
 from typing import Any, NamedTuple
 
@@ -98,8 +99,8 @@ def function_name(jaxpr: Any) -> str:
 
 
 def parameter_names(jaxpr: Any) -> Sequence[str]:
-    """Such as `carry[0]`. One may be empty, and there are none after most transformations."""
-    names = jaxpr.debug_info.arg_names or ()
+    """Such as `carry/0`. One may be empty, and there are none after most transformations."""
+    names = ["/".join(re.findall(r"\w+", name)) for name in jaxpr.debug_info.arg_names or ()]
     return names if len(names) == len(jaxpr.invars) else ()
 
 
@@ -111,6 +112,40 @@ def jaxprs_in(params: Mapping[str, Any]) -> Iterator[Any]:
     """The jaxprs among a primitive's parameters."""
     for value in params.values():
         yield from filter(is_jaxpr, value if isinstance(value, tuple) else (value,))
+
+
+def map_constants(change: Callable[[Any], Any], params: Mapping[str, Any]) -> dict[str, Any]:
+    """A primitive's parameters, with `change` applied to all that their jaxprs captured."""
+
+    def atoms(items: Sequence[Any]) -> list[Any]:
+        return [Literal(change(x.val), x.aval) if isinstance(x, Literal) else x for x in items]
+
+    def equation(eqn: Any) -> Any:
+        inner = {name: rebuilt(value) for name, value in eqn.params.items()}
+        return eqn.replace(invars=atoms(eqn.invars), params=inner)
+
+    def rebuilt(value: Any) -> Any:
+        if isinstance(value, tuple) and any(map(is_jaxpr, value)):
+            return getattr(value, "_make", tuple)(map(rebuilt, value))
+        if not is_jaxpr(value):
+            return value
+        if id(value) not in done:
+            jaxpr, consts = open_jaxpr(value)
+            new = jaxpr.replace(eqns=[*map(equation, jaxpr.eqns)], outvars=atoms(jaxpr.outvars))
+            if jaxpr is not value or consts:
+                new = value.replace(jaxpr=new, consts=[*map(change, consts)])
+            done[id(value)] = new
+        return done[id(value)]
+
+    done: dict[int, Any] = {}
+    return {name: rebuilt(value) for name, value in params.items()}
+
+
+def has_own_jvp_rule(params: Mapping[str, Any]) -> bool:
+    """Whether a custom derivative is known to be JAX's. `defjvps` hides whose its rules are."""
+    rule = params.get("jvp_jaxpr_fun")
+    file = (rule and rule.debug_info.func_filename) or ""
+    return file.startswith(JAX_DIR) and not file.endswith("custom_derivatives.py")
 
 
 def has_effects(eqn: Any) -> bool:

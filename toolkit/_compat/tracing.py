@@ -27,7 +27,6 @@ from jax._src import linear_util as lu
 from jax._src.array import ArrayImpl
 from jax._src.interpreters import mlir, partial_eval, pxla
 from jax._src.sharding_impls import SingleDeviceSharding, UnspecifiedValue
-from jax._src.state import discharge
 from jax._src.state.types import AbstractRef
 
 from . import jaxprs
@@ -48,6 +47,8 @@ jit_primitive: Any = pjit.jit_p
 add_cotangents: Any = ad_util.add_jaxvals_p
 traceback_here = source_info_util.Traceback.get_traceback
 source: Any = source_info_util._source_info_context  # Its `.context` has the name stack.
+_no_tracing: Any = config.no_tracing
+_AS_IT_IS = contextlib.nullcontext()
 debug_nans: Any = config.debug_nans
 debug_infs: Any = config.debug_infs
 transfer_guard: Any = config.transfer_guard_host_to_device
@@ -114,6 +115,11 @@ def mesh_devices(settings: tuple[Any, ...]) -> tuple[Any, ...] | None:
     """The devices of the mesh that `jax.set_mesh` chose."""
     chosen = settings[1]
     return None if chosen is None or chosen.empty else tuple(chosen.devices.flat)
+
+
+def tracing_allowed() -> contextlib.AbstractContextManager[None]:
+    """`jax.no_tracing` guards the user's functions, and not the programs that lazy mode builds."""
+    return _no_tracing(False) if _no_tracing.value else _AS_IT_IS
 
 
 def wants_each_result() -> bool:
@@ -195,7 +201,7 @@ def closed(constvars: Any, invars: Any, outvars: Any, eqns: Any, consts: Any) ->
 
 
 def to_jaxpr(fn: Callable[..., Any], avals: Sequence[Any]) -> Any:
-    with using_trace(eval_trace):
+    with using_trace(eval_trace), tracing_allowed():
         return jax.make_jaxpr(fn)(*avals)
 
 
@@ -232,7 +238,7 @@ def run_now(
     primitive: Any, args: list[Any], params: Mapping[str, Any], checked: bool = False
 ) -> list[Any]:
     """Evaluate a primitive, whatever the trace. `checked` says that no value is a tracer."""
-    with using_trace(eval_trace):
+    with using_trace(eval_trace), tracing_allowed():
         if primitive.name in ("custom_jvp_call", "custom_vjp_call", "shard_map"):
             return jaxprs.bind(primitive, args, params)
         if checked:
@@ -240,13 +246,6 @@ def run_now(
         else:
             results = eval_trace.process_primitive(primitive, args, params)
     return list(results) if primitive.multiple_results else [results]
-
-
-def without_refs(closed: Any) -> Any:
-    """A jaxpr that takes the values of `closed`'s refs, and also returns their final values."""
-    if jaxprs.VERSION >= (0, 10):
-        return discharge.discharge_state(closed)
-    return discharge.discharge_state2(closed)  # type: ignore[attr-defined]
 
 
 def with_primal(rule_owner: Any, primal: Callable[..., Any]) -> Any:
@@ -298,6 +297,17 @@ def to_device(value: Any, aval: Any = None) -> Any:
 def repacked(packed: Any, results: list[Any]) -> Any:
     """`results` in the container that `shard_map` returned: a list before jax 0.10, then a tree."""
     return packed.update(results) if hasattr(packed, "update") else results
+
+
+def only_computes(info: Any) -> bool:
+    """Whether a `jit` with these options neither places nor donates its arrays."""
+    placing = (
+        *getattr(info, "in_shardings_leaves", ()),
+        *getattr(info, "out_shardings_leaves", ()),
+    )
+    options = "donate_argnums", "donate_argnames", "device", "backend", "compiler_options_kvs"
+    unspecified = all(isinstance(x, UnspecifiedValue) for x in placing)
+    return unspecified and not any(getattr(info, name, None) for name in options)
 
 
 def jit_options(fn: Any) -> dict[str, Any] | None:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
-import re
 from collections.abc import Callable, Container, Mapping, Sequence
 from typing import Any
 
@@ -41,7 +40,6 @@ from ._source import Origin
 from ._walk import pruned
 
 _DISSOLVED = {"remat2", "closed_call", "call", "eval_jaxpr"}
-_WORDS = re.compile(r"\w+")
 
 
 class Recorder:
@@ -234,7 +232,7 @@ class Recorder:
         jaxpr = jaxprs.open_jaxpr(closed)[0]
         inputs = [self._add(PARAMETER, (), [var.aval], call)[0] for var in jaxpr.invars]
         for tensor, name in zip(inputs, jaxprs.parameter_names(jaxpr)):
-            self._namer.titles[tensor.node] = "/".join(_WORDS.findall(name))
+            self._namer.titles[tensor.node] = name
         self._depth += 1
         results = self._inline(closed, inputs, call, True)
         self._depth -= 1

@@ -115,7 +115,8 @@ class Assembly:
                 options = {"differentiates": forward.node, "recomputed": op.recomputed}
         else:
             origin = self._origin(site, detail, segment.session.entry)
-        inputs = [self._operand(segment, o, aval, origin) for o, aval in zip(operands, op.ins)]
+        typed = zip(operands, op.ins, op.parameter_names)
+        inputs = [self._operand(segment, o, aval, name, origin) for o, aval, name in typed]
         results = self.recorder.operation(
             jaxpr,
             inputs,
@@ -141,7 +142,10 @@ class Assembly:
             frames, told = told, ()
         return Origin(frames[depth:], *jaxprs.name_stack(context.name_stack), told)
 
-    def _operand(self, segment: Segment, operand: int, aval: Any, origin: Origin) -> Tensor:
+    def _operand(
+        self, segment: Segment, operand: int, aval: Any, parameter: str, origin: Origin
+    ) -> Tensor:
+        """An input is named after the variable that held it or, failing that, the `parameter`."""
         if is_scalar(operand):
             value, given = _scalar(segment, operand, aval), segment.scalars[index_of(operand)]
             if (argument := self._tensors.get(id(given))) and argument.aval == aval:
@@ -151,8 +155,9 @@ class Assembly:
             return self._input((segment, operand), "scalar", aval, value, segment, operand)
         if operand >= 0:
             key: Any = segment, operand
+            name = holder.name if (holder := segment.carried.get(operand)) else parameter
             return self._tensors.get(key) or self._input(
-                key, _carried_name(segment, operand), aval, value_of(segment, operand), *key
+                key, name, aval, value_of(segment, operand), *key
             )
         index = index_of(operand)
         value = unbox(segment.inputs[index])
@@ -163,12 +168,11 @@ class Assembly:
             for original, tensor in self._on_host:
                 if is_copy_of(original, value):
                     return self._tensors.setdefault(key, tensor)
-        return self._tensors.get(key) or self._input(
-            key, segment.names[index], aval, value, segment, operand
-        )
+        name = holder.name if (holder := segment.holders[index]) else parameter
+        return self._tensors.get(key) or self._input(key, name, aval, value, segment, operand)
 
     def _input(
-        self, key: Any, name: str | None, aval: Any, value: Any, segment: Segment, operand: int
+        self, key: Any, name: str, aval: Any, value: Any, segment: Segment, operand: int
     ) -> Tensor:
         committed = getattr(value, "committed", False)
         device = _device_name(place_of(value.sharding)) if committed else None
@@ -183,18 +187,6 @@ class Assembly:
 def note_sharding(tensor: Tensor, value: Any) -> None:
     if isinstance(value, jax.Array) and len(value.sharding.device_set) > 1:
         settle(tensor, sharding=value.sharding)
-
-
-def _carried_name(segment: Segment, slot: int) -> str | None:
-    """The name of a value that a step got from the one before it, when both ran in one trace."""
-    instructions, sites = segment.instructions, segment.trail[::2]
-    at, position = next(
-        (i, list(made.operands).index(slot))
-        for i, made in enumerate(instructions)
-        if slot in made.operands
-    )
-    first = instructions[sites.index(sites[at])].operands[position]
-    return segment.names[index_of(first)] if first < 0 and not is_scalar(first) else None
 
 
 def _scalar(segment: Segment, operand: int, aval: Any) -> Any:

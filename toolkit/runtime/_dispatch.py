@@ -116,9 +116,9 @@ def _remember(
 ) -> list[Any]:
     with LOCK:
         segment = session.open_segment(op.settings)
-        operands = _inputs.add_arguments(segment, args, inputs, site)
-        if call.captured:  # History holds those too, so they must count.
-            _inputs.add_arguments(segment, call.captured, force_all(call.captured), site)
+        values = [*inputs, *force_all(call.captured)]  # History holds those too, so they count.
+        operands = _inputs.add_arguments(segment, [*args, *call.captured], values, site)
+        del operands[len(args) :]
         if op.pattern is None or op.pattern.instructions[0].operands != operands:
             op.pattern = Pattern([op, 0, *operands])
         segment.trail += site, tracing.source.context

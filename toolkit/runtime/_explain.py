@@ -82,8 +82,8 @@ def _cause(segment: Segment, pattern: Pattern) -> str:
             return f"it goes on to {where}, where it went to {_sites.describe(line)}"
         for operand, was, now in zip(new.operands, old.op.ins, new.op.ins):
             if was != now:
-                held = operand < 0 and not is_scalar(operand) and segment.names[index_of(operand)]
-                what = f"`{held}`" if held else f"an operand of `{new.op.label}`"
+                held = operand < 0 and not is_scalar(operand) and segment.holders[index_of(operand)]
+                what = f"`{held.name}`" if held else f"an operand of `{new.op.label}`"
                 return f"{what} went from {_type(was)} to {_type(now)} at {where}"
         if old.op.outs != new.op.outs:
             was, now = _type(old.op.outs[0]), _type(new.op.outs[0])

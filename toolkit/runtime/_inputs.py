@@ -13,11 +13,10 @@ from ._array import LazyArray, force
 from ._ops import Op
 from ._pattern import index_of, input_operand, scalar_operand
 from ._segment import Segment
-from ._sites import Site, shared_depth
-from ._variables import Variables
+from ._sites import Site
+from ._variables import Seen
 
 NUMBERS = int, float, complex
-_MOST_SCANS = 3  # Searches of the user's variables that one site may cause.
 _SMALL_INTS = range(-(2**31), 2**31)
 
 
@@ -55,31 +54,28 @@ def add_scalar(segment: Segment, value: Any) -> int:
 
 def add_input(segment: Segment, x: Any, value: Any, link: Any, site: Site) -> int:
     """Add `value`, which is what the user's `x` holds now."""
-    index = len(segment.inputs)
-    place = segment.size, index  # A loop's first trace is often longer, with other inputs first.
-    if place not in site.variables:
-        site.variables[place] = _variable(segment, x, site)
+    nth = segment.reads[site] = segment.reads.get(site, -1) + 1
+    holder = segment.session.names.find(x, site, nth, segment.start + segment.size, {})
+    segment.carriers += site.holders[nth]
+    segment.note_bytes(value.size * value.dtype.itemsize)
     segment.inputs += (value,)
     segment.links += (link,)
-    segment.names += (site.variables[place],)
-    return input_operand(index)
+    segment.holders += (holder,)
+    return input_operand(len(segment.inputs) - 1)
 
 
 def add_arguments(segment: Segment, args: Sequence[Any], values: Any, site: Site) -> list[int]:
     """The operands of a call that runs as it is, which may have thousands."""
-    operands, known = [], site.variables
-    inputs, links, names = segment.inputs, segment.links, segment.names
-    for x, value in zip(args, values):
-        if type(x) is LazyArray and (place := (0, len(inputs))) in known:
-            inputs.append(value)
-            links.append((x._segment, x._slot))
-            names.append(known[place])
-            operands.append(-2 * len(inputs))
-        elif isinstance(x, NUMBERS):
+    operands, find, variables = [], segment.session.names.find, Seen()
+    inputs, links, holders = segment.inputs, segment.links, segment.holders
+    for nth, (x, value) in enumerate(zip(args, values)):
+        if type(x) is not LazyArray and isinstance(x, NUMBERS):
             operands.append(add_scalar(segment, value))
-        else:
-            link = (x._segment, x._slot) if type(x) is LazyArray else None
-            operands.append(add_input(segment, x, value, link, site))
+            continue
+        inputs.append(value)
+        links.append((x._segment, x._slot) if type(x) is LazyArray else None)
+        holders.append(find(x, site, nth, segment.start, variables))
+        operands.append(-2 * len(inputs))
     return operands
 
 
@@ -92,18 +88,8 @@ def _snapshot(segment: Segment, x: Any, aval: Any, site: Site) -> int:
         earlier = segment.inputs[index_of(operand)]
         if np.array_equal(earlier.reshape(-1).view(np.uint8), data):
             return operand
-    segment.host_bytes += copy.nbytes
     operand = segment.operands[key] = add_input(segment, x, copy, None, site)
     return operand
-
-
-def _variable(segment: Segment, x: Any, site: Site) -> str | None:
-    name = segment.variables and segment.variables.name_of(x)
-    if name is None and site.scans < _MOST_SCANS:
-        site.scans += 1
-        segment.variables = Variables(shared_depth(segment.session.entry, site))
-        name = segment.variables.name_of(x)
-    return name
 
 
 def place_of(sharding: Any) -> Any:

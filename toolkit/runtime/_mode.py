@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import os
 import threading
 from collections.abc import Iterator
 from typing import Any
@@ -24,6 +25,28 @@ from ._trace import LazyTrace
 
 class _Thread(threading.local):
     session: Session | None = None
+
+    def __init__(self) -> None:
+        self.blocks: list[_Block] = []  # Outermost first.
+
+
+class _Block(contextlib.ExitStack):
+    """What one `with` block changed on its thread, such as JAX's trace and default device.
+
+    Generators and coroutines leave blocks in any order, but those changes only undo in reverse.
+    So a block that is left too early stays in force until the later ones have been left too.
+    """
+
+    is_left = False
+
+    def __enter__(self) -> _Block:
+        _thread.blocks.append(self)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.is_left, blocks = True, _thread.blocks
+        while blocks and blocks[-1].is_left:
+            contextlib.ExitStack.__exit__(blocks.pop(), None, None, None)
 
 
 _thread = _Thread()
@@ -76,16 +99,18 @@ def recording(
     outer, session = _thread.session, Session(history, budget, _sites.here(), private)
     _thread.session, session.trace = session, LazyTrace(session)
     SESSIONS.add(session)
-    try:
-        with tracing.using_trace(session.trace):
+    reason = "the cell ended" if cell else "lazy mode was left"
+    with _Block() as block:
+        block.callback(SESSIONS.remove, session)
+        block.callback(session.barrier, reason, session.entry, ends_cell=cell)
+        block.callback(_libraries.adapt)
+        block.callback(setattr, _thread, "session", outer)
+        block.enter_context(tracing.using_trace(session.trace))
+        try:
             yield session
-    finally:
-        _thread.session = outer
-        _libraries.adapt()
-        session.barrier(
-            "the cell ended" if cell else "lazy mode was left", session.entry, ends_cell=cell
-        )
-        SESSIONS.remove(session)
+        finally:
+            if (later := _thread.session) not in (session, None):
+                later.cut(reason)
 
 
 def lazy(device: Any = None, history: int | None = None) -> contextlib.AbstractContextManager[None]:
@@ -109,7 +134,9 @@ def lazy_cell(
 @contextlib.contextmanager
 def _block(device: Any, history: int | None, cell: bool) -> Iterator[None]:
     outer, trace = _thread.session, tracing.state.trace
-    with contextlib.nullcontext() if device is None else jax.default_device(device):
+    with _Block() as block:
+        if device is not None:
+            block.enter_context(jax.default_device(device))
         if trace is not tracing.eval_trace and type(trace) is not LazyTrace:
             yield  # Under `jit` or `grad`, that transformation decides what is computed.
             return
@@ -144,6 +171,20 @@ def settle() -> None:
         launched = [x._real for handle in _session.LAUNCHED if (x := handle()) is not None]
         _session.LAUNCHED.clear()
     _array.wait_for([x for x in launched if x is not None and not x.is_deleted()])
+
+
+def _before_fork() -> None:
+    """A forked child cannot run XLA, so it must find every array computed."""
+    LOCK.acquire()
+    for session in list(SESSIONS):
+        session.cut("the process forked")
+    settle()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=_before_fork, after_in_parent=LOCK.release, after_in_child=LOCK._at_fork_reinit
+    )
 
 
 def metrics() -> Metrics:

@@ -35,10 +35,14 @@ class Op:
         )
         self.place = found.devices or tracing.mesh_devices(settings)
         self.users_jit = False
+        self.on_tape = not (
+            found.control_flow or found.users_code
+        )  # Or else JAX differentiates it.
         self.seen = False  # Whether it has been in a trace that ran.
         self.programs: dict[Hashable, Any] = {}  # The operation alone, by placement.
         self.derived: dict[Hashable, Any] = {}  # What the tape has worked out about it.
         self.pattern: Any = None  # Of the calls that were dispatched as they are.
+        self.params: Any = None  # Theirs, kept alive since its key holds their `id`s.
         self.call: Any = None  # What else those have in common.
         self.recomputed: Container[int] = ()  # The equations of a pullback that are forward code.
 
@@ -46,6 +50,16 @@ class Op:
     def label(self) -> str:
         eqns = self.jaxpr.eqns
         return eqns[-1].params.get("name", eqns[-1].primitive.name) if eqns else "identity"
+
+    @functools.cached_property
+    def parameter_names(self) -> Sequence[str]:
+        """What a user's jitted function calls each operand. Any other operation has no names."""
+        eqn = self.jaxpr.eqns[0] if len(self.jaxpr.eqns) == 1 else None
+        if eqn and eqn.primitive.name == "jit" and is_users(eqn.params):
+            names = jaxprs.parameter_names(jaxprs.open_jaxpr(eqn.params["jaxpr"])[0])
+            if len(names) == len(self.ins):
+                return names
+        return [""] * len(self.ins)
 
 
 class Context:
@@ -130,12 +144,21 @@ def for_primitive(
             or not all(map(tracing.is_array_type, (*avals, *outs)))
         ):
             return None
-        op = Op(tracing.one_equation(primitive, params, avals, outs), found, now.settings)
+        jaxpr = tracing.one_equation(primitive, _with_snapshots(params), avals, outs)
+        op = Op(jaxpr, found, now.settings)
         op.users_jit = jit and is_users(params)
         now.remember(key, op)
     if plain and found.equations == 1:  # A jaxpr in the key may be a new object on each call.
         now.remember(plain, op)
     return op
+
+
+def _with_snapshots(params: Mapping[str, Any]) -> Mapping[str, Any]:
+    """The parameters, with copies of the NumPy data that their jaxprs captured."""
+    inner = list(jaxprs.jaxprs_in(params))
+    return (
+        params if all(map(is_jax_own, inner)) else jaxprs.map_constants(tracing.host_copy, params)
+    )
 
 
 def _is_heavy(jaxpr: Any) -> bool:
@@ -179,7 +202,7 @@ def donated(primitive: Any, params: Mapping[str, Any]) -> Sequence[bool]:
 
 
 def for_function(fn: Callable[..., Any], avals: Sequence[Any], now: Context) -> Op | None:
-    """The operation that `fn` performs on arrays of these types, if it can be recorded."""
+    """The operation that `fn`, which runs no code of the user's, performs on these types."""
     try:
         jaxpr = tracing.to_jaxpr(fn, avals)
     except Exception:  # JAX's own path raises the error that users know.
@@ -190,7 +213,9 @@ def for_function(fn: Callable[..., Any], avals: Sequence[Any], now: Context) -> 
     ):
         return None
     # `a - b` comes by one way for a real array and by another for a lazy one, and is one operation.
-    return now.table.get(found) or now.remember(found, Op(jaxpr, found, now.settings))
+    op = now.table.get(found) or now.remember(found, Op(jaxpr, found, now.settings))
+    op.on_tape = not found.control_flow  # Whatever rules it has are JAX's own.
+    return op
 
 
 def memoized(key: Hashable, fn: Callable[..., Any], args: Sequence[Any]) -> Op | None:
@@ -210,8 +235,9 @@ def dispatched(
     if (op := now.unfused.get(key)) is None:
         outs, effects = _result_types(primitive, params, avals)
         outs = outs or list(map(jaxprs.typeof, results))
-        jaxpr = tracing.one_equation(primitive, params, avals, outs, effects)
+        jaxpr = tracing.one_equation(primitive, _with_snapshots(params), avals, outs, effects)
         op = now.unfused[key] = Op(jaxpr, contents(jaxpr), now.settings)
+        op.params = params
     return op
 
 

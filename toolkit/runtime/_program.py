@@ -31,7 +31,8 @@ class Executable:
 
     def __call__(self, *args: Any) -> Any:
         start = time.perf_counter()
-        results = self.jitted(*args)
+        with tracing.tracing_allowed():
+            results = self.jitted(*args)
         TOTALS.executions += 1
         if self._compiled:
             TOTALS.running_seconds += time.perf_counter() - start

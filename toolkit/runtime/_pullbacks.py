@@ -50,7 +50,7 @@ def varying_results(op: Op, active: tuple[bool, ...]) -> tuple[bool, ...] | None
     """Which results depend on the active operands. None if only JAX can differentiate it."""
     if active not in op.derived:
         op.derived[active] = None
-        if not (op.contents.control_flow or op.contents.users_code):
+        if op.on_tape:
             with contextlib.suppress(Exception):  # JAX's own path raises the error that users know.
                 op.derived[active] = _derive(op, active, None)[0]
     return op.derived[active]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import sys
 import threading
 import time
 import weakref
@@ -14,11 +15,13 @@ import jax
 from .._compat import tracing
 from ..errors import ExecutionError
 from . import _explain, _ops, _policy, _sites
+from ._array import LazyArray
 from ._metrics import TOTALS
 from ._pattern import PATTERNS, Instruction, Pattern, decode
 from ._pieces import program_for
 from ._program import Failure, run_alone, run_each
 from ._scalars import WrongGuess
+from ._variables import Holder, Seen
 
 if TYPE_CHECKING:
     from ._session import Session
@@ -26,6 +29,8 @@ if TYPE_CHECKING:
 
 _state, _set_trace, _EAGER = tracing.state, tracing.state.set_trace, tracing.eval_trace
 _UNLESS_A_GUESS_WAS_WRONG = contextlib.suppress(WrongGuess)
+
+MOST_ORPHANED_BYTES = 256 << 20  # Of the inputs that only a pending trace keeps alive.
 
 LOCK = threading.RLock()  # Any thread may read, and so launch, another's pending work.
 
@@ -41,8 +46,7 @@ class Segment:
     # Under this trace and in this context, `_quick` may extend it.
     trace: Any = False
     context: Any = None
-    host_bytes = 0
-    variables: Any = None
+    unchecked_bytes = 0  # Of the inputs that came since `holds_too_much` last looked.
     health: Any = None
     cleared = False  # The flight recorder knows that nothing went bad here.
 
@@ -58,7 +62,10 @@ class Segment:
         self.scalars: list[Any] = []
         self.inputs: list[Any] = []  # Arrays while it is pending, and then history's boxes.
         self.links: list[tuple[Segment, int] | None] = []  # What made each input.
-        self.names: list[str | None] = []
+        self.holders: list[Holder | None] = []  # The variable that held each input.
+        self.carried: dict[int, Holder] = {}  # That of a result, when a later step in it began.
+        self.carriers: list[Holder] = []  # What held an input, and may be the state of a loop.
+        self.reads: dict[_sites.Site, int] = {}
         self.operands: dict[
             Any, int
         ] = {}  # Of the inputs: arrays by `id`, NumPy data by its start.
@@ -72,6 +79,28 @@ class Segment:
     @property
     def instructions(self) -> Sequence[Instruction]:
         return self.pattern.instructions if self.pattern else decode(self.code)
+
+    def note_bytes(self, nbytes: int) -> None:
+        """Count a new input. Past the limit, the next operation asks whether to cut."""
+        self.unchecked_bytes += nbytes
+        if self.unchecked_bytes > MOST_ORPHANED_BYTES:
+            self.room = 0
+
+    def holds_too_much(self) -> bool:
+        """Whether it keeps alive too much that eager JAX would have freed, such as old batches."""
+        if self.unchecked_bytes > MOST_ORPHANED_BYTES:
+            counts = list(map(sys.getrefcount, [object(), *self.inputs]))
+            orphans = (x for x, count in zip(self.inputs, counts[1:]) if count <= counts[0] + 1)
+            self.unchecked_bytes = sum(x.size * x.dtype.itemsize for x in orphans)
+        return self.unchecked_bytes > MOST_ORPHANED_BYTES
+
+    def note_carried(self) -> None:
+        """A step begins. See which variables that held an input now hold a result."""
+        holders, self.carriers, variables = self.carriers, [], Seen()
+        for holder in holders:
+            if type(x := holder.value(variables)) is LazyArray and x._segment is self:
+                self.carried.setdefault(x._slot, holder)
+                self.carriers.append(holder)
 
     def demand(self, slot: int) -> None:
         """Make sure that a result has been launched."""
@@ -212,5 +241,5 @@ class Segment:
         """Let go of everything. A pattern too can hold arrays, which a jitted function captured."""
         self.pattern = getattr(self.pattern, "token", self.pattern)
         self.kept, self.stored, self.health = False, None, None
-        self.inputs = self.links = self.names = self.trail = self.scalars = self.notes = []
+        self.inputs = self.links = self.holders = self.trail = self.scalars = self.notes = []
         self.steps = []

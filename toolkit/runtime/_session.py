@@ -11,6 +11,7 @@ from .._compat import jaxprs, tracing
 from . import _explain, _ops, _policy, _sites
 from ._array import LazyArray
 from ._history import DEFAULT_BUDGET, History
+from ._input_names import InputNames
 from ._inputs import admit, place_results
 from ._metrics import TOTALS
 from ._ops import Op
@@ -20,7 +21,6 @@ from ._sites import SITES, Site
 from ._steps import Step, Steps
 
 LONGEST = 4096  # Operations after which a trace is cut where its loop comes round again.
-MOST_HOST_BYTES = 256 << 20  # Of NumPy data that a pending trace may hold.
 READ = "a value was read"
 
 SESSIONS: set[Session] = set()  # Those that are recording, on any thread.
@@ -46,6 +46,7 @@ class Session:
         # For the tape: each array that was deleted meanwhile and its copy, by the array's `id`.
         self.rescued: dict[int, tuple[Any, Any]] = {}
         self.steps = Steps(entry, self._step_ended)
+        self.names = InputNames(entry)
         self.site: Any = None  # Of the latest operation.
         self._anchor: Site | None = None
         self._ended: list[Step] = []
@@ -126,6 +127,8 @@ class Session:
                 if self.steps.move(site, turned, self.position + pending, pending) or self._ended:
                     self.cut("a step of a loop ended", site)
                     self._report()
+                elif turned and self.segment and self.steps.may_be_steps():
+                    self.segment.note_carried()
 
     def _make_room(self, op: Op, site: Site) -> Segment:
         if (segment := self.segment) is not None:
@@ -137,13 +140,17 @@ class Session:
                 if (
                     segment.size < LONGEST
                     and segment.direct == READ
+                    and not segment.holds_too_much()
                     and _policy.is_read_at_once(site)
                 ):
                     return segment
                 self.cut(segment.direct, site)
+            elif segment.holds_too_much():
+                self.cut("the trace kept too much data alive", site)
             elif self._is_place_to_cut(segment, site):
                 self.cut("the trace grew too long", site)
             else:
+                segment.room = LONGEST
                 return segment
         segment, now = self.open_segment(op.settings), _ops.context()
         if now is not None and now.settings is op.settings:
@@ -168,13 +175,6 @@ class Session:
                 self._anchor = min(repeated, key=counts.__getitem__, default=None)
         return site is self._anchor or self._anchor is None or segment.size >= 2 * longest
 
-    def relieve(self, host_bytes: int = 0) -> None:
-        """Cut the trace if it holds too much data from the host."""
-        if (segment := self.segment) is not None:
-            segment.host_bytes += host_bytes
-            if segment.host_bytes > MOST_HOST_BYTES:
-                self.cut("the trace held too much host data")
-
     def open_segment(self, settings: tuple[Any, ...]) -> Segment:
         self.cut("another trace began")
         segment = self.segment = Segment(self, settings, self.position, LONGEST)
@@ -189,7 +189,7 @@ class Session:
         TOTALS.ops += segment.size
         LAUNCHED.extend(map(_ref, held))
         segment.operands.clear()
-        segment.variables, segment.trace, segment.context = None, False, None
+        segment.trace, segment.context = False, None
         budget = (self.budget or DEFAULT_BUDGET) if segment.size and self.remembers else 0
         self.history.keep(segment, tuple([x._slot for x in held]), budget)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+import types
 from collections.abc import Callable
 from typing import Any
 
@@ -127,7 +128,8 @@ def call(fun: Any, info: Any, run: Callable[..., Any], args: Any, kwargs: Any) -
     except TypeError:
         return None
     if entry is None:
-        if not _is_jax_own(fun):
+        given = (x for x in (*args, *kwargs.values()) if not isinstance(x, type))
+        if not _is_jax_own(fun) or any(map(callable, jax.tree.leaves(list(given)))):
             return None
         entry = now.remember(key, _trace_call(fun, info, run, args, kwargs, operands, now))
     op, tree, _ = entry
@@ -159,14 +161,13 @@ def _signature(name: Any, info: Any, args: Any, kwargs: Any) -> tuple[Any, Any]:
 
 
 def _is_jax_own(fun: Any) -> bool:
-    """Whether it is defined at the top of one of JAX's modules, so has no user's closure."""
+    """Whether it is defined at the top of one of JAX's modules. A wrapper only has such a name."""
+    if isinstance(fun, types.FunctionType):
+        code = fun.__code__
+        return code.co_filename.startswith(jaxprs.JAX_DIR) and "<" not in code.co_qualname
     module = getattr(fun, "__module__", None) or ""
     defined = getattr(sys.modules.get(module), getattr(fun, "__name__", ""), None)
-    return (
-        module.startswith("jax.")
-        and defined is not None
-        and "<" not in getattr(fun, "__qualname__", "<")
-    )
+    return module.startswith("jax.") and defined is fun
 
 
 def _trace_call(
@@ -182,7 +183,8 @@ def _trace_call(
         trees.append(None if jax.tree_util.treedef_is_leaf(tree) and leaves else tree)
         return leaves
 
-    op = _ops.for_function(flat, list(map(jaxprs.typeof, operands)), now)
+    avals = list(map(jaxprs.typeof, operands))
+    op = _ops.for_function(flat, avals, now) if tracing.only_computes(info) else None
     if op is not None and (op.contents.control_flow or not op.outs):
         op = None
     return op, trees[0] if op else None, (fun, info)  # The key holds their ids.

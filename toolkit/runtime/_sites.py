@@ -6,13 +6,14 @@ import dis
 import functools
 import linecache
 import os
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from types import CodeType
 from typing import Any, NamedTuple
 
 from .._compat import jaxprs, tracing
 from .._compat.jaxprs import RawFrame
 from ..graph import cell_label, is_user_file
+from ._variables import Holder
 
 MOST_SITES = 50_000
 _COLLECTS = {"LIST_APPEND", "SET_ADD", "MAP_ADD"}
@@ -44,8 +45,8 @@ class Site:
         self.traceback = traceback
         self.moves: dict[Site | None, Any] = {}  # By the site that came before: see `move_from`.
         self.followers: dict[Any, Site] = {}  # By traceback: those reached with no loop moving.
-        self.variables: dict[tuple[int, int], str | None] = {}  # Of the inputs first read here.
-        self.scans = 0
+        self.holders: dict[int, Sequence[Holder]] = {}  # That each of its inputs was found in.
+        self.searches: list[Sequence[Holder]] = []  # What each search of the variables found.
         self.statics: dict[int, Hashable] | None = {}  # None once they are known to change.
         self.misses = 0  # New traces in a row that were cut here.
         self.block: Any = None  # In which those were counted.

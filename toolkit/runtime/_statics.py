@@ -37,6 +37,8 @@ def generalize(
     slicing = primitive.name == "slice"
     numbers = tuple(map(int, params["start_indices"])) if slicing else (params["y"],)
     sizes = tuple(map(int, map(operator.sub, params.get("limit_indices", ()), numbers)))
+    if slicing and not _fits(numbers, sizes, params["strides"], jaxprs.typeof(args[0]).shape):
+        return None
     stencil = slicing and 4 * math.prod(sizes) >= math.prod(jaxprs.typeof(args[0]).shape)
     if not _varies(session, numbers, _MOST_WINDOWS if stencil else _MOST_VALUES):
         return None
@@ -44,8 +46,12 @@ def generalize(
         window = sizes, params["strides"] and tuple(map(int, params["strides"]))
         op = _ops.memoized(window, functools.partial(_slice, *window), (*args, *numbers))
     else:
-        inverts_integers = numbers[0] < 0 and not is_inexact(jaxprs.typeof(args[0]).dtype)
-        if inverts_integers or abs(numbers[0]) > _LARGEST_EXPONENT:
+        dtype = jaxprs.typeof(args[0]).dtype
+        natural = jnp.issubdtype(dtype, jnp.integer) and numbers[0] >= 0
+        if (
+            not (natural or jnp.issubdtype(dtype, jnp.floating))
+            or abs(numbers[0]) > _LARGEST_EXPONENT
+        ):
             return None
         op = _ops.memoized("power", _power, (*args, *numbers))
     if op is None:
@@ -89,6 +95,14 @@ def _varies(session: Session, numbers: tuple[int, ...], most: int) -> bool:
     if site.statics.setdefault(nth, numbers) != numbers:
         site.statics = None
     return site.statics is None
+
+
+def _fits(starts: Sequence[int], sizes: Sequence[int], strides: Any, shape: Sequence[int]) -> bool:
+    """Whether `lax.slice` accepts a window. A dynamic slice would move one that does not fit."""
+    if not len(starts) == len(sizes) == len(shape) == len(strides or shape):
+        return False
+    inside = all(0 <= at <= at + size <= end for at, size, end in zip(starts, sizes, shape))
+    return inside and all(stride > 0 for stride in strides or ())
 
 
 def _slice(sizes: tuple[int, ...], strides: Any, x: Any, *starts: Any) -> list[Any]:

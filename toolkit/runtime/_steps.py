@@ -133,6 +133,10 @@ class Steps:
             return turns >= _TURNS_IN_FUNCTION or position - run.start >= 16 * BATCH
         return turns >= _TURNS_IN_BLOCK or run.read or position - run.start >= BATCH
 
+    def may_be_steps(self) -> bool:
+        """Whether the innermost running loop is known to have steps, or is the outermost."""
+        return len(self._runs) == 1 or any(run.counted for run in self._runs[-1:])
+
     def heavy_work(self) -> None:
         """A gradient or a jitted call: the innermost loop around the first of these has steps."""
         if self._runs and not any(run.heavy for run in self._runs):

@@ -10,13 +10,16 @@ from typing import Any
 import jax
 import numpy as np
 
-from .._compat import jaxprs, tracing
+from .._compat import jaxprs, primitives, tracing
 from ..graph import is_user_file
 
-_LARGEST_CONSTANT = 4096  # Elements. A jaxpr that captured more runs as it is.
+_LARGEST_CONSTANT = 4096  # Elements. A function of JAX's that captured more runs as it is.
 _RULES = {"jvp_jaxpr_fun", "fwd_jaxpr_thunk", "bwd", "out_trees"}  # They never change a result.
-_NEVER_FUSED = {"pure_callback", "device_put", "pallas_call", "ffi_call", "xla_pmap"}
 _CONTROL_FLOW = {"scan", "while", "cond", "shard_map", "remat2"}
+# With those, and JAX's primitives on data, these are all that lazy mode delays and fuses.
+_CALLS = {"jit", "closed_call", "eval_jaxpr", "custom_jvp_call", "custom_vjp_call"}
+_PLACEMENTS = {"sharding_constraint", "reshard", "pvary"}
+_FUSED = _CONTROL_FLOW | _CALLS | _PLACEMENTS
 
 
 @dataclasses.dataclass(eq=False)
@@ -27,7 +30,7 @@ class Contents:
     fusable: bool = True
     effectful: bool = False
     control_flow: bool = False
-    users_code: bool = False  # The user's lines, or custom derivatives that are not JAX's own.
+    users_code: bool = False  # The user's lines, or a derivative rule that may be the user's.
     devices: tuple[Any, ...] | None = None  # Those that its parameters name.
 
     def add(self, other: Contents) -> None:
@@ -51,16 +54,11 @@ def equation_key(primitive: Any, params: Mapping[str, Any], found: Contents) -> 
     """The key of one equation. What it holds is added to `found`."""
     name = primitive.name
     found.equations += 1
-    found.fusable &= name not in _NEVER_FUSED
+    found.fusable &= name in _FUSED or primitives.by_name().get(name) is primitive
     found.control_flow |= name in _CONTROL_FLOW
-    if name.startswith("custom_") and not ("call_jaxpr" in params and _own_rule(params)):
-        found.users_code |= name != "custom_linear_solve"
+    if not _RULES.isdisjoint(params):
+        found.users_code |= not jaxprs.has_own_jvp_rule(params)
     return primitive, *[(k, _freeze(v, found)) for k, v in params.items() if k not in _RULES]
-
-
-def _own_rule(params: Mapping[str, Any]) -> bool:
-    rule = params.get("jvp_jaxpr_fun")
-    return rule is not None and (rule.debug_info.func_filename or "").startswith(jaxprs.JAX_DIR)
 
 
 def _freeze(value: Any, found: Contents) -> Hashable:
@@ -88,11 +86,12 @@ def contents(closed: Any, anonymous: bool = False) -> Contents:
         return known
     jaxpr, consts = jaxprs.open_jaxpr(closed)
     file, numbers = jaxprs.defined_in(jaxpr), dict[Any, int]()
-    found = Contents(users_code=bool(file) and is_user_file(file))
+    found = Contents(users_code=bool(file) and is_user_file(file) and not anonymous)
+    jax_own = anonymous or is_jax_own(jaxpr)
 
     def atoms(items: Iterable[Any]) -> tuple[Hashable, ...]:
         return tuple(
-            (atom.aval, _constant(atom.val, found))
+            (atom.aval, _constant(atom.val, found, jax_own))
             if isinstance(atom, jaxprs.Literal)
             else numbers.setdefault(atom, len(numbers))
             for atom in items
@@ -104,7 +103,7 @@ def contents(closed: Any, anonymous: bool = False) -> Contents:
         atoms(variables),
         *(var.aval for var in variables),
     ]
-    parts += [_constant(value, found) for value in consts]
+    parts += [_constant(value, found, jax_own) for value in consts]
     for eqn in jaxpr.eqns:
         if any(map(_is_visible, eqn.effects)) or eqn.primitive.name == "pure_callback":
             found.fusable, found.effectful = False, True
@@ -120,8 +119,11 @@ def _is_visible(effect: Any) -> bool:
     return type(effect).__name__ != "NamedAxisEffect"  # That one only marks a collective.
 
 
-def _constant(value: Any, found: Contents) -> Hashable:
-    if isinstance(value, jax.Array | jax.Ref) or np.size(value) > _LARGEST_CONSTANT:
+def _constant(value: Any, found: Contents, jax_own: bool) -> Hashable:
+    """An array that a user's code captured may have changed since JAX compiled it in."""
+    if isinstance(value, jax.Array | jax.Ref) or np.size(value) > (
+        _LARGEST_CONSTANT if jax_own else 1
+    ):
         found.fusable = False
         return id(value)
     return np.asarray(value).tobytes()

@@ -67,7 +67,7 @@ class Tape(LazyTrace):
             False  # Lowering one of JAX's high-level primitives would lose its rule.
         )
         self._entries: list[tuple[Any, ...]] = []
-        self._refs: dict[int, tuple[Any, Any]] = {}  # Refs that hold a taped value, by `id`.
+        self._refs: dict[int, tuple[Any, Any]] = {}  # By `id`: each ref made here, and its value.
 
     def split(self, args: Sequence[Any]) -> tuple[list[Any], list[int]]:
         """The primal values, and their places on the tape or 0."""
@@ -103,6 +103,8 @@ class Tape(LazyTrace):
         return taped
 
     def _by_jax(self, args: Sequence[Any], call: Callable[[list[Any]], Any]) -> list[Any]:
+        if self._refs and any(id(x) in self._refs for x in args):
+            return self._through_refs(args, call)
         primals, indices = self.split(args)
         with tracing.using_trace(self.parent):
             if not any(indices):
@@ -121,33 +123,34 @@ class Tape(LazyTrace):
         if any(id(x) in self._refs for x in getattr(body, "consts", ())):
             with tracing.using_trace(self):
                 return tracing.evaluate(body, args, tracing.bind_equation)
-        taped = any(self.split(args)[1]) or any(id(x) in self._refs for x in args)
-        if taped and (primitive.ref_primitive or any(map(tracing.is_ref, args))):
-            return self._through_refs(primitive, args, params)
+        if primitive.ref_primitive:
+            return self._make_or_free_ref(primitive, args, params)
         return self._by_jax(args, lambda xs: jaxprs.bind(primitive, xs, params))
 
-    def _through_refs(self, primitive: Any, args: Sequence[Any], params: Any) -> list[Any]:
-        """Treat a ref as the succession of the values that it holds."""
-        if primitive.ref_primitive:
-            with tracing.using_trace(self.parent):
-                (result,) = jaxprs.bind(primitive, self.split(args)[0], params)
-            if not tracing.is_ref(result):
-                return [self._refs.pop(id(args[0]))[1]]
-            self._refs[id(result)] = result, args[0]
-            return [result]
-        types = list(map(jaxprs.typeof, args))
-        stateful = tracing.to_jaxpr(lambda *xs: jaxprs.bind(primitive, xs, params), types)
-        refs = list(filter(tracing.is_ref, args))
+    def _make_or_free_ref(self, primitive: Any, args: Sequence[Any], params: Any) -> list[Any]:
+        """As in JAX, derivatives go through the refs that are made under `grad`, and no others."""
         with tracing.using_trace(self.parent):
-            held = {id(ref): self._refs.get(id(ref), (0, ref[...]))[1] for ref in refs}
-        with tracing.using_trace(self):
-            values = [held.get(id(x), x) for x in args]
-            results = tracing.evaluate(
-                tracing.without_refs(stateful), values, tracing.bind_equation
-            )
-        count = len(results) - len(refs)
+            results = jaxprs.bind(primitive, self.split(args)[0], params)
+            if results and tracing.is_ref(ref := results[0]):
+                self._refs[id(ref)] = ref, args[0] if args else ref[...]
+            elif id(args[0]) in self._refs:
+                return [self._refs.pop(id(args[0]))[1]][: len(results)]
+        return results
+
+    def _through_refs(self, args: Sequence[Any], call: Callable[[list[Any]], Any]) -> list[Any]:
+        """Have JAX differentiate a call on fresh refs, from their old values to their new ones."""
+        held = {id(x): self._refs[id(x)] for x in args if id(x) in self._refs}
+
+        def pure(values: list[Any]) -> list[Any]:
+            fresh = dict(zip(held, map(jax.new_ref, values[len(args) :])))
+            results = call([fresh.get(id(arg), x) for arg, x in zip(args, values)])
+            return [*results, *(ref[...] for ref in fresh.values())]
+
+        values = [None if id(x) in held else x for x in args]
+        results = self._by_jax([*values, *(value for _, value in held.values())], pure)
+        count = len(results) - len(held)
         with tracing.using_trace(self.parent):
-            for ref, value in zip(refs, results[count:]):
+            for (ref, _), value in zip(held.values(), results[count:]):
                 ref[...] = self.split([value])[0][0]
                 self._refs[id(ref)] = ref, value
         return results[:count]
@@ -156,8 +159,10 @@ class Tape(LazyTrace):
         return x if type(x) is Taped else self.parent.stage_value(x)
 
     def custom_call(self, primitive: Any, functions: Any, args: Sequence[Any], params: Any) -> Any:
-        if not any(self.split(args)[1]):  # Its closure may still hold taped values.
-            return super().custom_call(primitive, functions, args, params)
+        if not any(self.split(args)[1]) and self._refs.keys().isdisjoint(map(id, args)):
+            return super().custom_call(
+                primitive, functions, args, params
+            )  # Its closure may be taped.
 
         def call(values: list[Any]) -> list[Any]:
             return tracing.call_custom(tracing.state.trace, primitive, functions, values, **params)

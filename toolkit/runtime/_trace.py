@@ -11,7 +11,7 @@ import numpy as np
 
 from .._compat import jaxprs, tracing
 from ..graph import is_inexact
-from . import _libraries, _ops, _statics
+from . import _libraries, _ops, _sites, _statics
 from ._array import LazyArray, force
 from ._dispatch import dispatch
 from ._ops import Op
@@ -66,7 +66,6 @@ class LazyTrace(tracing.Trace):
         results = self.record(op, args)
         if op.users_jit and not self.session.differentiating:
             self.session.steps.heavy_work()
-        self.session.relieve()
         return results
 
     def run_as_it_is(self, primitive: Any, args: Sequence[Any], params: Any) -> list[Any]:
@@ -76,15 +75,18 @@ class LazyTrace(tracing.Trace):
         if isinstance(x, jax.Array):
             return x
         if np.ndim(x):
-            return self.from_host(x, tracing.to_device)
+            return self.from_host([x], lambda copy: [tracing.to_device(copy)])[0]
         return self.process_primitive(jax.lax.copy_p, [x], {})
 
-    def from_host(self, x: Any, transfer: Callable[[Any], Any]) -> Any:
-        """Move NumPy data to a device. The result is an ordinary array: an input of the trace."""
+    def from_host(self, values: Sequence[Any], transfer: Callable[..., list[Any]]) -> list[Any]:
+        """Move NumPy data to a device. The results are ordinary arrays: inputs of the trace."""
         _libraries.adapt()
-        self.session.relieve(getattr(x, "nbytes", 0))
-        with jaxprs.eagerly():  # On a CPU the array may share the memory that it is given.
-            return transfer(tracing.host_copy(x))
+        with jaxprs.eagerly():  # On a CPU an array may share the memory that it is given.
+            arrays = transfer(*map(tracing.host_copy, values))
+        for x, array in zip(values, arrays):
+            if not isinstance(x, jax.Array) and np.ndim(x):
+                self.session.names.note_conversion(x, array, _sites.here(), self.session.recorded)
+        return arrays
 
     def process_call(self, primitive: Any, fun: Any, args: Sequence[Any], params: Any) -> Any:
         with tracing.using_trace(self):
@@ -179,9 +181,7 @@ def _device_put(trace: LazyTrace, primitive: Any, args: Sequence[Any], params: A
         return [trace.process_primitive(jax.lax.copy_p, [x], {}) for x in args]
     if any(type(x) is LazyArray for x in args):
         return None
-    copies = [trace.from_host(x, lambda copy: copy) for x in args]
-    with jaxprs.eagerly():
-        return tracing.eval_trace.process_primitive(primitive, copies, params)
+    return trace.from_host(args, lambda *copies: tracing.run_now(primitive, [*copies], params))
 
 
 def _is_number(x: Any) -> bool:
@@ -198,8 +198,8 @@ def _convert(trace: LazyTrace, primitive: Any, args: Sequence[Any], params: Any)
     if isinstance(x, tracing.Tracer):
         return args if unchanged and x._trace is trace else None
     if unchanged and not tracing.mesh_devices(tracing.settings()):
-        return [trace.from_host(x, tracing.to_device)]
-    return trace.from_host(x, lambda copy: tracing.run_now(primitive, [copy], params))
+        return [trace.stage_value(x)]
+    return trace.from_host(args, lambda copy: tracing.run_now(primitive, [copy], params))
 
 
 def _generalize(trace: LazyTrace, primitive: Any, args: Sequence[Any], params: Any) -> Any:

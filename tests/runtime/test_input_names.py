@@ -1,0 +1,152 @@
+"""An input's name is a path that led to that very array when the operation read it."""
+
+import collections
+import dataclasses
+
+import equinox as eqx
+import flax.core
+import flax.linen as nn
+import hypothesis
+import hypothesis.strategies as st
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from flax.training.train_state import TrainState
+
+import toolkit
+from toolkit.runtime._sites import SITES
+
+Pair = collections.namedtuple("Pair", "left right")
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass
+class Record:
+    count: object
+    weights: object
+
+
+def inputs_of(array):
+    debugger = toolkit.debug(array)
+    return {t.node.name: np.asarray(debugger.value(t)) for t in debugger.graph.inputs}
+
+
+def by_path(**variables):
+    leaves = jax.tree.leaves_with_path(variables)
+    return {jax.tree_util.keystr(path, simple=True, separator="/"): x for path, x in leaves}
+
+
+CONTAINERS = [
+    lambda a, b: [a, b],
+    lambda a, b: {"z": a, "a": b},
+    lambda a, b: collections.OrderedDict(z=a, a=b),
+    lambda a, b: flax.core.FrozenDict(kernel=a, bias=b),
+    Pair,
+    Record,
+]
+KINDS = {"jax": lambda n: jnp.full(2, n), "numpy": lambda n: np.full(2, n), "number": float}
+shapes = st.recursive(
+    st.sampled_from(list(KINDS)),
+    lambda parts: st.tuples(st.sampled_from(CONTAINERS), parts, parts),
+    max_leaves=5,
+)
+
+
+def build(shape, numbers):
+    if isinstance(shape, str):
+        return KINDS[shape](float(next(numbers)))
+    return shape[0](build(shape[1], numbers), build(shape[2], numbers))
+
+
+def halve(state, batch):
+    scale = jnp.sum(batch)
+    return jax.tree.map(lambda x: jnp.multiply(x, 0.5) + scale, state)
+
+
+@pytest.mark.filterwarnings("ignore::toolkit.RecompileWarning")
+@hypothesis.settings(max_examples=25)
+@hypothesis.given(shapes, st.sampled_from([halve, jax.jit(halve)]), st.booleans())
+def test_each_name_leads_to_its_input(shape, step, swapping):
+    SITES.clear()  # Each example is a program of its own.
+    numbers = iter(range(1, 100))
+    states = {"first": build(shape, numbers), "second": build(shape, numbers)}
+    batches = [KINDS[kind](n / 8) for n, kind in enumerate(["jax", "numpy", "jax", "numpy"])]
+    with toolkit.lazy():
+        for i in range(len(batches)):
+            key = "second" if swapping and i % 2 else "first"
+            before = jax.tree.map(lambda x: np.array(x).item(0), (states, batches))
+            states[key] = step(states[key], batches[i])
+            toolkit.barrier()
+            named = inputs_of(states[key])
+            expected = by_path(states=before[0], batches=before[1])
+            assert f"batches/{i}" in named
+            given = {name: x.item(0) for name, x in named.items() if not name.startswith("input")}
+            assert given.items() <= expected.items()
+
+
+def test_a_train_state_whose_step_starts_as_a_python_int():
+    model, x = nn.Sequential([nn.Dense(7), nn.relu, nn.Dense(3)]), jnp.ones((4, 5))
+    params = model.init(jax.random.key(0), x)["params"]
+    state = TrainState.create(apply_fn=model.apply, params=params, tx=optax.adam(0.01))
+
+    @jax.jit
+    def train_step(state, x):
+        objective = jax.value_and_grad(lambda p: state.apply_fn({"params": p}, x).var())
+        loss, grads = objective(state.params)
+        return state.apply_gradients(grads=grads), loss
+
+    with toolkit.lazy():
+        for _ in range(3):
+            expected = jax.tree.map(np.array, by_path(state=state, x=x))
+            state, loss = train_step(state, x)
+    named = inputs_of((state, loss))
+    assert named.keys() == expected.keys()
+    assert all(np.array_equal(named[name], expected[name]) for name in named)
+
+
+def test_one_line_that_reads_one_variable_and_then_another():
+    train_x, test_x, layer = jnp.ones(2), jnp.zeros(2), eqx.nn.Linear(2, 1, key=jax.random.key(0))
+    with toolkit.lazy():
+        scores = [float((y := layer(x)).sum()) and y for x in (train_x, test_x)]
+    assert inputs_of(scores[0]).keys() == {"train_x", "layer/weight", "layer/bias"}
+    assert inputs_of(scores[1]).keys() == {"test_x", "layer/weight", "layer/bias"}
+
+
+def test_an_argument_that_no_variable_holds_takes_the_parameter():
+    step = jax.jit(lambda weights, batch: weights * batch["pixels"])
+    w, data = jnp.ones(2), np.ones((3, 2), np.float32)
+    with toolkit.lazy():
+        for i in range(3):
+            w = step(w, {"pixels": data[i]})
+    assert inputs_of(w).keys() == {"w", "batch/pixels"}
+
+
+@pytest.mark.parametrize("convert", [jnp.asarray, jnp.array, jax.device_put])
+def test_converted_numpy_data_keeps_the_name_of_its_original(convert):
+    left, right = np.ones(2), np.zeros(2)
+    with toolkit.lazy():
+        sums = [jnp.sin(convert(x)).block_until_ready() for x in (left, right)]
+    assert [list(inputs_of(y)) for y in sums] == [["left"], ["right"]]
+
+
+@pytest.mark.parametrize("step", [1, 20, 45])
+def test_small_steps_that_run_together_name_what_they_carry(step):
+    start = jnp.ones(2)
+    state = {"fast": start, "slow": jnp.zeros(2)}
+    with toolkit.lazy():
+        for _ in range(50):
+            state = {"fast": state["fast"] + 1, "slow": state["slow"] + 1}
+    graph = toolkit.runtime.recall(state, step=step).graph
+    named = {t.node.name: x[0] for t, x in zip(graph.inputs, graph.arguments)}
+    assert named == {"state/fast": step + 1, "state/slow": step}
+
+
+def test_the_search_passes_over_refs_and_tokens():
+    host = np.zeros(3, np.float32)
+    with toolkit.lazy():
+        ref, token = jax.new_ref(host), jax.lax.create_token()
+        ref[0] = 1.0
+        jax.lax.after_all(token)
+    assert ref[...].tolist() == [1, 0, 0]
