@@ -81,6 +81,7 @@ def test_each_name_leads_to_its_input(shape, step, swapping):
             toolkit.barrier()
             named = inputs_of(states[key])
             expected = by_path(states=before[0], batches=before[1])
+            expected |= by_path(state=before[0][key], batch=before[1][i])  # As the step calls them.
             assert f"batches/{i}" in named
             given = {name: x.item(0) for name, x in named.items() if not name.startswith("input")}
             assert given.items() <= expected.items()
@@ -112,6 +113,17 @@ def test_one_line_that_reads_one_variable_and_then_another():
         scores = [float((y := layer(x)).sum()) and y for x in (train_x, test_x)]
     assert inputs_of(scores[0]).keys() == {"train_x", "layer/weight", "layer/bias"}
     assert inputs_of(scores[1]).keys() == {"test_x", "layer/weight", "layer/bias"}
+
+
+@pytest.mark.parametrize(
+    ("dtype", "names"), [("float32", {"b1", "b2", "x"}), ("float64", {"input", "x"})]
+)
+def test_equal_numpy_arrays_do_not_take_each_others_names(dtype, names):
+    SITES.clear()
+    b1, b2, x = np.zeros(2, dtype), np.zeros(2, dtype), jnp.ones(2)
+    with toolkit.lazy():
+        y = jnp.tanh(x + b2) + b1
+    assert inputs_of(y).keys() == names
 
 
 def test_an_argument_that_no_variable_holds_takes_the_parameter():

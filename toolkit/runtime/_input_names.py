@@ -40,13 +40,13 @@ class InputNames:
         return found[0] if found else next(others, None) or self._original_of(x, variables)
 
     def _search(self, x: Any, site: Site, time: int) -> Sequence[Holder]:
-        is_new = self._searched_at != time and len(site.searches) < MOST_SEARCHES
-        if is_new:
-            self._variables, self._searched_at = Variables(shared_depth(self._entry, site)), time
-        found = self._variables.holders_of(x) if self._variables else []
-        if is_new:
-            site.searches.append(found)
-        return found
+        if self._variables and self._searched_at == time:
+            return self._variables.holders_of(x)
+        if len(site.searches) >= MOST_SEARCHES:
+            return ()
+        self._variables, self._searched_at = Variables(shared_depth(self._entry, site)), time
+        site.searches.append(self._variables.holders_of(x))
+        return site.searches[-1]
 
     def note_conversion(self, x: Any, array: Any, site: Site, time: int) -> None:
         """`array` was made from the NumPy data `x`, whose name it takes if it has no other."""

@@ -14,7 +14,7 @@ from ._ops import Op
 from ._pattern import index_of, input_operand, scalar_operand
 from ._segment import Segment
 from ._sites import Site
-from ._variables import Seen
+from ._variables import Holder, Seen
 
 NUMBERS = int, float, complex
 _SMALL_INTS = range(-(2**31), 2**31)
@@ -39,7 +39,7 @@ def admit(segment: Segment, x: Any, aval: Any, site: Site) -> int:
         raise tracing.escaped_tracer_error(value)
     if value.is_deleted():
         raise RuntimeError(f"Array has been deleted with shape={aval.str_short()}.")
-    operand = add_input(segment, x, value, link, site)
+    operand = _add_input(segment, value, link, _holder(segment, x, site))
     if value.committed:
         segment.shardings.append((operand, value.sharding))
         segment.places[operand] = place_of(value.sharding)
@@ -52,11 +52,14 @@ def add_scalar(segment: Segment, value: Any) -> int:
     return scalar_operand(len(segment.scalars) - 1)
 
 
-def add_input(segment: Segment, x: Any, value: Any, link: Any, site: Site) -> int:
-    """Add `value`, which is what the user's `x` holds now."""
+def _holder(segment: Segment, x: Any, site: Site) -> Holder | None:
     nth = segment.reads[site] = segment.reads.get(site, -1) + 1
     holder = segment.session.names.find(x, site, nth, segment.start + segment.size, {})
     segment.carriers += site.holders[nth]
+    return holder
+
+
+def _add_input(segment: Segment, value: Any, link: Any, holder: Holder | None) -> int:
     segment.note_bytes(value.size * value.dtype.itemsize)
     segment.inputs += (value,)
     segment.links += (link,)
@@ -80,15 +83,16 @@ def add_arguments(segment: Segment, args: Sequence[Any], values: Any, site: Site
 
 
 def _snapshot(segment: Segment, x: Any, aval: Any, site: Site) -> int:
-    """A private copy of NumPy data, which is shared when the same data is used again."""
+    """A private copy of NumPy data, which is shared when the same array is used again unchanged."""
     copy = np.array(x, aval.dtype, order="C")
     data = copy.reshape(-1).view(np.uint8)
-    key = copy.shape, copy.dtype, data[:64].tobytes()
+    holder = _holder(segment, x, site)
+    key = copy.shape, copy.dtype, data[:64].tobytes(), holder and id(holder.value({}))
     if (operand := segment.operands.get(key)) is not None:
         earlier = segment.inputs[index_of(operand)]
         if np.array_equal(earlier.reshape(-1).view(np.uint8), data):
             return operand
-    operand = segment.operands[key] = add_input(segment, x, copy, None, site)
+    operand = segment.operands[key] = _add_input(segment, copy, None, holder)
     return operand
 
 

@@ -16,7 +16,6 @@ from jax.tree_util import DictKey, GetAttrKey, SequenceKey
 from ..graph import is_user_file
 
 MOST_LEAVES = 10_000  # In one variable. The rest of a larger one goes unnamed.
-_MOST_COMPARED = 8  # NumPy arrays of one shape, in the search for the original of a copy.
 _SHELL_NAMES = {"In", "Out"}
 
 
@@ -100,9 +99,12 @@ class Variables:
     def holders_of(self, array: Any) -> list[Holder]:
         """All that still hold `array`. The outermost frame comes first, and in it short paths."""
         guesses, variables = self.guesses(array), Seen()
-        if _is_on_host(array) and not guesses:
-            guesses = self._on_host.get(np.shape(array), [])[:_MOST_COMPARED]
-        return [holder for holder in guesses if holder.holds(array, variables)]
+        found = [holder for holder in guesses if holder.holds(array, variables)]
+        if found or not _is_on_host(array):
+            return found
+        found = [h for h in self._on_host.get(np.shape(array), ()) if h.holds(array, variables)]
+        # A converted copy is known by its data alone, which two arrays may have in common.
+        return found if len({id(holder.value(variables)) for holder in found}) == 1 else []
 
     def name_of(self, array: Any) -> str | None:
         return next((holder.name for holder in self.holders_of(array)), None)
@@ -121,7 +123,8 @@ def is_copy_of(original: Any, array: Any) -> bool:
     if (data := np.asarray(array)).__array_interface__ == original.__array_interface__:
         return True
     with np.errstate(over="ignore"):
-        return original.astype(array.dtype).tobytes() == data.tobytes()
+        parts = (original.flat[:4], data.flat[:4]), (original, data)
+        return all(old.astype(new.dtype).tobytes() == new.tobytes() for old, new in parts)
 
 
 def _is_on_host(array: Any) -> bool:
