@@ -183,7 +183,7 @@ def _before_fork() -> None:
 
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(
-        before=_before_fork, after_in_parent=LOCK.release, after_in_child=LOCK._at_fork_reinit
+        before=_before_fork, after_in_parent=LOCK.release, after_in_child=LOCK.release
     )
 
 
