@@ -68,6 +68,24 @@ def test_each_kind_of_bad_file_is_named(good, tmp_path):
             toolkit.load(absent)
 
 
+@pytest.mark.parametrize("change", [-64, -1, 1, 64])
+def test_arrays_of_the_wrong_length_are_refused(good, tmp_path, change):
+    with zipfile.ZipFile(good) as archive:
+        data = archive.read("arrays.bin")
+    wrong = data[:change] if change < 0 else bytes(change) + data
+    with pytest.raises(FileFormatError, match=r"arrays\.bin has"):
+        toolkit.load(rewritten(good, tmp_path / "odd", arrays=wrong))
+
+
+def test_a_url_is_not_taken_for_a_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    graph = toolkit.trace(jnp.negative, 1.0)
+    with pytest.raises(toolkit.ToolkitError, match="a local file"):
+        graph.save("gs://bucket/step.run")
+    graph.save(f"file://{tmp_path}/step.run")
+    assert os.listdir() == ["step.run"]
+
+
 def test_an_operation_that_this_jax_lacks_spoils_only_what_needs_it(good, tmp_path):
     document = document_of(good)
     node = next(node for node in document["nodes"] if node["name"].endswith("positive"))

@@ -8,6 +8,7 @@ import zipfile
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import lineax as lx
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -210,6 +211,41 @@ def test_a_callback_is_replaced_by_its_results(again):
         graph = again(toolkit.trace(program, jnp.ones(2)))
     with pytest.raises(toolkit.ToolkitError, match="cannot hold"):
         graph(jnp.ones(2))
+
+
+def checked(x):
+    return eqx.error_if(x, (x <= 0).any(), "It must be positive.")
+
+
+def solved(x):
+    return lx.linear_solve(lx.MatrixLinearOperator(jnp.diag(x * x)), x**3).value
+
+
+@pytest.mark.filterwarnings("ignore:.*cannot hold the Python code")
+@pytest.mark.parametrize("wrap", [lambda f: f, jax.jit], ids=["eager", "jit"])
+@pytest.mark.parametrize("same", [checked, solved])
+def test_a_check_that_passes_needs_no_callback(again, same, wrap):
+    def program(x):
+        shifted = same(x) + 1
+        return (shifted**2).sum()
+
+    x = jnp.array([1.0, 2.0])
+    loaded = again(again(toolkit.debug(wrap(program), x)))
+    assert_close(loaded.value("shifted"), x + 1)
+    graph = again(toolkit.trace(wrap(program), x))
+    assert_close(graph(3 * x), program(3 * x))
+    with pytest.raises(Exception, match="cannot hold"):  # JAX wraps a callback's error.
+        graph(0 * x).block_until_ready()
+
+
+def test_platform_dependent_branches_stay_so(again):
+    def program(x):
+        return lax.platform_dependent(x, tpu=jnp.sin, default=jnp.negative)
+
+    graph = again(toolkit.trace(program, jnp.ones(2)))
+    (branch,) = (node for node in graph.nodes if node.op == "cond")
+    assert branch.params["branches_platforms"] == (("tpu",), None)
+    assert graph(jnp.ones(2)).tolist() == [-1, -1]
 
 
 def test_the_step_that_went_bad_comes_along(again):

@@ -1,4 +1,4 @@
-"""`Debugger.save` and `load`."""
+"""`Debugger.save`, `Graph.save` and `load`."""
 
 from __future__ import annotations
 
@@ -10,9 +10,11 @@ import os
 import jax
 
 from ..errors import ExecutionError, ToolkitError
-from ..graph import Graph, Tensor, _store, is_ref
+from ..graph import Graph, Missing, Tensor, _store, is_ref
 from ..runtime import Recording
 from ._debugger import Debugger
+from ._excerpts import excerpts
+from ._replay._replay import Replay
 from ._sources import Sources
 from ._values._health import has_inf_or_nan
 
@@ -23,9 +25,22 @@ def save(debugger: Debugger, path: Path) -> None:
     runs, sources, stored = _runs(debugger.recording), debugger.sources, {}
     for node in _store.unstorable(debugger.graph):
         stored[node] = debugger.replay.fetch(node.outputs)
-    texts = _store.excerpts((run.graph for run in runs), sources.lines)
+    parts = excerpts(debugger.graph, debugger.replay)
+    for run in runs[1:]:
+        parts |= excerpts(run.graph, _replay_of(run.graph))
+    texts = _store.statements((run.graph for run in runs), sources.lines)
     labels = {file: sources.label(file) for file in texts if sources.label(file) != file}
-    _store.write(path, _store.Saved(runs, texts, labels), stored)
+    _store.write(path, _store.Saved(runs, texts, labels), stored, parts)
+
+
+def save_graph(graph: Graph, path: Path) -> None:
+    saved = _store.Saved([_store.Run(graph)], _store.statements([graph], Sources(graph).lines))
+    _store.write(path, saved, {}, excerpts(graph, _replay_of(graph)))
+
+
+def _replay_of(graph: Graph) -> Replay:
+    unknown = (Missing("this graph holds no values."),) * len(graph.inputs)
+    return Replay(graph.body, graph.arguments or unknown)
 
 
 def _runs(recording: Recording) -> list[_store.Run]:

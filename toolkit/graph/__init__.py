@@ -1,6 +1,7 @@
 """The graph that every other part of toolkit reads."""
 
 from ._arguments import flatten_arguments, is_array, is_ref
+from ._excerpt import Excerpt
 from ._graph import Graph
 from ._ir import (
     CONSTANT,

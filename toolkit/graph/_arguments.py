@@ -10,6 +10,7 @@ import numpy as np
 
 from .._compat import jaxprs, shapes
 from ..errors import ArgumentTypeError, UnavailableError, UsageError
+from ._excerpt import Excerpt
 from ._ir import Missing, Tensor, describe_type
 
 if TYPE_CHECKING:
@@ -28,18 +29,19 @@ def flatten_arguments(graph: Graph, args: tuple[Any, ...], kwargs: dict[str, Any
     """One value for each of the graph's inputs."""
     if not args and not kwargs and graph.arguments is not None:
         for tensor, value in zip(graph.inputs, graph.arguments):
-            if isinstance(value, Missing):
+            if isinstance(value, Missing) and not isinstance(value, Excerpt):
                 raise UnavailableError(f"{tensor.name} is unavailable: {value.reason}")
-        return list(graph.arguments)
+        return [x.on_device() if isinstance(x, Excerpt) else x for x in graph.arguments]
     leaves, tree = jax.tree.flatten((args, kwargs))
     if tree != graph.in_tree and not _matches_loaded(graph, tree):
         raise ArgumentTypeError(_mismatch(graph, tree))
     for position, fixed in graph.fixed_arguments.items():
         given = leaves[position]
-        if given is not fixed and (is_array(given) or given != fixed):
+        if given is not fixed and given is not ... and (is_array(given) or given != fixed):
             raise UsageError(
                 f"This graph was traced with {fixed!r:.80} where it is now given {given!r:.80}. "
-                "That argument is fixed in the graph, so trace the function again to change it."
+                "That argument is fixed in the graph, so trace the function again to change it. "
+                "`...` stands for the value that it was traced with."
             )
     values = [leaf for i, leaf in enumerate(leaves) if i not in graph.fixed_arguments]
     for tensor, value in zip(graph.inputs, values):

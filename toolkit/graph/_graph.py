@@ -32,6 +32,8 @@ class Graph:
     # Variables that differentiation may have dropped, each with the function that assigns it.
     dropped: Mapping[str, str] = dataclasses.field(default_factory=dict)
     sources: Mapping[str, Any] | None = None  # For a graph from a file: the lines of each source.
+    # A file does not hold fixed arguments. For each fixed result that is one, its position there.
+    returned_arguments: Mapping[int, int] = dataclasses.field(default_factory=dict)
 
     @functools.cached_property
     def nodes(self) -> tuple[Node, ...]:
@@ -120,9 +122,9 @@ class Graph:
 
     def save(self, path: Any) -> None:
         """Write the graph to one file, which `toolkit.load` opens without the model's code."""
-        from ._store import save
+        from ..debugger._saved import save_graph
 
-        save(self, path)
+        save_graph(self, path)
 
     def profile(self, sizes: Mapping[str, int] | None = None, parameters: str | None = None) -> Any:
         """FLOPs, bytes, parameters and peak memory, as a `toolkit.profile.Profile`."""

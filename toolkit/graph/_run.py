@@ -10,6 +10,7 @@ import jax
 
 from .._compat import jaxprs
 from ._arguments import conform, flatten_arguments, solve_sizes
+from ._excerpt import excerpt_in, refuse_other_indices
 from ._ir import CONSTANT, IDENTITY, Body, Branch, Call, Loop, Node, Tensor
 
 if TYPE_CHECKING:
@@ -19,10 +20,23 @@ Apply = Callable[[Node, Sequence[Any]], Sequence[Any]]
 
 
 def call(graph: Graph, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    results = graph.compiled(*flatten_arguments(graph, args, kwargs))
+    values = flatten_arguments(graph, args, kwargs)
+    if not args and not kwargs and any(map(excerpt_in, graph.body.nodes)):
+        results = run_body(graph.body, values, _as_recorded)
+    else:
+        results = graph.compiled(*values)
+    given = jax.tree.leaves((args, kwargs))
     for position, value in graph.fixed_results.items():
+        if given and position in graph.returned_arguments:
+            argument = given[graph.returned_arguments[position]]
+            value = value if argument is ... else argument
         results.insert(position, value)
     return jax.tree.unflatten(graph.out_tree, results)
+
+
+def _as_recorded(node: Node, args: Sequence[Any]) -> Sequence[Any]:
+    """On its recorded arguments, a loaded graph reads only the elements that were saved."""
+    return [excerpt.on_device()] if (excerpt := excerpt_in(node)) else apply_node(node, args)
 
 
 def compile_body(body: Body) -> jax.stages.Wrapped:
@@ -66,6 +80,10 @@ def apply_node(node: Node, args: Sequence[Any], apply: Apply | None = None) -> S
     """The outputs of one node, with its effects. `apply` runs the nodes of its bodies."""
     inner = node.inner
     if node.op == CONSTANT:
+        if excerpt := excerpt_in(node):
+            if not excerpt.constant_indices:
+                raise refuse_other_indices(node)
+            return [excerpt.padded()]
         return node.stored or ()
     if node.op == IDENTITY:
         return args

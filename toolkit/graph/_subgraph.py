@@ -10,6 +10,7 @@ import jax
 
 from ..errors import ArgumentTypeError, SlotError, UnknownNameError, UsageError
 from ._arguments import is_ref
+from ._excerpt import excerpt_in, refuse_other_indices
 from ._graph import Graph
 from ._ir import (
     IDENTITY,
@@ -80,6 +81,8 @@ def cut(graph: Graph, feeds: Sequence[End], fetches: Sequence[End], source: str 
             if step.tensor in needed and step.tensor not in labels:
                 copier.tensors[step.tensor] = copier.tensors[step.source]
         elif step in needed:
+            if excerpt_in(step):
+                raise refuse_other_indices(step)
             nodes += copier.copy(step, needed)
     body = Body(inputs, tuple(nodes), tuple(copier.tensors[end.tensor] for end in fetches))
     copier.relink()

@@ -174,9 +174,9 @@ def launch_overdue(x: LazyArray) -> None:
     x._segment.launch_overdue()
 
 
-def has_failed(x: LazyArray) -> bool:
-    """Whether `x` was launched, and an operation that it needs failed."""
-    return x._slot in x._segment.errors
+def raise_failure(x: LazyArray) -> None:
+    """Raise the error of an operation that `x` needs, if one has failed. It waits for no lock."""
+    x._segment.raise_failure(x._slot)
 
 
 def wait_for(arrays: list[Any]) -> None:

@@ -107,6 +107,9 @@ class Segment:
         with LOCK:
             if self.pattern is None:
                 self.session.read()
+        self.raise_failure(slot)
+
+    def raise_failure(self, slot: int) -> None:
         if slot in self.errors:
             message, cause = self.errors[slot]
             raise ExecutionError(message) from cause

@@ -25,7 +25,8 @@ from ._values import PLAIN, Held, Reduce, as_array, number_at_hand
 _LOCAL_PERIOD, _BUCKET_PERIOD = 0.5, 2.0  # Seconds between writes.
 
 Write = Callable[..., None]  # It takes the step, the time and the values, all on the host.
-_Writer, _P = TypeVar("_Writer", bound="BaseWriter"), ParamSpec("_P")
+_Writer = TypeVar("_Writer", bound="BaseWriter")
+_P = ParamSpec("_P")
 
 
 class BaseWriter:

@@ -14,13 +14,15 @@ from typing import IO, TYPE_CHECKING
 
 if TYPE_CHECKING:
     from tensorboardX.proto.event_pb2 import Event
+    from tensorboardX.proto.summary_pb2 import SummaryMetadata
 
 
 def purging_events(files: Iterable[IO[bytes]], step: int) -> Iterator[Event]:
     """The events that hide the points of `files` from `step` on, in both loaders."""
     from tensorboardX.proto.event_pb2 import Event, SessionLog
 
-    now, metadata, purged = time.time(), {}, set()
+    now, purged = time.time(), set[str]()
+    metadata: dict[str, SummaryMetadata] = {}
     for file in files:
         for event in _events(file):
             for value in event.summary.value:

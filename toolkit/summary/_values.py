@@ -96,9 +96,10 @@ class Held:
         self._lazy = None
 
     def is_ready(self) -> bool:
-        """Whether `read` would give the value, or raise its error, without waiting."""
+        """Whether `read` would not wait. It raises if the value will never come."""
         if (lazy := self._lazy) is not None:
-            return runtime.has_failed(lazy)
+            runtime.raise_failure(lazy)
+            return False
         return all(x.is_ready() for x in self._on_device())
 
     def launch_if_older(self, moment: float) -> None:
@@ -113,8 +114,6 @@ class Held:
             array.block_until_ready()
 
     def read(self) -> Any:
-        if (lazy := self._lazy) is not None:  # It failed, so this raises.
-            runtime.materialize(lazy)
         value = self._value
         return jax.device_get(value) if isinstance(value, tuple) else np.asarray(value)
 

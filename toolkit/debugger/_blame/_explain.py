@@ -73,8 +73,9 @@ def explain(finding: Finding) -> tuple[str, str]:
             "",
         )
     if cause.kind == Kind.INPUT:
-        array = cause.scope.array(hop.tensor)
-        count = f"{np.count_nonzero(~np.isfinite(array)):,} of its {array.size:,} elements"
+        array = cause.scope.known_elements(hop.tensor)
+        kind = "saved elements" if cause.scope.excerpt(hop.tensor) else "elements"
+        count = f"{np.count_nonzero(~np.isfinite(array)):,} of its {array.size:,} {kind}"
         more = f" Not finite: {count}." if array.size > 1 else ""
         return f"{made} as it comes in.{more}", _faults.BAD_INPUT
     if cause.kind == Kind.WRITTEN:

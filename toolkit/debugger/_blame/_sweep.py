@@ -121,7 +121,7 @@ class Sweep:
         assert hop
         if node.op in (INPUT, CONSTANT):
             if is_inexact(hop.tensor.dtype):
-                deliberate = _is_deliberate(node, scope.array(hop.tensor))
+                deliberate = _is_deliberate(node, scope.known_elements(hop.tensor))
                 self._note(Cause(Kind.WRITTEN if deliberate else Kind.INPUT, scope, hop))
             return
         if node.op in COLLECTIVES and scope.shards:

@@ -9,7 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from ...graph import CONSTANT, IDENTITY, PARAMETER, Branch, Call, Loop, Node, Tensor
+from ...errors import UnavailableError
+from ...graph import CONSTANT, IDENTITY, PARAMETER, Branch, Call, Excerpt, Loop, Node, Tensor
 from .._replay._locate import renumber
 from .._replay._replay import Replay, available
 from ._elements import Index, first, to_host
@@ -34,7 +35,20 @@ class Scope:
     def array(self, tensor: Tensor) -> np.ndarray:
         if self.shards:
             return np.asarray(self.on_all_shards(tensor)[self.shards])
-        return to_host(self.replay.value(tensor))
+        try:
+            return to_host(self.replay.value(tensor))
+        except UnavailableError:
+            if excerpt := self.excerpt(tensor):  # The walk comes only to elements that were read.
+                return excerpt.padded()
+            raise
+
+    def excerpt(self, tensor: Tensor) -> Excerpt | None:
+        """What a saved file kept of a tensor, if that is only a part."""
+        (value,) = self.replay.fetch([tensor])
+        return value if isinstance(value, Excerpt) else None
+
+    def known_elements(self, tensor: Tensor) -> np.ndarray:
+        return excerpt.values if (excerpt := self.excerpt(tensor)) else self.array(tensor)
 
     def on_all_shards(self, tensor: Tensor) -> np.ndarray:
         """A tensor inside `shard_map`s, with a leading axis for each of them."""

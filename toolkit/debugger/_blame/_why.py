@@ -14,7 +14,7 @@ from ..._compat import rules
 from ...errors import UsageError
 from ...graph import INPUT, Tensor, is_inexact, is_user_file
 from .._replay._locate import Iteration, choose, enclosing, renumber, runs
-from .._replay._replay import replaying
+from .._replay._replay import available, replaying
 from .._values._health import has_inf_or_nan
 from ._checks import failed_check
 from ._diagnosis import Diagnosis, diagnose
@@ -83,6 +83,8 @@ def why_tensor(
                 scope = scope.enter(outer, renumber(outer, choice.get(outer, 0)))
             if tensor.node not in scope.replay.body.nodes:
                 raise UsageError(f"{tensor.name} is in a loop's test. Ask about the loop's carry.")
+            if excerpt := scope.excerpt(tensor):
+                available(tensor.name, excerpt)
             nan = mask & np.isnan(scope.array(tensor))
             if finding := search_from(debugger, scope, tensor, Flow(nan if nan.any() else mask)):
                 return diagnose(finding)

@@ -15,6 +15,7 @@ from ...graph import (
     Body,
     Branch,
     Call,
+    Excerpt,
     Loop,
     Node,
     Tensor,
@@ -132,7 +133,9 @@ class Pullback:
     def __call__(self, replay: Replay, cotangents: Sequence[Any]) -> list[Any]:
         loops = (n for n in self._region.nodes if isinstance(n.inner, Loop) and n.inner.test)
         trips = tuple((node, replay.iterations(node)) for node in loops)
-        values = list(map(replay.present, self._given, replay.fetch(self._given)))
+        # The derivative of indexing does not depend on the elements that a saved file left out.
+        given = (x.padded() if isinstance(x, Excerpt) else x for x in replay.fetch(self._given))
+        values = list(map(replay.present, self._given, given))
         try:
             return self._compiled(trips, values, cotangents)
         except (NotImplementedError, TypeError, ValueError) as error:

@@ -13,7 +13,7 @@ import numpy as np
 from ..._compat import jaxprs
 from ..._compat.meshes import Manual
 from ...errors import UnavailableError
-from ...graph import IDENTITY, Body, Branch, Call, Loop, Missing, Node, Tensor
+from ...graph import IDENTITY, Body, Branch, Call, Excerpt, Loop, Missing, Node, Tensor
 from .._values._health import difference, is_numeric
 from . import _programs
 from ._ahead import compile_ahead
@@ -246,6 +246,8 @@ class Replay:
 
     def _apply(self, step: Step, args: list[Any]) -> Sequence[Any]:
         node, inner = step.node, step.node.inner
+        if node.op != IDENTITY and not inner:  # Only an indexing operation reads an excerpt.
+            args = [x.padded() if isinstance(x, Excerpt) else x for x in args]
         missing = next((x for x in args if isinstance(x, Missing)), None)
         run = functools.partial(_programs.run_step, step)
         if node.op == IDENTITY:

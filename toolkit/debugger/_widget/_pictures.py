@@ -19,7 +19,7 @@ from .._values._sweep import passing
 
 def picture_of(graph: Graph, **options: Any) -> Picture:
     """A picture that can be coloured by health if the graph holds its inputs."""
-    if graph.arguments is not None and not any(isinstance(x, Missing) for x in graph.arguments):
+    if graph.arguments is not None and not any(type(x) is Missing for x in graph.arguments):
         scan = lambda: bad_tensors(graph, Replay(graph.body, graph.arguments or ()))  # noqa: E731
         options["health"] = node_health(functools.cache(scan))
     return Picture(graph, Sources(graph), **options)

@@ -2,4 +2,5 @@
 
 from ._read import read
 from ._saved import Run, Saved
-from ._write import excerpts, save, unstorable, write
+from ._statements import statements
+from ._write import unstorable, write

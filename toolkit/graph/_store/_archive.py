@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import json
 import os
+import stat
 import uuid
 import zipfile
 import zlib
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
+from typing import IO, Any
 
 import numpy as np
 
-from ...errors import ArgumentTypeError, FileFormatError, StorageError
+from ...errors import ArgumentTypeError, FileFormatError, StorageError, UsageError
 
 FORMAT, VERSION = "jax-lazy-toolkit", 1
 MOST_NODES = 2_000_000
@@ -29,7 +31,9 @@ Path = str | os.PathLike[str]
 def expanded(path: Path) -> str:
     if not isinstance(path, str | os.PathLike):
         raise ArgumentTypeError(f"Give the path of a file, not {path!r:.60}.")
-    return os.path.expanduser(path)
+    if "://" in (local := os.fspath(path).removeprefix("file://")):
+        raise UsageError(f"A saved run is a local file, not {path}. Use a path, and copy it.")
+    return os.path.expanduser(local)
 
 
 def pack(path: Path, document: Any, arrays: Sequence[Any]) -> None:
@@ -42,7 +46,7 @@ def pack(path: Path, document: Any, arrays: Sequence[Any]) -> None:
     draft = os.path.join(os.path.dirname(target), f".{uuid.uuid4().hex}.part")
     try:
         os.makedirs(os.path.dirname(target), exist_ok=True)
-        with open(draft, "wb") as file:
+        with _replacement(draft, target) as file:
             with zipfile.ZipFile(file, "w") as archive:
                 archive.writestr(_HEADER, json.dumps({"format": FORMAT, "version": VERSION}))
                 archive.writestr(_DOCUMENT, text, zipfile.ZIP_DEFLATED if shrinks else None)
@@ -61,6 +65,22 @@ def pack(path: Path, document: Any, arrays: Sequence[Any]) -> None:
     finally:
         with contextlib.suppress(OSError):
             os.remove(draft)
+
+
+@contextlib.contextmanager
+def _replacement(draft: str, target: str) -> Iterator[IO[bytes]]:
+    """A new file that only those may read who may read `target`, from its first byte on."""
+    old = os.stat(target) if os.path.isfile(target) else None
+    with open(draft, "xb", opener=functools.partial(os.open, mode=0o600 if old else 0o666)) as file:
+        if old:
+            mode = stat.S_IMODE(old.st_mode)
+            if os.fstat(file.fileno()).st_gid != old.st_gid:
+                try:
+                    os.chown(draft, -1, old.st_gid)
+                except PermissionError:  # The group's rights must not pass to another group.
+                    mode &= ~stat.S_IRWXG
+            os.chmod(draft, mode)
+        yield file
 
 
 def unpack(path: Path) -> tuple[Any, bytes]:

@@ -16,6 +16,7 @@ from jax import export
 
 from ..._compat import jaxprs, primitives
 from ..._compat.pretend_mesh import PretendMesh
+from .._excerpt import Excerpt
 from .._ir import Body, Missing
 from ._archive import ALIGNMENT, MOST_DEPTH, too_large
 from ._saved import Described, Program
@@ -136,9 +137,21 @@ class Decoder:
                 check(all(0 <= a <= b <= n for (a, b), n in zip(bounds, shape)), "a bad piece")
                 sizes = [b - a for a, b in bounds]
                 check(math.prod(shape) <= _MOST_SHARDS * math.prod(sizes), "a piece is too small")
+                fits = start + math.prod(sizes) * dtype.itemsize <= len(data)
+                check(fits, f"arrays.bin has only {len(data):,} bytes")
                 piece = np.ndarray(sizes, dtype, data, start)
                 start += piece.nbytes + -piece.nbytes % ALIGNMENT
                 pieces.setdefault(tuple(map(tuple, bounds)), piece)
+        check(start == len(data), f"arrays.bin has {len(data):,} bytes, and should have {start:,}")
+
+    def excerpt(self, entry: Any, aval: Any) -> Excerpt:
+        spans, values = (self._array(entry[key], on_device=False) for key in ("spans", "values"))
+        check(spans.dtype.kind == "u" and spans.shape[1:] == (2,), "a bad excerpt")
+        edges = np.concatenate([[0], spans.reshape(-1).astype(np.int64), [math.prod(aval.shape)]])
+        lengths = np.diff(edges)  # Of what is left out and what is kept, in turn.
+        fits = (values.shape, values.dtype) == ((lengths[1::2].sum(),), aval.dtype)
+        check(fits and lengths.min() >= 0, "a bad excerpt")
+        return Excerpt.of(aval.shape, spans, values, typed(entry["constant_indices"], bool))
 
     def array(self, position: Any, aval: Any, on_device: bool) -> Any:
         if isinstance(position, str):

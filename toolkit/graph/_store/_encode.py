@@ -5,7 +5,7 @@ from __future__ import annotations
 import enum
 import inspect
 import math
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Container, Hashable, Mapping
 from typing import Any
 
 import jax
@@ -86,13 +86,13 @@ class Encoder:
             return {"primitive": x.name}
         return {"text": describe(x)}
 
-    def fixed(self, leaves: Mapping[int, Any]) -> list[Any]:
-        """Leaves of pytrees that are not tensors."""
-        plain = bool, int, float, str
-        return [
-            [i, self.value(x if type(x) in plain else Described(describe(x)))]
-            for i, x in leaves.items()
-        ]
+    def fixed(self, leaves: Mapping[int, Any], given: Container[int]) -> list[Any]:
+        """Leaves of pytrees that are not tensors. A string that was `given` may be a password."""
+        rows = []
+        for i, x in leaves.items():
+            plain = type(x) in (bool, int, float) or (type(x) is str and i not in given)
+            rows.append([i, self.value(x if plain else Described(describe(x)))])
+        return rows
 
     def tensor_type(self, aval: Any) -> int:
         def make() -> Any:

@@ -6,7 +6,7 @@ import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import jax
 import jax.numpy as jnp
@@ -46,17 +46,18 @@ class Operation:
     pullback: Body | None = None  # From inputs and cotangents to cotangents, by its custom rule.
     lost: bool = False  # It could not be stored.
     silent: bool = False  # It has no outputs.
+    # For a lost callback in a branch: its outputs' types. It fails only if the branch is taken.
+    deferred: tuple[jax.ShapeDtypeStruct, ...] | None = None
     multiple_results = True
 
     def get_bind_params(self, params: Mapping[str, Any]) -> Mapping[str, Any]:
         return params
 
     def bind(self, *args: Any, **params: Any) -> Sequence[Any]:
+        if self.deferred is not None:
+            return jax.pure_callback(self._refuse, self.deferred, vmap_method="broadcast_all")
         if self.lost:
-            raise UnavailableError(
-                f"{self.name} runs code that a saved file cannot hold. Fetch only what does not "
-                "depend on it, or feed its result with `subgraph`."
-            )
+            self._refuse()
         if self.silent and self.name != "addupdate":  # A print, a summary or a check.
             return ()
         if self.body and self.name == "shard_map":
@@ -79,6 +80,12 @@ class Operation:
                 f"jax {jax.__version__} cannot run this {self.name}: {error}. "
                 f"The file was saved on jax {self.release}, so open it there."
             ) from error
+
+    def _refuse(self) -> NoReturn:
+        raise UnavailableError(
+            f"{self.name} runs code that a saved file cannot hold. Fetch only what does not "
+            "depend on it, or feed its result with `subgraph`."
+        )
 
     def _with_rule(self, body: Body, args: Sequence[Any]) -> Sequence[Any]:
         def backward(args: Sequence[Any], cotangents: Sequence[Any]) -> tuple[Any, ...]:

@@ -10,7 +10,7 @@ import jax
 
 from ..._compat import jaxprs, primitives
 from ..._compat.meshes import Manual
-from .._ir import Body, Call, Missing, Node, Tensor, walk
+from .._ir import Body, Branch, Call, Missing, Node, Tensor, walk
 from .._links import is_float
 from .._record import Recorder
 from .._run import apply_node
@@ -29,6 +29,22 @@ def is_lost(node: Node) -> bool:
     if isinstance(node.primitive, Operation):
         return node.primitive.lost
     return _is_foreign(node) and expansion(node) is None
+
+
+def is_conditional_callback(node: Node) -> bool:
+    """Whether it is a callback in a branch, like the one by which `equinox.error_if` raises."""
+    outer = node.parent
+    while outer and not isinstance(outer.inner, Branch):
+        outer = outer.parent
+    return outer is not None and node.op.endswith("_callback")
+
+
+def needs_code(node: Node) -> bool:
+    """Whether a node cannot run from a file, because it is lost or something in it is."""
+    if is_lost(node):
+        return not is_conditional_callback(node)
+    bodies = filter(None, (*node.bodies, expansion(node)))
+    return any(needs_code(inner) for body in bodies for inner in body.nodes)
 
 
 def has_rule(node: Node) -> bool:
@@ -108,7 +124,8 @@ def params_of(node: Node) -> Mapping[str, Any]:
         manual, params = Manual.of(node.params), node.params
         specs = {name: params[name] for name in ("in_specs", "out_specs")}
         return {"mesh": manual.mesh, "manual_axes": frozenset(manual.axes), **specs}
-    if node.inner or _is_foreign(node):
+    is_print = not node.outputs and node.op != "addupdate"  # It will do nothing with its text.
+    if node.inner or is_print or _is_foreign(node):
         return {k: v for k, v in node.params.items() if k in ("name", "branches_platforms")}
     return {"index": _index(node.params["tree"])} if "tree" in node.params else node.params
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -13,6 +14,7 @@ from jax import export
 from ..._compat import jaxprs
 from ..._compat.meshes import Manual
 from ...errors import FileFormatError, ToolkitError, UsageError
+from .._excerpt import Excerpt
 from .._graph import Graph
 from .._ir import (
     CONSTANT,
@@ -29,7 +31,7 @@ from .._ir import (
     settle,
 )
 from .._source import Frame
-from . import _archive, _trees
+from . import _archive, _portable, _trees
 from ._decode import Decoder, check, row, typed
 from ._operations import Operation, Settings
 from ._saved import Run, Saved
@@ -98,6 +100,7 @@ class _Reader:
         self._depths: dict[Node | Body, int] = {}
         self._deepest = 0  # Of the bodies of the node that is being read.
         self._placed: set[Node | Body] = set()
+        self._excerpts: dict[Tensor, Excerpt] = {}
         self.partial: list[str] = []
 
     def saved(self) -> Saved:
@@ -106,6 +109,11 @@ class _Reader:
             self._nodes.append(self._node(entry))
         for node, entry in zip(self._nodes, document["nodes"]):
             self._link(node, entry)
+        for entry in document.get("excerpts", ()):
+            tensor = self._tensor(entry["tensor"])
+            self._excerpts[tensor] = excerpt = self._decoder.excerpt(entry, tensor.aval)
+            if tensor.node.op == CONSTANT:
+                settle(tensor.node, stored=(excerpt,))
         sources, room = {}, _MOST_LINES
         for file, lines in document["sources"].items():
             count = max(0, *map(int, lines), 0)
@@ -128,6 +136,9 @@ class _Reader:
         aliases = {name: self._tensor(tensor) for name, tensor in entry["aliases"].items()}
         dropped = {name: typed(owner, str) for name, owner in entry["dropped"].items()}
         arguments = self._values(entry["arguments"], inputs, on_device=True)
+        arguments = arguments and tuple(map(self._excerpts.get, inputs, arguments))
+        returned = dict(entry.get("returned_arguments", ()))
+        check(all(typed(i, int) in fixed[0] for i in returned.values()), "a bad pytree")
         known = zip(inputs, entry["arguments"] or ())
         self.partial += [t.node.name for t, i in known if i in self._decoder.incomplete]
         gone_bad = {typed(i, int): typed(run, int) for i, run in entry["gone_bad"]}
@@ -135,7 +146,7 @@ class _Reader:
             all(position < i < len(self._document["runs"]) for i in gone_bad.values()), "a bad link"
         )
         return Run(
-            Graph(body, *trees, aliases, arguments, fixed[0], fixed[1], dropped, sources=sources),
+            Graph(body, *trees, aliases, arguments, fixed[0], fixed[1], dropped, sources, returned),
             self._values(entry["results"], body.results, on_device=True),
             typed(entry["step"], int, type(None)),
             typed(entry["error"], str, type(None)),
@@ -226,6 +237,9 @@ class _Reader:
         return Operation(op, release, lost=bool(entry.get("lost")), silent="types" not in entry)
 
     def _link(self, node: Node, entry: Any) -> None:
+        if node.primitive and node.primitive.lost and _portable.is_conditional_callback(node):
+            types = tuple(jax.ShapeDtypeStruct(t.shape, t.dtype) for t in node.outputs)
+            settle(node, primitive=dataclasses.replace(node.primitive, deferred=types))
         for field in entry.keys() & {"differentiates", "repeats"}:
             settle(node, **{field: row(self._nodes, entry[field])})
         for facts in entry.get("outputs", ()):

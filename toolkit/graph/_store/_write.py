@@ -3,81 +3,63 @@
 from __future__ import annotations
 
 import functools
-import linecache
 import os
 import warnings
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
 
 from ..._compat import jaxprs, primitives
+from .._excerpt import Excerpt
 from .._graph import Graph
-from .._ir import Body, Branch, Call, Loop, Node, Tensor, walk
+from .._ir import Body, Branch, Call, Loop, Node, Tensor
 from .._source import is_user_file
 from . import _archive, _portable, _trees
 from ._encode import Encoder, Table
 from ._operations import Operation
 from ._saved import Program, Run, Saved
 
-_CONTEXT_LINES = 10  # Of the user's source, on each side of a line that made a node.
-
 
 def write(
-    path: _archive.Path, saved: Saved, stored: Mapping[Node, Sequence[Any]] | None = None
+    path: _archive.Path,
+    saved: Saved,
+    stored: Mapping[Node, Sequence[Any]],
+    excerpts: Mapping[Tensor, Excerpt],
 ) -> None:
-    """Save runs, with the outputs that are `stored` for nodes that cannot run without code."""
+    """Save runs. `stored` has the outputs of nodes that cannot run without code, and `excerpts`
+    what to keep of some inputs and constants."""
     with jaxprs.eagerly(), jax.transfer_guard("allow"):
-        writer = _Writer(stored or {})
+        writer = _Writer(stored, excerpts)
         document = writer.document(saved)
         _archive.pack(path, document, writer.encoder.pieces)
-    if writer.lost:
-        kept = [node for node in writer.lost if writer.has_results(node)]
-        notes = {
-            "their results are saved instead": kept,
-            "what depends on them will be unavailable": [n for n in writer.lost if n not in kept],
-        }
-        for note, nodes in notes.items():
-            if names := ", ".join(f"{node.name} ({node.op})" for node in nodes[:5]):
-                more = f" and {len(nodes) - 5} more" * (len(nodes) > 5)
-                message = f"{path} cannot hold the Python code behind {names}{more}, so {note}."
-                warnings.warn(message, stacklevel=4)
-
-
-def save(graph: Graph, path: _archive.Path) -> None:
-    kept = graph.sources
-    lines_of = linecache.getlines if kept is None else lambda file: kept.get(file, ())
-    write(path, Saved([Run(graph)], excerpts([graph], lines_of)))
+    notes = defaultdict[str, list[Node]](list)
+    for node in writer.lost:
+        if writer.has_results(node):
+            notes["their results are saved instead"].append(node)
+        elif _portable.is_conditional_callback(node):
+            notes["a run that takes their branch will raise an error"].append(node)
+        else:
+            notes["what depends on them will be unavailable"].append(node)
+    for note, nodes in notes.items():
+        names = ", ".join(f"{node.name} ({node.op})" for node in nodes[:5])
+        more = f" and {len(nodes) - 5} more" * (len(nodes) > 5)
+        message = f"{path} cannot hold the Python code behind {names}{more}, so {note}."
+        warnings.warn(message, stacklevel=4)
 
 
 def unstorable(graph: Graph) -> list[Node]:
     """The nodes of the graph's own body that need code which a file cannot hold."""
-    return [
-        top
-        for top in graph.body.nodes
-        if any(map(_portable.is_lost, [top, *(n for body in top.bodies for n in walk(body))]))
-    ]
-
-
-def excerpts(
-    graphs: Iterable[Graph], lines_of: Callable[[str], Sequence[str]]
-) -> dict[str, list[str]]:
-    """The source around each line that made a node. The rest of each file stays private."""
-    wanted: defaultdict[str, set[int]] = defaultdict(set)
-    stacks = {node.stack for graph in graphs for node in walk(graph.body)}
-    for file, line, _ in {frame for stack in stacks for frame in stack}:
-        around = _CONTEXT_LINES * is_user_file(file)
-        wanted[file].update(range((line or 0) - around, (line or 0) + around + 1))
-    return {
-        file: [text.rstrip("\r\n") * (n in numbers) for n, text in enumerate(lines_of(file), 1)]
-        for file, numbers in sorted(wanted.items())
-    }
+    return list(filter(_portable.needs_code, graph.body.nodes))
 
 
 class _Writer:
-    def __init__(self, stored: Mapping[Node, Sequence[Any]]) -> None:
-        self._stored = stored
+    def __init__(
+        self, stored: Mapping[Node, Sequence[Any]], excerpts: Mapping[Tensor, Excerpt]
+    ) -> None:
+        self._stored, self._excerpts = stored, excerpts
+        self._excerpt_of: dict[Tensor, Excerpt] = {}  # Those too that came from an earlier file.
         self.encoder = Encoder(self._program)
         self.lost: list[Node] = []
         self._numbers: dict[Node, int] = {}
@@ -93,6 +75,7 @@ class _Writer:
         return {
             "jax": jax.__version__,
             "runs": runs,
+            "excerpts": [self._excerpt(*pair) for pair in self._excerpt_of.items()],
             "nodes": self._rows,
             "bodies": self._bodies,
             "types": self.encoder.types,
@@ -113,6 +96,7 @@ class _Writer:
 
     def _run(self, run: Run) -> dict[str, Any]:
         graph = run.graph
+        returned = _returned_arguments(graph)
         return {
             "body": self._body(graph.body),
             "in_tree": _trees.encode(graph.in_tree),
@@ -122,8 +106,9 @@ class _Writer:
                 for name, t in graph.aliases.items()
                 if t.node in self._numbers
             },
-            "fixed_arguments": self.encoder.fixed(graph.fixed_arguments),
-            "fixed_results": self.encoder.fixed(graph.fixed_results),
+            "fixed_arguments": self.encoder.fixed(graph.fixed_arguments, graph.fixed_arguments),
+            "fixed_results": self.encoder.fixed(graph.fixed_results, returned),
+            "returned_arguments": list(returned.items()),
             "dropped": dict(graph.dropped),
             "arguments": self._values(graph.arguments, graph.inputs),
             "results": self._values(run.results, graph.outputs),
@@ -135,7 +120,17 @@ class _Writer:
     def _values(self, values: Sequence[Any] | None, tensors: Sequence[Tensor]) -> Any:
         if values is None:
             return None
-        return [self.encoder.array(x, tensor.aval) for x, tensor in zip(values, tensors)]
+        pairs = [(tensor, self._excerpts.get(tensor, x)) for x, tensor in zip(values, tensors)]
+        self._excerpt_of |= {tensor: x for tensor, x in pairs if isinstance(x, Excerpt)}
+        return [self.encoder.array(x, tensor.aval) for tensor, x in pairs]
+
+    def _excerpt(self, tensor: Tensor, excerpt: Excerpt) -> dict[str, Any]:
+        return {
+            "tensor": self._tensor(tensor),
+            "spans": self.encoder.array(excerpt.spans, excerpt.spans),
+            "values": self.encoder.array(excerpt.values, excerpt.values),
+            "constant_indices": excerpt.constant_indices,
+        }
 
     def _tensor(self, tensor: Tensor) -> Any:
         return (
@@ -207,7 +202,10 @@ class _Writer:
             return {"lost": True}
         found: dict[str, Any] = {}
         if body := _portable.expansion(node):
+            before = len(self.lost)
             found["expansion"] = self._body(body)
+            if self.lost[before:] and _portable.needs_code(node):  # Name what the user can see.
+                self.lost[before:] = [node]
         if body or _portable.has_rule(node):
             found["custom"] = True
             loaded = isinstance(node.primitive, Operation)
@@ -231,3 +229,11 @@ class _Writer:
                 facts["sharding"] = sharding
             if facts:
                 row.setdefault("outputs", []).append({"slot": tensor.slot, **facts})
+
+
+def _returned_arguments(graph: Graph) -> Mapping[int, int]:
+    """For each fixed result that is a fixed argument, handed back, the position of that."""
+    if graph.sources is not None:
+        return graph.returned_arguments
+    positions = {id(x): i for i, x in graph.fixed_arguments.items()}
+    return {i: positions[id(x)] for i, x in graph.fixed_results.items() if id(x) in positions}
