@@ -12,7 +12,7 @@ LAYERS = [
     {"_compat", "errors", "_progress"},
     {"graph", "_display"},
     {"runtime", "capture"},
-    {"viz", "summary", "profile", "_timing"},
+    {"viz", "summary", "profile", "_timing", "_magic_fields"},
     {"debugger"},
     {"_magics", "__main__"},
     {"__init__"},

@@ -210,3 +210,20 @@ def test_a_new_file_follows_the_umask(path):
     finally:
         os.umask(before)
     assert stat.S_IMODE(path.stat().st_mode) == 0o640
+
+
+@pytest.mark.parametrize("kind", [jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit])
+def test_a_row_of_sharded_data_under_a_transfer_guard(path, kind):
+    mesh = jax.make_mesh((2,), ("columns",), (kind,), devices=jax.devices()[:2])
+    data = jax.device_put(DATA, jax.NamedSharding(mesh, jax.P(None, "columns")))
+
+    def step(data, i):
+        scaled = data[i] / 4096
+        return scaled.sum()
+
+    with jax.set_mesh(mesh):
+        debugger = toolkit.debug(jax.jit(step), data, jnp.int32(7))
+    with jax.transfer_guard("disallow"):
+        debugger.save(path)
+    assert saved_elements(path) == set(DATA[7].flat)
+    np.testing.assert_array_equal(toolkit.load(path).value("scaled"), DATA[7] / 4096)
