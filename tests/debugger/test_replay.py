@@ -10,6 +10,8 @@ import jax.extend
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from jax import lax
 from jax.experimental import pallas as pl
 from numpy.testing import assert_allclose, assert_array_equal
@@ -446,12 +448,70 @@ def test_nothing_runs_in_place_of_a_callbacks_result():
     assert seen == []
 
 
+def through_ref(a, b):
+    ref = jax.new_ref(a)
+    lax.fori_loop(0, 2, lambda *_: jax.ref.addupdate(ref, ..., b), None)
+    return ref[...]
+
+
+def count_up(a, b):
+    return lax.while_loop(lambda c: c[0] < 2 + a % 2, lambda c: (c[0] + 1, c[1] + 1), (0.0, b))[1]
+
+
+# Each way to combine two numbers, with the positions of those that its result depends on.
+COMBINATIONS = [
+    (lambda a, b: a + b, (0, 1)),
+    (lambda a, b: lax.cond(a > 2, lambda: b, lambda: b + 1), (0, 1)),
+    (lambda a, b: lax.cond(a > 2, lambda: (a + 1, b), lambda: (a, b * 2))[0], (0,)),
+    (lambda a, b: lax.scan(lambda c, x: (c + 1, c + x), a, jnp.stack([b, b]))[0], (0,)),
+    (lambda a, b: lax.fori_loop(0, 2, lambda _, c: (c[1] + 1, c[0]), (a, b))[0], (0, 1)),
+    (count_up, (0, 1)),
+    (lambda a, b: jax.vmap(count_up)(jnp.stack([a, a + 1]), jnp.stack([b, b])).sum(), (0, 1)),
+    (through_ref, (0, 1)),
+    (lambda a, b: jax.pure_callback(np.negative, a, a), None),
+]
+SLOTS = st.integers(0, 3)
+
+
+@settings(max_examples=25)
+@given(st.lists(st.tuples(SLOTS, st.sampled_from(COMBINATIONS), SLOTS, SLOTS), max_size=4))
+def test_exactly_what_needs_no_callback_is_replayed(assignments):
+    assignments = [(0, COMBINATIONS[-1], 0, 0), *assignments]
+
+    def body(state, _):
+        for target, (combine, _), a, b in assignments:
+            state[target] = combine(state[a], state[b]) % 7
+        return state, None
+
+    def fn(*state):
+        return lax.scan(body, list(state), None, 4)[0]
+
+    lost = [False] * 4
+    for target, (_, reads), *operands in assignments * 4:
+        lost[target] = reads is None or any(lost[operands[i]] for i in reads)
+    args = np.arange(4, dtype=np.float32)
+    debugger = replayed(fn, *args)
+    for tensor, expected, is_lost in zip(debugger.graph.outputs, fn(*args), lost):
+        (value,) = debugger.replay.fetch([tensor])
+        assert "never run a second time" in value.reason if is_lost else value == expected
+
+
 def test_why_steers_no_inner_loop_with_a_value_of_its_own():
     def body(x, _):  # On NaN the inner loop ends at once, and on a positive number never.
         return lax.while_loop(lambda x: x > 0, lambda x: x + 1, x), None
 
     found = toolkit.why(lambda x: lax.scan(body, jnp.log(x), None, 8)[0], jnp.float32(-1))
     assert "logarithm of a negative" in found.reason
+
+
+def test_why_jumps_through_a_long_loop_that_also_carries_a_callbacks_result():
+    def body(carry, _):
+        level, asked = carry[0] - 1, jax.pure_callback(np.negative, carry[1], carry[1])
+        return (level + 0 * jnp.sqrt(level), asked), None
+
+    debugger = toolkit.debug(lambda x: lax.scan(body, (x, x), None, 900)[0][0], jnp.float32(100))
+    assert debugger.why().iteration == 100
+    assert debugger.replay.memory.computed < 100
 
 
 def layered(x):

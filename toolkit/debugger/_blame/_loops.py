@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from ...graph import Loop, Missing, Node, is_inexact, walk
-from .._replay._steps import losses, reached_by, uses_refs
+from .._replay._steps import Loss, losses, reached_by, uses_refs
 from ._elements import to_host
 from ._fused import run_quietly
 from ._trail import Flow, Flows, Follow, Scope
@@ -161,9 +161,7 @@ class _Rewind:
         """Whether the loop can be run by itself, from its operands alone."""
         if self.scope.shards or uses_refs(self.node):
             return False
-        args = self.scope.replay.fetch(self.node.inputs)
-        lost = losses(self._step, args)[: self.loop.carries]
-        return not any(isinstance(x, Missing) for x in (*args, *lost))
+        return not any(isinstance(x, Missing) for x in self.scope.replay.fetch(self.node.inputs))
 
     def _could_hang(self, carries: list[int]) -> bool:
         """Whether other values in these parts of the carry could keep an inner loop from ending."""
@@ -173,16 +171,24 @@ class _Rewind:
 
     @functools.cached_property
     def _ages(self) -> Callable[..., Any]:
-        return jax.jit(functools.partial(_ages, self.loop), compiler_options=_AS_IN_REPLAY)
+        lost = losses(self._step, self.scope.replay.fetch(self.node.inputs))
+        return jax.jit(functools.partial(_ages, self.loop, lost), compiler_options=_AS_IN_REPLAY)
 
 
 def _ages(
-    loop: Loop, test_consts: Any, consts: Any, start: Any, scanned: Any, trips: Any
+    loop: Loop,
+    lost: list[Loss],
+    test_consts: Any,
+    consts: Any,
+    start: Any,
+    scanned: Any,
+    trips: Any,
 ) -> tuple[list[Any], Any]:
     """Run some trips. For each element of the carry, the trip that left it as bad as it ends.
 
     That is -1 if it began so, and `trips` if it ends well. The last result is the trip since which
-    the carry has had more bad elements than it began with.
+    the carry has had more bad elements than it began with. The parts that are `lost`, as they come
+    from a callback, are read by nothing and stay as they began.
     """
 
     def count(carry: list[Any]) -> Any:
@@ -191,9 +197,11 @@ def _ages(
     def step(trip: Any, state: Any) -> Any:
         carry, since, grown = state
         row = [x[_row(loop, trip)] for x in scanned]
-        after = run_quietly(loop.body, [*consts, *carry, *row])[: loop.carries]
+        given = [None if reason else x for reason, x in zip(lost, carry)]
+        results = run_quietly(loop.body, [*consts, *given, *row])
+        after = [old if reason else new for reason, old, new in zip(lost, carry, results)]
         if loop.test and loop.test.results[0].shape:
-            running = run_quietly(loop.test, [*test_consts, *carry])[0]
+            running = run_quietly(loop.test, [*test_consts, *given])[0]
             after = [jnp.where(_leading(running, x), x, y) for x, y in zip(after, carry)]
         changes = [_badness(x) != _badness(y) for x, y in zip(after, carry)]
         since = [jnp.where(changed, trip, x) for changed, x in zip(changes, since)]
