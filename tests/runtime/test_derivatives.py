@@ -126,3 +126,18 @@ def test_forward_mode_through_a_custom_vjp_raises_at_the_call(f):
         x = jnp.ones(2) * 2
         with pytest.raises(TypeError, match="forward-mode"):
             jax.jvp(f, (x,), (x,))
+
+
+def test_a_custom_rule_that_closes_over_what_is_differentiated_is_refused():
+    def loss(x):
+        shifted = jax.custom_jvp(lambda y: x + y)
+        shifted.defjvps(lambda t, *_: 2 * t)
+        return shifted(1.0)
+
+    with toolkit.lazy(), pytest.raises(jax.errors.UnexpectedTracerError):
+        jax.grad(loss)(3.0)
+
+
+def test_a_custom_function_may_return_a_python_number():
+    with toolkit.lazy():
+        assert type(clip_gradient(2.0)) is float

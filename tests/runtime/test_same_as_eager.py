@@ -364,3 +364,15 @@ def test_no_tracing_refuses_only_what_must_be_traced(warmed_in):
         assert (double(double(x) + 1) + 1).tolist() == [7, 7]
         with pytest.raises(RuntimeError, match="no_tracing"):
             double(other)
+
+
+def test_device_put_hands_back_an_array_that_need_not_move():
+    rows = jax.NamedSharding(jax.sharding.Mesh(jax.devices()[:2], ("x",)), jax.P("x"))
+    with toolkit.lazy():
+        placed = jax.device_put(jnp.arange(2), rows)
+        assert jax.device_put(placed, rows) is placed
+
+
+def test_a_platform_without_a_branch_raises_at_the_call():
+    with toolkit.lazy(), pytest.raises(NotImplementedError):
+        lax.platform_dependent(3.0, tpu=lambda x: x + 2)

@@ -29,16 +29,8 @@ RawFrame = tuple[CodeType, int]  # A code object, and the offset of its running 
 
 _TRACERS_FILE = os.path.join(JAX_DIR, "_src", "interpreters", "partial_eval.py")
 _TRACING_STARTS = {"trace_to_jaxpr_dynamic", "trace_to_jaxpr", "trace_to_jaxpr_nocache"}
-_BODY_PARAMETER = {
-    "jit": "jaxpr",
-    "remat2": "jaxpr",
-    "shard_map": "jaxpr",
-    "closed_call": "call_jaxpr",
-    "call": "call_jaxpr",
-    "eval_jaxpr": "call_jaxpr",
-    "custom_jvp_call": "call_jaxpr",
-    "custom_vjp_call": "call_jaxpr",
-}
+_CALLS = {"jit", "remat2", "shard_map", "closed_call", "call", "eval_jaxpr"}
+_CALLS |= {"custom_jvp_call", "custom_vjp_call"}
 
 
 class LoopForm(NamedTuple):
@@ -60,7 +52,7 @@ def open_jaxpr(jaxpr: Any) -> tuple[Any, Sequence[Any]]:
 
 def call_body(op: str, params: Mapping[str, Any]) -> Any:
     """The jaxpr that a call-like primitive runs once, or None for any other primitive."""
-    return params[_BODY_PARAMETER[op]] if op in _BODY_PARAMETER else None
+    return params.get("call_jaxpr", params.get("jaxpr")) if op in _CALLS else None
 
 
 def loop_form(op: str, params: Mapping[str, Any]) -> LoopForm | None:

@@ -160,9 +160,7 @@ class Tape(LazyTrace):
 
     def custom_call(self, primitive: Any, functions: Any, args: Sequence[Any], params: Any) -> Any:
         if not any(self.split(args)[1]) and self._refs.keys().isdisjoint(map(id, args)):
-            return super().custom_call(
-                primitive, functions, args, params
-            )  # Its closure may be taped.
+            return self.parent.custom_call(primitive, functions, args, params)
 
         def call(values: list[Any]) -> list[Any]:
             return tracing.call_custom(tracing.state.trace, primitive, functions, values, **params)

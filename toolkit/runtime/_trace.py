@@ -115,7 +115,8 @@ class LazyTrace(tracing.Trace):
         if (op := _ops.memoized(("custom", count), lambda *xs: xs[count:], values)) is None:
             return results
         with_rule = functools.partial(_with_rule, primitive, functions, params, op.ins, count)
-        return self.record(op, values, Shown(tracing.source.context, with_rule)) or results
+        recorded = self.record(op, values, Shown(tracing.source.context, with_rule)) or results
+        return [new if isinstance(x, jax.Array) else x for x, new in zip(results, recorded)]
 
     def process_shard_map(
         self, primitive: Any, fun: Any, args: Sequence[Any], **params: Any
@@ -179,8 +180,9 @@ def _device_put(trace: LazyTrace, primitive: Any, args: Sequence[Any], params: A
     recordable = (x._real is None if type(x) is LazyArray else _is_number(x) for x in args)
     if not any(params["devices"]) and all(recordable) and _ops.context():
         return [trace.process_primitive(jax.lax.copy_p, [x], {}) for x in args]
-    if any(type(x) is LazyArray for x in args):
-        return None
+    if any(type(x) is LazyArray for x in args):  # An array that need not move is handed back.
+        moved = trace.run_as_it_is(primitive, args, params)
+        return [x if force(x) is force(y) else y for x, y in zip(args, moved)]
     return trace.from_host(args, lambda *copies: tracing.run_now(primitive, [*copies], params))
 
 
@@ -211,6 +213,7 @@ _SPECIAL: dict[str, Callable[..., Any]] = {
     "device_put": _device_put,
     "stage": lambda trace, _, args, __: [trace.stage_value(args[0])],
     "convert_element_type": _convert,
+    "platform_index": lambda _, *call: tracing.run_now(*call),  # It may have no branch to pick.
     "slice": _generalize,
     "integer_pow": _generalize,
 }
