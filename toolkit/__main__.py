@@ -19,7 +19,7 @@ def main(argv: list[str] | None = None) -> int:
     """Returns 1 if the file cannot be opened, or if a command that was not typed fails."""
     for stream in sys.stdin, sys.stdout:  # A pipe's encoding may lack `↳`, or a tensor's name.
         if isinstance(stream, io.TextIOWrapper):
-            stream.reconfigure(errors="backslashreplace")
+            stream.reconfigure(errors="backslashreplace", newline=None)
     parser = argparse.ArgumentParser("python -m toolkit", description="Debug a saved run.")
     parser.add_argument("file", nargs="+", help="a saved run or graph, or each process's part")
     parser.add_argument("-c", "--command", action="append", help="run this and leave; repeatable")

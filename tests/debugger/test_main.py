@@ -40,7 +40,7 @@ def test_a_script_of_commands_as_windows_saves_it(saved):
 def test_a_pipe_whose_encoding_lacks_our_characters(saved):
     done = subprocess.run(
         [sys.executable, "-m", "toolkit", saved],
-        input=b"ps test_main.py\npt caf\xe9\x81\npt shifted\n",
+        input=b"ps test_main.py\rpt caf\xe9\x81\npt shifted\n",
         env={**os.environ, "PYTHONIOENCODING": "cp1252"},
         capture_output=True,
     )
