@@ -115,7 +115,7 @@ def test_a_function_that_is_jitted_with_compiler_options(fn):
         assert toolkit.why(outer, x.at[1].set(jnp.nan)).index == (1,)
 
 
-@pytest.mark.parametrize("wrap", [lambda fn: fn, jax.jit, jax.checkpoint])
+@pytest.mark.parametrize("wrap", [lambda fn: fn, jax.jit, jax.custom_jvp, jax.checkpoint])
 @pytest.mark.parametrize("make", [toolkit.trace, lambda fn, x: toolkit.debug(fn, x).graph])
 def test_a_later_write_to_a_captured_numpy_array_changes_no_graph(wrap, make):
     table, x = np.ones(2, np.float32), jnp.array([1.0, 2.0])

@@ -10,7 +10,6 @@ from types import CodeType
 from typing import Any, NamedTuple
 
 import jax
-import numpy as np
 from jax._src import ad_checkpoint, core, source_info_util
 from jax._src.export.shape_poly import ShapeAssertionEffect
 from jax._src.state import types as state_types
@@ -170,11 +169,6 @@ def jvp_rule(params: Mapping[str, Any], operands: int) -> tuple[list[Any], list[
 def label(value: Any, name: str) -> Any:
     """`value`, through the primitive behind `checkpoint_name`, which has every rule and no cost."""
     return ad_checkpoint.name_p.bind(value, name=name)
-
-
-def snapshot(constant: Any) -> Any:
-    """A captured value that nobody can change. Before jax 0.10, a wrapper held NumPy's arrays."""
-    return constant if isinstance(constant, jax.Array | Ref) else np.array(constant)
 
 
 def raw_frames(traceback: Any) -> list[RawFrame]:

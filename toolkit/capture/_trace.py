@@ -11,7 +11,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from .._compat import jaxprs, rules
+from .._compat import jaxprs, rules, tracing
 from ..errors import ArgumentTypeError
 from ..graph import Graph, Origin, Recorder, argument_names, is_array, leaf_names
 
@@ -68,6 +68,8 @@ def _trace(
 
     with rules.nested_compiler_options():
         jaxpr = jax.make_jaxpr(flat)(*(leaves[i] for i in free))
+    # The owner of a captured NumPy array may write to it later.
+    jaxpr = jaxprs.map_constants(tracing.host_copy, {"jaxpr": jaxpr})["jaxpr"]
     recorder, names = Recorder(), argument_names(fn, args, kwargs)
     inputs = [recorder.input(names[i], aval) for i, aval in zip(free, jaxpr.in_avals)]
     results = recorder.operation(jaxpr, inputs, Origin(), own_frames=True)

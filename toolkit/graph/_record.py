@@ -28,7 +28,6 @@ from ._ir import (
     filler,
     new_node,
     settle,
-    walk,
 )
 from ._links import link_cotangents
 from ._lookup import parse_name
@@ -138,7 +137,6 @@ class Recorder:
         self._namer.study(body)
         if prune:
             body = pruned(body, backward)
-        _snapshot_constants(body)
         aliases, dropped = self._namer.name(body), self._stacks.droppable()
         if in_tree is not None:
             return Graph(body, in_tree, out_tree, aliases, dropped=dropped)
@@ -294,17 +292,6 @@ class Recorder:
         settle(node, inputs=(*node.inputs, *inputs), outputs=(*node.outputs, *added))
         self._nodes += [*dropped, node]
         return node.outputs[slot]
-
-
-def _snapshot_constants(body: Body) -> None:
-    """Copy the NumPy arrays that the code captured, since their owner may write to them later."""
-    nodes = (node for node in walk(body) if node.op == CONSTANT)
-    copies: dict[int, tuple[Any, Any]] = {}  # It holds each original, whose `id` so stays its own.
-    for node in nodes:
-        if node.stored and not getattr(node.outputs[0].aval, "weak_type", True):
-            if id(value := node.stored[0]) not in copies:
-                copies[id(value)] = value, jaxprs.snapshot(value)
-            settle(node, stored=(copies[id(value)][1],))
 
 
 def _keep(nodes: Sequence[Node], values: Mapping[Tensor, Any]) -> None:
