@@ -39,13 +39,13 @@ def odd_sine(x):
 odd_sine.defvjp(lambda x: (jnp.sin(x), x), lambda x, g: (g * x * 3,))
 
 
-@pytest.fixture
-def blocked():
-    """A rule that leaves no code. While one exists, more gradients are refused."""
-    rule = jax.custom_vjp(lambda x: x)
-    rule.defvjp(lambda x: (x, None), lambda _, g: (None,))
-    yield rule
-    rule.fwd = None
+@jax.custom_vjp
+def blocked(x):
+    """A rule that leaves no code."""
+    return x
+
+
+blocked.defvjp(lambda x: (x, None), lambda _, g: (None,))
 
 
 # In each program, `tap(name, value)` marks a tensor. Debugging gives it the name and no more.
@@ -151,31 +151,34 @@ def test_one_iteration(form):
 
 
 @pytest.mark.parametrize("form", FORMS)
-@pytest.mark.parametrize("rule", [clip_gradient, straight_through, odd_sine, None])
-def test_a_lost_rule_never_gives_a_wrong_number(rule, form, blocked):
-    rule = rule or blocked
-
+@pytest.mark.parametrize("rule", [clip_gradient, straight_through, odd_sine, blocked])
+def test_a_lost_rule_never_gives_a_wrong_number(rule, form):
     def program(w, x, tap):
         data = tap("data", jnp.cos(x))
         z = tap("z", jnp.tanh(w @ data))
         total = tap("total", z + jnp.sin(z))
         return (jnp.exp(rule(total)) * w[0]).sum()
 
-    debugger, answered = debugged(program, form), 0
+    debugger, refused = debugged(program, form), set()
     for name, expected in by_hand(program).items():
         try:
             np.testing.assert_allclose(debugger.gradient(name), expected, 1e-4, 1e-6, err_msg=name)
-            answered += 1
         except UnavailableError as error:
             assert "custom" in str(error)
-    assert answered >= (3 if form == "loss" else 0 if rule is blocked else 2)
+            refused.add(name)
+    if form == "loss":
+        assert not refused
+    elif rule is blocked:  # The run sent nothing past the rule, so there is no cotangent to read.
+        assert refused == {"data", "z", "total"}
+    else:
+        assert refused <= {"total"}
 
 
 @pytest.mark.parametrize(
     "ending",
     [lambda w, a, b: b + w[0], lambda w, a, b: b + w[1] * a, lambda w, a, b: b - w[1]],
 )
-def test_a_rule_that_leaves_no_code_before_a_sum(ending, blocked):
+def test_a_rule_that_leaves_no_code_before_a_sum(ending):
     def loss(w, x):
         a = w[0] + x
         return ending(w, a, blocked(a + 1)).sum()
@@ -328,6 +331,62 @@ def test_a_second_derivative():
 
     debugger = toolkit.debug(jax.jit(jax.grad(penalty)), W)
     np.testing.assert_allclose(debugger.gradient("w"), jax.grad(penalty)(W), 1e-4)
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, jax.jit], ids=["plain", "jit"])
+def test_under_a_gradient_penalty_the_inner_gradient_is_not_the_answer(wrap):
+    def objective(w, x):
+        score, slope = jax.value_and_grad(lambda x: (jnp.sin(w * x) ** 3).sum())(x)
+        loss = score + (slope**2).sum()
+        return loss
+
+    debugger = toolkit.debug(wrap(jax.value_and_grad(objective)), W[0], X)
+    expected = jax.grad(objective, 1)(W[0], X)
+    np.testing.assert_allclose(debugger.gradient("x", of="loss"), expected, 1e-4)
+    assert debugger.graph.tensor("x").cotangent is None  # Summaries would log it.
+
+
+@pytest.mark.parametrize(
+    "around",
+    [
+        lambda f, x: jax.lax.scan(lambda c, _: (f(c), None), x, length=1)[0],
+        lambda f, x: jax.lax.cond(x[0] > 0, f, jnp.sin, x),
+        lambda f, x: jax.jit(f)(x * 1),
+    ],
+    ids=["scan", "cond", "jit"],
+)
+def test_two_models_that_differ_only_in_a_rule(around):
+    def model(factor):
+        scale = jax.custom_vjp(lambda x: x)
+        scale.defvjp(lambda x: (x, None), lambda _, g: (g * factor,))
+        return lambda x: around(lambda c: scale(c) * 2, x).sum()
+
+    for factor in 1.0, -3.0:
+        assert toolkit.debug(model(factor), X).gradient("x").tolist() == [2 * factor] * 3
+
+
+@pytest.mark.parametrize("x", [X, 0 * X], ids=["data", "zeros"])
+@pytest.mark.parametrize("form", ["grad", "jitted step", "grad of jit"])
+def test_a_rule_that_leaves_no_code_and_lives_only_in_the_step(form, x, tmp_path):
+    def objective(w, x):
+        stop = jax.custom_vjp(lambda v: v)
+        stop.defvjp(lambda v: (v, None), lambda _, g: (None,))
+        return jnp.sum((stop(w * x) + w) ** 2)
+
+    debugger = toolkit.debug(FORMS[form](objective), W[0], x)
+    debugger.save(tmp_path / "step.run")
+    for opened in debugger, toolkit.load(tmp_path / "step.run"):
+        with pytest.raises(UnavailableError, match="custom rule"):
+            opened.gradient("x")
+
+
+def test_data_that_two_sums_read_is_not_taken_for_a_rule():
+    def loss(w, x):
+        h = x + jnp.tanh(w @ x)
+        return ((h + x) ** 2).sum()
+
+    debugger = toolkit.debug(jax.jit(jax.grad(loss)), W, X)
+    np.testing.assert_allclose(debugger.gradient("x"), jax.grad(loss, 1)(W, X), 1e-4)
 
 
 def test_a_training_loop_in_a_scan():

@@ -90,6 +90,11 @@ def register_array(cls: Any, force: Callable[[Any], Any]) -> None:
     tree_util.dispatch_registry.register_node(cls, flatten, lambda _, xs: xs[0], None)
 
 
+def register_conversion(cls: type, convert: Callable[[Any], Any]) -> None:
+    """Have JAX compute with `convert(x)` wherever it is given an `x` of this class."""
+    dtypes.canonicalize_value_handlers[cls] = lambda x: dtypes.canonicalize_value(convert(x))
+
+
 def is_probing() -> bool:
     """Whether JAX itself asked for the attribute that is being looked up two calls further out."""
     return sys._getframe(3).f_code.co_filename.startswith(jaxprs.JAX_DIR)

@@ -14,13 +14,22 @@ class Flow:
 
     def __init__(self, body: Body, sites: Mapping[Body, Sequence[Site]]) -> None:
         self.site_of = {node: s for found in sites.values() for s in found for node in s.nodes}
+        # The forward sites that some group transposes.
+        self.transposed = {
+            s.match
+            for found in sites.values()
+            for s in found
+            if s.place.transposed and not s.incidental
+        }
         self.results = set(body.results)  # Those of any body, apart from its residuals.
+        self._returned = set(body.results)
         self.position: dict[Node, int] = {}
         self._readers = collections.defaultdict[Tensor, list[Node]](list)
         for position, node in enumerate(walk(body)):
             self.position[node] = position
             for tensor in node.inputs:
                 self._readers[tensor].append(node)
+            self._returned.update(tensor for inner in node.bodies for tensor in inner.results)
             for inner in (node.inner.body,) if isinstance(node.inner, Loop) else node.bodies:
                 forward = (tensor for tensor in node.outputs if tensor.phase == "forward")
                 self.results.update(inner.results[tensor.slot] for tensor in forward)
@@ -28,6 +37,9 @@ class Flow:
     def readers(self, tensor: Tensor) -> Sequence[Node]:
         """The nodes that read a tensor, once for each time that they do."""
         return self._readers.get(tensor, ())
+
+    def is_used(self, tensor: Tensor) -> bool:
+        return tensor in self._readers or tensor in self._returned
 
     def forward_readers(self, tensor: Tensor) -> list[Node]:
         return [n for n in self.readers(tensor) if n.phase == "forward" and not n.repeats]

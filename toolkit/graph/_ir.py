@@ -32,6 +32,8 @@ class Tensor:
     phase: Phase = "forward"
     loss: Tensor | None = None  # What was differentiated with respect to this tensor.
     cotangent: Tensor | None = None  # That derivative, as the program computed it.
+    # Python had this value too, so nodes after that tensor's may depend on it with no edge.
+    traced_until: Tensor | None = None
     sharding: Any = None  # Of a run's input or result that spans devices.
 
     @property
@@ -76,9 +78,9 @@ class Node:
     phase: Phase = "forward"
     differentiates: Node | None = None  # The forward node of which this is derivative code.
     repeats: Node | None = None  # The forward node that this computes again, under `checkpoint`.
-    from_rule: bool = (
-        False  # Code of a custom derivative rule, which differentiating would not follow.
-    )
+    # Code of a custom derivative rule, or code whose cotangent one stopped. Differentiating it
+    # again would not follow that rule.
+    from_rule: bool = False
     effectful: bool = False  # It, or something in it, prints, calls back or uses a ref.
     stored: tuple[Any, ...] | None = None  # The outputs' values, kept as they cannot be recomputed.
     device: str | None = None

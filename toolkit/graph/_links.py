@@ -12,6 +12,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from ._flow import Flow
 from ._ir import CONSTANT, IDENTITY, INPUT, Body, Branch, Loop, Node, Tensor, is_float, settle
 from ._sites import Site
+from ._stopped import mark_stopped
 
 _HANDS_ON = {"add", "sub", "add_any", IDENTITY}  # Their transposes compute nothing.
 _BILINEAR = {"mul", "dot_general", "conv_general_dilated"}
@@ -26,8 +27,11 @@ def link_cotangents(top: Body, sites: Mapping[Body, Sequence[Site]]) -> None:
     for body in sites:
         holder = body.nodes[0].parent if body.nodes else None
         for run in _passes(body, flow) if holder is None or holder.phase == "forward" else ():
-            if loss := _loss(list(_first_order(run)), flow):
-                _Linker(flow, loss).link(list(_first_order(_with_inner(run, sites))), top)
+            groups = _with_inner(run, sites)
+            loss = _loss(list(_first_order(run)), flow, flow.position[run[0].nodes[0]])
+            mark_stopped(flow, loss, groups)
+            if loss:
+                _Linker(flow, loss).link(list(_first_order(groups)), top)
 
 
 def _passes(body: Body, flow: Flow) -> Iterator[list[Site]]:
@@ -61,11 +65,13 @@ def _first_order(groups: Sequence[Site]) -> Iterator[Pair]:
             yield group, group.match
 
 
-def _loss(pairs: Sequence[Pair], flow: Flow) -> Tensor | None:
-    """What a backward pass differentiates: the sum of the results that it starts from."""
+def _loss(pairs: Sequence[Pair], flow: Flow, start: int) -> Tensor | None:
+    """What the backward pass at position `start` differentiates: the sum of its first results."""
     for tensor in (t for _, site in pairs for node in site.primal for t in node.outputs):
-        if tensor.loss:  # The pass is one step of lazy mode's own, which is already linked.
-            return tensor.loss
+        if tensor.loss and flow.position[tensor.loss.node] < start:
+            return tensor.loss  # The pass is one step of lazy mode's own, which is already linked.
+        if tensor.loss:
+            return None  # The pass is itself differentiated, as a gradient penalty is.
     starts = [(group, site) for group, site in pairs if not flow.incoming(group)]
     terms = {t for group, site in starts if group.sure and (t := flow.result(site, scalar=True))}
     # A pullback of the user's own cotangent has no seed, and no loss.
@@ -75,6 +81,7 @@ def _loss(pairs: Sequence[Pair], flow: Flow) -> Tensor | None:
     loss = max(terms, key=lambda tensor: flow.position[tensor.node])
     while True:
         readers = [node for node in flow.forward_readers(loss) if node in flow.site_of]
+        readers = [node for node in readers if flow.position[node] < start]
         sums = [n for n in readers if n.op in _HANDS_ON and n.outputs[0].shape == loss.shape]
         covered = terms & _terms(loss)
         goes_on = len(readers) == 1 and sums and sums[0].op == "add" and loss not in flow.results
@@ -132,6 +139,7 @@ class _Linker:
             rivals = [t for t in operands if t is not tensor and t.shape == tensor.shape]
             rivals = [t for t in rivals if is_float(t) and (eager or t.node.op != CONSTANT)]
             made = [t for t in flow.outgoing(group) if t.shape == tensor.shape]
+            made = [t for t in made if flow.is_used(t)]
             if eager:
                 sites = {flow.site_of.get(node) for node in flow.forward_readers(tensor)} - {None}
                 alone = sites == {site} and (tensor.node.op == INPUT or tensor not in flow.results)

@@ -88,6 +88,12 @@ class Stack:
         return bool(after) and passed and not self.depths(Role.SHARDED)
 
     @functools.cached_property
+    def active(self) -> bool:
+        """Whether it is known to have found one. In a jaxpr that is differentiated, neither is."""
+        depths = self.depths(Role.DIFFERENTIATE)
+        return bool(depths) and depths[0] >= self.tail and not self.inactive
+
+    @functools.cached_property
     def is_users(self) -> bool:
         """Whether user code is running, other than as the caller of a custom rule."""
         return bool(self.users) and not any(d > self.users[-1] for d in self.depths(Role.CUSTOM))

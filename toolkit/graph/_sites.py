@@ -120,6 +120,7 @@ def _match(sites: Sequence[Site], sure: bool) -> None:
 
 def _match_repeats(sites: Sequence[Site], sure: bool) -> None:
     """Match the runs of one line of code: by what they read, or else last in, first out."""
+    sites = [site for site in sites if not (site.forward and site.only_zeros)]
     active = [site for site in sites if site.forward and not site.place.stack.inactive]
     transposed = [site for site in sites if site.place.transposed and not site.incidental]
     users = collections.defaultdict[Tensor, set[Site]](set)

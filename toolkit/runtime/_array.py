@@ -20,6 +20,8 @@ T = TypeVar("T")
 _READS = """__array__ __bool__ __int__ __float__ __complex__ __str__ __repr__ __format__ __dlpack__
     __dlpack_device__ item tolist tobytes addressable_data unsafe_buffer_pointer"""
 _KEY_ATTRIBUTES = "_impl", "_base_array", "_consumed"
+_NUMBERS_OUT = {"__array__", "__float__", "__complex__", "__dlpack__", "item", "tolist", "tobytes"}
+ON_READ: list[Callable[[LazyArray], None]] = []  # Each is told of an array whose numbers are taken.
 _ROWS_AT_ONCE = 100
 _Array: Any = jax.Array
 
@@ -128,6 +130,8 @@ class LazyArray(_Array):
         return operator.getitem, ((force(self),), 0)  # It loads as the real array, without toolkit.
 
     def __buffer__(self, flags: int) -> memoryview:  # Python 3.12 and later.
+        for notify in ON_READ:
+            notify(self)
         return memoryview(force(self))
 
 
@@ -151,6 +155,9 @@ def force_all(values: Sequence[Any]) -> list[Any]:
 
 def materialize(tree: T) -> T:
     """The same tree, holding ordinary `jax.Array`s. Pending work is launched."""
+    for notify in ON_READ:  # `jax.device_get` comes this way.
+        for x in filter(is_lazy, jax.tree.leaves(tree)):
+            notify(x)
     return jax.tree.map(force, tree)
 
 
@@ -187,7 +194,11 @@ def wait_for(arrays: list[Any]) -> None:
 
 
 def _read(name: str) -> Callable[..., Any]:
+    listeners = ON_READ if name in _NUMBERS_OUT else ()
+
     def method(self: LazyArray, *args: Any, **kwargs: Any) -> Any:
+        for notify in listeners:
+            notify(self)
         value = self._real if self._real is not None else force(self)
         if type(value) is tracing.RealArray:
             return getattr(value, name)(*args, **kwargs)

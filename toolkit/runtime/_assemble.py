@@ -81,6 +81,10 @@ class Assembly:
     def find(self, x: Any) -> Tensor | None:
         return self._tensors.get(address(x))
 
+    def at(self, where: Any) -> Tensor | None:
+        """The tensor of the array that had this `address`."""
+        return self._tensors.get(where)
+
     def tensor(self, result: tuple[Segment, int]) -> Tensor:
         return self._tensors[result]
 
@@ -165,9 +169,9 @@ class Assembly:
             (segment, operand) if isinstance(value, Missing) else id(value)
         )
         if key not in self._tensors and isinstance(key, int):
-            for original, tensor in self._on_host:
-                if is_copy_of(original, value):
-                    return self._tensors.setdefault(key, tensor)
+            copies = [tensor for original, tensor in self._on_host if is_copy_of(original, value)]
+            if len(copies) == 1:
+                return self._tensors.setdefault(key, copies[0])
         name = holder.name if (holder := segment.holders[index]) else parameter
         return self._tensors.get(key) or self._input(key, name, aval, value, segment, operand)
 

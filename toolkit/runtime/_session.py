@@ -37,6 +37,7 @@ class Session:
     def __init__(self, history: History, budget: int, entry: Site, private: bool) -> None:
         self.history, self.budget, self.entry = history, budget, entry
         self.private = private  # It records one call for the debugger.
+        self.uploads: list[int] = []  # If so, the positions at which NumPy's floats came in.
         self.token = object()
         self.trace: Any = False  # The one that records into it.
         self.segment: Segment | None = None

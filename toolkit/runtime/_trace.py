@@ -63,7 +63,7 @@ class LazyTrace(tracing.Trace):
     def _fuse(self, op: Op, primitive: Any, args: Sequence[Any], params: Any) -> Any:
         if op.users_jit and self.session.segment is None:
             return None  # With nothing to fuse it with, JAX's own program for it is the best.
-        results = self.record(op, args)
+        results = self.record(op, args, _as_called(op, primitive, params))
         if op.users_jit and not self.session.differentiating:
             self.session.steps.heavy_work()
         return results
@@ -84,6 +84,8 @@ class LazyTrace(tracing.Trace):
         with jaxprs.eagerly():  # On a CPU an array may share the memory that it is given.
             arrays = transfer(*map(tracing.host_copy, values))
         for x, array in zip(values, arrays):
+            if self.session.private and not isinstance(x, jax.Array) and is_inexact(array.dtype):
+                self.session.uploads.append(self.session.recorded)
             if not isinstance(x, jax.Array) and np.ndim(x):
                 self.session.names.note_conversion(x, array, _sites.here(), self.session.recorded)
         return arrays
@@ -148,11 +150,20 @@ class LazyTrace(tracing.Trace):
             with tracing.using_trace(self):
                 return tracing.bind_equation(eqn, args)
         op = _ops.for_primitive(eqn.primitive, args, eqn.params, [var.aval for var in eqn.outvars])
-        return (op and self.record(op, args)) or self.run_as_it_is(eqn.primitive, args, eqn.params)
+        results = op and self.record(op, args, _as_called(op, eqn.primitive, eqn.params))
+        return results or self.run_as_it_is(eqn.primitive, args, eqn.params)
 
     def process_map(self, primitive: Any, fun: Any, args: Sequence[Any], params: Any) -> Any:
         self.session.cut("`pmap` runs as it is")  # Since jax 0.8, `pmap` is a `shard_map`.
         return tracing.eval_trace.process_map(primitive, fun, list(map(force, args)), params)
+
+
+def _as_called(op: Op, primitive: Any, params: Any) -> Shown | None:
+    """Calls that differ only in their derivative rules share an `Op`. A graph needs this call's."""
+    if not op.contents.users_code:
+        return None
+    jaxpr = functools.partial(tracing.one_equation, primitive, params, op.ins, op.outs)
+    return Shown(tracing.source.context, jaxpr)
 
 
 def _with_rule(primitive: Any, functions: Any, params: Any, avals: Any, count: int) -> Any:

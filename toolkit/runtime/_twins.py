@@ -1,46 +1,112 @@
-"""Arguments that recording could not tell apart, as in `loss(params, x, x)`."""
+"""The objects that a debugged function is given in place of its arguments.
+
+Each holds the same numbers as the argument, and lets recording see more: which of two equal
+arguments was used, as in `loss(params, x, x)`, what NumPy computes, and what Python reads.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Mapping
+import copy
+import dataclasses
+import functools
+import operator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from .._compat import jaxprs, tracing
 from ..graph import is_inexact
-from ._array import force
+from . import _numpy
+from ._array import LazyArray, force
+from ._segment import Segment
+from ._session import Session
+
+_LARGEST = 256 << 20  # Bytes. A larger NumPy array may be a data set that no device has room for.
 
 
-def told_apart(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any]:
-    """The arguments, with a new array for each that is the twin of an earlier one.
+class Twins:
+    """Makes the twins of one call's arguments.
 
-    An argument is rebuilt only if it holds a twin, and a mutable object never is.
+    A function may change a dict, a list or a dataclass that it is given, so those are not copied.
+    They hold the twins for the time of the call. Any other mutable object is left as it is.
     """
-    seen: set[Hashable] = set()
 
-    def own(leaf: Any) -> Any:
-        if not isinstance(leaf, jax.Array | np.ndarray) or not is_inexact(leaf.dtype):
-            return leaf
-        if isinstance(leaf, jax.Array):
-            key: Hashable = id(force(leaf))
-        else:  # JAX converts NumPy's arrays before lazy mode sees them, so only their data counts.
-            key = leaf.shape, hash(leaf.tobytes())
-        if key in seen:
-            return jnp.array(leaf)
-        seen.add(key)
-        return leaf
+    def __init__(self, session: Session, follower: _numpy.Follower, jitted: bool) -> None:
+        _numpy.register()
+        self._follower, self._jitted = follower, jitted
+        self._segment = Segment(session, tracing.settings(), 0, 0)  # It only gives addresses.
+        self._seen: set[int] = set()
+        self._writes: dict[int, list[int]] = {}
+        self._originals: dict[int, tuple[Any, Any]] = {}  # Each twin and its original, by `id`.
+        self._mutable: dict[int, Any] = {}
 
-    def rebuilt(argument: Any) -> Any:
-        leaves, tree = jax.tree.flatten(argument, is_leaf=_is_opaque)
-        fresh = list(map(own, leaves))
-        same = all(a is b for a, b in zip(leaves, fresh))
-        return argument if same else jax.tree.unflatten(tree, fresh)
+    def of(self, node: Any) -> Any:
+        """The twin of an argument, or of a part of one."""
+        if id(node) in self._mutable:
+            return node
+        if jax.tree_util.all_leaves([node]):
+            twin = self._of_leaf(node)
+        elif isinstance(node, tuple | Mapping) and not isinstance(node, dict):
+            children, tree = jax.tree.flatten(node, is_leaf=lambda child: child is not node)
+            twins = list(map(self.of, children))
+            same = all(map(operator.is_, twins, children))
+            twin = node if same else jax.tree.unflatten(tree, twins)
+        else:
+            frozen = getattr(getattr(node, "__dataclass_params__", None), "frozen", False)
+            twin = copy.copy(node) if frozen else self._mutable.setdefault(id(node), node)
+            _replace_children(twin, self.of)
+        self._originals[id(twin)] = twin, node
+        return twin
 
-    return tuple(map(rebuilt, args)), {name: rebuilt(x) for name, x in kwargs.items()}
+    def restore(self) -> None:
+        """Put the originals back in the containers that were changed."""
+
+        def original(x: Any) -> Any:
+            return self._originals[id(x)][1] if id(x) in self._originals else _numpy.plain(x)
+
+        for container in self._mutable.values():
+            _replace_children(container, original)
+
+    def _of_leaf(self, x: Any) -> Any:
+        if type(x) is float:
+            # A new object can be told from equal ones, and `jit` keeps one that is converted.
+            return tracing.canonical(x * 1.0) if self._jitted else x * 1.0
+        if type(x) is np.ndarray and x.dtype.kind in "biufcV" and x.nbytes <= _LARGEST:
+            if x.dtype.kind == "V" and not is_inexact(x.dtype):
+                return x
+            with jaxprs.eagerly(), jax.transfer_guard("allow"), np.errstate(over="ignore"):
+                array = self._lazy(tracing.to_device(x.copy()))
+            return self._follower.follow(x, array, self._writes.setdefault(id(x), [0]), exact=True)
+        if type(force(x)) is not tracing.RealArray or not is_inexact(x.dtype):
+            return x
+        with jaxprs.eagerly():
+            return self._lazy(jnp.array(force(x)) if id(force(x)) in self._seen else force(x))
+
+    def _lazy(self, real: jax.Array) -> LazyArray:
+        """The same buffer, as an array that tells when it is read."""
+        self._seen.add(id(real))
+        x = LazyArray()
+        x.aval, x._segment, x._slot, x._real = real.aval, self._segment, len(self._seen), real
+        return x
 
 
-def _is_opaque(node: Any) -> bool:
-    frozen = getattr(getattr(type(node), "__dataclass_params__", None), "frozen", False)
-    return not (frozen or isinstance(node, tuple | list | Mapping))
+def _replace_children(node: Any, change: Callable[[Any], Any]) -> None:
+    children: Iterator[tuple[Any, Any]]
+    if isinstance(node, dict | list):
+        children = iter(list(node.items() if isinstance(node, dict) else enumerate(node)))
+        assign: Any = node.__setitem__
+    elif dataclasses.is_dataclass(node):
+        leaves = set(map(id, jax.tree.leaves(node)))  # A static field holds none of them.
+        fields = (
+            (field.name, getattr(node, field.name, None)) for field in dataclasses.fields(node)
+        )
+        children = (pair for pair in fields if leaves & set(map(id, jax.tree.leaves(pair[1]))))
+        assign = functools.partial(object.__setattr__, node)
+    else:
+        return
+    for key, child in children:
+        if (changed := change(child)) is not child:
+            assign(key, changed)

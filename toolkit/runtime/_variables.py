@@ -114,6 +114,7 @@ def is_copy_of(original: Any, array: Any) -> bool:
     """Whether `array` holds the data of a NumPy array. JAX converts those before we see them."""
     if not isinstance(original, np.ndarray) or original.dtype.kind in "OSUMm":
         return False
+    original = np.asarray(original)  # A subclass may record what is done with it.
     if original.shape != getattr(array, "shape", None) or isinstance(array, jax.Ref):
         return False
     if jax.dtypes.canonicalize_dtype(original.dtype) != array.dtype:

@@ -51,8 +51,10 @@ def lifted(tensor: Tensor, body: Body) -> Node:
     return next(node for node in (*enclosing(tensor.node), tensor.node) if node.parent is holder)
 
 
-def region_of(body: Body, targets: Sequence[Tensor], loss: Tensor, linked: bool) -> Region:
-    """With `linked`, paths end at the first tensor that has a cotangent, and else at `loss`."""
+def region_of(
+    body: Body, targets: Sequence[Tensor], loss: Tensor, through: Collection[Tensor] = ()
+) -> Region:
+    """Paths end at `loss`, or at the first tensor with a cotangent of it that is not `through`."""
     here = loss.node.parent is body.nodes[0].parent
     roots = [loss] if here else [tensor for tensor in body.results if tensor.phase == "forward"]
     holders = {
@@ -70,15 +72,16 @@ def region_of(body: Body, targets: Sequence[Tensor], loss: Tensor, linked: bool)
                 raise RuleError(f"it is inside {node.name}, which has a custom derivative")
             outputs = [t for t in node.outputs if t in varying]
         for tensor in outputs:
-            if tensor is loss or (linked and tensor.loss is loss and (node in nodes[-1:])):
+            known = tensor.loss is loss and tensor not in through
+            if tensor is loss or (known and node in nodes[-1:]):
                 ends.append(tensor)
                 varying.discard(tensor)
             else:
                 varying.add(tensor)
     if not here and not varying.isdisjoint(roots):
         raise RuleError("it passes out of its loop or branch where no gradient was kept")
-    known = {t for node in nodes for t in node.inputs} - varying
-    needed = ancestors(nodes, ends, known.difference(ends))
+    given = {t for node in nodes for t in node.inputs} - varying
+    needed = ancestors(nodes, ends, given.difference(ends))
     return Region(body, targets, needed, ends, varying)
 
 
@@ -93,8 +96,8 @@ def check_rules(region: Region) -> None:
     for node in (part for outer in region.nodes for part in _parts(outer)):
         if node.from_rule and node.phase == "forward":
             raise RuleError(
-                f"it would pass through {node.name}, whose custom derivative rule is no longer in "
-                "the graph"
+                f"it would pass through {node.name}, where a custom rule acted that is no longer "
+                "in the graph"
             )
         if node.effectful and (_has_rule(node) or (node.outputs and not node.inner)):
             raise RuleError(f"it would run {node.name} again, which has an effect")

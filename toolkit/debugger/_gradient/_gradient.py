@@ -8,13 +8,13 @@ rules from a program, so whenever one may have been lost on that stretch, the an
 from __future__ import annotations
 
 import collections
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Sequence
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 
-from ...errors import UsageError
+from ...errors import UnavailableError, UsageError
 from ...graph import (
     IDENTITY,
     Body,
@@ -44,7 +44,7 @@ def loss_for(graph: Graph, tensor: Tensor | None) -> Tensor:
         return tensor.loss
     if not (candidates := losses_of(graph)):
         scalars = (t for t in dict.fromkeys(graph.outputs) if is_float(t) and not t.shape)
-        candidates = [t for t in scalars if all(n.phase != "backward" for n in _before(graph, t))]
+        candidates = [t for t in scalars if _is_first_order(graph, t)]
     if tensor and len(candidates) > 1:
         start = lifted(tensor, graph.body)
         candidates = [t for t in candidates if start in _before(graph, t)] or candidates
@@ -65,6 +65,10 @@ def _before(graph: Graph, tensor: Tensor) -> list[Node]:
     )
 
 
+def _is_first_order(graph: Graph, tensor: Tensor) -> bool:
+    return all(node.phase != "backward" for node in _before(graph, tensor))
+
+
 def original(tensor: Tensor) -> Tensor:
     """The forward tensor, for one that `checkpoint` computed a second time."""
     first = None if tensor.node.stored else tensor.node.repeats
@@ -80,6 +84,7 @@ def gradients(
             raise UsageError(f"{tensor.name} is {tensor.type}. Only floating point has gradients.")
     with replay.replaying():
         unlinked = [tensor for tensor in tensors if tensor.loss is not loss]
+        _check_host(graph, unlinked, loss)
         try:
             found = dict(zip(unlinked, _afresh(graph, replay, unlinked, loss, choice)))
         except RuleError as error:
@@ -89,6 +94,31 @@ def gradients(
                 "Debug the loss function itself, without `grad`, to keep every rule."
             ) from None
         return [found[t] if t in found else _recorded(replay, t, choice) for t in tensors]
+
+
+def _check_host(graph: Graph, tensors: Sequence[Tensor], loss: Tensor) -> None:
+    """Raise if the loss may depend on these tensors through what Python or NumPy computed."""
+    order = {node: i for i, node in enumerate(graph.body.nodes)}
+    end, holders = (
+        order[lifted(loss, graph.body)],
+        {lifted(t, graph.body) for t in tensors if t.node.parent},
+    )
+    varying = set(tensors)
+    for node in graph.body.nodes[: end + 1]:
+        for tensor in filter(is_float, () if node.op == "stop_gradient" else node.outputs):
+            if tensor in varying or node in holders or not varying.isdisjoint(operands_of(tensor)):
+                varying.add(tensor)
+                if (
+                    tensor is not loss
+                    and tensor.traced_until
+                    and order[tensor.traced_until.node] < end
+                ):
+                    raise UnavailableError(
+                        f"The gradient of {loss.name} with respect to {tensors[0].name} is "
+                        f"unavailable. Python or NumPy had the value of {tensor.name}, and then "
+                        "gave JAX numbers that may be computed from it. Pass JAX arrays, as from "
+                        "`jnp.asarray`, and compute with `jax.numpy` alone."
+                    )
 
 
 def _recorded(replay: Replay, tensor: Tensor, choice: Choice) -> Any:
@@ -152,17 +182,22 @@ def _within(
     choice: Choice,
 ) -> list[Any]:
     linked = loss.loss is loss
-    region = region_of(body, tensors, loss, linked)
+    region = region_of(body, tensors, loss)
     check_rules(region)
     if not linked and (copy := _captured(graph, region)):
         raise RuleError(f"a jitted function captured it, or a tensor made from it, as {copy.name}")
-    witnesses = list(_witnesses(region, loss)) if linked and region.ends else []
-    if not witnesses and (rule := _stray_rule(graph, region)):
+    # The method is tried on what the run differentiated, which need not be what is asked for.
+    # A second derivative passes through a rule's forward code, so it says nothing of the rule.
+    losses = [loss] if linked else [t for t in losses_of(graph) if _is_first_order(graph, t)]
+    trials = ((_witness(region, known), known) for known in losses if region.ends)
+    witnesses = [(witness, known) for witness, known in trials if witness]
+    checked = {tensor for witness, _ in witnesses for tensor in witness.tensors}
+    if rule := _stray_rule(graph, region, checked):
         raise RuleError(f"the custom rule behind {rule.name} may lie on the way")
-    if linked and (term := silenced(graph, region, loss)):
+    if term := silenced(graph, region, [loss, *losses], checked):
         raise RuleError(f"a custom rule may have stopped the gradient of {term.name}")
     pullback = Pullback(region)
-    checks = [Pullback(witness) for witness in witnesses]
+    checks = [Pullback(witness) for witness, _ in witnesses]
     anchor = body.nodes[0].outputs[0] if body.nodes[0].outputs else tensors[0]
     outer = [node for node in enclosing(anchor.node) if repeats(node) and node not in choice]
     each = []
@@ -170,9 +205,9 @@ def _within(
         if enclosing(tensor.node):
             value_at(replay, tensor, choice)  # It raises for a branch or iteration that never ran.
     for made, inner in runs(replay, anchor, choice):
-        for check, witness in zip(checks, witnesses):
+        for check, (witness, known) in zip(checks, witnesses):
             for tensor, fresh in zip(
-                witness.targets, check(inner, _ends(replay, witness, loss, made))
+                witness.targets, check(inner, _ends(replay, witness, known, made))
             ):
                 if _differs(fresh, _recorded(replay, tensor, made)):
                     raise RuleError(
@@ -180,8 +215,6 @@ def _within(
                         "so a custom rule must lie on the way"
                     )
         each.append(pullback(inner, _ends(replay, region, loss, made)))
-    if linked and (cut := _cut_off(graph, region)) and any(np.any(g) for gs in each for g in gs):
-        raise RuleError(f"the run sent no gradient to {cut.name}, so a custom rule must stop it")
     found = []
     for tensor, values in zip(tensors, zip(*each)):
         loops = loops_around(tensor.node)[len(loops_around(anchor.node)) :]
@@ -205,8 +238,8 @@ def _differs(fresh: Any, recorded: Any) -> bool:
     return bool((np.abs(a - b) > margin + 1e-12).any())
 
 
-def _witnesses(region: Region, loss: Tensor) -> Iterator[Region]:
-    """The region from the nearest earlier tensors that have cotangents, to try the method on."""
+def _witness(region: Region, loss: Tensor) -> Region | None:
+    """The same code, from the tensors in it and the nearest before it that have cotangents."""
     holder = region.body.nodes[0].parent
     nodes = *region.nodes, *(lifted(target, region.body) for target in region.targets)
     starts = dict.fromkeys(t for node in nodes for t in node.inputs if t not in region.ends)
@@ -221,23 +254,25 @@ def _witnesses(region: Region, loss: Tensor) -> Iterator[Region]:
             seen.update(fresh)
             pending += fresh
     try:
-        if found:
-            check_rules(witness := region_of(region.body, found, loss, True))
-            yield witness
+        witness = region_of(region.body, found, loss, through={*found, *region.tensors})
+        check_rules(witness)
     except RuleError:
-        return
+        return None
+    return witness if found else None
 
 
-def _stray_rule(graph: Graph, region: Region) -> Node | None:
-    """A custom rule with no forward code, such as one that clips, that could act on the region."""
+def _stray_rule(graph: Graph, region: Region, checked: Container[Tensor]) -> Node | None:
+    """A custom rule with no forward code, such as one that clips, where no check would see it."""
     nodes = list(walk(graph.body)) if region.ends else []
     if not (strays := dict.fromkeys(filter(_is_stray, nodes))):
         return None
     owners = collections.defaultdict(list)
     for tensor in (tensor for node in nodes for tensor in node.outputs):
         owners[tensor.cotangent].append(tensor)
-    inside = (part for node in region.nodes for body in node.bodies for part in walk(body))
-    exposed = {*region.tensors, *(tensor for node in inside for tensor in node.outputs)}
+    holders = (node for node in region.nodes if not any(t in checked for t in node.inputs))
+    inside = (part for node in holders for body in node.bodies for part in walk(body))
+    exposed = {tensor for tensor in region.tensors if tensor not in checked}
+    exposed.update(tensor for node in inside for tensor in node.outputs)
     shapes = {tensor.shape for tensor in exposed}
     for node in strays:
         for gradient in node.outputs:
@@ -264,16 +299,3 @@ def _captured(graph: Graph, region: Region) -> Node | None:
 def _is_stray(node: Node) -> bool:
     owner = node.parent and node.parent.differentiates
     return node.from_rule and node.phase == "backward" and node.differentiates in (None, owner)
-
-
-def _cut_off(graph: Graph, region: Region) -> Node | None:
-    """A node in the region for which the run computed a derivative's factor, and never used it."""
-    nodes = {*region.nodes, *(tensor.node for tensor in region.targets)}
-    used: dict[Node, bool] = {}
-    for node in reversed(region.body.nodes):
-        if node.differentiates in nodes and node.differentiates and node.outputs:
-            readers = (r for t in node.outputs for r in graph.readers.get(t, ()))
-            onward = any(r.differentiates is not node.differentiates for r in readers)
-            kept = any(tensor in region.body.results for tensor in node.outputs)
-            used[node.differentiates] = used.get(node.differentiates, False) or onward or kept
-    return next((node for node, is_used in used.items() if not is_used), None)

@@ -247,7 +247,10 @@ class _Reader:
                 row(node.outputs, facts["slot"]),
                 phase=_PHASES[facts.get("phase", node.phase)],
                 sharding=self._decoder.sharding(facts.get("sharding")),
-                **{key: self._tensor(facts[key]) for key in ("loss", "cotangent") if key in facts},
+                **{
+                    key: self._tensor(facts[key])
+                    for key in facts.keys() & {"loss", "cotangent", "traced_until"}
+                },
             )
 
 

@@ -222,6 +222,7 @@ class _Writer:
                 row[field] = self._numbers[other]
         for tensor in node.outputs:
             links = {"loss": tensor.loss, "cotangent": tensor.cotangent}
+            links["traced_until"] = tensor.traced_until
             facts = {k: self._tensor(t) for k, t in links.items() if t and t.node in self._numbers}
             if tensor.phase != node.phase:
                 facts["phase"] = tensor.phase
