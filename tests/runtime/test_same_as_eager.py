@@ -20,8 +20,7 @@ from jax.experimental import checkify
 
 import toolkit
 from tests.runtime.support import assert_same, both
-from toolkit._compat import hooks
-from toolkit.errors import ExecutionError, UnsupportedJaxError
+from toolkit.errors import ExecutionError
 
 
 @jax.custom_vjp
@@ -229,12 +228,6 @@ def test_an_interrupted_compile_leaves_the_work_pending(monkeypatch):
             patch.setattr("toolkit.runtime._numerics.apply", interrupt)
             toolkit.barrier()
         assert (x + 1).tolist() == [4] * 11
-
-
-def test_a_jax_without_a_hook_is_named(monkeypatch):
-    monkeypatch.delattr(*hooks._REQUIRED[0])
-    with pytest.raises(UnsupportedJaxError, match="OpaqueTraceState"), toolkit.lazy():
-        pass
 
 
 @pytest.mark.parametrize(

@@ -10,8 +10,10 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-from jax._src import callback, core, debugging, sharding_impls
-from jax._src.interpreters import ad, batching, mlir, partial_eval
+from jax.extend import core
+from jax.interpreters import ad, batching, mlir
+
+from . import private, tracing
 
 Receiver = Callable[..., None]
 
@@ -21,20 +23,19 @@ _summary.multiple_results = True
 
 def send(receiver: Receiver, values: Sequence[Any]) -> None:
     """Call `receiver(*values)` each time that the code being traced runs."""
+    if not private.debug_effect:
+        raise private.unsupported("Logging inside `jit`", [private.debug_effect.__name__])
     _summary.bind(*values, receiver=receiver)
 
 
 def is_staging() -> bool:
     """Whether the running code is being traced to a jaxpr, as under `jit` or `scan`."""
-    if (trace := core.trace_ctx.trace) is core.eval_trace:
-        return False
-    traces = core.unsafe_get_trace_stack(trace)
-    return any(isinstance(trace, partial_eval.DynamicJaxprTrace) for trace in traces)
+    return tracing.state.trace is not tracing.eval_trace and private.under_jit()
 
 
 def concrete(value: Any) -> Any:
     """The array behind a tracer of un-jitted differentiation. Anything else is left as it is."""
-    found = core.to_concrete_value(value)
+    found = tracing.concrete_value(value)
     return value if found is None else found
 
 
@@ -46,7 +47,7 @@ def _receive(*values: Any, receiver: Receiver) -> list[Any]:
 
 @_summary.def_effectful_abstract_eval
 def _effects(*avals: Any, receiver: Receiver) -> tuple[list[Any], set[Any]]:
-    return [], {debugging.debug_effect}
+    return [], {private.debug_effect}
 
 
 def _jvp(primals: Any, tangents: Any, *, receiver: Receiver) -> tuple[list[Any], list[Any]]:
@@ -56,11 +57,11 @@ def _jvp(primals: Any, tangents: Any, *, receiver: Receiver) -> tuple[list[Any],
 
 def _lower(ctx: Any, *operands: Any, receiver: Receiver) -> Any:
     context = ctx.module_context.axis_context
-    if not isinstance(context, sharding_impls.ShardingContext) or context.num_devices > 1:
+    if not isinstance(context, mlir.ShardingContext) or context.num_devices > 1:
         gathered = mlir.lower_fun(lambda *xs: jax.debug.callback(receiver, *xs) or [])
         return gathered(ctx, *operands)
     receive = functools.partial(_receive, receiver=receiver)
-    return callback.emit_python_callback(
+    return mlir.emit_python_callback(
         ctx, receive, None, list(operands), ctx.avals_in, [], has_side_effect=True
     )[0]
 

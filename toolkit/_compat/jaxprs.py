@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -10,19 +9,20 @@ from types import CodeType
 from typing import Any, NamedTuple
 
 import jax
-from jax._src import ad_checkpoint, core, source_info_util
-from jax._src.export.shape_poly import ShapeAssertionEffect
-from jax._src.state import types as state_types
+from jax.extend import core
+
+from . import private
 
 VERSION = jax.__version_info__
 JAX_DIR = os.path.dirname(jax.__file__) + os.sep
 
-AbstractRef = state_types.AbstractRef
+AbstractRef = jax.ref.AbstractRef
 Literal = core.Literal
-Ref = core.Ref
-ShapedArray = core.ShapedArray
-Tracer = core.Tracer
-typeof = core.typeof
+Ref = jax.Ref
+ShapedArray = jax.core.ShapedArray
+Tracer = jax.core.Tracer
+typeof = jax.typeof
+eagerly = jax.core.eval_context  # Operations run at once, even in lazy mode or under `jit`.
 
 RawFrame = tuple[CodeType, int]  # A code object, and the offset of its running instruction.
 
@@ -141,7 +141,7 @@ def has_own_jvp_rule(params: Mapping[str, Any]) -> bool:
 
 def has_effects(eqn: Any) -> bool:
     """Whether a user could see an equation run. JAX calls some callbacks pure, but they count."""
-    harmless = core.NamedAxisEffect | ShapeAssertionEffect
+    harmless = private.NamedAxisEffect | private.ShapeAssertionEffect
     return any(not isinstance(effect, harmless) for effect in eqn.effects) or _calls_back(eqn)
 
 
@@ -168,7 +168,7 @@ def jvp_rule(params: Mapping[str, Any], operands: int) -> tuple[list[Any], list[
 
 def label(value: Any, name: str) -> Any:
     """`value`, through the primitive behind `checkpoint_name`, which has every rule and no cost."""
-    return ad_checkpoint.name_p.bind(value, name=name)
+    return private.name_p.bind(value, name=name)
 
 
 def raw_frames(traceback: Any) -> list[RawFrame]:
@@ -185,13 +185,13 @@ def raw_frames(traceback: Any) -> list[RawFrame]:
 
 
 def line_of(frame: RawFrame) -> int:
-    return source_info_util.Traceback.code_addr2line(*frame)
+    return private.Traceback.code_addr2line(*frame)
 
 
 def name_stack(stack: Any) -> tuple[tuple[str, ...], tuple[str, ...]]:
     """The named scopes in a name stack, and its transformations such as "jvp"."""
-    scopes = [part.name for part in stack.stack if isinstance(part, source_info_util.Scope)]
-    others = [part.name for part in stack.stack if isinstance(part, source_info_util.Transform)]
+    scopes = [part.name for part in stack.stack if isinstance(part, private.Scope)]
+    others = [part.name for part in stack.stack if not isinstance(part, private.Scope)]
     return tuple(scopes), tuple(others)
 
 
@@ -207,10 +207,8 @@ def bind(primitive: Any, args: Sequence[Any], params: Mapping[str, Any]) -> list
 
 def compile_eager(primitive: Any, avals: Sequence[Any], params: Mapping[str, Any]) -> None:
     """Compile the program that an eager `bind` on uncommitted arrays will run, if it has one."""
-    from jax._src import dispatch
-
-    if getattr(primitive.impl, "func", None) is dispatch.apply_primitive:
-        dispatch.xla_primitive_callable(primitive, **params).lower(*specs_of(avals)).compile()
+    if getattr(primitive.impl, "func", None) is private.apply_primitive:
+        private.xla_primitive_callable(primitive, **params).lower(*specs_of(avals)).compile()
 
 
 def specs_of(avals: Sequence[Any]) -> list[jax.ShapeDtypeStruct]:
@@ -219,15 +217,7 @@ def specs_of(avals: Sequence[Any]) -> list[jax.ShapeDtypeStruct]:
 
 def with_weak_type(value: Any, aval: Any) -> Any:
     """`value`, weakly typed exactly when `aval` is."""
-    from jax._src.lax.lax import _convert_element_type
-
     if getattr(typeof(value), "weak_type", False) == getattr(aval, "weak_type", False):
         return value
-    return _convert_element_type(value, aval.dtype, aval.weak_type)
-
-
-@contextlib.contextmanager
-def eagerly() -> Iterator[None]:
-    """Run JAX operations at once, even in lazy mode or under a transformation."""
-    with core.set_current_trace(core.eval_trace):
-        yield
+    convert = core.primitives.convert_element_type_p
+    return convert.bind(value, new_dtype=aval.dtype, weak_type=aval.weak_type, sharding=None)

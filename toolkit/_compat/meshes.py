@@ -8,17 +8,13 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import jax
-from jax._src import config, core
-from jax._src.interpreters import mlir
-from jax._src.lib.mlir import ir
-from jax._src.lib.mlir.dialects import sdy
+from jax.extend import core
+from jax.interpreters import mlir
 
+from . import private
 from .pretend_mesh import PretendMesh
 
-
-def enable_x64(on: bool) -> Any:
-    """It left `jax.experimental` in jax 0.8."""
-    return config.enable_x64(on)
+enable_x64 = private.enable_x64
 
 
 @functools.lru_cache(maxsize=256)
@@ -66,6 +62,9 @@ def forward_only(x: Any) -> Any:
 
 
 def _lower_forward_only(_: Any, x: Any) -> Any:
+    from jax.extend.mlir import ir
+    from jax.extend.mlir.dialects import sdy
+
     forward = ir.IntegerAttr.get(ir.IntegerType.get_signless(32), 1)
     return sdy.PropagationBarrierOp(x, forward).results
 

@@ -11,16 +11,11 @@ from typing import Any
 import jax
 import numpy as np
 from jax import lax
-from jax._src import config, core, xla_bridge
-from jax._src.lax.control_flow import solves
-from jax._src.state import indexing
-from jax.extend import random
+from jax.extend import core, random
 
-from . import jaxprs
+from . import jaxprs, private
 
 Primitive = core.Primitive
-Slice = indexing.Slice
-TOKEN = core.abstract_token
 
 # Only these modules' primitives are ever bound by name. None of them calls out of XLA.
 _MODULES = tuple(
@@ -29,15 +24,9 @@ _MODULES = tuple(
 )
 _NOT_DATA = {"call_hi_primitive", "eval_jaxpr", "remat2", "scan", "while", "cond"}
 
-# The enums and records that parameters may be, under names that never change.
-CLASSES: dict[str, Any] = {
-    name: getattr(lax, name)
-    for name in (
-        *("AccuracyMode", "DotAlgorithmPreset", "FftType", "GatherScatterMode", "Precision"),
-        *("RandomAlgorithm", "RoundingMethod", "Tolerance", "RaggedDotDimensionNumbers"),
-        *("ConvDimensionNumbers", "GatherDimensionNumbers", "ScatterDimensionNumbers"),
-    )
-} | {"SvdAlgorithm": lax.linalg.SvdAlgorithm, "LinearSolveTuple": solves._LinearSolveTuple}
+_CLASSES = """AccuracyMode DotAlgorithmPreset FftType GatherScatterMode Precision RandomAlgorithm
+    RoundingMethod Tolerance RaggedDotDimensionNumbers ConvDimensionNumbers GatherDimensionNumbers
+    ScatterDimensionNumbers"""
 
 TAKE_CLOSED_JAXPRS = {"custom_linear_solve", "reduce"}
 
@@ -88,6 +77,30 @@ _EXAMPLES: dict[str, Callable[[Any], Any]] = {
 
 
 @functools.cache
+def classes() -> dict[str, Any]:
+    """The enums and records that parameters may be, under names that never change."""
+    solve = jax.make_jaxpr(lambda b: lax.custom_linear_solve(lambda x: x, b, lambda _, x: x))(1.0)
+    found = {name: getattr(lax, name, None) for name in _CLASSES.split()}
+    found["SvdAlgorithm"] = lax.linalg.SvdAlgorithm
+    return found | {"LinearSolveTuple": type(solve.eqns[-1].params["jaxprs"])}
+
+
+def token_type() -> Any:
+    return jax.make_jaxpr(lax.create_token)().out_avals[0]
+
+
+def ref_slice(start: Any, size: Any, stride: int) -> Any:
+    """One dimension of an index into a ref."""
+    from jax.experimental import pallas
+
+    return pallas.Slice(start, size, stride)
+
+
+def is_ref_slice(part: object) -> bool:
+    return hasattr(part, "stride")
+
+
+@functools.cache
 def by_name() -> dict[str, Any]:
     """The primitives of this JAX that compute with data alone."""
     modules = [module for name, module in list(sys.modules.items()) if name.startswith(_MODULES)]
@@ -110,7 +123,8 @@ def _defaults(op: str) -> Mapping[str, Any] | None:
             for eqn in jaxpr.eqns:
                 if eqn.primitive.name == op:
                     return eqn.params
-            jaxprs_left += core.subjaxprs(jaxpr)
+            inner = (x for eqn in jaxpr.eqns for x in jaxprs.jaxprs_in(eqn.params))
+            jaxprs_left += [jaxprs.open_jaxpr(x)[0] for x in inner]
     return None
 
 
@@ -152,19 +166,20 @@ def key_impl(name: str) -> Any:
 
 def threefry_partitionable(context: Any) -> bool:
     with context.manager if context else contextlib.nullcontext():
-        return bool(config.threefry_partitionable.value)
+        return bool(jax.config.jax_threefry_partitionable)
 
 
 @contextlib.contextmanager
 def settings(x64: bool, partitionable: bool) -> Iterator[None]:
-    with config.enable_x64(x64), config.threefry_partitionable(partitionable):
+    with private.enable_x64(x64), jax.threefry_partitionable(partitionable):
         yield
 
 
 def devices(count: int) -> list[Any] | None:
     """`count` local devices, or None. Before JAX has started, that many CPUs are simulated."""
-    if not xla_bridge.backends_are_initialized() and jax.config.jax_num_cpu_devices < 0:
-        jax.config.update("jax_num_cpu_devices", count)
+    if jax.config.jax_num_cpu_devices < 0:
+        with contextlib.suppress(RuntimeError):  # JAX has started.
+            jax.config.update("jax_num_cpu_devices", count)
     for backend in None, "cpu":
         with contextlib.suppress(RuntimeError):  # There may be no CPU backend.
             if len(found := jax.local_devices(backend=backend)) >= count:

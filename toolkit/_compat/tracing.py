@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import operator
+import sys
 import types
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -12,77 +13,69 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax._src import (
-    ad_util,
-    config,
-    core,
-    distributed,
-    dtypes,
-    mesh,
-    pjit,
-    source_info_util,
-    xla_bridge,
-)
-from jax._src import linear_util as lu
-from jax._src.array import ArrayImpl
-from jax._src.interpreters import mlir, partial_eval, pxla
-from jax._src.sharding_impls import SingleDeviceSharding, UnspecifiedValue
-from jax._src.state.types import AbstractRef
+from jax.extend import backend, core, linear_util
+from jax.extend.core import primitives
+from jax.interpreters import ad
 
-from . import jaxprs
+from . import jaxprs, private
+from .jaxprs import ShapedArray
 
-Trace: Any = core.Trace
-Tracer: Any = core.Tracer
+Trace: Any = jax.core.Trace
+Tracer: Any = jax.core.Tracer
 Var: Any = core.Var
-RealArray: Any = ArrayImpl
-OneDevice: Any = SingleDeviceSharding
-state: Any = core.trace_ctx  # Its `.trace` is this thread's current trace.
-eval_trace: Any = core.eval_trace
-using_trace = core.set_current_trace
-escaped_tracer_error = core.escaped_tracer_error
-check_integer_conversion = core.check_integer_conversion
-concrete_value = core.to_concrete_value
-canonical = dtypes.canonicalize_value
-jit_primitive: Any = pjit.jit_p
-add_cotangents: Any = ad_util.add_jaxvals_p
-traceback_here = source_info_util.Traceback.get_traceback
-source: Any = source_info_util._source_info_context  # Its `.context` has the name stack.
-_no_tracing: Any = config.no_tracing
-_AS_IT_IS = contextlib.nullcontext()
-debug_nans: Any = config.debug_nans
-debug_infs: Any = config.debug_infs
-transfer_guard: Any = config.transfer_guard_host_to_device
+RealArray: Any = private.ArrayImpl
+OneDevice: Any = private.SingleDeviceSharding
+state: Any = private.trace_ctx  # Its `.trace` is this thread's current trace.
+eval_trace: Any = private.eval_trace
+using_trace = private.set_current_trace
+escaped_tracer_error = private.escaped_tracer_error
+check_integer_conversion = private.check_integer_conversion
+canonical = private.canonicalize_value
+jit_primitive: Any = primitives.jit_p
+add_cotangents: Any = primitives.add_jaxvals_p
+traceback_here = private.Traceback.get_traceback
+source: Any = private.source_info_context  # Its `.context` has the name stack.
+debug_nans: Any = jax.debug_nans
+debug_infs: Any = jax.debug_infs
+transfer_guard: Any = private.guard_to_device
 
-_MESHES: Any = config if hasattr(config, "device_context") else mesh  # They moved in jax 0.12.
+_no_tracing: Any = jax.no_tracing
+_AS_IT_IS = contextlib.nullcontext()
 _AT_COMPILE_TIME: tuple[Any, ...] = (
-    config.default_device,
-    _MESHES.device_context,
-    _MESHES.abstract_mesh_context_manager,
-    config.enable_x64,
-    config.threefry_partitionable,
-    config.default_matmul_precision,
-    config.random_seed_offset,
+    jax.default_device,
+    private.mesh_setting,
+    private.abstract_mesh_setting,
+    private.enable_x64,
+    jax.threefry_partitionable,
+    jax.default_matmul_precision,
+    private.random_seed_offset,
 )
-_CHECKS: tuple[Any, ...] = config.disable_jit, config.debug_key_reuse, debug_nans, debug_infs
-_GUARDS: tuple[Any, ...] = transfer_guard, config.transfer_guard_device_to_device
+_CHECKS: tuple[Any, ...] = private.disable_jit, jax.debug_key_reuse, debug_nans, debug_infs
+_GUARDS: tuple[Any, ...] = transfer_guard, private.guard_between_devices
 _JITTED: Any = type(jax.jit(lambda: None))
-_DEBUG_INFO = core.DebugInfo("lazy", "operation", None, None)
+_debug_info = functools.cache(lambda: private.DebugInfo("lazy", "operation", None, None))
 
 
 def _context_reader() -> Callable[[], tuple[Any, ...]]:
     """A function that gives everything that can change what a function traces to."""
-    if not isinstance(config.trace_context, types.FunctionType):
-        return config.trace_context
+    if not isinstance(private.trace_context, types.FunctionType):
+        return private.trace_context
     # Before jax 0.8 that is slow Python, so leave out what only compiling and nested traces read.
     names = """mesh_context_manager xla_metadata_context_manager abstract_mesh_context_manager
         compute_on_context_manager enable_x64 numpy_rank_promotion default_matmul_precision
         numpy_dtype_promotion default_device random_seed_offset threefry_partitionable
         softmax_custom_jvp disable_jit debug_key_reuse use_high_dynamic_range_gumbel
         error_checking_behavior_nan error_checking_behavior_divide error_checking_behavior_oob"""
+    config = sys.modules[private.trace_context.__module__]
     return functools.partial(operator.attrgetter(*(f"{n}.value" for n in names.split())), config)
 
 
 trace_context = _context_reader()
+
+
+def concrete_value(value: Any) -> Any:
+    """The array behind a tracer, or None if it has none. Anything else is returned as it is."""
+    return value.to_concrete_value() if isinstance(value, Tracer) else value
 
 
 def settings() -> tuple[Any, ...]:
@@ -98,14 +91,14 @@ def default_device(settings: tuple[Any, ...]) -> Any:
 
 def current_device() -> Any:
     """Where uncommitted results go now."""
-    return default_device((config.default_device.value,))
+    return default_device((jax.config.jax_default_device,))
 
 
 def on_mesh(aval: Any, inputs: Sequence[Any], settings: tuple[Any, ...]) -> Any:
     """The type of an eager result, which names the mesh that it was computed on."""
-    if type(aval) is not core.ShapedArray or not aval.sharding.mesh.empty:
+    if type(aval) is not ShapedArray or not aval.sharding.mesh.empty:
         return aval
-    meshes = [x.sharding.mesh for x in inputs if type(x) is core.ShapedArray]
+    meshes = [x.sharding.mesh for x in inputs if type(x) is ShapedArray]
     chosen = [settings[1].abstract_mesh] if mesh_devices(settings) else []
     used = next((mesh for mesh in (*chosen, *meshes) if not mesh.empty), None)
     return aval.update(sharding=aval.sharding.update(mesh=used)) if used else aval
@@ -155,29 +148,25 @@ def share_cache_key(trace: Any) -> None:
 
 
 def is_ref(value: Any) -> bool:
-    return isinstance(value, core.Ref)
-
-
-def is_ref_type(aval: Any) -> bool:
-    return isinstance(aval, AbstractRef)
+    return isinstance(value, jax.Ref)
 
 
 def is_array_type(aval: Any) -> bool:
     """Whether values of this type are ordinary arrays in a device's own memory."""
     return (
-        type(aval) is core.ShapedArray
-        and aval.dtype != dtypes.float0
-        and aval.memory_space == core.MemorySpace.Device
+        type(aval) is ShapedArray
+        and aval.dtype != jax.dtypes.float0
+        and aval.memory_space == private.MemorySpace.Device
     )
 
 
 def is_high(primitive: Any, args: Sequence[Any], params: Mapping[str, Any]) -> bool:
     """Whether JAX must turn this call into ordinary primitives before it can run."""
-    return primitive.is_high(*map(core.typeof, args), **params)
+    return primitive.is_high(*map(jax.typeof, args), **params)
 
 
 def can_lower(primitive: Any) -> bool:
-    tables = mlir._lowerings, *mlir._platform_specific_lowerings.values()
+    tables = private.lowerings, *private.platform_lowerings.values()
     return any(primitive in table for table in tables)
 
 
@@ -186,17 +175,17 @@ def one_equation(
     params: Mapping[str, Any],
     ins: Sequence[Any],
     outs: Sequence[Any],
-    effects: Any = core.no_effects,
+    effects: Any = frozenset(),
 ) -> Any:
     """A jaxpr that applies one primitive."""
     invars, outvars = list(map(core.Var, ins)), list(map(core.Var, outs))
-    eqn = core.new_jaxpr_eqn(invars, outvars, primitive, dict(params), effects)
+    eqn = private.new_jaxpr_eqn(invars, outvars, primitive, dict(params), effects)
     return closed((), invars, outvars, [eqn], ())
 
 
 def closed(constvars: Any, invars: Any, outvars: Any, eqns: Any, consts: Any) -> Any:
     """A jaxpr with its constants. Since jax 0.12 one class serves with them and without."""
-    jaxpr = core.Jaxpr(constvars, invars, outvars, eqns, debug_info=_DEBUG_INFO)
+    jaxpr = core.Jaxpr(constvars, invars, outvars, eqns, debug_info=_debug_info())
     return getattr(core, "ClosedJaxpr", core.Jaxpr)(jaxpr, list(consts))
 
 
@@ -207,10 +196,10 @@ def to_jaxpr(fn: Callable[..., Any], avals: Sequence[Any]) -> Any:
 
 def shapes_of(fn: Callable[[], Any]) -> Any:
     """The shapes and dtypes that `fn` returns. Unlike `jax.eval_shape`, it builds no `jit`."""
-    trace = partial_eval.DynamicJaxprTrace(_DEBUG_INFO, parent_trace=state.trace)
+    trace = private.DynamicJaxprTrace(_debug_info(), parent_trace=state.trace)
     try:
         with using_trace(trace):
-            types = jax.tree.map(core.typeof, fn())
+            types = jax.tree.map(jax.typeof, fn())
     finally:
         trace.invalidate()
     return jax.tree.map(lambda aval: jax.ShapeDtypeStruct(aval.shape, aval.dtype), types)
@@ -250,7 +239,7 @@ def run_now(
 
 def with_primal(rule_owner: Any, primal: Callable[..., Any]) -> Any:
     """`primal`, wrapped as JAX wraps the function of a custom derivative."""
-    return lu.wrap_init(primal, debug_info=rule_owner.debug_info)
+    return linear_util.wrap_init(primal, debug_info=rule_owner.debug_info)
 
 
 def call_custom(
@@ -264,17 +253,17 @@ def call_custom(
 
 
 def zero_cotangent(value: Any) -> Any:
-    return ad_util.zeros_like_aval(core.typeof(value).to_tangent_aval())
+    return ad.zeros_like_aval(jax.typeof(value).to_tangent_aval())
 
 
 def uncommitted(replicated: Any, aval: Any, device: Any) -> Any:
     """The copy that `device` holds of a replicated array, as an uncommitted array."""
-    if dtypes.issubdtype(aval.dtype, dtypes.prng_key):
-        data = uncommitted(replicated._base_array, core.physical_aval(aval), device)
+    if jax.dtypes.issubdtype(aval.dtype, jax.dtypes.prng_key):
+        data = uncommitted(replicated._base_array, private.physical_aval(aval), device)
         return type(replicated)(replicated._impl, data)
     shard = next(shard.data for shard in replicated.addressable_shards if shard.device == device)
     sharding = OneDevice(device)
-    return pxla.batched_device_put(aval, sharding, [shard], [device], committed=False)
+    return private.batched_device_put(aval, sharding, [shard], [device], committed=False)
 
 
 def host_copy(value: Any) -> Any:
@@ -287,11 +276,11 @@ def host_copy(value: Any) -> Any:
 
 def to_device(value: Any, aval: Any = None) -> Any:
     """NumPy data as an uncommitted array. Where it can, it launches no program for that."""
-    now, aval = settings(), aval or core.typeof(value)
+    now, aval = settings(), aval or jax.typeof(value)
     if mesh_devices(now) or not is_array_type(aval):  # Traces have had the method since jax 0.10.
         return getattr(eval_trace, "stage_value", jax.device_put)(value)
     device, data = default_device(now), np.asarray(value, aval.dtype)
-    return pxla.batched_device_put(aval, OneDevice(device), [data], [device], committed=False)
+    return private.batched_device_put(aval, OneDevice(device), [data], [device], committed=False)
 
 
 def repacked(packed: Any, results: list[Any]) -> Any:
@@ -300,14 +289,10 @@ def repacked(packed: Any, results: list[Any]) -> Any:
 
 
 def only_computes(info: Any) -> bool:
-    """Whether a `jit` with these options neither places nor donates its arrays."""
-    placing = (
-        *getattr(info, "in_shardings_leaves", ()),
-        *getattr(info, "out_shardings_leaves", ()),
+    """Whether a call with these options, a `jit`'s or none, neither places nor donates arrays."""
+    return not hasattr(info, "donate_argnums") or not (
+        info.donate_argnums or info.donate_argnames or _places(info)
     )
-    options = "donate_argnums", "donate_argnames", "device", "backend", "compiler_options_kvs"
-    unspecified = all(isinstance(x, UnspecifiedValue) for x in placing)
-    return unspecified and not any(getattr(info, name, None) for name in options)
 
 
 def jit_options(fn: Any) -> dict[str, Any] | None:
@@ -325,22 +310,21 @@ def jit_options(fn: Any) -> dict[str, Any] | None:
 
 def can_nest(jitted: Any) -> bool:
     """Whether a `jax.jit` does the same inside another, which only its `jit_options` are given."""
-    info = jitted._jit_info
-    placing = *info.in_shardings_leaves, *info.out_shardings_leaves
-    if any((*info.in_layouts_leaves, *info.out_layouts_leaves)):
-        return False
-    if info.device or info.backend or info.compiler_options_kvs or info.use_resource_env:
-        return False
-    return all(isinstance(x, UnspecifiedValue) for x in placing)
+    return not _places(jitted._jit_info)
 
 
-def has_started() -> bool:
-    return xla_bridge.backends_are_initialized()
+def _places(info: Any) -> bool:
+    """Whether a `jit` has options for the devices, the layouts or the compiler."""
+    shardings = *info.in_shardings_leaves, *info.out_shardings_leaves
+    options = info.device, info.backend, info.compiler_options_kvs, info.use_resource_env
+    if any((*options, *info.in_layouts_leaves, *info.out_layouts_leaves)):
+        return True
+    return not all(isinstance(x, private.UnspecifiedValue) for x in shardings)
 
 
 def backends() -> list[str]:
-    return list(xla_bridge.backends())
+    return list(backend.backends())
 
 
 def is_distributed() -> bool:
-    return distributed.global_state.num_processes > 1
+    return private.distributed_state.num_processes > 1

@@ -11,7 +11,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from .._compat import jaxprs, rules, tracing
+from .._compat import jaxprs, patches, tracing
 from ..errors import ArgumentTypeError
 from ..graph import Graph, Origin, Recorder, argument_names, is_array, leaf_names
 
@@ -66,7 +66,7 @@ def _trace(
                 fixed_results[i] = result
         return [result for i, result in enumerate(results) if i not in fixed_results]
 
-    with rules.nested_compiler_options():
+    with patches.nested_compiler_options.applied():
         jaxpr = jax.make_jaxpr(flat)(*(leaves[i] for i in free))
     # The owner of a captured NumPy array may write to it later.
     jaxpr = jaxprs.map_constants(tracing.host_copy, {"jaxpr": jaxpr})["jaxpr"]

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .._compat import jaxprs
+from .._compat import jaxprs, private
 from ._equations import places_of
 from ._graph import Graph
 from ._ir import (
@@ -48,6 +48,7 @@ class Recorder:
     """
 
     def __init__(self, find: Callable[[Any], Tensor | None] = lambda value: None) -> None:
+        private.require("graphs")
         self._find, self._depth = find, 0
         self._nodes: list[Node] = []  # Of the body that is being recorded.
         self._inputs: dict[Node, Any] = {}

@@ -47,13 +47,14 @@ def simulate_cpus(count: int) -> None:
     """Split the CPU into `count` devices. It works only before JAX has run anything."""
     if not 1 <= count <= 1024:
         raise DeviceError(f"The number of CPU devices must be from 1 to 1024, not {count}.")
-    if not tracing.has_started():
+    try:
         jax.config.update("jax_num_cpu_devices", count)
-    elif (now := len(jax.local_devices(backend="cpu"))) != count:
-        raise DeviceError(
-            f"JAX has already started, with {now} CPU device{'s' * (now != 1)}. "
-            "Restart Python, and ask for more before running anything else."
-        )
+    except RuntimeError:
+        if (now := len(jax.local_devices(backend="cpu"))) != count:
+            raise DeviceError(
+                f"JAX has already started, with {now} CPU device{'s' * (now != 1)}. "
+                "Restart Python, and ask for more before running anything else."
+            ) from None
 
 
 def devices(cpus: int | None = None) -> Document:

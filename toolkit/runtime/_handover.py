@@ -9,7 +9,7 @@ import jax
 import numpy as np
 from jax.custom_derivatives import SymbolicZero
 
-from .._compat import rules
+from .._compat import patches
 from ._pullbacks import pick, restrict, varies
 
 _NOTHING = np.zeros((), np.float32)
@@ -49,7 +49,7 @@ class Handover:
     def pull_back(self, cotangents: Sequence[Any]) -> list[tuple[int, Any]]:
         """Given one cotangent or None for each result, those of the operands, by position."""
         self._incoming[:] = pick(cotangents, self.varying)
-        with rules.zeros_through_scan():
+        with patches.zeros_through_scan.applied():
             self._back(_NOTHING)
         return [(i, ct) for i, ct in zip(self._positions, self._outgoing) if ct is not None]
 

@@ -11,9 +11,9 @@ from typing import Any
 
 import jax
 
-from .._compat import hooks, tracing
-from ..errors import UnsupportedJaxError, UsageError
-from . import _array, _dispatch, _explain, _libraries, _ops, _session, _shortcuts, _sites, _tape
+from .._compat import patches, tracing
+from ..errors import UsageError
+from . import _array, _dispatch, _explain, _ops, _session, _shortcuts, _sites, _tape
 from ._devices import find_device
 from ._history import DEFAULT_BUDGET, HISTORY, History
 from ._metrics import TOTALS, Cut, Metrics
@@ -52,29 +52,24 @@ class _Block(contextlib.ExitStack):
 _thread = _Thread()
 
 
+_HOOKS = patches.Hooks(
+    array_type=_array.LazyArray,
+    trace_type=LazyTrace,
+    tracer_type=_tape.Taped,
+    before_delete=_dispatch.before_delete,
+    materialize=_array.materialize,
+    shortcut=_shortcuts.call,
+    repeat=_dispatch.repeat,
+    vjp=_tape.vjp,
+)
+
+
 def _install() -> None:
-    if missing := hooks.missing():
-        raise UnsupportedJaxError(
-            f"Lazy mode cannot run on jax {jax.__version__}, which lacks {', '.join(missing)}. "
-            "Install a release from 0.7.2 to 0.12.2, or a newer toolkit."
-        )
     with LOCK:
+        patches.install(_HOOKS)
         if "__int__" not in vars(_array.LazyArray):
             _array.register()
             _shortcuts.install_operators()
-        hooks.install(
-            hooks.Hooks(
-                array_type=_array.LazyArray,
-                tracer_type=_tape.Taped,
-                is_lazy_trace=lambda trace: type(trace) is LazyTrace,
-                before_delete=_dispatch.before_delete,
-                materialize=_array.materialize,
-                shortcut=_shortcuts.call,
-                repeat=_dispatch.repeat,
-                vjp=_tape.vjp,
-            )
-        )
-        _libraries.adapt()
 
 
 def reset() -> None:
@@ -82,7 +77,7 @@ def reset() -> None:
     with LOCK:
         for session in list(SESSIONS):
             session.cut("toolkit was unloaded")
-        hooks.uninstall()
+        patches.uninstall()
         HISTORY.clear()
         PATTERNS.clear()
         _sites.SITES.clear()
@@ -103,7 +98,7 @@ def recording(
     with _Block() as block:
         block.callback(SESSIONS.remove, session)
         block.callback(session.barrier, reason, session.entry, ends_cell=cell)
-        block.callback(_libraries.adapt)
+        block.callback(patches.adapt_libraries)
         block.callback(setattr, _thread, "session", outer)
         block.enter_context(tracing.using_trace(session.trace))
         try:
@@ -133,6 +128,7 @@ def lazy_cell(
 
 @contextlib.contextmanager
 def _block(device: Any, history: int | None, cell: bool) -> Iterator[None]:
+    _install()
     outer, trace = _thread.session, tracing.state.trace
     with _Block() as block:
         if device is not None:

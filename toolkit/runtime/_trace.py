@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from .._compat import jaxprs, tracing
+from .._compat import jaxprs, patches, tracing
 from ..graph import is_inexact
-from . import _libraries, _ops, _sites, _statics
+from . import _ops, _sites, _statics
 from ._array import LazyArray, force
 from ._dispatch import dispatch
 from ._ops import Op
@@ -80,7 +80,7 @@ class LazyTrace(tracing.Trace):
 
     def from_host(self, values: Sequence[Any], transfer: Callable[..., list[Any]]) -> list[Any]:
         """Move NumPy data to a device. The results are ordinary arrays: inputs of the trace."""
-        _libraries.adapt()
+        patches.adapt_libraries()
         with jaxprs.eagerly():  # On a CPU an array may share the memory that it is given.
             arrays = transfer(*map(tracing.host_copy, values))
         for x, array in zip(values, arrays):

@@ -10,7 +10,7 @@ import jax
 import numpy as np
 
 from ... import runtime
-from ..._compat import rules
+from ..._compat import patches
 from ...errors import UsageError
 from ...graph import INPUT, Tensor, is_inexact, is_user_file
 from .._replay._locate import Iteration, choose, enclosing, renumber, runs
@@ -47,7 +47,11 @@ def why(target: Any, /, *args: Any, **kwargs: Any) -> Diagnosis | None:
                 f"given a {type(target).__name__} and more. For several arrays, try `why((a, b))`."
             )
         return _why_arrays(target)
-    with jax.debug_nans(False), jax.debug_infs(False), rules.own_lines(is_user_file):
+    with (
+        jax.debug_nans(False),
+        jax.debug_infs(False),
+        patches.backward_rule_lines.applied(is_user_file),
+    ):
         if any(map(_is_nan, jax.tree.leaves((args, kwargs)))):  # A number would be a literal.
             args, kwargs = jax.tree.map(_nan_as_array, (args, kwargs))
         recording = runtime.record(target, *args, **kwargs)[1]

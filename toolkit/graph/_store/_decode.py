@@ -70,11 +70,11 @@ class Decoder:
         ((tag, data),) = x.items()
         match tag:
             case "enum":
-                check(issubclass(kind := primitives.CLASSES[data[0]], enum.Enum), "not an enum")
+                check(issubclass(kind := primitives.classes()[data[0]], enum.Enum), "not an enum")
                 return kind[data[1]]
             case "record":
                 fields = {name: self.value(item, depth + 1) for name, item in data[1].items()}
-                return primitives.CLASSES[data[0]](**fields)
+                return primitives.classes()[data[0]](**fields)
             case "float":
                 return float(data)
             case "dtype":
@@ -108,7 +108,7 @@ class Decoder:
 
     def _type(self, entry: Any) -> Any:
         if entry is None:
-            return primitives.TOKEN
+            return primitives.token_type()
         if isinstance(entry, dict):
             return jaxprs.AbstractRef(typed(row(self.types, entry["ref"]), jaxprs.ShapedArray))
         dtype, shape, weak = entry

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import functools
 import inspect
 import math
 from collections.abc import Callable, Container, Hashable, Mapping
@@ -18,7 +19,7 @@ from .._ir import Missing
 from ._archive import MOST_DEPTH, too_large
 from ._saved import Described, Program, describe
 
-_CLASS_NAMES = {kind: name for name, kind in primitives.CLASSES.items()}
+_class_names = functools.cache(lambda: {kind: name for name, kind in primitives.classes().items()})
 _SHARED_BYTES = 64  # Equal arrays up to this size are stored once.
 
 
@@ -51,7 +52,7 @@ class Encoder:
         def each(items: Any) -> list[Any]:
             return [self.value(item, depth + 1) for item in items]
 
-        if name := _CLASS_NAMES.get(type(x)):
+        if name := _class_names().get(type(x)):
             if isinstance(x, enum.Enum):
                 return {"enum": [name, x.name]}
             fields = list(inspect.signature(type(x)).parameters)

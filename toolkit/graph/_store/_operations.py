@@ -111,7 +111,7 @@ def _run(body: Body, *args: Any) -> list[Any]:
 
 def _live(value: Any, closed: bool) -> Any:
     """A parameter with each program as a jaxpr."""
-    if type(value) is primitives.CLASSES["LinearSolveTuple"]:
+    if type(value) is primitives.classes()["LinearSolveTuple"]:
         return type(value)(*(_live(part, closed) for part in value))
     if not isinstance(value, Program):
         return value
@@ -159,7 +159,9 @@ def _ref_access(access: Callable[..., Any], values: int) -> Callable[..., Any]:
             if not isinstance(part, tuple):
                 return part
             return (
-                args[values + part[1]] if part[0] == "at" else primitives.Slice(*map(entry, part))
+                args[values + part[1]]
+                if part[0] == "at"
+                else primitives.ref_slice(*map(entry, part))
             )
 
         return access(ref, tuple(map(entry, index)), *args[:values])

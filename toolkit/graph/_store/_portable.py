@@ -136,6 +136,4 @@ def _index(tree: Any) -> tuple[Any, ...] | None:
     if len(views) > 1 or not all(hasattr(view, "indices") for view in views):
         return None
     parts = views[0].indices if views else ()
-    return tuple(
-        (p.start, p.size, p.stride) if isinstance(p, primitives.Slice) else p for p in parts
-    )
+    return tuple((p.start, p.size, p.stride) if primitives.is_ref_slice(p) else p for p in parts)

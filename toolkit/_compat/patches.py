@@ -1,0 +1,384 @@
+"""Every patch of JAX, Flax and Equinox, as the rows of one table.
+
+Outside lazy mode, each does what the original did. `tests/compat/test_patches.py` has a probe for
+each row, which fails if a new release leaves that row without effect.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import sys
+import types
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+from jax.extend import source_info_util
+from jax.interpreters import ad
+
+from . import jaxprs, private, tracing
+from .patching import Installation, Kind, Patch
+
+Function = Callable[..., Any]
+
+TABLE: list[Patch] = []
+_lasting = Installation(TABLE)
+install, adapt_libraries, uninstall = _lasting.install, _lasting.adapt_libraries, _lasting.undo
+
+
+class Hooks(NamedTuple):
+    """What the lasting patches need from lazy mode."""
+
+    array_type: type
+    trace_type: type
+    tracer_type: type  # The tape's.
+    before_delete: Callable[[Sequence[Any]], object]  # Given arrays that may lose their memory.
+    materialize: Function
+    # Given a function of JAX's own, its options, a way to call it, and the arguments: the result,
+    # or None to leave the call to JAX.
+    shortcut: Function
+    # Given the trace, and the arguments and parameters of a `jit` call: its results, or None.
+    repeat: Function
+    vjp: Function  # Stands in for `jax.vjp` under `jax.grad`, or returns None.
+
+    def is_lazy(self) -> bool:
+        """Whether lazy mode is on, with no transformation above it."""
+        return type(tracing.state.trace) is self.trace_type
+
+    def is_recording(self) -> bool:
+        """Whether lazy mode or its tape is the current trace."""
+        return isinstance(tracing.state.trace, self.trace_type)
+
+
+def _row(
+    kind: Kind, *targets: str, fixed_in: tuple[int, ...] | None = None
+) -> Callable[[Function], Patch]:
+    def add(replace: Function) -> Patch:
+        TABLE.append(Patch(kind, targets, replace, fixed_in))
+        return TABLE[-1]
+
+    return add
+
+
+def _after(original: Function, first: Function) -> Function:
+    """`original`, called after `first` with the same arguments."""
+
+    @functools.wraps(original, assigned=("__doc__",))
+    def patched(*args: Any, **kwargs: Any) -> Any:
+        first(*args, **kwargs)
+        return original(*args, **kwargs)
+
+    return patched
+
+
+def _on_real_arrays(original: Function, hooks: Hooks) -> Function:
+    @functools.wraps(original)
+    def patched(*args: Any, **kwargs: Any) -> Any:
+        return original(*hooks.materialize(args), **hooks.materialize(kwargs))
+
+    return patched
+
+
+def _with(module: Any, **changed: object) -> types.ModuleType:
+    """A module as one of its importers will see it, with some attributes changed."""
+    view = types.ModuleType(module.__name__)
+    vars(view).update(changed, __getattr__=functools.partial(getattr, module))
+    return view
+
+
+# Pending work must run before one of its inputs disappears.
+
+
+@_row(Kind.REQUIRED, "jax._src.array:ArrayImpl.delete")
+def delete(hooks: Hooks, original: Function) -> Function:
+    return _after(original, lambda array: hooks.before_delete([array]))
+
+
+@_row(Kind.REQUIRED, "jax.stages:Compiled.__call__")
+def donate_ahead_of_time(hooks: Hooks, original: Function) -> Function:
+    def donating(compiled: Any, /, *args: Any, **kwargs: Any) -> None:
+        if hooks.is_lazy():
+            infos, leaves = jax.tree.leaves(compiled.args_info), jax.tree.leaves((args, kwargs))
+            hooks.before_delete([x for x, info in zip(leaves, infos) if info.donated])
+
+    return _after(original, donating)
+
+
+# Lazy mode must pass for eager execution.
+
+
+@_row(Kind.REQUIRED, "jax._src.core:OpaqueTraceState.__init__")
+def trace_state(hooks: Hooks, original: Function) -> Function:
+    """Flax NNX lets a model change only under the trace that made it."""
+
+    def init(self: object, trace_ref: Any) -> None:
+        is_lazy = type(trace_ref()) is hooks.trace_type
+        original(self, tracing.eval_trace._weakref if is_lazy else trace_ref)
+
+    return init
+
+
+@_row(Kind.OPTIONAL, "jax._src.sharding_impls:core")
+def set_mesh(hooks: Hooks, core: Any) -> types.ModuleType:
+    """`jax.set_mesh` refuses to run under any trace."""
+    return _with(core, trace_state_clean=lambda: hooks.is_lazy() or core.trace_state_clean())
+
+
+@_row(Kind.OPTIONAL, "jax._src.config:no_tracing")
+def no_tracing(hooks: Hooks, flag: Any) -> object:
+    """To this flag, leaving `jit`'s C++ dispatch is tracing again, but lazy mode always does.
+
+    So in lazy mode only the check that guards tracing itself applies.
+    """
+
+    class Flag:
+        __call__ = staticmethod(flag)
+
+        @property
+        def value(self) -> bool:
+            if not flag.value:
+                return False
+            return not (sys._getframe(1).f_code.co_name == "cache_miss" and hooks.is_lazy())
+
+    return Flag()
+
+
+# These take any class but JAX's own for a tracer, or for host data.
+
+
+@_row(Kind.REQUIRED, "jax._src.lax.lax:array", "jax.experimental.multihost_utils:array")
+def array_class(hooks: Hooks, *modules: Any) -> tuple[types.ModuleType, ...]:
+    """Or else `jnp.zeros(3, device=d)` would ignore its device."""
+
+    class Either(type):
+        def __instancecheck__(cls, value: object) -> bool:
+            return isinstance(value, (private.ArrayImpl, hooks.array_type))
+
+        def __call__(cls, *args: Any, **kwargs: Any) -> Any:
+            return private.ArrayImpl(*args, **kwargs)
+
+    return tuple(_with(module, ArrayImpl=Either("ArrayImpl", (), {})) for module in modules)
+
+
+@_row(Kind.REQUIRED, "jax._src.api:_device_get")
+def device_get(hooks: Hooks, original: Function) -> Function:
+    return _on_real_arrays(original, hooks)
+
+
+@_row(
+    Kind.OPTIONAL,
+    "jax:make_array_from_single_device_arrays",
+    "jax._src.array:make_array_from_single_device_arrays",
+)
+def array_from_shards(hooks: Hooks, *originals: Function) -> tuple[Function, ...]:
+    return tuple(_on_real_arrays(original, hooks) for original in originals)
+
+
+@_row(Kind.OPTIONAL, "jax._src.array:_validate_shape_and_dtype_for_per_device_arrays")
+def array_from_callback(hooks: Hooks, original: Function) -> Function:
+    """`make_array_from_callback` passes it the list of shards that it goes on to use."""
+
+    def replace_shards(shards: list[Any], *_: object, **__: object) -> None:
+        if any(type(x) is hooks.array_type for x in shards):
+            shards[:] = hooks.materialize(shards)
+
+    return _after(original, replace_shards)
+
+
+def _type_of_real_array(hooks: Hooks, _: object) -> type:
+    class AsType(type):
+        def __call__(cls, value: object) -> type:  # type: ignore[override]
+            return private.ArrayImpl if type(value) is hooks.array_type else type(value)
+
+        def __instancecheck__(cls, value: object) -> bool:
+            return isinstance(value, type)
+
+    return AsType("type", (), {})
+
+
+@_row(Kind.LIBRARY, "equinox._serialisation:type")
+def equinox_checkpoints(hooks: Hooks, original: type) -> type:
+    return _type_of_real_array(hooks, original)
+
+
+@_row(Kind.LIBRARY, "equinox._tree:type")
+def equinox_tree_equal(hooks: Hooks, original: type) -> type:
+    return _type_of_real_array(hooks, original)
+
+
+# These spare a call that was seen before the checks that JAX made then.
+
+_NO_JAXPR = types.SimpleNamespace(effects=(), consts=())
+
+
+def _finished(result: object) -> tuple[object, ...]:
+    """What `jit`'s Python path returns when there is no executable for its C++ path to keep."""
+    return result, (), None, (), _NO_JAXPR, None, None, ()
+
+
+def _jit_caller(infer: Function) -> Function:
+    def call(fun: Function, info: Any, args: Any, kwargs: Any) -> Any:
+        found, flat = infer(fun, info, args, kwargs)
+        return jax.tree.unflatten(found.out_tree, tracing.jit_primitive.bind(*flat, **found.params))
+
+    return call
+
+
+@_row(Kind.OPTIONAL, "jax._src.pjit:_infer_params", "jax._src.pjit:_run_python_pjit")
+def jit(hooks: Hooks, infer: Function, run: Function) -> tuple[Function, Function]:
+    shortcut, call, state = hooks.shortcut, _jit_caller(infer), tracing.state
+
+    def infer_params(fun: Function, info: Any, args: Any, kwargs: Any) -> Any:
+        if sys._getframe(1).f_code.co_name == "cache_miss":  # And not `lower` or `eval_shape`.
+            result = shortcut(fun, info, call, args, kwargs)
+            if result is not None:
+                return None, result
+        return infer(fun, info, args, kwargs)
+
+    def run_pjit(found: Any, flat: Any, *rest: Any) -> Any:
+        if found is None:
+            return _finished(flat)
+        if type(trace := state.trace) is hooks.trace_type:
+            try:
+                if (results := hooks.repeat(trace, flat, found.params)) is not None:
+                    return _finished(found.out_tree.unflatten(results))
+            except private.DeviceAssignmentMismatchError:
+                pass  # Nothing has run, and JAX's own path words the error.
+        return run(found, flat, *rest)
+
+    return infer_params, run_pjit
+
+
+@_row(
+    Kind.OPTIONAL,
+    "jax._src.pjit:_python_pjit_helper",
+    "jax._src.pjit:_get_fastpath_data",
+    "jax._src.pjit:_infer_params",
+    fixed_in=(0, 10),
+)
+def older_jit(
+    hooks: Hooks, helper: Function, fast_path: Function, infer: Function
+) -> tuple[Function, Function, Function]:
+    call = _jit_caller(infer)
+
+    def pjit_helper(fun: Function, info: Any, /, *args: Any, **kwargs: Any) -> Any:
+        result = hooks.shortcut(fun, info, call, args, kwargs)
+        return helper(fun, info, *args, **kwargs) if result is None else _finished(result)
+
+    return pjit_helper, lambda ran, *rest: None if ran is None else fast_path(ran, *rest), infer
+
+
+@_row(Kind.OPTIONAL, "jax._src.pjit:_infer_input_type")
+def jit_input_types(hooks: Hooks, original: Function) -> Function:
+    lazy: Any = hooks.array_type
+    typeof = jax.typeof
+    arrays = {lazy, private.ArrayImpl}
+
+    def input_types(fun: Function, debug: object, args: Sequence[Any]) -> Any:
+        if not arrays.issuperset(map(type, args)):
+            return original(fun, debug, args)
+        return tuple([x.aval if type(x) is lazy else typeof(x) for x in args])
+
+    return input_types
+
+
+@_row(Kind.OPTIONAL, "jax:custom_jvp.__call__")
+def custom_jvp(hooks: Hooks, original: Function) -> Function:
+    @functools.lru_cache(maxsize=256)
+    def options(static: tuple[int, ...]) -> object:
+        return types.SimpleNamespace(static_argnums=static, static_argnames=())
+
+    def call(fun: Function, _: object, args: Any, kwargs: Any) -> Any:
+        return original(fun, *args, **kwargs)
+
+    @functools.wraps(original)
+    def patched(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        result = hooks.shortcut(self, options(tuple(self.nondiff_argnums)), call, args, kwargs)
+        return original(self, *args, **kwargs) if result is None else result
+
+    return patched
+
+
+@_row(Kind.OPTIONAL, "jax._src.numpy.array_constructors:ArrayImpl")
+def asarray(hooks: Hooks, original: type) -> tuple[type, ...]:
+    """Since jax 0.12, `jnp.asarray` hands an instance of this class straight back."""
+    return original, hooks.array_type, hooks.tracer_type
+
+
+@_row(Kind.LIBRARY, "flax.core.scope:jax")
+def flax_shape_check(hooks: Hooks, module: Any) -> types.ModuleType:
+    """On every call of a model, Flax traces each parameter's initializer to check its shape."""
+
+    def eval_shape(fn: Function, *args: Any, **kwargs: Any) -> Any:
+        if not (args or kwargs) and hooks.is_recording():
+            with contextlib.suppress(Exception):  # JAX's own path raises the error that users know.
+                return tracing.shapes_of(fn)
+        return jax.eval_shape(fn, *args, **kwargs)
+
+    return _with(module, eval_shape=eval_shape)
+
+
+@_row(
+    Kind.OPTIONAL,
+    "jax._src.api:_vjp" if jaxprs.VERSION < (0, 10) else "jax._src.api:vjp",
+    "jax._src.custom_derivatives:_maybe_perturbed",
+)
+def tape(hooks: Hooks, original: Function, perturbed: Function) -> tuple[Function, Function]:
+    """`grad` runs on the tape, and `closure_convert` knows that its values are differentiated."""
+
+    @functools.wraps(original)
+    def vjp(fun: Function, *primals: Any, **options: Any) -> Any:
+        caller, result = sys._getframe(1), None
+        if caller.f_code.co_name == "value_and_grad_f" and not caller.f_locals.get("with_logs"):
+            result = hooks.vjp(getattr(fun, "call_wrapped", fun), primals, **options)
+        return original(fun, *primals, **options) if result is None else result
+
+    return vjp, lambda x: type(x) is hooks.tracer_type or perturbed(x)
+
+
+# These mend a rule of an older JAX, in a `with row.applied():` block.
+
+
+@_row(Kind.TEMPORARY, "jax._src.interpreters.ad:fancy_transposes[scan]", fixed_in=(0, 11))
+def zeros_through_scan(_: None, original: Function) -> Function:
+    """`scan` hands its body a symbolic zero that has the shape of the stacked result."""
+
+    def transpose(cotangents: Sequence[Any], /, *args: Any, **params: Any) -> Any:
+        for_body = [
+            ad.Zero(ct.aval.update(shape=aval.shape, sharding=aval.sharding))
+            if type(ct) is ad.Zero and getattr(ct.aval, "ndim", 0) > getattr(aval, "ndim", 0)
+            else ct
+            for ct, aval in zip(cotangents, params["jaxpr"].out_avals)
+        ]
+        return original(for_body, *args, **params)
+
+    return transpose
+
+
+@_row(Kind.TEMPORARY, "jax.interpreters.ad:primitive_transposes[custom_lin]", fixed_in=(0, 12))
+def backward_rule_lines(is_wanted: Callable[[str], bool], original: Function) -> Function:
+    """A backward rule in a wanted file keeps its own lines, and not that of the forward call."""
+
+    def transpose(*args: Any, bwd: Any, **params: Any) -> Any:
+        with source_info_util.user_context(None):  # It puts the context back afterwards.
+            if (file := bwd.debug_info.func_filename) and is_wanted(file):
+                names = source_info_util.current_name_stack()
+                tracing.source.context = source_info_util.SourceInfo(None, names)
+            return original(*args, bwd=bwd, **params)
+
+    return transpose
+
+
+@_row(
+    Kind.TEMPORARY,
+    "jax._src.interpreters.partial_eval:custom_staging_rules[jit]",
+    fixed_in=(0, 12, 2),
+)
+def nested_compiler_options(_: None, original: Function) -> Function:
+    """A `jit` that has `compiler_options` can be traced."""
+
+    def stage(*args: Any, **params: Mapping[str, Any]) -> Any:
+        return original(*args, **jaxprs.without_compiler_options(params))
+
+    return stage
