@@ -646,3 +646,17 @@ def test_the_check_counts_only_what_was_recomputed():
         assert "Nothing was checked" in text and "reproduces" not in text
     text = check(jax.jit(lambda x: (ask(x), x + 1)))
     assert "reproduces 1 of 2 results" in text and "Not compared (1)" in text
+
+
+def test_a_graph_on_new_inputs_does_not_show_the_old_result_of_its_callback():
+    with toolkit.lazy():
+        x = jnp.asarray(np.float32([1]))
+        negated = jax.pure_callback(np.negative, x, x)
+        total = negated + x * 3
+    graph = toolkit.graph_of(total)
+    for runnable in graph, graph.subgraph(["x"], ["total"]):
+        debugger = toolkit.debug(runnable, jnp.float32([5]))
+        assert debugger.value("total").tolist() == [10]
+        with pytest.raises(UnavailableError, match="never run a second time"):
+            debugger.value("negated")
+    assert toolkit.debug(graph).value("negated").tolist() == [-1]

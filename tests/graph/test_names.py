@@ -307,3 +307,12 @@ def test_a_long_chain():
 
     graph = toolkit.trace(f, X)
     assert graph.inputs_of("x_3000") == ["x_2999:0"]
+
+
+def test_the_value_of_a_differentiated_library_function_is_not_the_first_cotangent():
+    steps, w = [], jnp.full(3, 2.0)
+    stop = toolkit.runtime.on_step(lambda step: steps.append(step.recording().graph))
+    with toolkit.lazy():
+        loss, slope = jax.value_and_grad(jnp.sum)(w)
+    stop()
+    assert (steps[0].node("loss").op, loss, slope.sum()) == ("reduce_sum", 6, 3)

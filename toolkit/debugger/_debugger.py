@@ -14,7 +14,7 @@ from .. import runtime
 from .._compat import jaxprs
 from .._display import Document
 from ..errors import ArgumentTypeError, UsageError
-from ..graph import Graph, Missing, Tensor, flatten_arguments
+from ..graph import Graph, Missing, Tensor, flatten_arguments, without_callback_results
 from ..profile import Profile
 from . import _commands
 from ._blame import Diagnosis, why_run
@@ -226,4 +226,5 @@ def _run_graph(graph: Graph, args: tuple[Any, ...], kwargs: dict[str, Any]) -> r
         leaves = flatten_arguments(graph, *runtime.materialize((args, kwargs)))
         arguments = tuple(map(snapshot, leaves))
         results = tuple(graph.compiled(*leaves))
-    return runtime.Recording(dataclasses.replace(graph, arguments=arguments), results)
+    graph = dataclasses.replace(without_callback_results(graph), arguments=arguments)
+    return runtime.Recording(graph, results)

@@ -27,4 +27,5 @@ from ._paths import argument_names, leaf_names
 from ._record import Recorder
 from ._run import apply_node, run_body, switch
 from ._source import Frame, Origin, cell_label, is_user_file
+from ._subgraph import without_callback_results
 from ._walk import ancestors, operands_of

@@ -160,12 +160,14 @@ class Calls:
         if any(call.depth < depth < inner for depth in stack.entries):
             derivatives = [tensor for tensor in results if tensor.phase == "backward"]
             parts = {(0, *path): tensor for path, tensor in call.returned.items()}
-            values = [
-                t
+            # `grad` itself goes on to make the first cotangent, from another of its lines.
+            entry = max(depth for depth in stack.entries if depth < inner)
+            inside = (
+                event
                 for event in self._events[call.start : end]
-                if not event.backward
-                for t in event.outputs
-            ]
+                if event.place.stack.points[entry : entry + 1] == (stack.points[entry],)
+            )
+            values = [t for event in inside if not event.backward for t in event.outputs]
             if (
                 len(stack.points) == inner and values and not values[-1].shape
             ):  # A library's function was differentiated.

@@ -24,6 +24,7 @@ from ._ir import (
     filler,
     new_node,
     settle,
+    walk,
 )
 
 
@@ -94,6 +95,20 @@ def cut(graph: Graph, feeds: Sequence[End], fetches: Sequence[End], source: str 
     return Graph(
         body, in_tree, jax.tree.structure((0,) * len(fetches)), aliases, sources=graph.sources
     )
+
+
+def without_callback_results(graph: Graph) -> Graph:
+    """A graph to run on other inputs, for which what its callbacks once returned does not hold."""
+    if not any(node.stored and node.effectful for node in walk(graph.body)):
+        return graph
+    copier = _Copier()
+    body = copier.body(graph.body)
+    copier.relink()
+    for old, new in copier.tensors.items():
+        if old.loss and old.cotangent:
+            settle(new, loss=copier.tensors[old.loss], cotangent=copier.tensors[old.cotangent])
+    aliases = {name: copier.tensors[tensor] for name, tensor in graph.aliases.items()}
+    return dataclasses.replace(graph, body=body, aliases=aliases)
 
 
 class _Same(NamedTuple):
@@ -173,6 +188,8 @@ class _Copier:
             h.primitive.name.startswith("custom_") for h in _holders(old)
         ):
             fields["from_rule"] = True
+        if old.effectful:  # A copy runs on other inputs.
+            fields["stored"] = None
         fields["inner"] = self._inner(old.inner)
         avals = [t.aval for t in (inputs if old.op == IDENTITY else old.outputs)]
         node = self._nodes[old] = new_node(old.op, inputs, avals, **fields)
@@ -191,12 +208,12 @@ class _Copier:
 
     def _inner(self, inner: Call | Loop | Branch | None) -> Call | Loop | Branch | None:
         if isinstance(inner, Branch):
-            return Branch(tuple(map(self._body, inner.bodies)))
+            return Branch(tuple(map(self.body, inner.bodies)))
         if isinstance(inner, Loop) and inner.test:
-            inner = dataclasses.replace(inner, test=self._body(inner.test))
-        return inner and dataclasses.replace(inner, body=self._body(inner.body))
+            inner = dataclasses.replace(inner, test=self.body(inner.test))
+        return inner and dataclasses.replace(inner, body=self.body(inner.body))
 
-    def _body(self, body: Body) -> Body:
+    def body(self, body: Body) -> Body:
         nodes = tuple(self.copy(node)[0] for node in body.nodes)
         results = tuple(self.tensors[tensor] for tensor in body.results)
         return Body(nodes[: len(body.parameters)], nodes, results)

@@ -20,12 +20,11 @@ class InputNames:
     def __init__(self, entry: Site) -> None:
         self._entry = entry
         self._variables: Variables | None = None  # From the latest search.
-        self._searched_at = -1
         # By `id`, each array that was made from NumPy's: itself, the original and its holder.
         self._converted: dict[int, tuple[weakref.ref[Any], weakref.ref[Any], Holder]] = {}
 
-    def find(self, x: Any, site: Site, nth: int, time: int, variables: Seen) -> Holder | None:
-        """What holds `x`, the `nth` input that `site` reads, after `time` operations."""
+    def find(self, x: Any, site: Site, nth: int, variables: Seen) -> Holder | None:
+        """What holds `x`, the `nth` input that `site` reads."""
         usual = site.holders.get(nth)
         if usual and usual[0].holds(x, variables):
             return usual[0]
@@ -34,23 +33,23 @@ class InputNames:
             if holders and holders[0].holds(x, variables):
                 site.holders[nth] = usual or holders
                 return holders[0]
-        found = self._search(x, site, time) if usual != () else ()
+        found = self._search(x, site, variables) if usual != () else ()
         site.holders[nth] = found or usual or ()
         others = (h for h in (*guesses, *(usual or ())) if h.holds(x, variables))
         return found[0] if found else next(others, None) or self._original_of(x, variables)
 
-    def _search(self, x: Any, site: Site, time: int) -> Sequence[Holder]:
-        if self._variables and self._searched_at == time:
+    def _search(self, x: Any, site: Site, variables: Seen) -> Sequence[Holder]:
+        if self._variables and variables.searched:
             return self._variables.holders_of(x)
         if len(site.searches) >= MOST_SEARCHES:
             return ()
-        self._variables, self._searched_at = Variables(shared_depth(self._entry, site)), time
+        self._variables, variables.searched = Variables(shared_depth(self._entry, site)), True
         site.searches.append(self._variables.holders_of(x))
         return site.searches[-1]
 
-    def note_conversion(self, x: Any, array: Any, site: Site, time: int) -> None:
+    def note_conversion(self, x: Any, array: Any, site: Site) -> None:
         """`array` was made from the NumPy data `x`, whose name it takes if it has no other."""
-        if holder := self.find(x, site, 0, time, variables := Seen()):
+        if holder := self.find(x, site, 0, variables := Seen()):
             key, table = id(array), self._converted
             forget = weakref.ref(array, lambda _: table.pop(key, None))
             table[key] = forget, weakref.ref(holder.value(variables)), holder

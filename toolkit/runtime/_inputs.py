@@ -54,7 +54,7 @@ def add_scalar(segment: Segment, value: Any) -> int:
 
 def _holder(segment: Segment, x: Any, site: Site) -> Holder | None:
     nth = segment.reads[site] = segment.reads.get(site, -1) + 1
-    holder = segment.session.names.find(x, site, nth, segment.start + segment.size, {})
+    holder = segment.session.names.find(x, site, nth, Seen())
     segment.carriers += site.holders[nth]
     return holder
 
@@ -77,7 +77,7 @@ def add_arguments(segment: Segment, args: Sequence[Any], values: Any, site: Site
             continue
         inputs.append(value)
         links.append((x._segment, x._slot) if type(x) is LazyArray else None)
-        holders.append(find(x, site, nth, segment.start, variables))
+        holders.append(find(x, site, nth, variables))
         operands.append(-2 * len(inputs))
     return operands
 
@@ -87,7 +87,7 @@ def _snapshot(segment: Segment, x: Any, aval: Any, site: Site) -> int:
     copy = np.array(x, aval.dtype, order="C")
     data = copy.reshape(-1).view(np.uint8)
     holder = _holder(segment, x, site)
-    key = copy.shape, copy.dtype, data[:64].tobytes(), holder and id(holder.value({}))
+    key = copy.shape, copy.dtype, data[:64].tobytes(), holder and id(holder.value(Seen()))
     if (operand := segment.operands.get(key)) is not None:
         earlier = segment.inputs[index_of(operand)]
         if np.array_equal(earlier.reshape(-1).view(np.uint8), data):

@@ -87,7 +87,7 @@ class LazyTrace(tracing.Trace):
             if self.session.private and not isinstance(x, jax.Array) and is_inexact(array.dtype):
                 self.session.uploads.append(self.session.recorded)
             if not isinstance(x, jax.Array) and np.ndim(x):
-                self.session.names.note_conversion(x, array, _sites.here(), self.session.recorded)
+                self.session.names.note_conversion(x, array, _sites.here())
         return arrays
 
     def process_call(self, primitive: Any, fun: Any, args: Sequence[Any], params: Any) -> Any:

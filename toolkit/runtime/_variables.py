@@ -33,7 +33,10 @@ class Variable(NamedTuple):
         return frame and (frame.f_globals if self.is_global else _locals(frame)).get(self.name)
 
 
-Seen = dict[int, tuple[Variable, object]]  # The variables that were just read, by `id`.
+class Seen(dict[int, tuple[Variable, object]]):
+    """The variables that were read, by `id`, since the user's code last ran."""
+
+    searched = False  # Whether all of them were.
 
 
 class Holder(NamedTuple):
