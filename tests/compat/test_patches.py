@@ -144,6 +144,11 @@ def zeros_through_scan():
     return jax.grad(loss)(jnp.arange(3.0)).tolist() == [1, 1, 1]
 
 
+def converted_operands():
+    debugger = toolkit.debug(lambda x: jax.lax.sin(x * 2), jax.device_get(real([1])))
+    return len(debugger.graph.inputs) == 1
+
+
 def backward_rule_lines():
     def backward(_, g):
         return (jnp.log(-g),)

@@ -356,6 +356,16 @@ def zeros_through_scan(_: None, original: Function) -> Function:
     return transpose
 
 
+@_row(Kind.TEMPORARY, "jax._src.core:Primitive._true_bind", fixed_in=(0, 10))
+def converted_operands(convert: Function, original: Function) -> Function:
+    """`bind` passes on its operands without the conversion that is registered for their class."""
+
+    def bind(primitive: Any, /, *args: Any, **params: Any) -> Any:
+        return original(primitive, *map(convert, args), **params)
+
+    return bind
+
+
 @_row(Kind.TEMPORARY, "jax.interpreters.ad:primitive_transposes[custom_lin]", fixed_in=(0, 12))
 def backward_rule_lines(is_wanted: Callable[[str], bool], original: Function) -> Function:
     """A backward rule in a wanted file keeps its own lines, and not that of the forward call."""

@@ -7,7 +7,6 @@ When a result reaches JAX, its shadow takes its place, provided that both hold t
 
 from __future__ import annotations
 
-import functools
 import operator
 import sys
 import weakref
@@ -312,7 +311,6 @@ _SCALARS = {base: _scalar_class(base) for base in (np.float16, np.float32, np.fl
 _PLAIN = {Followed, *_SCALARS.values()}
 
 
-@functools.cache
 def register() -> None:
     """Have JAX take the shadow wherever it is given a followed value."""
     for cls in _PLAIN:

@@ -12,7 +12,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from .._compat import jaxprs, tracing
+from .._compat import jaxprs, patches, tracing
 from ..graph import Missing, Origin, argument_names, settle
 from ._array import ON_READ, force, is_lazy
 from ._assemble import Assembly, positions, value_of
@@ -61,6 +61,7 @@ def _record(
         if with_twins:
             twins = Twins(session, follower, jitted)
             afterwards.callback(twins.restore)
+            afterwards.enter_context(patches.converted_operands.applied(for_jax))
             args, kwargs = twins.of((args, kwargs))
         with jaxprs.eagerly():
             named = zip(names, map(for_jax, jax.tree.leaves((args, kwargs))))

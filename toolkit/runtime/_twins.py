@@ -35,7 +35,6 @@ class Twins:
     """
 
     def __init__(self, session: Session, follower: _numpy.Follower, jitted: bool) -> None:
-        _numpy.register()
         self._follower, self._jitted = follower, jitted
         self._segment = Segment(session, tracing.settings(), 0, 0)  # It only gives addresses.
         self._seen: set[int] = set()
@@ -77,6 +76,7 @@ class Twins:
         if type(x) is np.ndarray and x.dtype.kind in "biufcV" and x.nbytes <= _LARGEST:
             if x.dtype.kind == "V" and not is_inexact(x.dtype):
                 return x
+            _numpy.register()
             with jaxprs.eagerly(), jax.transfer_guard("allow"), np.errstate(over="ignore"):
                 array = self._lazy(tracing.to_device(x.copy()))
             return self._follower.follow(x, array, self._writes.setdefault(id(x), [0]), exact=True)
