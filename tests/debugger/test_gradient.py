@@ -344,6 +344,8 @@ def test_under_a_gradient_penalty_the_inner_gradient_is_not_the_answer(wrap):
     expected = jax.grad(objective, 1)(W[0], X)
     np.testing.assert_allclose(debugger.gradient("x", of="loss"), expected, 1e-4)
     assert debugger.graph.tensor("x").cotangent is None  # Summaries would log it.
+    with pytest.raises(UsageError, match="any of score:0, loss:0"):
+        toolkit.debug(wrap(objective), W[0], X).gradient("x")
 
 
 @pytest.mark.parametrize(

@@ -75,6 +75,10 @@ CONVERSIONS = {
     "function": jnp.tanh,
     "lax": jax.lax.sin,
     "asarray": jnp.asarray,
+    "asarray with a dtype": lambda x: jnp.asarray(x, jnp.float32),
+    "reshape": lambda x: jnp.reshape(x, -1),
+    "grad": jax.grad(lambda x: jnp.sin(x).sum()),
+    "captured": lambda x: jax.jit(lambda v: v * x)(jnp.ones(3)),
     "array": jnp.array,
     "stack": lambda x: jnp.stack([x, x]),
     "device_put": jax.device_put,
@@ -91,7 +95,18 @@ def test_the_gradient_follows_a_numpy_argument_into_jax(convert):
     def loss(x):
         return jnp.sum(convert(x / 4 - 0.1) ** 2) + jnp.sum(convert(x))
 
-    np.testing.assert_allclose(toolkit.debug(loss, X).gradient("x"), jax.grad(loss)(X), 1e-4)
+    debugger = toolkit.debug(loss, X)
+    got = debugger.gradient("x", of=debugger.graph.outputs[0])
+    np.testing.assert_allclose(got, jax.grad(loss)(X), 1e-4)
+
+
+def test_numpy_data_that_a_jitted_function_captured_is_refused():
+    def loss(x):
+        squares = np.asarray(x) ** 2
+        return jax.jit(lambda v: (v * squares).sum())(x)
+
+    with pytest.raises(UnavailableError, match="Python or NumPy had"):
+        toolkit.debug(loss, X).gradient("x")
 
 
 def test_updates_in_place_reach_the_caller():

@@ -11,9 +11,10 @@ import bisect
 from collections.abc import Container, Iterable, Iterator
 from typing import Any
 
+import jax
 import numpy as np
 
-from ..graph import CONSTANT, Graph, Tensor, is_inexact, settle
+from ..graph import CONSTANT, Graph, Node, Tensor, is_float, is_inexact, settle
 from ._assemble import Assembly
 from ._history import unbox
 from ._pattern import Instruction, index_of, is_scalar
@@ -55,17 +56,20 @@ class Crossings:
         arrays: list[tuple[int, Tensor | None]] = []
         uploads = set(self._session.uploads)
         for position, segment, instruction in _instructions(segments):
-            if position in uploads or _takes_numpy(segment, instruction):
-                arrays.append((position, latest))
-                numbers.append((position, latest))
-            elif (not jitted and instruction.op.contents.users_code) or _takes_number(
-                segment, instruction, position - segment.start, given
-            ):
-                numbers.append((position, latest))
-            for slot in instruction.slots:
-                made = assembly.at((segment, slot))
-                if made and order.get(made.node, -1) > (order[latest.node] if latest else -1):
-                    latest = made
+            before = latest
+            made = filter(None, (assembly.at((segment, slot)) for slot in instruction.slots))
+            latest = max(
+                [*filter(None, [before]), *made], key=lambda t: order[t.node], default=None
+            )
+            start, end = (order[t.node] + 1 if t else 0 for t in (before, latest))
+            # A function that JAX traced may have captured such a value.
+            captures = not jitted and instruction.op.contents.users_code
+            holds_array = captures and any(map(_holds_numpy, graph.body.nodes[start:end]))
+            if holds_array or position in uploads or _takes_numpy(segment, instruction):
+                arrays.append((position, before))
+                numbers.append((position, before))
+            elif captures or _takes_number(segment, instruction, position - segment.start, given):
+                numbers.append((position, before))
         if any(tensor.node.op == CONSTANT for tensor in graph.outputs):
             arrays.append((self._session.recorded, latest))
             numbers.append((self._session.recorded, latest))
@@ -90,9 +94,15 @@ def _instructions(segments: Iterable[Segment]) -> Iterator[tuple[int, Segment, I
             yield position, segment, instruction
 
 
+def _holds_numpy(node: Node) -> bool:
+    if node.op == CONSTANT and node.stored and node.outputs[0].shape:
+        return is_float(node.outputs[0]) and not isinstance(node.stored[0], jax.Array)
+    return any(_holds_numpy(part) for body in node.bodies for part in body.nodes)
+
+
 def _takes_numpy(segment: Segment, instruction: Instruction) -> bool:
     operands = zip(instruction.operands, instruction.op.ins)
-    inputs = (o for o, aval in operands if o < 0 and not is_scalar(o) and _is_float(aval))
+    inputs = (o for o, aval in operands if o < 0 and not is_scalar(o) and _is_float_type(aval))
     return any(isinstance(unbox(segment.inputs[index_of(o)]), np.ndarray) for o in inputs)
 
 
@@ -101,7 +111,7 @@ def _takes_number(
 ) -> bool:
     """Whether an operand is a float that is neither an argument nor written in the code."""
     for operand, aval in zip(instruction.operands, instruction.op.ins):
-        if is_scalar(operand) and _is_float(aval):
+        if is_scalar(operand) and _is_float_type(aval):
             number = segment.scalars[index_of(operand)]
             literals = (x for code, _ in segment.trail[2 * at].frames for x in code.co_consts)
             if id(number) not in arguments and not any(x is number for x in literals):
@@ -109,5 +119,5 @@ def _takes_number(
     return False
 
 
-def _is_float(aval: Any) -> bool:
+def _is_float_type(aval: Any) -> bool:
     return is_inexact(getattr(aval, "dtype", None))

@@ -10,7 +10,7 @@ from __future__ import annotations
 import operator
 import sys
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import jax
@@ -46,12 +46,14 @@ class Follower:
     def __init__(self, session: Session, crossings: Crossings) -> None:
         self._session, self._crossings = session, crossings
         self._shadows = weakref.WeakSet[Shadow]()
+        self._by_memory = weakref.WeakValueDictionary[Hashable, Followed]()
+        session.shadow_of = self._shadow_of_data
         self.missed: str | None = None  # The first thing that could not be recorded.
 
     def follow(self, value: Any, array: Any, writes: list[int], exact: bool = False) -> Any:
         """`value`, as an object whose operations are recorded on `array`."""
         if isinstance(value, np.ndarray):
-            followed = value.view(Followed)
+            followed = self._by_memory[_memory(value)] = value.view(Followed)
         elif type(value) in _SCALARS:
             followed = _SCALARS[type(value)](value)
         else:  # An integer or a boolean is often a size or a key, and has no gradient.
@@ -64,8 +66,16 @@ class Follower:
         self._crossings.share(array)
         return shadow
 
+    def _shadow_of_data(self, data: Any) -> Any:
+        """JAX drops the class of an array in `jnp.asarray(x, dtype)`, but keeps its memory."""
+        if isinstance(data, jax.Array) or not np.ndim(data):
+            return None
+        array = for_jax(self._by_memory.get(_memory(np.asarray(data))))
+        return array if isinstance(array, jax.Array) else None
+
     def close(self) -> None:
         """From now on, an array that outlives the call is just NumPy's."""
+        self._session.shadow_of = lambda data: None
         for shadow in self._shadows:
             shadow.array = None
 
@@ -131,6 +141,10 @@ class Follower:
         return value if shadow.array is None else shadow.array
 
 
+def _memory(x: np.ndarray) -> Hashable:
+    return x.ctypes.data, x.shape, x.strides, x.dtype
+
+
 def _agree(value: Any, array: jax.Array, exact: bool) -> bool:
     if value.shape != array.shape:
         return False
@@ -186,7 +200,8 @@ def _apply(
     if out := jax.tree.leaves(kwargs.get("out")):
         written, record = out[0], record if len(out) == 1 and "where" not in kwargs else None
         kwargs = {k: v for k, v in kwargs.items() if k != "out"}
-    if shadow is None or result is NotImplemented or (written is None and _is_jax_asking()):
+    inspected = shadow and written is None and not is_inexact(shadow.array.dtype)
+    if shadow is None or result is NotImplemented or (inspected and _is_jax_asking()):
         return written if written is not None and result is not None and len(out) < 2 else result
     returned = shadow.follower.apply(name, result, record, args, kwargs, written)
     return result if len(out) > 1 else returned

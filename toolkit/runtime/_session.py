@@ -38,6 +38,8 @@ class Session:
         self.history, self.budget, self.entry = history, budget, entry
         self.private = private  # It records one call for the debugger.
         self.uploads: list[int] = []  # If so, the positions at which NumPy's floats came in.
+        # If so, it also gives the JAX array that stands for some NumPy data, or else None.
+        self.shadow_of: Callable[[Any], Any] = lambda data: None
         self.token = object()
         self.trace: Any = False  # The one that records into it.
         self.segment: Segment | None = None

@@ -74,6 +74,8 @@ class LazyTrace(tracing.Trace):
     def stage_value(self, x: Any) -> Any:
         if isinstance(x, jax.Array):
             return x
+        if (shadow := self.session.shadow_of(x)) is not None:
+            return shadow
         if np.ndim(x):
             return self.from_host([x], lambda copy: [tracing.to_device(copy)])[0]
         return self.process_primitive(jax.lax.copy_p, [x], {})
@@ -188,6 +190,9 @@ def _open(trace: LazyTrace, primitive: Any, args: Sequence[Any], params: Any) ->
 def _device_put(trace: LazyTrace, primitive: Any, args: Sequence[Any], params: Any) -> Any:
     if any(_ops.donated(primitive, params)) or any(isinstance(x, tracing.Tracer) for x in args):
         return None
+    shadows = list(map(trace.session.shadow_of, args))
+    if not any(params["devices"]) and all(x is not None for x in shadows):
+        return shadows
     recordable = (x._real is None if type(x) is LazyArray else _is_number(x) for x in args)
     if not any(params["devices"]) and all(recordable) and _ops.context():
         return [trace.process_primitive(jax.lax.copy_p, [x], {}) for x in args]

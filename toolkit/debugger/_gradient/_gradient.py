@@ -40,9 +40,12 @@ def losses_of(graph: Graph) -> list[Tensor]:
 
 def loss_for(graph: Graph, tensor: Tensor | None) -> Tensor:
     """What the step differentiated or, if nothing, its scalar result."""
-    if tensor and tensor.loss:
+    # A loss with a gradient penalty differentiates something itself, and either could be meant.
+    outer = [t for t in graph.outputs if len(graph.outputs) == 1 and is_float(t) and not t.shape]
+    outer = [t for t in outer if not _is_first_order(graph, t) and t.phase == "forward"]
+    if tensor and tensor.loss and not outer:
         return tensor.loss
-    if not (candidates := losses_of(graph)):
+    if not (candidates := [*dict.fromkeys([*losses_of(graph), *outer])]):
         scalars = (t for t in dict.fromkeys(graph.outputs) if is_float(t) and not t.shape)
         candidates = [t for t in scalars if _is_first_order(graph, t)]
     if tensor and len(candidates) > 1:
