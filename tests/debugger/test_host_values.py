@@ -109,6 +109,11 @@ def test_numpy_data_that_a_jitted_function_captured_is_refused():
         toolkit.debug(loss, X).gradient("x")
 
 
+def test_a_number_that_the_graph_folds_away():
+    debugger = toolkit.debug(lambda x: (x * jnp.asarray(2).astype(jnp.float32)).sum(), X)
+    np.testing.assert_array_equal(debugger.gradient("x"), np.full_like(X, 2))
+
+
 def test_updates_in_place_reach_the_caller():
     @jax.tree_util.register_dataclass
     @dataclasses.dataclass

@@ -49,6 +49,8 @@ class Crossings:
     ) -> None:
         """Set `traced_until`. `floats` are arguments, which `jit` keeps from Python."""
         given = {id(x): tensor for x in floats if (tensor := assembly.find(x))}
+        if not (given or self._read or self._shared):
+            return
         order = {node: i for i, node in enumerate(graph.body.nodes)}
         latest = graph.inputs[-1] if graph.inputs else None
         # For each operation that takes in a value: its position, and the last tensor before it.
@@ -57,10 +59,9 @@ class Crossings:
         uploads = set(self._session.uploads)
         for position, segment, instruction in _instructions(segments):
             before = latest
-            made = filter(None, (assembly.at((segment, slot)) for slot in instruction.slots))
-            latest = max(
-                [*filter(None, [before]), *made], key=lambda t: order[t.node], default=None
-            )
+            made = [before, *(assembly.at((segment, slot)) for slot in instruction.slots)]
+            kept = (t for t in made if t and t.node in order)  # A constant may have been folded.
+            latest = max(kept, key=lambda t: order[t.node], default=None)
             start, end = (order[t.node] + 1 if t else 0 for t in (before, latest))
             # A function that JAX traced may have captured such a value.
             captures = not jitted and instruction.op.contents.users_code
