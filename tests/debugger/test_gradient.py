@@ -382,6 +382,20 @@ def test_a_rule_that_leaves_no_code_and_lives_only_in_the_step(form, x, tmp_path
             opened.gradient("x")
 
 
+def test_a_sum_that_shares_its_tangent_is_not_given_the_cotangent_of_its_term():
+    steep = jax.custom_jvp(jnp.sin)
+    steep.defjvp(lambda xs, ts: (jnp.sin(xs[0]), 3 * ts[0]))
+
+    def loss(w):
+        a = w * 2
+        h = a + jax.lax.stop_gradient(a * a)
+        return steep(h).sum() + jnp.cos(a).sum()
+
+    debugger = toolkit.debug(jax.jit(jax.grad(loss)), X)
+    cotangent = debugger.graph.tensor("h").cotangent  # Not every JAX keeps it apart.
+    assert cotangent is None or debugger.value(cotangent).tolist() == [3, 3, 3]
+
+
 def test_data_that_two_sums_read_is_not_taken_for_a_rule():
     def loss(w, x):
         h = x + jnp.tanh(w @ x)

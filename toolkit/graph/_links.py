@@ -155,7 +155,9 @@ class _Linker:
         """A cotangent once all its parts are added up, or None if a rule still has to act on it."""
         later = self._flow.onward(part)
         if tensor.node.op != INPUT:
-            return None if any(_is_stray(group) for _, group in later) else part
+            # `h + constant` shares the tangent of `h`, so a running total may be that of `h`.
+            shared = part.node.op == "add_any" and tensor.node.op in _HANDS_ON
+            return None if shared or any(_is_stray(group) for _, group in later) else part
         while len(later) == 1 and later[0][0].op == "add_any":
             later = self._flow.onward(part := later[0][0].outputs[0])
         return None if later else part

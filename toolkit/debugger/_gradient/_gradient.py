@@ -199,6 +199,8 @@ def _within(
         raise RuleError(f"the custom rule behind {rule.name} may lie on the way")
     if term := silenced(graph, region, [loss, *losses], checked):
         raise RuleError(f"a custom rule may have stopped the gradient of {term.name}")
+    if _is_first_order(graph, loss) and (twice := _differentiated_twice(graph, region)):
+        raise RuleError(f"a second derivative hides whether a custom rule acted on {twice.name}")
     pullback = Pullback(region)
     checks = [Pullback(witness) for witness, _ in witnesses]
     anchor = body.nodes[0].outputs[0] if body.nodes[0].outputs else tensors[0]
@@ -291,6 +293,12 @@ def _stray_rule(graph: Graph, region: Region, checked: Container[Tensor]) -> Nod
             if not exposed.isdisjoint(acted) if acted else gradient.shape in shapes:
                 return node
     return None
+
+
+def _differentiated_twice(graph: Graph, region: Region) -> Node | None:
+    """A node of the region whose derivative code is itself part of a loss."""
+    derived = {node.differentiates for loss in losses_of(graph) for node in _before(graph, loss)}
+    return next((node for node in region.nodes if node in derived), None)
 
 
 def _captured(graph: Graph, region: Region) -> Node | None:
