@@ -54,8 +54,7 @@ def test_only_compat_imports_private_jax():
     users = {
         part_of(path)
         for path in ROOT.rglob("*.py")
-        for name, _ in imports(path)
-        if name[:2] == ["jax", "_src"] or name[0] == "jaxlib"
+        if "jax._src" in (text := path.read_text("utf-8")) or "jaxlib" in text
     }
     assert users == {"_compat"}
 

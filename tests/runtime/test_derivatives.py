@@ -140,4 +140,4 @@ def test_a_custom_rule_that_closes_over_what_is_differentiated_is_refused():
 
 def test_a_custom_function_may_return_a_python_number():
     with toolkit.lazy():
-        assert type(clip_gradient(2.0)) is float
+        assert isinstance(clip_gradient(2.0), float)

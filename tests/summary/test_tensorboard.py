@@ -67,7 +67,7 @@ def stop_and_resume(logdir):
     with toolkit.SummaryWriter(logdir) as writer:
         for step in range(4):
             writer.add_scalar("loss", 1, step)
-            writer.add_scalar("eval", 1, step)
+            writer.add_scalar("valid", 1, step)
             writer.add_histogram("weights", np.ones(2), step)
             writer.add_image("picture", PICTURE, step)
             writer.add_text("note", "old", step)
@@ -135,7 +135,7 @@ def test_purge_step_hides_every_kind_of_summary(board):
         return [point["step"] if isinstance(point, dict) else point[1] for point in points]
 
     assert steps("resumed", "scalars/scalars", "loss") == [0, 1, 3]
-    assert steps("resumed", "scalars/scalars", "eval") == [0, 1]
+    assert steps("resumed", "scalars/scalars", "valid") == [0, 1]
     assert steps("resumed", "histograms/histograms", "weights") == [0, 1]
     assert steps("resumed", "images/images", "picture") == [0, 1]
     assert steps("resumed", "text/text", "note/text_summary") == [0, 1, 3]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
 from types import CodeType
 from typing import Any, NamedTuple
 
@@ -105,8 +105,13 @@ def jaxprs_in(params: Mapping[str, Any]) -> Iterator[Any]:
         yield from filter(is_jaxpr, value if isinstance(value, tuple) else (value,))
 
 
-def map_constants(change: Callable[[Any], Any], params: Mapping[str, Any]) -> dict[str, Any]:
-    """A primitive's parameters, with `change` applied to all that their jaxprs captured."""
+def map_constants(
+    change: Callable[[Any], Any], params: Mapping[str, Any], done: MutableMapping[Any, Any]
+) -> dict[str, Any]:
+    """A primitive's parameters, with `change` applied to all that their jaxprs captured.
+
+    `done` remembers what each jaxpr became.
+    """
 
     def atoms(items: Sequence[Any]) -> list[Any]:
         return [Literal(change(x.val), x.aval) if isinstance(x, Literal) else x for x in items]
@@ -120,15 +125,14 @@ def map_constants(change: Callable[[Any], Any], params: Mapping[str, Any]) -> di
             return getattr(value, "_make", tuple)(map(rebuilt, value))
         if not is_jaxpr(value):
             return value
-        if id(value) not in done:
+        if value not in done:
             jaxpr, consts = open_jaxpr(value)
             new = jaxpr.replace(eqns=[*map(equation, jaxpr.eqns)], outvars=atoms(jaxpr.outvars))
             if jaxpr is not value or consts:
                 new = value.replace(jaxpr=new, consts=[*map(change, consts)])
-            done[id(value)] = new
-        return done[id(value)]
+            done[value] = new
+        return done[value]
 
-    done: dict[int, Any] = {}
     return {name: rebuilt(value) for name, value in params.items()}
 
 

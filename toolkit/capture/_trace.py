@@ -69,7 +69,7 @@ def _trace(
     with patches.nested_compiler_options.applied():
         jaxpr = jax.make_jaxpr(flat)(*(leaves[i] for i in free))
     # The owner of a captured NumPy array may write to it later.
-    jaxpr = jaxprs.map_constants(tracing.host_copy, {"jaxpr": jaxpr})["jaxpr"]
+    jaxpr = jaxprs.map_constants(tracing.host_copy, {"jaxpr": jaxpr}, {})["jaxpr"]
     recorder, names = Recorder(), argument_names(fn, args, kwargs)
     inputs = [recorder.input(names[i], aval) for i, aval in zip(free, jaxpr.in_avals)]
     results = recorder.operation(jaxpr, inputs, Origin(), own_frames=True)

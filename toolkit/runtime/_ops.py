@@ -8,7 +8,7 @@ from collections.abc import Callable, Container, Hashable, Mapping, Sequence
 from typing import Any
 
 from .._compat import jaxprs, tracing
-from ._structure import Contents, contents, equation_key, is_jax_own
+from ._structure import Contents, contents, equation_key, is_jax_own, with_snapshots
 
 MOST_OPS = 20_000  # In one table. A full one starts again.
 MOST_CONTEXTS = 32
@@ -144,21 +144,13 @@ def for_primitive(
             or not all(map(tracing.is_array_type, (*avals, *outs)))
         ):
             return None
-        jaxpr = tracing.one_equation(primitive, _with_snapshots(params), avals, outs)
+        jaxpr = tracing.one_equation(primitive, with_snapshots(params), avals, outs)
         op = Op(jaxpr, found, now.settings)
         op.users_jit = jit and is_users(params)
         now.remember(key, op)
     if plain and found.equations == 1:  # A jaxpr in the key may be a new object on each call.
         now.remember(plain, op)
     return op
-
-
-def _with_snapshots(params: Mapping[str, Any]) -> Mapping[str, Any]:
-    """The parameters, with copies of the NumPy data that their jaxprs captured."""
-    inner = list(jaxprs.jaxprs_in(params))
-    return (
-        params if all(map(is_jax_own, inner)) else jaxprs.map_constants(tracing.host_copy, params)
-    )
 
 
 def _is_heavy(jaxpr: Any) -> bool:
@@ -235,7 +227,7 @@ def dispatched(
     if (op := now.unfused.get(key)) is None:
         outs, effects = _result_types(primitive, params, avals)
         outs = outs or list(map(jaxprs.typeof, results))
-        jaxpr = tracing.one_equation(primitive, _with_snapshots(params), avals, outs, effects)
+        jaxpr = tracing.one_equation(primitive, with_snapshots(params), avals, outs, effects)
         op = now.unfused[key] = Op(jaxpr, contents(jaxpr), now.settings)
         op.params = params
     return op

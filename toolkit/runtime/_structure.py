@@ -44,10 +44,18 @@ class Contents:
 
 _by_identity: weakref.WeakKeyDictionary[Any, Contents] = weakref.WeakKeyDictionary()
 _by_structure: weakref.WeakValueDictionary[Hashable, Contents] = weakref.WeakValueDictionary()
+_snapshots: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
 
 
 def is_jax_own(jaxpr: Any) -> bool:
     return jaxprs.defined_in(jaxpr).startswith(jaxprs.JAX_DIR)
+
+
+def with_snapshots(params: Mapping[str, Any]) -> Mapping[str, Any]:
+    """The parameters, with the NumPy data that their jaxprs captured as it was at first sight."""
+    if all(map(is_jax_own, jaxprs.jaxprs_in(params))):
+        return params
+    return jaxprs.map_constants(tracing.host_copy, params, _snapshots)
 
 
 def equation_key(primitive: Any, params: Mapping[str, Any], found: Contents) -> Hashable:

@@ -16,6 +16,7 @@ from ._array import LazyArray, force
 from ._dispatch import dispatch
 from ._ops import Op
 from ._session import Session
+from ._structure import with_snapshots
 
 _OPENED = {"remat2", "closed_call", "eval_jaxpr"}  # Eager JAX runs these one operation at a time.
 
@@ -164,7 +165,9 @@ def _as_called(op: Op, primitive: Any, params: Any) -> Shown | None:
     """Calls that differ only in their derivative rules share an `Op`. A graph needs this call's."""
     if not op.contents.users_code:
         return None
-    jaxpr = functools.partial(tracing.one_equation, primitive, params, op.ins, op.outs)
+    jaxpr = functools.partial(
+        tracing.one_equation, primitive, with_snapshots(params), op.ins, op.outs
+    )
     return Shown(tracing.source.context, jaxpr)
 
 
