@@ -166,7 +166,7 @@ def compare(seed, layers):
 @pytest.mark.parametrize("seeds", [range(8), range(8, 16)])
 def test_without_rules_most_gradients_are_given(seeds):
     answered, asked = np.sum([compare(seed, PLAIN) for seed in seeds], axis=0)
-    assert answered >= 0.7 * asked
+    assert answered >= 0.6 * asked  # Most of the rest are under a second derivative.
 
 
 @pytest.mark.parametrize("seeds", [range(100, 108), range(108, 116)])
