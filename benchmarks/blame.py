@@ -19,7 +19,7 @@ import numpy as np
 from jax.experimental import checkify
 
 import toolkit
-from tests.debugger.blame import programs
+from tests.analysis.blame import programs
 
 from . import workloads
 

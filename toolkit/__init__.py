@@ -1,21 +1,20 @@
 """Lazy tracing, a graph viewer, a tensor debugger and TensorBoard summaries for JAX."""
 
-from .capture import name, trace
 from .debugger import Alarm, Debugger, Diagnosis, Difference, debug, diff, load, watch, why
 from .errors import ToolkitError
-from .graph import Graph, Node, Tensor
+from .graph import Graph, Node, Tensor, name, trace
 from .runtime import RecompileWarning, barrier, devices, graph_of, lazy, materialize, metrics
 from .summary import SummaryWriter, summaries, tensorboard
 
 
 def load_ipython_extension(shell: object) -> None:
     """What `%load_ext toolkit` calls."""
-    from . import _magics
+    from . import _ipython
 
-    _magics.load(shell)
+    _ipython.load(shell)
 
 
 def unload_ipython_extension(shell: object) -> None:
-    from . import _magics
+    from . import _ipython
 
-    _magics.unload(shell)
+    _ipython.unload(shell)

@@ -10,7 +10,7 @@ import s3fs
 from moto.server import ThreadedMotoServer
 
 import toolkit
-from toolkit.summary import _files
+from toolkit.summary import _event_files
 
 from .reading import scalars
 
@@ -41,7 +41,7 @@ def test_a_run_in_a_bucket(s3, tmp_path, monkeypatch):
     with pytest.raises(toolkit.ToolkitError, match="Cannot write summaries to s3://logs/run"):
         toolkit.SummaryWriter("s3://logs/run")
     s3.mkdir("logs")
-    monkeypatch.setattr(_files, "_PART_BYTES", 100)
+    monkeypatch.setattr(_event_files, "_PART_BYTES", 100)
     with toolkit.SummaryWriter("s3://logs/run/") as writer:
         writer.add_embedding(np.eye(2), ["a", "b"])
         for step in range(6):

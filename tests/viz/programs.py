@@ -8,7 +8,8 @@ import jax.numpy as jnp
 import optax
 
 import toolkit
-from toolkit.graph import Body, Frame, Graph
+from toolkit._source._stack import Frame
+from toolkit.graph import Body, Graph
 from toolkit.graph._ir import new_node
 
 

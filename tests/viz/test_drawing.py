@@ -16,9 +16,9 @@ from hypothesis import strategies as st
 import toolkit
 from tests.viz.programs import by_hand, control_flow, training_step
 from toolkit import _progress
-from toolkit.debugger._widget._pictures import picture_of
 from toolkit.errors import LayoutError
 from toolkit.viz import _labels, _layout
+from toolkit.viz._with_values import picture_of
 
 SVG = "{http://www.w3.org/2000/svg}"
 HOSTILE = [

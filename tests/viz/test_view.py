@@ -10,10 +10,10 @@ from hypothesis import strategies as st
 
 import toolkit
 from tests.viz.programs import by_hand, control_flow, training_step
-from toolkit.debugger._widget._pictures import picture_of
 from toolkit.graph import Body, walk
 from toolkit.viz._outline import Group, is_literal
 from toolkit.viz._repeats import find_repeats
+from toolkit.viz._with_values import picture_of
 
 
 def names(picture):

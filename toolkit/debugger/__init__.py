@@ -1,9 +1,10 @@
 """The debugger."""
 
-from ._blame import Diagnosis, why
-from ._commands import COMMANDS, is_command
+from ._commands import COMMANDS, is_command, split
 from ._debugger import Debugger, debug
-from ._diff._diff import diff
-from ._diff._difference import Difference
-from ._saved import load
-from ._watch._watch import Alarm, watch
+from ._diagnosis import Diagnosis
+from ._diff import diff
+from ._difference import Difference
+from ._saved import load, save_graph
+from ._watch import Alarm, watch
+from ._why import why

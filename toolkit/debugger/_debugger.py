@@ -13,25 +13,22 @@ import jax
 from .. import runtime
 from .._compat import jaxprs
 from .._display import Document
+from .._values import has_inf_or_nan
+from ..analysis import gradients, loss_for, original
 from ..errors import ArgumentTypeError, UsageError
-from ..graph import Graph, Missing, Tensor, flatten_arguments, without_callback_results
+from ..graph import Graph, Missing, Sources, Tensor, flatten_arguments, without_callback_results
 from ..profile import Profile
+from ..replay import Filter, Iteration, Memory, Recording, Replay, choose, snapshot, value_at
 from . import _commands
-from ._blame import Diagnosis, why_run
-from ._gradient._gradient import gradients, loss_for, original
-from ._replay._locate import Iteration, choose, value_at
-from ._replay._memory import Memory
-from ._replay._replay import Replay, snapshot
-from ._sources import Sources
-from ._stepper import Stepper
-from ._values._health import has_inf_or_nan
-from ._values._sweep import Filter
+from ._diagnosis import Diagnosis
+from ._generator import Stepper
+from ._why import why_run
 
 _CLOSED = Missing("this debugger was closed. Open another with `debug`.")
 
 
 class _Run(NamedTuple):
-    recording: runtime.Recording
+    recording: Recording
     replay: Replay
     sources: Sources
 
@@ -39,7 +36,7 @@ class _Run(NamedTuple):
 class Debugger:
     """One run of a graph, open for questions. `debug` makes one."""
 
-    def __init__(self, run: runtime.Recording | Stepper, *, sources: Sources | None = None) -> None:
+    def __init__(self, run: Recording | Stepper, *, sources: Sources | None = None) -> None:
         self.stepper = run if isinstance(run, Stepper) else None
         self.filters: dict[str, Filter] = {"has_inf_or_nan": has_inf_or_nan}
         self._memory = Memory()
@@ -47,7 +44,7 @@ class Debugger:
         if not isinstance(run, Stepper):
             self.open(run, sources)
 
-    def open(self, recording: runtime.Recording, sources: Sources | None = None) -> None:
+    def open(self, recording: Recording, sources: Sources | None = None) -> None:
         """Turn to another run."""
         if self._open and recording is self._open.recording:
             return
@@ -64,7 +61,7 @@ class Debugger:
         return self._open
 
     @property
-    def recording(self) -> runtime.Recording:
+    def recording(self) -> Recording:
         return self._run.recording
 
     @property
@@ -142,7 +139,7 @@ class Debugger:
 
     def widget(self, select: str | Tensor | None = None, iteration: Iteration = None) -> Any:
         """The widget, which is what a notebook shows for a debugger, open at a tensor."""
-        from ._widget._session import Start, widget
+        from ._widget import Start, widget
 
         return widget(self, Start.at(self, select, iteration))
 
@@ -168,7 +165,7 @@ class Debugger:
         """Let go of every tensor, the run's inputs too. Only the graph's structure stays."""
         graph = self.graph if self._open else runtime.record(lambda: None)[1].graph
         graph = dataclasses.replace(graph, arguments=(_CLOSED,) * len(graph.inputs))
-        closed = runtime.Recording(graph, (_CLOSED,) * len(graph.outputs))
+        closed = Recording(graph, (_CLOSED,) * len(graph.outputs))
         self.stepper, sources = None, self.sources if self._open else None
         self.open(closed, sources)
 
@@ -209,14 +206,14 @@ def _holds_lazy_arrays(tree: Any) -> bool:
     return any(map(runtime.is_lazy, jax.tree.leaves(tree)))
 
 
-def _run_graph(graph: Graph, args: tuple[Any, ...], kwargs: dict[str, Any]) -> runtime.Recording:
+def _run_graph(graph: Graph, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Recording:
     """A graph keeps its own names. Given no arguments, it is opened and not run."""
     if not args and not kwargs and (graph.inputs or graph.arguments is not None):
         unknown = Missing("this graph holds no values. Give it inputs, with debug(graph, *args).")
         graph = dataclasses.replace(
             graph, arguments=graph.arguments or (unknown,) * len(graph.inputs)
         )
-        return runtime.Recording(graph, (unknown,) * len(graph.outputs))
+        return Recording(graph, (unknown,) * len(graph.outputs))
     if any(jax.export.is_symbolic_dim(size) for tensor in graph.inputs for size in tensor.shape):
         raise UsageError(
             "This graph has symbolic sizes, and a debugger's tensors have fixed ones. "
@@ -227,4 +224,4 @@ def _run_graph(graph: Graph, args: tuple[Any, ...], kwargs: dict[str, Any]) -> r
         arguments = tuple(map(snapshot, leaves))
         results = tuple(graph.compiled(*leaves))
     graph = dataclasses.replace(without_callback_results(graph), arguments=arguments)
-    return runtime.Recording(graph, results)
+    return Recording(graph, results)

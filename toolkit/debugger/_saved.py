@@ -9,33 +9,43 @@ import os
 
 import jax
 
+from .._values import has_inf_or_nan
+from ..analysis import excerpts
 from ..errors import ExecutionError, ToolkitError
-from ..graph import Graph, Missing, Tensor, _store, is_ref
-from ..runtime import Recording
+from ..graph import (
+    Graph,
+    Missing,
+    Run,
+    Saved,
+    Sources,
+    Tensor,
+    is_ref,
+    read,
+    statements,
+    unstorable,
+    write,
+)
+from ..replay import Recording, Replay
 from ._debugger import Debugger
-from ._excerpts import excerpts
-from ._replay._replay import Replay
-from ._sources import Sources
-from ._values._health import has_inf_or_nan
 
 Path = str | os.PathLike[str]
 
 
 def save(debugger: Debugger, path: Path) -> None:
     runs, sources, stored = _runs(debugger.recording), debugger.sources, {}
-    for node in _store.unstorable(debugger.graph):
+    for node in unstorable(debugger.graph):
         stored[node] = debugger.replay.fetch(node.outputs)
     parts = excerpts(debugger.graph, debugger.replay)
     for run in runs[1:]:
         parts |= excerpts(run.graph, _replay_of(run.graph))
-    texts = _store.statements((run.graph for run in runs), sources.lines)
+    texts = statements((run.graph for run in runs), sources.lines)
     labels = {file: sources.label(file) for file in texts if sources.label(file) != file}
-    _store.write(path, _store.Saved(runs, texts, labels), stored, parts)
+    write(path, Saved(runs, texts, labels), stored, parts)
 
 
 def save_graph(graph: Graph, path: Path) -> None:
-    saved = _store.Saved([_store.Run(graph)], _store.statements([graph], Sources(graph).lines))
-    _store.write(path, saved, {}, excerpts(graph, _replay_of(graph)))
+    saved = Saved([Run(graph)], statements([graph], Sources(graph).lines))
+    write(path, saved, {}, excerpts(graph, _replay_of(graph)))
 
 
 def _replay_of(graph: Graph) -> Replay:
@@ -43,14 +53,14 @@ def _replay_of(graph: Graph) -> Replay:
     return Replay(graph.body, graph.arguments or unknown)
 
 
-def _runs(recording: Recording) -> list[_store.Run]:
+def _runs(recording: Recording) -> list[Run]:
     """The run, and the earlier steps that `why` goes back to. Only it knows which those are."""
-    runs: list[_store.Run] = []
+    runs: list[Run] = []
 
     def noted(recording: Recording) -> Recording:
         graph, error, links = recording.graph, recording.error, dict[int, int]()
         text = None if error is None else f"{type(error).__name__}: {error}"
-        runs.append(_store.Run(graph, recording.results, recording.step, text, links))
+        runs.append(Run(graph, recording.results, recording.step, text, links))
 
         @functools.cache
         def gone_bad(tensor: Tensor, index: tuple[int, ...] | None) -> Recording | None:
@@ -79,7 +89,7 @@ def load(path: Path, *other_parts: Path) -> Graph | Debugger:
 
     For a run that spanned processes, give the file that each of them saved.
     """
-    saved = _store.read([path, *other_parts])
+    saved = read([path, *other_parts])
     if saved.runs[0].results is None:
         return saved.runs[0].graph
     recordings: dict[int, Recording] = {}

@@ -1,6 +1,25 @@
 """The graph that every other part of toolkit reads."""
 
 from ._arguments import flatten_arguments, is_array, is_ref
+from ._build import Recorder
+from ._capture import trace
+from ._edges import effect_order, flows, inputs_across
+from ._effect_free import (
+    Loss,
+    PureBody,
+    PureNode,
+    failure,
+    is_callback,
+    is_complete,
+    is_error_if,
+    lost_test,
+    missing_outputs,
+    moving,
+    not_rerun,
+    reached_by,
+    uses_refs,
+    with_state,
+)
 from ._excerpt import Excerpt
 from ._graph import Graph
 from ._ir import (
@@ -18,14 +37,13 @@ from ._ir import (
     Tensor,
     describe_type,
     is_float,
-    is_inexact,
-    settle,
+    set_fields,
     walk,
 )
 from ._lookup import parse_name
-from ._paths import argument_names, leaf_names
-from ._record import Recorder
+from ._name import name
 from ._run import apply_node, run_body, switch
-from ._source import Frame, Origin, cell_label, is_user_file
+from ._sources import Sources
+from ._store import Run, Saved, read, statements, unstorable, write
 from ._subgraph import without_callback_results
 from ._walk import ancestors, operands_of

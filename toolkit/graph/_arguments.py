@@ -54,9 +54,9 @@ def flatten_arguments(graph: Graph, args: tuple[Any, ...], kwargs: dict[str, Any
 
 def _matches_loaded(graph: Graph, tree: Any) -> bool:
     """A graph from a file knows the shapes of its arguments' classes, but not the classes."""
-    from ._store import _trees
+    from . import _store
 
-    return graph.sources is not None and _trees.decode(_trees.encode(tree)) == graph.in_tree
+    return graph.sources is not None and _store.decode(_store.encode(tree)) == graph.in_tree
 
 
 def _mismatch(graph: Graph, tree: Any) -> str:

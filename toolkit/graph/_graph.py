@@ -103,7 +103,7 @@ class Graph:
             return cut(self, named_ends(self, feeds, "feed"), named_ends(self, fetches, "fetch"))
         if feeds or fetches:
             raise UsageError("Give either `feeds` and `fetches`, or a `config` that lists them.")
-        from ._config import subgraph_from
+        from ._tf2xla import subgraph_from
 
         return subgraph_from(self, config)
 
@@ -122,7 +122,7 @@ class Graph:
 
     def save(self, path: Any) -> None:
         """Write the graph to one file, which `toolkit.load` opens without the model's code."""
-        from ..debugger._saved import save_graph
+        from ..debugger import save_graph
 
         save_graph(self, path)
 
@@ -148,7 +148,7 @@ class Graph:
         return self.widget()._repr_mimebundle_()
 
     def _picture(self, **options: Any) -> Any:
-        from ..debugger._widget._pictures import picture_of
+        from ..viz import picture_of
 
         return picture_of(self, **options)
 

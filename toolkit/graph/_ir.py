@@ -3,16 +3,15 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Literal
 
-import jax
 import numpy as np
 
 from .._compat import jaxprs
-from ._source import Frame, is_user_file
+from .._source import Frame, is_user_file
+from .._values import is_inexact
 
 Phase = Literal["input", "forward", "backward"]
 
@@ -180,10 +179,12 @@ class Missing:
 def new_node(op: str, inputs: Sequence[Tensor], avals: Sequence[Any], **fields: Any) -> Node:
     """A node with one output for each of `avals`, which adopts the nodes of its bodies."""
     node = Node(op, tuple(inputs), **fields)
-    settle(node, outputs=tuple(Tensor(node, i, aval, node.phase) for i, aval in enumerate(avals)))
+    set_fields(
+        node, outputs=tuple(Tensor(node, i, aval, node.phase) for i, aval in enumerate(avals))
+    )
     for body in node.bodies:
         for child in body.nodes:
-            settle(child, parent=node)
+            set_fields(child, parent=node)
     return node
 
 
@@ -193,7 +194,7 @@ def filler(name: str = "") -> Node:
     return new_node(CONSTANT, (), [aval], name=name, stored=(np.zeros(0, np.float32),))
 
 
-def settle(part: Node | Tensor, **fields: Any) -> None:
+def set_fields(part: Node | Tensor, **fields: Any) -> None:
     """Fill in fields of a node or tensor. Only for one that is not yet part of a `Graph`."""
     for field, value in fields.items():
         object.__setattr__(part, field, value)
@@ -206,12 +207,6 @@ def walk(body: Body, *, libraries: bool = True) -> Iterator[Node]:
             for inner in node.bodies:
                 yield from walk(inner, libraries=libraries)
         yield node
-
-
-@functools.cache
-def is_inexact(dtype: Any) -> bool:
-    """Whether values of this dtype can be NaN or infinite."""
-    return dtype is not None and jax.dtypes.issubdtype(dtype, np.inexact)
 
 
 def is_float(tensor: Tensor) -> bool:

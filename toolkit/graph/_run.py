@@ -45,7 +45,7 @@ def compile_body(body: Body) -> jax.stages.Wrapped:
     names = [node.name for node in body.parameters]
 
     def graph(*values: Any) -> list[Any]:
-        from ._sizes import Sized  # It runs graphs itself.
+        from ._symbolic import Sized
 
         sizes = solve_sizes(inputs, [getattr(x, "shape", ()) for x in values], names)
         tensors = (tensor for node in body.nodes for tensor in node.outputs)

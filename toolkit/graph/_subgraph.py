@@ -23,7 +23,7 @@ from ._ir import (
     Tensor,
     filler,
     new_node,
-    settle,
+    set_fields,
     walk,
 )
 
@@ -106,7 +106,7 @@ def without_callback_results(graph: Graph) -> Graph:
     copier.relink()
     for old, new in copier.tensors.items():
         if old.loss and old.cotangent:
-            settle(new, loss=copier.tensors[old.loss], cotangent=copier.tensors[old.cotangent])
+            set_fields(new, loss=copier.tensors[old.loss], cotangent=copier.tensors[old.cotangent])
     aliases = {name: copier.tensors[tensor] for name, tensor in graph.aliases.items()}
     return dataclasses.replace(graph, body=body, aliases=aliases)
 
@@ -194,7 +194,7 @@ class _Copier:
         avals = [t.aval for t in (inputs if old.op == IDENTITY else old.outputs)]
         node = self._nodes[old] = new_node(old.op, inputs, avals, **fields)
         for before, after in zip(old.outputs, node.outputs):
-            settle(after, phase=before.phase, sharding=before.sharding)
+            set_fields(after, phase=before.phase, sharding=before.sharding)
             self.tensors.setdefault(before, after)
         return [*fillers, node]
 
@@ -204,7 +204,7 @@ class _Copier:
                 field: self._nodes.get(getattr(old, field))
                 for field in ("differentiates", "repeats")
             }
-            settle(node, **links)
+            set_fields(node, **links)
 
     def _inner(self, inner: Call | Loop | Branch | None) -> Call | Loop | Branch | None:
         if isinstance(inner, Branch):

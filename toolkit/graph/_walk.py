@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Container, Iterable, Sequence
 
-from ._ir import IDENTITY, INPUT, Body, Node, Tensor, filler, settle, walk
+from ._ir import IDENTITY, INPUT, Body, Node, Tensor, filler, set_fields, walk
 
 
 def operands_of(tensor: Tensor) -> tuple[Tensor, ...]:
@@ -46,16 +46,18 @@ def pruned(body: Body, backward: bool) -> Body:
         for slot, tensor in enumerate(node.inputs):
             if tensor.node not in kept:  # Only a slot of a `name` can have lost its input.
                 filled.append(empty := filler())
-                settle(node, inputs=(*node.inputs[:slot], *empty.outputs, *node.inputs[slot + 1 :]))
-                settle(node.outputs[slot], aval=empty.outputs[0].aval)
+                set_fields(
+                    node, inputs=(*node.inputs[:slot], *empty.outputs, *node.inputs[slot + 1 :])
+                )
+                set_fields(node.outputs[slot], aval=empty.outputs[0].aval)
         filled.append(node)
     body = Body(tuple(node for node in nodes if node.op == INPUT), tuple(filled), body.results)
     kept = set(walk(body))
     for node in kept:
         for field in "differentiates", "repeats":
             if getattr(node, field) not in kept:
-                settle(node, **{field: None})
+                set_fields(node, **{field: None})
         for tensor in node.outputs:
             if any(link and link.node not in kept for link in (tensor.cotangent, tensor.loss)):
-                settle(tensor, cotangent=None, loss=None)
+                set_fields(tensor, cotangent=None, loss=None)
     return body

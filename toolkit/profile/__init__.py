@@ -1,5 +1,6 @@
 """What a graph costs: FLOPs, bytes, parameters and memory."""
 
 from ._cost import Cost
-from ._memory import Peak
+from ._peak_memory import Peak
 from ._profile import Profile
+from ._timing import REPEATS, timings

@@ -16,9 +16,9 @@ from ..errors import UsageError
 from ..graph import Call, Graph, Node, Tensor, walk
 from . import _tables
 from ._cost import Cost, Sizes, cost_of, has_rule
-from ._memory import Peak, peak_of
 from ._model import parameters_of
-from ._runs import Course, Runs
+from ._peak_memory import Peak, peak_of
+from ._run_counts import Course, Runs
 
 Key = TypeVar("Key", bound=Hashable)
 _MEASURES = ("flops", "transcendentals", "bytes")

@@ -9,7 +9,8 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 from .._display import Document, Row, Table, Text, amount, size_text
-from ..graph import Tensor, cell_label
+from .._source import cell_label
+from ..graph import Tensor
 from ._cost import Cost, Sizes
 
 if TYPE_CHECKING:

@@ -10,17 +10,17 @@ import jax
 import numpy as np
 
 from .._compat import jaxprs, tracing
-from ..graph import Missing, Origin, Recorder, Tensor, settle
+from .._source import Origin, is_copy_of
+from ..graph import Missing, Recorder, Tensor, set_fields
 from ._history import LEFT_BUDGET, unbox
 from ._inputs import place_of
 from ._pattern import Instruction, index_of, is_scalar
 from ._program import Failure, run_each
 from ._segment import Segment
-from ._sites import Site, shared_depth
+from ._sites import CallSite, shared_depth
 from ._steps import Step
 from ._tape import Derivative, address
 from ._trace import Shown
-from ._variables import is_copy_of
 
 _BACKWARD = "transpose", "jvp"
 
@@ -104,7 +104,7 @@ class Assembly:
                     self.recorder.link(tensor, target, cotangent)
 
     def _instruction(
-        self, segment: Segment, instruction: Instruction, site: Site, detail: Any
+        self, segment: Segment, instruction: Instruction, site: CallSite, detail: Any
     ) -> None:
         op, operands, slots = instruction
         jaxpr, options = op.jaxpr, dict[str, Any]()
@@ -136,7 +136,7 @@ class Assembly:
             self._tensors[segment, slot], self._origins[segment, slot] = tensor, origin
 
     @staticmethod  # A bound method in the cache would be a cycle that holds every input.
-    def _origin_of(site: Site, context: Any, entry: Site) -> Origin:
+    def _origin_of(site: CallSite, context: Any, entry: CallSite) -> Origin:
         """The stack from the frame that entered lazy mode. JAX may know a better one."""
         frames, depth = site.frames, shared_depth(entry, site)
         if context is None:
@@ -190,7 +190,7 @@ class Assembly:
 
 def note_sharding(tensor: Tensor, value: Any) -> None:
     if isinstance(value, jax.Array) and len(value.sharding.device_set) > 1:
-        settle(tensor, sharding=value.sharding)
+        set_fields(tensor, sharding=value.sharding)
 
 
 def _scalar(segment: Segment, operand: int, aval: Any) -> Any:

@@ -14,7 +14,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from ..graph import CONSTANT, Graph, Node, Tensor, is_float, is_inexact, settle
+from .._values import is_inexact
+from ..graph import CONSTANT, Graph, Node, Tensor, is_float, set_fields
 from ._assemble import Assembly
 from ._history import unbox
 from ._pattern import Instruction, index_of, is_scalar
@@ -81,12 +82,12 @@ class Crossings:
                 at = bisect.bisect_left(positions, since)
                 if (tensor := assembly.at(key)) and at < len(entries):
                     ends = filter(None, (entries[at][1], tensor.traced_until))
-                    settle(
+                    set_fields(
                         tensor, traced_until=min(ends, key=lambda t: order[t.node], default=None)
                     )
         for tensor in given.values():  # A static argument of `jit` is written into the jaxpr.
             if jitted and not graph.readers.get(tensor):
-                settle(tensor, traced_until=tensor)
+                set_fields(tensor, traced_until=tensor)
 
 
 def _instructions(segments: Iterable[Segment]) -> Iterator[tuple[int, Segment, Instruction]]:

@@ -68,7 +68,7 @@ def repeat(trace: Any, args: Sequence[Any], params: Any) -> list[Any] | None:
 
 
 def _run(
-    session: Session, call: _Call, op: _ops.Op | None, args: Sequence[Any], site: _sites.Site
+    session: Session, call: _Call, op: _ops.Op | None, args: Sequence[Any], site: _sites.CallSite
 ) -> list[Any]:
     if not session.differentiating:
         session.visit(site)
@@ -112,7 +112,7 @@ def _remember(
     args: Sequence[Any],
     inputs: Any,
     results: Any,
-    site: _sites.Site,
+    site: _sites.CallSite,
 ) -> list[Any]:
     with LOCK:
         segment = session.open_segment(op.settings)

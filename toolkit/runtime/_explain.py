@@ -23,7 +23,7 @@ class RecompileWarning(UserWarning):
 
 class _Earlier(NamedTuple):
     pattern: Pattern
-    lines: list[_sites.Site]
+    lines: list[_sites.CallSite]
 
 
 _recent: collections.deque[_Earlier] = collections.deque(maxlen=16)
@@ -35,13 +35,13 @@ def forget() -> None:
     _noticed.clear()
 
 
-def note_compile(segment: Segment, pattern: Pattern, site: _sites.Site, seconds: float) -> None:
+def note_compile(segment: Segment, pattern: Pattern, site: _sites.CallSite, seconds: float) -> None:
     entry = Compile(_sites.describe(site.line), segment.size, seconds, _cause(segment, pattern))
     TOTALS.compiled.append(entry)
     _recent.append(_Earlier(pattern, segment.trail[::2]))
 
 
-def notice(segment: Segment, pattern: Pattern, site: _sites.Site) -> str | None:
+def notice(segment: Segment, pattern: Pattern, site: _sites.CallSite) -> str | None:
     """The one notice that a line gets when its trace keeps changing."""
     if site.misses != NOTICE_AFTER or site.line in _noticed or not site.loops:
         return None
@@ -52,7 +52,7 @@ def notice(segment: Segment, pattern: Pattern, site: _sites.Site) -> str | None:
     )
 
 
-def warn(message: str, site: _sites.Site) -> None:
+def warn(message: str, site: _sites.CallSite) -> None:
     warnings.warn_explicit(message, RecompileWarning, *site.line)
 
 

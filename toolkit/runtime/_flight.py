@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import jax
 import numpy as np
 
-from ..graph import is_inexact
+from .._values import is_inexact
 
 if TYPE_CHECKING:
     from ._segment import Segment

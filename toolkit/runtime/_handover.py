@@ -15,7 +15,7 @@ from ._pullbacks import pick, restrict, varies
 _NOTHING = np.zeros((), np.float32)
 
 
-class Handover:
+class JaxVjp:
     """One call under `jax.vjp`.
 
     `jax.vjp` makes every absent cotangent a dense zero, and zero times an infinite slope is NaN.

@@ -10,20 +10,20 @@ import weakref
 from collections.abc import Sequence
 from typing import Any
 
-from ._sites import Site, shared_depth
-from ._variables import Holder, Seen, Variables
+from .._source import Holder, Seen, Variables
+from ._sites import CallSite, shared_depth
 
 MOST_SEARCHES = 8  # That one line may cause. After those, what moved elsewhere goes unnamed.
 
 
 class InputNames:
-    def __init__(self, entry: Site) -> None:
+    def __init__(self, entry: CallSite) -> None:
         self._entry = entry
         self._variables: Variables | None = None  # From the latest search.
         # By `id`, each array that was made from NumPy's: itself, the original and its holder.
         self._converted: dict[int, tuple[weakref.ref[Any], weakref.ref[Any], Holder]] = {}
 
-    def find(self, x: Any, site: Site, nth: int, variables: Seen) -> Holder | None:
+    def find(self, x: Any, site: CallSite, nth: int, variables: Seen) -> Holder | None:
         """What holds `x`, the `nth` input that `site` reads."""
         usual = site.holders.get(nth)
         if usual and usual[0].holds(x, variables):
@@ -38,7 +38,7 @@ class InputNames:
         others = (h for h in (*guesses, *(usual or ())) if h.holds(x, variables))
         return found[0] if found else next(others, None) or self._original_of(x, variables)
 
-    def _search(self, x: Any, site: Site, variables: Seen) -> Sequence[Holder]:
+    def _search(self, x: Any, site: CallSite, variables: Seen) -> Sequence[Holder]:
         if self._variables and variables.searched:
             return self._variables.holders_of(x)
         if len(site.searches) >= MOST_SEARCHES:
@@ -47,7 +47,7 @@ class InputNames:
         site.searches.append(self._variables.holders_of(x))
         return site.searches[-1]
 
-    def note_conversion(self, x: Any, array: Any, site: Site) -> None:
+    def note_conversion(self, x: Any, array: Any, site: CallSite) -> None:
         """`array` was made from the NumPy data `x`, whose name it takes if it has no other."""
         if holder := self.find(x, site, 0, variables := Seen()):
             key, table = id(array), self._converted

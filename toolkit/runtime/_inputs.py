@@ -9,18 +9,18 @@ import jax
 import numpy as np
 
 from .._compat import tracing
+from .._source import Holder, Seen
 from ._array import LazyArray, force
 from ._ops import Op
 from ._pattern import index_of, input_operand, scalar_operand
 from ._segment import Segment
-from ._sites import Site
-from ._variables import Holder, Seen
+from ._sites import CallSite
 
 NUMBERS = int, float, complex
 _SMALL_INTS = range(-(2**31), 2**31)
 
 
-def admit(segment: Segment, x: Any, aval: Any, site: Site) -> int:
+def admit(segment: Segment, x: Any, aval: Any, site: CallSite) -> int:
     """The operand that stands for `x`."""
     if type(x) is LazyArray:
         value, link = force(x), (x._segment, x._slot)
@@ -52,7 +52,7 @@ def add_scalar(segment: Segment, value: Any) -> int:
     return scalar_operand(len(segment.scalars) - 1)
 
 
-def _holder(segment: Segment, x: Any, site: Site) -> Holder | None:
+def _holder(segment: Segment, x: Any, site: CallSite) -> Holder | None:
     nth = segment.reads[site] = segment.reads.get(site, -1) + 1
     holder = segment.session.names.find(x, site, nth, Seen())
     segment.carriers += site.holders[nth]
@@ -67,7 +67,7 @@ def _add_input(segment: Segment, value: Any, link: Any, holder: Holder | None) -
     return input_operand(len(segment.inputs) - 1)
 
 
-def add_arguments(segment: Segment, args: Sequence[Any], values: Any, site: Site) -> list[int]:
+def add_arguments(segment: Segment, args: Sequence[Any], values: Any, site: CallSite) -> list[int]:
     """The operands of a call that runs as it is, which may have thousands."""
     operands, find, variables = [], segment.session.names.find, Seen()
     inputs, links, holders = segment.inputs, segment.links, segment.holders
@@ -82,7 +82,7 @@ def add_arguments(segment: Segment, args: Sequence[Any], values: Any, site: Site
     return operands
 
 
-def _snapshot(segment: Segment, x: Any, aval: Any, site: Site) -> int:
+def _snapshot(segment: Segment, x: Any, aval: Any, site: CallSite) -> int:
     """A private copy of NumPy data, which is shared when the same array is used again unchanged."""
     copy = np.array(x, aval.dtype, order="C")
     data = copy.reshape(-1).view(np.uint8)

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from .._display import Document, Row, Table, Text
 
 if TYPE_CHECKING:
-    from ._sites import Site
+    from ._sites import CallSite
 
 MOST_ENTRIES = 256  # Places of cuts, and compiles, that are remembered. The totals count all.
 
@@ -35,10 +35,10 @@ class Totals:
     def __init__(self) -> None:
         self.compiles = self.executions = self.ops = 0
         self.recording_seconds = self.compiling_seconds = self.running_seconds = 0.0
-        self.cuts: dict[tuple[str, Site], int] = {}
+        self.cuts: dict[tuple[str, CallSite], int] = {}
         self.compiled: collections.deque[Compile] = collections.deque(maxlen=MOST_ENTRIES)
 
-    def count_cut(self, reason: str, site: Site) -> None:
+    def count_cut(self, reason: str, site: CallSite) -> None:
         cuts, key = self.cuts, (reason, site)
         cuts[key] = cuts.get(key, 0) + 1
         if len(cuts) > MOST_ENTRIES:

@@ -156,10 +156,10 @@ def barrier(wait: bool = False) -> None:
     if (session := _thread.session) is not None:
         session.barrier("barrier", _sites.here())
     if wait:
-        settle()
+        wait_for_pending()
 
 
-def settle() -> None:
+def wait_for_pending() -> None:
     """Launch what is pending and wait for it, without ending the step."""
     if (session := _thread.session) is not None:
         session.cut("a timer needed the result")
@@ -174,7 +174,7 @@ def _before_fork() -> None:
     LOCK.acquire()
     for session in list(SESSIONS):
         session.cut("the process forked")
-    settle()
+    wait_for_pending()
 
 
 if hasattr(os, "register_at_fork"):

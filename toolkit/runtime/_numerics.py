@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from .._compat import jaxprs, tracing
-from ..graph import is_inexact
+from .._values import is_inexact
 from ._ops import Op
 from ._pattern import Instruction
 

@@ -18,7 +18,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from .._compat import hooks, jaxprs, tracing
-from ..graph import is_inexact, is_user_file
+from .._source import is_user_file
+from .._values import is_inexact
 from ._array import force
 from ._crossings import Crossings
 from ._session import Session

@@ -13,7 +13,9 @@ import jax
 import numpy as np
 
 from .._compat import jaxprs, patches, tracing
-from ..graph import Missing, Origin, argument_names, settle
+from .._source import Origin, argument_names
+from ..graph import Missing, set_fields
+from ..replay import Recording
 from ._array import ON_READ, force, is_lazy
 from ._assemble import Assembly, positions, value_of
 from ._crossings import Crossings
@@ -21,7 +23,6 @@ from ._dispatch import snapshot
 from ._history import History, unbox
 from ._mode import recording
 from ._numpy import Follower, for_jax, plain
-from ._recording import Recording
 from ._session import OBSERVERS
 from ._steps import Step
 from ._twins import Twins
@@ -100,7 +101,7 @@ def _record(
         followed = set(map(id, known))
         for tensor, (_, x, _) in zip(graph.inputs, arguments):
             if isinstance(x, float | np.ndarray) and id(x) not in followed:
-                settle(tensor, traced_until=tensor)
+                set_fields(tensor, traced_until=tensor)
         if with_twins and on_host and error is None:
             unread = (
                 name

@@ -8,24 +8,30 @@ from typing import Any
 
 from ._pattern import Pattern
 from ._periods import is_costly_to_fuse
-from ._sites import Site
+from ._sites import CallSite
 
-GAMBLES = 3  # New traces in a row that one line may have compiled in the hope that they repeat.
-PROOF = 8  # Runs after which a trace from such a line has earned a compile anyway.
+MAX_SPECULATIVE_COMPILES = (
+    3  # New traces in a row that one line may have compiled in the hope that they repeat.
+)
+RUNS_BEFORE_COMPILE = 8  # Runs after which a trace from such a line has earned a compile anyway.
 _OPS_PER_COMPILE = 8  # Compiling one operation alone takes about as long as fusing this many.
 
 
-def should_fuse(pattern: Pattern, site: Site, block: Any, follows_itself: bool) -> bool:
+def should_fuse(pattern: Pattern, site: CallSite, block: Any, follows_itself: bool) -> bool:
     """Whether to compile a trace that has no program yet, which was cut at `site`."""
     if len(pattern.instructions) == 1 or pattern.failures > 1:
         return False
     if pattern.runs == 1 and is_costly_to_fuse([op for op, _, _ in pattern.instructions]):
         return False
-    if site.block is not block and site.misses < GAMBLES:
+    if site.block is not block and site.misses < MAX_SPECULATIVE_COMPILES:
         site.misses = 0
     site.block = block
     site.misses += 1
-    if site.misses <= GAMBLES or pattern.runs >= PROOF or (follows_itself and pattern.runs > 1):
+    if (
+        site.misses <= MAX_SPECULATIVE_COMPILES
+        or pattern.runs >= RUNS_BEFORE_COMPILE
+        or (follows_itself and pattern.runs > 1)
+    ):
         return True
     new = {op for op, _, _ in pattern.instructions if not op.seen}
     return (len(new) - 1) * _OPS_PER_COMPILE > len(pattern.instructions)
@@ -39,7 +45,7 @@ def is_quick_to_run(pattern: Pattern) -> bool:
     return sum(aval.size for op in ops for aval in op.outs) < 100_000 * len(ops)
 
 
-class Patience:
+class Backoff:
     """How many more times to skip laziness at a site. It grows each time that laziness fails."""
 
     def __init__(self, most: int) -> None:
@@ -53,27 +59,27 @@ class Patience:
         return self.left >= 0
 
 
-def note_read_at_once(site: Site) -> None:
+def note_read_at_once(site: CallSite) -> None:
     """The result of the operation at `site` was read before anything else was recorded."""
-    site.read_at_once = site.read_at_once or Patience(512)
+    site.read_at_once = site.read_at_once or Backoff(512)
     site.read_at_once.extend()
 
 
-def is_read_at_once(site: Site) -> bool:
+def is_read_at_once(site: CallSite) -> bool:
     return site.read_at_once is not None and site.read_at_once.spend()
 
 
-def note_restless(site: Site) -> None:
+def note_restless(site: CallSite) -> None:
     """The trace that began at `site` was yet another new one."""
-    site.restless = site.restless or Patience(256)
+    site.restless = site.restless or Backoff(256)
     site.restless.extend()
 
 
-def starts_restless_trace(site: Site) -> bool:
+def starts_restless_trace(site: CallSite) -> bool:
     return site.restless is not None and site.restless.spend()
 
 
-def note_direct_run(pattern: Pattern, first: Sequence[Site]) -> None:
+def note_direct_run(pattern: Pattern, first: Sequence[CallSite]) -> None:
     if pattern.runs > 1 and first:  # It repeats after all.
         first[0].restless = None
 

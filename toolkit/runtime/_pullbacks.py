@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import jax
 
 from .._compat import jaxprs, tracing
-from ..graph import is_inexact
+from .._values import is_inexact
 from ._ops import Op
 
 

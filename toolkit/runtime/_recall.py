@@ -9,17 +9,17 @@ from typing import Any
 import jax
 import numpy as np
 
+from .._source import Variables
 from ..errors import NoHistoryError
 from ..graph import Graph, Missing
+from ..replay import Recording
 from ._array import LazyArray, force
 from ._assemble import Assembly, note_sharding, positions, value_of
 from ._flight import Counts, bad_counts
 from ._history import HISTORY, LEFT_BUDGET, MOST_REPEATS
 from ._pattern import index_of, is_scalar, producers_of
-from ._recording import Recording
 from ._segment import LOCK, Segment
 from ._steps import Step
-from ._variables import Variables
 
 MOST_OPERATIONS = 200_000  # In one graph. What lies further back becomes an input.
 

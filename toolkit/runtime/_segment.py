@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 import jax
 
 from .._compat import tracing
+from .._source import Holder, Seen
 from ..errors import ExecutionError
 from . import _explain, _ops, _policy, _sites
 from ._array import LazyArray
@@ -21,7 +22,6 @@ from ._pattern import PATTERNS, Instruction, Pattern, decode
 from ._pieces import program_for
 from ._program import Failure, run_alone, run_each
 from ._scalars import WrongGuess
-from ._variables import Holder, Seen
 
 if TYPE_CHECKING:
     from ._session import Session
@@ -65,7 +65,7 @@ class Segment:
         self.holders: list[Holder | None] = []  # The variable that held each input.
         self.carried: dict[int, Holder] = {}  # That of a result, when a later step in it began.
         self.carriers: list[Holder] = []  # What held an input, and may be the state of a loop.
-        self.reads: dict[_sites.Site, int] = {}
+        self.reads: dict[_sites.CallSite, int] = {}
         self.operands: dict[
             Any, int
         ] = {}  # Of the inputs: arrays by `id`, NumPy data by its start.
@@ -74,7 +74,7 @@ class Segment:
         self.notes: list[Any] = []  # From the tape.
         self.waiting: list[tuple[Any, Callable[[Any], None]]] = []
         self.steps: list[Step] = []
-        self.counts: dict[_sites.Site, int] = {}
+        self.counts: dict[_sites.CallSite, int] = {}
 
     @property
     def instructions(self) -> Sequence[Instruction]:
@@ -156,7 +156,7 @@ class Segment:
         for x in results:
             x._real = values[x._slot - code[1]]
 
-    def launch(self, site: _sites.Site) -> tuple[list[Any], str | None]:
+    def launch(self, site: _sites.CallSite) -> tuple[list[Any], str | None]:
         """Run the instructions. Returns the results that are held, and any notice for the user.
 
         Nothing changes until they are on their way, so after an interrupt it is still pending.
@@ -191,13 +191,13 @@ class Segment:
         self.pattern, self.room, self.code, self.handles = pattern, 0, [], []
         return held, notice
 
-    def _run(self, pattern: Pattern, slots: list[int], site: _sites.Site) -> dict[int, Any]:
+    def _run(self, pattern: Pattern, slots: list[int], site: _sites.CallSite) -> dict[int, Any]:
         session, program = self.session, pattern.program
         follows_itself, session.latest = session.latest is pattern, pattern
         pattern.runs += 1
         try:
             if program is not None and program.outputs.issuperset(slots):
-                if site.misses <= _policy.GAMBLES or follows_itself:
+                if site.misses <= _policy.MAX_SPECULATIVE_COMPILES or follows_itself:
                     site.misses = 0
                 with _UNLESS_A_GUESS_WAS_WRONG:
                     return program(self.inputs, self.scalars)
@@ -214,11 +214,15 @@ class Segment:
             if pattern.runs == 1:
                 for instruction in pattern.instructions:
                     instruction.op.seen = True
-        if len(pattern.instructions) > 1 and pattern.runs == 1 and site.misses > _policy.GAMBLES:
+        if (
+            len(pattern.instructions) > 1
+            and pattern.runs == 1
+            and site.misses > _policy.MAX_SPECULATIVE_COMPILES
+        ):
             _policy.note_restless(self.trail[0])
         return run_each(pattern.instructions, slots, self.inputs, self.scalars, bool(self.places))
 
-    def _compile(self, pattern: Pattern, slots: set[int], site: _sites.Site) -> dict[int, Any]:
+    def _compile(self, pattern: Pattern, slots: set[int], site: _sites.CallSite) -> dict[int, Any]:
         start = time.perf_counter()
         home, guess = tracing.default_device(self.settings), pattern.program is None
         hasty = self.session.private and pattern.runs == 1 and _policy.is_quick_to_run(pattern)

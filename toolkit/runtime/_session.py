@@ -17,7 +17,7 @@ from ._metrics import TOTALS
 from ._ops import Op
 from ._pattern import Pattern
 from ._segment import LOCK, Segment
-from ._sites import SITES, Site
+from ._sites import SITES, CallSite
 from ._steps import Step, Steps
 
 LONGEST = 4096  # Operations after which a trace is cut where its loop comes round again.
@@ -34,7 +34,7 @@ _UNSEEN: Any = object()
 class Session:
     """The pending trace, and the decisions about where to cut it."""
 
-    def __init__(self, history: History, budget: int, entry: Site, private: bool) -> None:
+    def __init__(self, history: History, budget: int, entry: CallSite, private: bool) -> None:
         self.history, self.budget, self.entry = history, budget, entry
         self.private = private  # It records one call for the debugger.
         self.uploads: list[int] = []  # If so, the positions at which NumPy's floats came in.
@@ -51,7 +51,7 @@ class Session:
         self.steps = Steps(entry, self._step_ended)
         self.names = InputNames(entry)
         self.site: Any = None  # Of the latest operation.
-        self._anchor: Site | None = None
+        self._anchor: CallSite | None = None
         self._ended: list[Step] = []
 
     @property
@@ -69,7 +69,7 @@ class Session:
         with LOCK:
             return self.append(op, args, detail, self.arrive(traceback or _traceback()))
 
-    def arrive(self, traceback: Any) -> Site:
+    def arrive(self, traceback: Any) -> CallSite:
         """Follow the program to the site of its next operation."""
         site = SITES.get(traceback) or _sites.site_of(traceback)
         if not self.differentiating:
@@ -79,7 +79,7 @@ class Session:
             self.site = site
         return site
 
-    def append(self, op: Op, args: Sequence[Any], detail: Any, site: Site) -> Any:
+    def append(self, op: Op, args: Sequence[Any], detail: Any, site: CallSite) -> Any:
         """The rest of `record`, for a caller that holds the lock. Common cases are written out."""
         segment = self.segment
         if segment is None or segment.settings is not op.settings or segment.size >= segment.room:
@@ -117,7 +117,7 @@ class Session:
         segment.size += 1
         return results
 
-    def visit(self, site: Site) -> None:
+    def visit(self, site: CallSite) -> None:
         """Follow the user's loops to `site`, and cut the trace if a step has ended."""
         move = site.moves.get(self.site, _UNSEEN)
         if move is _UNSEEN:
@@ -133,7 +133,7 @@ class Session:
                 elif turned and self.segment and self.steps.may_be_steps():
                     self.segment.note_carried()
 
-    def _make_room(self, op: Op, site: Site) -> Segment:
+    def _make_room(self, op: Op, site: CallSite) -> Segment:
         if (segment := self.segment) is not None:
             if segment.pattern is not None:
                 self.cut("a cut was interrupted", site)
@@ -166,7 +166,7 @@ class Session:
             segment.direct = "the trace keeps changing"
         return segment
 
-    def _is_place_to_cut(self, segment: Segment, site: Site) -> bool:
+    def _is_place_to_cut(self, segment: Segment, site: CallSite) -> bool:
         """Cut at the rarest site that repeats, so that the next piece is like this one."""
         longest = LONGEST * (4 if self.differentiating else 1)
         if segment.size < longest:
@@ -196,7 +196,7 @@ class Session:
         budget = (self.budget or DEFAULT_BUDGET) if segment.size and self.remembers else 0
         self.history.keep(segment, tuple([x._slot for x in held]), budget)
 
-    def cut(self, reason: str, site: Site | None = None) -> None:
+    def cut(self, reason: str, site: CallSite | None = None) -> None:
         """Launch the pending trace."""
         if self.segment is None:
             return
@@ -220,7 +220,7 @@ class Session:
     def read(self) -> None:
         self.cut(READ)
 
-    def barrier(self, reason: str, site: Site, ends_cell: bool = False) -> None:
+    def barrier(self, reason: str, site: CallSite, ends_cell: bool = False) -> None:
         with LOCK:
             self.cut(reason, site)
             self.steps.barrier(None if ends_cell else site, self.position)

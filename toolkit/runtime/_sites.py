@@ -12,8 +12,7 @@ from typing import Any, NamedTuple
 
 from .._compat import jaxprs, tracing
 from .._compat.jaxprs import RawFrame
-from ..graph import cell_label, is_user_file
-from ._variables import Holder
+from .._source import Holder, cell_label, is_user_file
 
 MOST_SITES = 50_000
 _COLLECTS = {"LIST_APPEND", "SET_ADD", "MAP_ADD"}
@@ -31,20 +30,22 @@ class Span(NamedTuple):
     statement: bool  # A `for` or `while`, and not a comprehension.
 
 
-class Loop:
+class PythonLoop:
     """A loop of the user's, as reached by one chain of calls."""
 
     def __init__(self, depth: int) -> None:
         self.depth = depth
 
 
-class Site:
+class CallSite:
     """One call stack from which JAX operations are recorded."""
 
     def __init__(self, traceback: Any) -> None:
         self.traceback = traceback
-        self.moves: dict[Site | None, Any] = {}  # By the site that came before: see `move_from`.
-        self.followers: dict[Any, Site] = {}  # By traceback: those reached with no loop moving.
+        self.moves: dict[
+            CallSite | None, Any
+        ] = {}  # By the site that came before: see `move_from`.
+        self.followers: dict[Any, CallSite] = {}  # By traceback: those reached with no loop moving.
         self.holders: dict[int, Sequence[Holder]] = {}  # That each of its inputs was found in.
         self.searches: list[Sequence[Holder]] = []  # What each search of the variables found.
         self.statics: dict[int, Hashable] | None = {}  # None once they are known to change.
@@ -58,7 +59,7 @@ class Site:
         return tuple(zip(*self.traceback.raw_frames()))[::-1]
 
     @functools.cached_property
-    def loops(self) -> tuple[Loop, ...]:
+    def loops(self) -> tuple[PythonLoop, ...]:
         """The user's loops around this site, outermost first."""
         found = []
         for depth, (code, offset) in enumerate(self.frames):
@@ -74,7 +75,7 @@ class Site:
         frame = next(users, None)
         return (frame[0].co_filename, jaxprs.line_of(frame)) if frame else ("", 0)
 
-    def move_from(self, before: Site | None) -> Loop | tuple[Loop | None] | None:
+    def move_from(self, before: CallSite | None) -> PythonLoop | tuple[PythonLoop | None] | None:
         """What coming from `before` did to the loops: nothing, one turn of the innermost (that
         loop), or something more (a tuple of the loop that turned, if any)."""
         turned = _turned(before, self) if before and self.loops else None
@@ -86,22 +87,22 @@ class Site:
         return move
 
 
-SITES: dict[Any, Site] = {}
+SITES: dict[Any, CallSite] = {}
 
 
-def site_of(traceback: Any) -> Site:
+def site_of(traceback: Any) -> CallSite:
     if (site := SITES.get(traceback)) is None:
         if len(SITES) >= MOST_SITES:
             SITES.clear()
-        site = SITES[traceback] = Site(traceback)
+        site = SITES[traceback] = CallSite(traceback)
     return site
 
 
-def here() -> Site:
+def here() -> CallSite:
     return site_of(tracing.traceback_here())
 
 
-def shared_depth(a: Site, b: Site) -> int:
+def shared_depth(a: CallSite, b: CallSite) -> int:
     """How many frames, from the outermost, two sites have in common."""
     pairs = enumerate(zip(a.frames, b.frames))
     return next((i for i, (x, y) in pairs if x != y), min(len(a.frames), len(b.frames)))
@@ -120,11 +121,11 @@ def describe(line: tuple[str, int]) -> str:
 
 
 @functools.lru_cache(maxsize=4096)
-def _loop(callers: tuple[RawFrame, ...], code: CodeType, span: Span) -> Loop:
-    return Loop(len(callers))
+def _loop(callers: tuple[RawFrame, ...], code: CodeType, span: Span) -> PythonLoop:
+    return PythonLoop(len(callers))
 
 
-def _turned(before: Site, site: Site) -> Loop | None:
+def _turned(before: CallSite, site: CallSite) -> PythonLoop | None:
     """The user's loop that must have gone round between two operations, if any."""
     split = shared_depth(before, site)
     if before is not site:

@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 
 from .._compat import jaxprs, tracing
-from ..graph import is_inexact
+from .._values import is_inexact
 from . import _ops, _sites
 from ._ops import Op
 from ._session import Session

@@ -6,7 +6,7 @@ import collections
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from ._sites import Loop, Site, shared_depth
+from ._sites import CallSite, PythonLoop, shared_depth
 
 if TYPE_CHECKING:
     from ._segment import Segment
@@ -29,7 +29,7 @@ class Step:
         start: int,
         end: int,
         looped: bool,
-        site: Site | None,
+        site: CallSite | None,
         segments: list[Segment],
     ) -> None:
         self.number, self.start, self.end = number, start, end
@@ -38,19 +38,19 @@ class Step:
         self.segments = segments
 
 
-class _Run:
+class LoopVisit:
     """One pass through a loop, from entering it to leaving it."""
 
     __slots__ = ("barriers", "counted", "heavy", "loop", "read", "start", "turns")
 
-    def __init__(self, loop: Loop, start: int, barriers: int) -> None:
+    def __init__(self, loop: PythonLoop, start: int, barriers: int) -> None:
         self.loop, self.start = loop, start
         self.barriers = barriers  # How many there had been when this turn began.
         self.turns: list[int] = []  # Where it turned, until it is known to be counted.
         self.counted = self.heavy = self.read = False
 
 
-def _block_depth(entry: Site, site: Site) -> int:
+def _block_depth(entry: CallSite, site: CallSite) -> int:
     """The depth of the block's own frame. A cell's lies below the shell that began the block."""
     shared = shared_depth(entry, site)
     names = "<module>", "<cell line"  # IPython 7 uses the second.
@@ -61,14 +61,14 @@ def _block_depth(entry: Site, site: Site) -> int:
 class Steps:
     """Follows the user's Python loops through the sites of their operations."""
 
-    def __init__(self, entry: Site, closed: Callable[[Step], None]) -> None:
+    def __init__(self, entry: CallSite, closed: Callable[[Step], None]) -> None:
         self._entry, self._closed = entry, closed
         self.number = self._start = self._barriers = 0
         self.open: collections.deque[Segment] = collections.deque(maxlen=MOST_SEGMENTS)
-        self._runs: list[_Run] = []
-        self._with_barrier: set[Loop] = set()
+        self._runs: list[LoopVisit] = []
+        self._with_barrier: set[PythonLoop] = set()
         self._has_barrier = False  # Whether one of the running loops is among those.
-        self.idle: Loop | None = None  # The innermost loop, if its turns change nothing.
+        self.idle: PythonLoop | None = None  # The innermost loop, if its turns change nothing.
         self._recent: collections.deque[Step] = collections.deque(maxlen=MOST_SEGMENTS)
         self._depth = 0
 
@@ -77,7 +77,7 @@ class Steps:
         looped = any(run.counted for run in self._runs) or self._has_barrier
         return Step(self.number, self._start, end, looped, None, list(self.open))
 
-    def move(self, site: Site, turned: Loop | None, position: int, pending: int) -> bool:
+    def move(self, site: CallSite, turned: PythonLoop | None, position: int, pending: int) -> bool:
         """Follow the program to `site`. Returns whether to cut the trace before it."""
         runs = self._runs
         if runs and turned is runs[-1].loop and site.loops[-1] is turned:
@@ -96,7 +96,7 @@ class Steps:
                 cut |= left.heavy
         if runs and runs[-1].loop is turned:
             cut |= self._turn(runs[-1], position, pending)
-        runs += [_Run(loop, position, self._barriers) for loop in loops[same:]]
+        runs += [LoopVisit(loop, position, self._barriers) for loop in loops[same:]]
         self._note_barriers()
         return cut
 
@@ -105,7 +105,7 @@ class Steps:
         self._has_barrier = any(run.loop in self._with_barrier for run in runs)
         self.idle = runs[-1].loop if self._has_barrier and not runs[-1].heavy else None
 
-    def _turn(self, run: _Run, position: int, pending: int) -> bool:
+    def _turn(self, run: LoopVisit, position: int, pending: int) -> bool:
         fenced, run.barriers = run.barriers != self._barriers, self._barriers
         if self._has_barrier:
             return run.heavy and not fenced
@@ -119,7 +119,7 @@ class Steps:
         self._end(position, True, None)
         return run.heavy or pending >= BATCH
 
-    def _is_steps(self, run: _Run, position: int) -> bool:
+    def _is_steps(self, run: LoopVisit, position: int) -> bool:
         turns, outermost = len(run.turns), run is self._runs[0]
         if run.heavy:
             return True
@@ -147,7 +147,7 @@ class Steps:
         if self._runs:
             self._runs[0].read = True
 
-    def barrier(self, site: Site | None, position: int) -> None:
+    def barrier(self, site: CallSite | None, position: int) -> None:
         """End the step. The end of a cell has no site."""
         loops = [loop for loop in site.loops if loop not in self._entry.loops] if site else []
         if loops and not self._with_barrier.issuperset(loops):
@@ -162,7 +162,7 @@ class Steps:
             run.turns.clear()
             run.counted = False
 
-    def _renumber(self, loop: Loop) -> None:
+    def _renumber(self, loop: PythonLoop) -> None:
         """This loop has a barrier after all, so the turns before it were not steps."""
         start = next(run.start for run in self._runs if run.loop is loop)
         for step in reversed(self._recent):
@@ -172,7 +172,7 @@ class Steps:
             step.number = min(step.number, self.number)
 
     def _end(
-        self, position: int, looped: bool, site: Site | None, even_if_empty: bool = False
+        self, position: int, looped: bool, site: CallSite | None, even_if_empty: bool = False
     ) -> None:
         if position <= self._start and not even_if_empty:
             return

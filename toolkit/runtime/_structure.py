@@ -11,7 +11,7 @@ import jax
 import numpy as np
 
 from .._compat import jaxprs, primitives, tracing
-from ..graph import is_user_file
+from .._source import is_user_file
 
 _LARGEST_CONSTANT = 4096  # Elements. A function of JAX's that captured more runs as it is.
 _RULES = {"jvp_jaxpr_fun", "fwd_jaxpr_thunk", "bwd", "out_trees"}  # They never change a result.

@@ -13,7 +13,7 @@ from .._compat import jaxprs, tracing
 from . import _ops, _pullbacks, _sites
 from ._array import LazyArray
 from ._copies import whole
-from ._handover import Handover
+from ._handover import JaxVjp
 from ._ops import Op
 from ._trace import LazyTrace
 
@@ -109,7 +109,7 @@ class Tape(LazyTrace):
         with tracing.using_trace(self.parent):
             if not any(indices):
                 return list(call(primals))
-            handover = Handover(call, primals, list(map(bool, indices)))
+            handover = JaxVjp(call, primals, list(map(bool, indices)))
         return self._note(handover, indices, handover.results, handover.varying)
 
     def process_primitive(self, primitive: Any, args: Sequence[Any], params: Any) -> Any:
@@ -177,14 +177,14 @@ class Tape(LazyTrace):
             present = [ct for ct in cotangents if ct is not None]
             if not present:
                 continue
-            own = how.own if type(how) is Handover else results
+            own = how.own if type(how) is JaxVjp else results
             pairs += [
                 (address(x), address(ct))
                 for x, ct in zip(own, cotangents)
                 if ct is not None and x is not None
             ]
             detail = Derivative(*address(results[0])) if type(results[0]) is LazyArray else None
-            if type(how) is Handover:
+            if type(how) is JaxVjp:
                 parts: Any = how.pull_back(cotangents)
             else:
                 op, active, primals = how

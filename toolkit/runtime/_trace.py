@@ -10,7 +10,7 @@ import jax
 import numpy as np
 
 from .._compat import jaxprs, patches, tracing
-from ..graph import is_inexact
+from .._values import is_inexact
 from . import _ops, _sites, _statics
 from ._array import LazyArray, force
 from ._dispatch import dispatch

@@ -18,7 +18,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from .._compat import jaxprs, tracing
-from ..graph import is_inexact
+from .._values import is_inexact
 from . import _numpy
 from ._array import LazyArray, force
 from ._segment import Segment

@@ -12,8 +12,8 @@ from typing import NamedTuple, Self
 from .. import runtime
 from ..errors import ExecutionError, StorageError, UsageError
 from ..graph import Missing, Tensor
+from ..replay import Fetcher
 from ._choose import choose, named_tensors, suggestions
-from ._fetch import Fetcher
 from ._writer import SummaryWriter
 
 _MOST_PLANS = 32

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from . import _media
-from ._files import Folder
+from ._event_files import Folder
 
 _CONFIG = "projector_config.pbtxt"
 

@@ -8,8 +8,8 @@ import shlex
 import sys
 
 from ..errors import UsageError
-from ._base import BaseWriter, flush_all
-from ._files import without_file_scheme
+from ._event_files import without_file_scheme
+from ._writer_base import BaseWriter, flush_all
 
 
 def tensorboard(logdir: str | os.PathLike[str] | BaseWriter = "runs", *options: str) -> None:

@@ -15,8 +15,8 @@ from typing import Any, NamedTuple
 
 from .._compat import callbacks
 from ..errors import ExecutionError, StorageError, ToolkitError
-from ._files import EventFile, Folder
-from ._values import Held
+from ._event_files import EventFile, Folder
+from ._held_values import Held
 
 _MOST_WEIGHT = 64 << 20  # Roughly, bytes that may wait. Past that, whoever logs must help.
 _ENTRY_WEIGHT = 16 << 10

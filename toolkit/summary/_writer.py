@@ -11,15 +11,14 @@ import jax.numpy as jnp
 import numpy as np
 
 from .. import runtime
-from ..capture import trace
 from ..errors import ArgumentTypeError, UsageError
-from ..graph import Graph
+from ..graph import Graph, trace
 from . import _histogram
-from ._base import batched, checked_tag
+from ._events import fenced
 from ._graphdef import graph_def
-from ._rich import RichWriter
-from ._run import fenced
-from ._values import as_array, tagged_leaves
+from ._held_values import as_array, tagged_leaves
+from ._writer_base import batched, checked_tag
+from ._writer_media import RichWriter
 
 _METRICS = (
     "compiles",

@@ -10,7 +10,8 @@ import operator
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Literal, Protocol
 
-from ..graph import CONSTANT, Body, Branch, Call, Frame, Graph, Loop, Node, is_user_file
+from .._source import Frame, is_user_file
+from ..graph import CONSTANT, Body, Branch, Call, Graph, Loop, Node
 from ._repeats import find_repeats
 
 Kind = Literal["scope", "statement", "range", "repeat", "copies", "body", "loop", "branch", "call"]

@@ -157,7 +157,7 @@ class Picture:
 
     def widget(self) -> Any:
         """The interactive viewer."""
-        from ._viewer import widget  # It imports anywidget.
+        from ._viewer import widget
 
         return widget(self)
 

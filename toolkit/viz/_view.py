@@ -8,7 +8,8 @@ import heapq
 import itertools
 from collections.abc import Collection, Iterator, Mapping, Sequence
 
-from ..graph import PARAMETER, Branch, Loop, Node, Tensor, is_user_file
+from .._source import is_user_file
+from ..graph import PARAMETER, Branch, Loop, Node, Tensor
 from ._outline import Group, Outline, Part, is_literal, node_of, nodes_of
 
 _LONGEST_EDGE = 10  # In rows of the drawing. Long edges are what makes layout slow.

@@ -1,18 +1,8 @@
 """The debugger's commands. Importing a file registers those in it."""
 
-from . import (
-    _grad,
-    _graph,
-    _help,
-    _info,
-    _profile,
-    _run,
-    _source,
-    _tensors,
-    _trees,
-    _values,
-    _why,
-)
+from . import _grad, _graph, _help, _info, _list, _list_profile, _print, _run, _source, _trees, _why
 from ._line import complete, run_line
-from ._links import counted, exact, node_link, source_link, tensor_link
-from ._registry import COMMANDS, Argument, Flag, command, is_command
+from ._print import _find
+from ._registry import COMMANDS, find_command, is_command
+from ._shared import exact, node_link, source_link, tensor_link
+from ._syntax import index, split

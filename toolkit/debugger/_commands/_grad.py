@@ -10,18 +10,17 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ..._display import Cell, Document, Link, Row, Table, Text
+from ..._display import Cell, Document, Link, Row, Table, Text, counted
 from ..._progress import report
+from ..._values import as_real, to_numpy
+from ...analysis import gradients, lifted, loss_for, original
 from ...errors import UnavailableError, UsageError
 from ...graph import CONSTANT, INPUT, PARAMETER, Graph, Tensor, ancestors, is_float
-from .. import _parse
-from .._gradient._afresh import lifted
-from .._gradient._gradient import gradients, loss_for, original
-from .._replay._locate import choose, enclosing, repeats
-from .._values._health import as_real, to_numpy
-from ._links import counted, exact
+from ...replay import choose, enclosing, repeats
+from . import _syntax
+from ._print import _ALL, _WRITE, _array, _find, _Options
 from ._registry import Argument, Flag, command
-from ._values import _ALL, _WRITE, _array, _find, _Options
+from ._shared import exact
 
 if TYPE_CHECKING:
     from .._debugger import Debugger
@@ -56,8 +55,8 @@ class Size:
     "grad",
     Argument("name", "A tensor, or a slice of one.", required=False),
     Flag("-o", "--of", "The tensor to differentiate, summed if need be.", "NAME"),
-    Flag("-n", "--number", "The iteration, or K,K for nested loops.", "K", _parse.integers),
-    Flag("-t", "--tensors", "With no NAME, list the tensors that match.", "RE", _parse.pattern),
+    Flag("-n", "--number", "The iteration, or K,K for nested loops.", "K", _syntax.integers),
+    Flag("-t", "--tensors", "With no NAME, list the tensors that match.", "RE", _syntax.pattern),
     Flag("-s", "--numeric_summary", "Count each kind of number, and give statistics."),
     _ALL,
     _WRITE,
@@ -85,7 +84,7 @@ def gradient(
     loss = graph.tensor(of) if of else loss_for(graph, tensor)
     choice = choose(tensor, options.number)
     (value,) = gradients(graph, debugger.replay, [tensor], loss, choice)
-    index = () if cut is None else _parse.index(cut, tensor.shape)
+    index = () if cut is None else _syntax.index(cut, tensor.shape)
     title = f"Gradient of {loss.name} with respect to {tensor.name}" + f"[{cut}]" * bool(cut)
     title += "".join(f", iteration {number}" for number in choice.values())
     free = sum(repeats(outer) and outer not in choice for outer in enclosing(tensor.node))

@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING
 from ..._display import Document, Link, Row, Text
 from ...errors import LayoutError
 from ...viz import Picture
-from .._parse import count
-from ._links import exact
 from ._registry import Argument, Flag, command
+from ._shared import exact
+from ._syntax import count
 
 if TYPE_CHECKING:
     from .._debugger import Debugger

@@ -6,14 +6,13 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from ..._display import Cell, Document, Row, Table, Text, counted
+from ..._values import health
 from ...errors import UnavailableError
-from ...graph import Loop, Node, Tensor
-from .._edges import inputs_across
-from .._replay._locate import enclosing
-from .._values._health import health
-from ._arrays import health_cell, shard_table
-from ._links import node_link, placement, source_link, tensor_link
+from ...graph import Loop, Node, Tensor, inputs_across
+from ...replay import enclosing
+from ._array_text import health_cell, shard_table
 from ._registry import Argument, Flag, command
+from ._shared import node_link, placement, source_link, tensor_link
 
 if TYPE_CHECKING:
     from .._debugger import Debugger

@@ -11,10 +11,10 @@ from collections.abc import Iterable, Iterator
 from typing import IO, TYPE_CHECKING
 
 from ..._display import Document, Row, Text
+from ..._values import reading
 from ...errors import ArgumentTypeError, UsageError
-from .._parse import Word, split
-from .._values._shards import reading
 from ._registry import COMMANDS, Command, find_command
+from ._syntax import Word, split
 
 if TYPE_CHECKING:
     from .._debugger import Debugger

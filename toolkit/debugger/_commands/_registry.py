@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 
 from ..._display import Document
 from ...errors import UsageError
-from .._parse import Word
+from ._syntax import Word
 
 Handler = TypeVar("Handler", bound=Callable[..., Document])
 

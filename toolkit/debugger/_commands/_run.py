@@ -8,15 +8,15 @@ from typing import TYPE_CHECKING
 
 from ..._display import Cell, Document, Link, Row, Table, Text, counted
 from ..._progress import report
+from ..._values import Health, has_inf_or_nan
 from ...errors import ExecutionError, UsageError
 from ...graph import Missing, Tensor
-from .._parse import count, pattern
-from .._stepper import Stepper, Taken
-from .._values._health import Health, has_inf_or_nan
-from .._values._sweep import Findings, passing
-from ._links import departure_rows, exact, tensor_link
+from ...replay import Findings, passing
+from .._generator import Stepper, Taken
+from ._list import EXCLUDE, Pattern, check_exclusion, find_filter, select, tensor_list
 from ._registry import Flag, command
-from ._tensors import EXCLUDE, Pattern, check_exclusion, find_filter, select, tensor_list
+from ._shared import departure_rows, exact, tensor_link
+from ._syntax import count, pattern
 
 if TYPE_CHECKING:
     from .._debugger import Debugger

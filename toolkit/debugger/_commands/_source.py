@@ -6,12 +6,13 @@ import collections
 from typing import TYPE_CHECKING
 
 from ..._display import Cell, Document, Link, Row, Table, Text, counted
+from ..._source import is_user_file
 from ...errors import UsageError
-from ...graph import Node, is_user_file
-from .._parse import count, pattern
-from ._links import node_link, tensor_link
+from ...graph import Node
+from ._list import Pattern
 from ._registry import Argument, Flag, command
-from ._tensors import Pattern
+from ._shared import node_link, tensor_link
+from ._syntax import count, pattern
 
 if TYPE_CHECKING:
     from .._debugger import Debugger

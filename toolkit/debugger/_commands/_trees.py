@@ -7,12 +7,11 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ..._display import Document, Link, Row, Span, Table, Text, counted
-from ...graph import IDENTITY, Graph, Node, Tensor, operands_of
-from .._edges import effect_order, flows, inputs_across
-from .._parse import count
-from .._replay._locate import enclosing
-from ._links import exact, node_link, source_link
+from ...graph import IDENTITY, Graph, Node, Tensor, effect_order, flows, inputs_across, operands_of
+from ...replay import enclosing
 from ._registry import Argument, Flag, command
+from ._shared import exact, node_link, source_link
+from ._syntax import count
 
 if TYPE_CHECKING:
     from .._debugger import Debugger

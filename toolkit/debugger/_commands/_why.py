@@ -5,9 +5,9 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from ..._display import Document, Row, Table, plain
-from .. import _parse
+from . import _syntax
+from ._print import _find
 from ._registry import Argument, Flag, command
-from ._values import _find
 
 if TYPE_CHECKING:
     from .._debugger import Debugger
@@ -16,21 +16,21 @@ if TYPE_CHECKING:
 @command(
     "why",
     Argument("name", "A tensor to start from, or a slice of one.", required=False),
-    Flag("-n", "--number", "The iteration, or K,K for nested loops.", "K", _parse.integers),
+    Flag("-n", "--number", "The iteration, or K,K for nested loops.", "K", _syntax.integers),
 )
 def why(debugger: Debugger, name: str | None, number: tuple[int, ...] | None) -> Document:
     """Follow a NaN or inf back to its cause.
 
     It starts from the step's results, or from the tensor that you name.
     """
-    from .._blame import why_run, why_tensor
+    from .._why import why_run, why_tensor
 
     if name is None:
         found, clean = why_run(debugger), "The results hold no NaN or inf."
     else:
         node, slot, cut = _find(debugger, name)
         tensor = debugger.graph.tensor(f"{node.name}:{slot or 0}")
-        part = ... if cut is None else _parse.index(cut, tensor.shape)
+        part = ... if cut is None else _syntax.index(cut, tensor.shape)
         found, clean = why_tensor(debugger, tensor, number, part), f"{name} holds no NaN or inf."
     if found is None:
         return Document(clean)

@@ -1,1 +1,3 @@
 """Watching a step function."""
+
+from ._watch import Alarm, watch

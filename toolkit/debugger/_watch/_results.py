@@ -10,9 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from ... import runtime
-from ...graph import is_inexact
-from .._replay._replay import replaying
-from .._values._health import has_inf_or_nan
+from ..._values import has_inf_or_nan, is_inexact
+from ...replay import replaying
 
 _ON_HOST = np.ndarray, np.generic, float
 

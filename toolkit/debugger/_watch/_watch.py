@@ -14,9 +14,10 @@ from jax.experimental import multihost_utils
 from ... import runtime
 from ..._compat import jaxprs, tracing
 from ...errors import ArgumentTypeError, ToolkitError, UsageError
-from .._blame import Diagnosis, passes_infinity_on
+from ...replay import Filter, passing
 from .._debugger import Debugger
-from .._values._sweep import Filter, passing
+from .._diagnosis import Diagnosis
+from .._why import passes_infinity_on
 from ._results import bad_counts
 from ._watched_call import JitCaller, Outcome, recorded
 
@@ -86,7 +87,7 @@ class _Watcher:
             )
         self._step += 1
         if runtime.is_active():  # Pending work may read what this call donates.
-            runtime.settle()
+            runtime.wait_for_pending()
         with jaxprs.eagerly():
             if self._predicate:
                 outcome = recorded(self._fn, args, kwargs)

@@ -12,8 +12,8 @@ import numpy as np
 
 from ... import runtime
 from ..._compat import tracing
-from ...capture import trace
-from ...graph import is_array
+from ...graph import is_array, trace
+from ...replay import Recording
 from ._results import totals_of
 
 
@@ -22,7 +22,7 @@ class Outcome(NamedTuple):
 
     result: Any
     leaves: Callable[[], list[Any]]
-    recording: Callable[[], runtime.Recording]
+    recording: Callable[[], Recording]
     totals: Any = None  # `totals_of` those arrays, if the call's own program computed that.
 
 
@@ -111,7 +111,7 @@ class JitCaller:
             result, totals = self._fn(*args, **kwargs), None
         results = functools.partial(jax.tree.leaves, result)
 
-        def recording() -> runtime.Recording:
+        def recording() -> Recording:
             """The graph comes from tracing, so that no effect happens twice."""
             if self._checked:
                 arrays = copies.arrays
@@ -124,7 +124,7 @@ class JitCaller:
             graph = trace(self._fn, *old_args, **old_kwargs)
             given = (x for i, x in enumerate(leaves) if i not in graph.fixed_arguments)
             graph = dataclasses.replace(graph, arguments=tuple(map(tracing.host_copy, given)))
-            return runtime.Recording(graph, tuple(results()))
+            return Recording(graph, tuple(results()))
 
         return Outcome(result, results, recording, totals)
 

@@ -3,4 +3,5 @@
 from ._read import read
 from ._saved import Run, Saved
 from ._statements import statements
+from ._trees import decode, encode
 from ._write import unstorable, write

@@ -17,10 +17,9 @@ from ..._compat import jaxprs, primitives
 from ..._compat.meshes import Manual
 from ...errors import UnavailableError
 from .._arguments import solve_sizes
-from .._ir import Body
-from .._links import is_float
+from .._ir import Body, is_float
 from .._run import run_body
-from .._sizes import Sized
+from .._symbolic import Sized
 from ._saved import Program
 
 

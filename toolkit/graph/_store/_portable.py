@@ -10,11 +10,10 @@ import jax
 
 from ..._compat import jaxprs, primitives
 from ..._compat.meshes import Manual
-from .._ir import Body, Branch, Call, Missing, Node, Tensor, walk
-from .._links import is_float
-from .._record import Recorder
+from ..._source import Origin
+from .._build import Recorder
+from .._ir import Body, Branch, Call, Missing, Node, Tensor, is_float, walk
 from .._run import apply_node
-from .._source import Origin
 from ._operations import PORTABLE, Operation
 
 _expansions: weakref.WeakKeyDictionary[Node, Body | None] = weakref.WeakKeyDictionary()

@@ -13,6 +13,7 @@ from jax import export
 
 from ..._compat import jaxprs
 from ..._compat.meshes import Manual
+from ..._source import Frame
 from ...errors import FileFormatError, ToolkitError, UsageError
 from .._excerpt import Excerpt
 from .._graph import Graph
@@ -28,9 +29,8 @@ from .._ir import (
     Node,
     Tensor,
     new_node,
-    settle,
+    set_fields,
 )
-from .._source import Frame
 from . import _archive, _portable, _trees
 from ._decode import Decoder, check, row, typed
 from ._operations import Operation, Settings
@@ -113,7 +113,7 @@ class _Reader:
             tensor = self._tensor(entry["tensor"])
             self._excerpts[tensor] = excerpt = self._decoder.excerpt(entry, tensor.aval)
             if tensor.node.op == CONSTANT:
-                settle(tensor.node, stored=(excerpt,))
+                set_fields(tensor.node, stored=(excerpt,))
         sources, room = {}, _MOST_LINES
         for file, lines in document["sources"].items():
             count = max(0, *map(int, lines), 0)
@@ -206,7 +206,7 @@ class _Reader:
             from_rule=typed(entry.get("from_rule", False), bool),
             device=typed(entry.get("device"), str, type(None)),
         )
-        settle(node, stored=self._values(entry.get("stored"), node.outputs, on_device=False))
+        set_fields(node, stored=self._values(entry.get("stored"), node.outputs, on_device=False))
         _check_joints(node)
         self._depths[node] = self._deepest
         return node
@@ -239,11 +239,11 @@ class _Reader:
     def _link(self, node: Node, entry: Any) -> None:
         if node.primitive and node.primitive.lost and _portable.is_conditional_callback(node):
             types = tuple(jax.ShapeDtypeStruct(t.shape, t.dtype) for t in node.outputs)
-            settle(node, primitive=dataclasses.replace(node.primitive, deferred=types))
+            set_fields(node, primitive=dataclasses.replace(node.primitive, deferred=types))
         for field in entry.keys() & {"differentiates", "repeats"}:
-            settle(node, **{field: row(self._nodes, entry[field])})
+            set_fields(node, **{field: row(self._nodes, entry[field])})
         for facts in entry.get("outputs", ()):
-            settle(
+            set_fields(
                 row(node.outputs, facts["slot"]),
                 phase=_PHASES[facts.get("phase", node.phase)],
                 sharding=self._decoder.sharding(facts.get("sharding")),

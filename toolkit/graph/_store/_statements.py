@@ -11,9 +11,9 @@ import tokenize
 from collections import defaultdict
 from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 
+from ..._source import is_user_file
 from .._graph import Graph
 from .._ir import walk
-from .._source import is_user_file
 
 Statement = list[tokenize.TokenInfo]  # A simple statement, or the head of a compound one.
 

@@ -12,10 +12,10 @@ from typing import Any
 import jax
 
 from ..._compat import jaxprs, primitives
+from ..._source import is_user_file
 from .._excerpt import Excerpt
 from .._graph import Graph
 from .._ir import Body, Branch, Call, Loop, Node, Tensor
-from .._source import is_user_file
 from . import _archive, _portable, _trees
 from ._encode import Encoder, Table
 from ._operations import Operation

@@ -1,0 +1,3 @@
+"""_ipython"""
+
+from ._magics import load, unload

@@ -1,0 +1,6 @@
+"""_source"""
+
+from ._bytecode import Fate, Path, Target, listing, target_at
+from ._paths import argument_names, leaf_names
+from ._stack import OWN_DIR, Frame, Origin, cell_label, is_user_file
+from ._variables import Holder, Seen, Variables, is_copy_of

@@ -1,0 +1,190 @@
+"""Finding the variable and tree path that hold an array."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import sys
+from collections.abc import Iterator, MappingView
+from types import CodeType, FrameType
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax.tree_util import DictKey, GetAttrKey, SequenceKey
+
+from ._stack import is_user_file
+
+MOST_LEAVES = 10_000  # In one variable. The rest of a larger one goes unnamed.
+_SHELL_NAMES = {"In", "Out"}
+
+
+class Variable(NamedTuple):
+    """A variable that a running function or cell can see."""
+
+    code: CodeType
+    is_global: bool
+    name: str
+
+    def value(self) -> object:
+        frame: FrameType | None = sys._getframe(1)
+        while frame and frame.f_code is not self.code:
+            frame = frame.f_back
+        return frame and (frame.f_globals if self.is_global else _locals(frame)).get(self.name)
+
+
+class Seen(dict[int, tuple[Variable, object]]):
+    """The variables that were read, by `id`, since the user's code last ran."""
+
+    searched = False  # Whether all of them were.
+
+
+class Holder(NamedTuple):
+    """A variable and a path into its tree. It keeps no array alive."""
+
+    variable: Variable
+    path: tuple[Any, ...]
+
+    @property
+    def name(self) -> str:
+        tail = jax.tree_util.keystr(self.path, simple=True, separator="/")
+        return f"{self.variable.name}/{tail}".rstrip("/")
+
+    def value(self, variables: Seen) -> object:
+        """What is there now, or None."""
+        if (seen := variables.get(id(self.variable))) is None:
+            seen = variables[id(self.variable)] = self.variable, self.variable.value()
+        node = seen[1]
+        for key in self.path:
+            kind = type(key)
+            if kind is DictKey and type(node) is dict:
+                node = node.get(key.key)
+            elif kind is SequenceKey and (type(node) is list or type(node) is tuple):
+                node = node[key.idx] if key.idx < len(node) else None
+            elif kind is GetAttrKey and key.name in getattr(node, "__dict__", ()):
+                node = node.__dict__[key.name]
+            else:
+                node = _child(node, key)
+        return node
+
+    def holds(self, array: Any, variables: Seen) -> bool:
+        """Whether `array` is there now or, for NumPy data, the original that JAX converted."""
+        value = self.value(variables)
+        return value is array or (_is_on_host(array) and is_copy_of(value, array))
+
+
+class Variables:
+    """Where the user's frames held their arrays at one moment."""
+
+    def __init__(self, outermost: int = 0) -> None:
+        """Frames further out than depth `outermost` are not looked at."""
+        self._holders: dict[int, list[Holder]] = {}
+        self._on_host: dict[tuple[int, ...], list[Holder]] = {}
+        frames = list(_stack())[::-1][outermost:]
+        users = [frame for frame in frames if is_user_file(frame.f_code.co_filename)]
+        spaces = [(frame.f_code, False, _locals(frame)) for frame in users]
+        spaces += [(f.f_code, True, f.f_globals) for f in users[-1:] if _is_function(f)]
+        for code, is_global, space in spaces:
+            found = (
+                pair
+                for name, value in list(space.items())
+                for pair in _leaves(Variable(code, is_global, name), value)
+            )
+            for holder, leaf in sorted(found, key=lambda pair: len(pair[0].path)):
+                self._holders.setdefault(_address(leaf), []).append(holder)
+                if isinstance(leaf, np.ndarray):
+                    self._on_host.setdefault(leaf.shape, []).append(holder)
+
+    def guesses(self, array: Any) -> list[Holder]:
+        """What held this array, or one at the same address. `Holder.holds` tells which."""
+        return self._holders.get(_address(array), [])
+
+    def holders_of(self, array: Any) -> list[Holder]:
+        """All that still hold `array`. The outermost frame comes first, and in it short paths."""
+        guesses, variables = self.guesses(array), Seen()
+        found = [holder for holder in guesses if holder.holds(array, variables)]
+        if found or not _is_on_host(array):
+            return found
+        found = [h for h in self._on_host.get(np.shape(array), ()) if h.holds(array, variables)]
+        # A converted copy is known by its data alone, which two arrays may have in common.
+        return found if len({id(holder.value(variables)) for holder in found}) == 1 else []
+
+    def name_of(self, array: Any) -> str | None:
+        return next((holder.name for holder in self.holders_of(array)), None)
+
+
+def is_copy_of(original: Any, array: Any) -> bool:
+    """Whether `array` holds the data of a NumPy array. JAX converts those before we see them."""
+    if not isinstance(original, np.ndarray) or original.dtype.kind in "OSUMm":
+        return False
+    original = np.asarray(original)  # A subclass may record what is done with it.
+    if original.shape != getattr(array, "shape", None) or isinstance(array, jax.Ref):
+        return False
+    if jax.dtypes.canonicalize_dtype(original.dtype) != array.dtype:
+        return False
+    if isinstance(array, jax.Array) and not array.is_fully_addressable:
+        return False
+    if (data := np.asarray(array)).__array_interface__ == original.__array_interface__:
+        return True
+    with np.errstate(over="ignore"):
+        parts = (original.flat[:4], data.flat[:4]), (original, data)
+        return all(old.astype(new.dtype).tobytes() == new.tobytes() for old, new in parts)
+
+
+def _is_on_host(array: Any) -> bool:
+    return not isinstance(array, jax.Array | jax.Ref) and hasattr(array, "__array__")
+
+
+def _address(array: Any) -> int:
+    """What an array shares with JAX's view of it."""
+    return np.asarray(array).ctypes.data if _is_on_host(array) else id(array)
+
+
+def _child(node: object, key: Any) -> object:
+    with contextlib.suppress(Exception):  # Any object can be here by now.
+        children = jax.tree.leaves_with_path(node, is_leaf=lambda part: part is not node)
+        return next((child for path, child in children if path == (key,)), None)
+    return None
+
+
+def _stack() -> Iterator[FrameType]:
+    """From the caller of `Variables`. A frame that held itself would keep the rest alive."""
+    frame: FrameType | None = sys._getframe(2)
+    while frame:
+        yield frame
+        frame = frame.f_back
+
+
+def _is_function(frame: FrameType) -> bool:
+    return bool(frame.f_code.co_flags & 1)
+
+
+def _locals(frame: FrameType) -> Any:
+    space = frame.f_locals
+    # Before Python 3.13 the frame keeps that snapshot, which would keep replaced arrays alive.
+    if type(space) is not dict or not _is_function(frame) or sys.getrefcount(space) > 3:
+        return space
+    found = space.copy()
+    for name in (*frame.f_code.co_varnames, *frame.f_code.co_cellvars):
+        space.pop(name, None)
+    return found
+
+
+def _leaves(variable: Variable, value: Any) -> list[tuple[Holder, Any]]:
+    name = variable.name
+    if not isinstance(name, str) or not name[:1].isalpha() or name in _SHELL_NAMES:
+        return []
+    visits = itertools.count()
+
+    def stop(node: Any) -> bool:
+        large = type(node) in (list, tuple, dict) and len(node) > MOST_LEAVES
+        return large or isinstance(node, Iterator | MappingView) or next(visits) > MOST_LEAVES
+
+    pairs: Any = ()
+    with contextlib.suppress(Exception):  # Any object can be here, even a list that holds itself.
+        pairs = jax.tree.leaves_with_path(value, is_leaf=stop)
+    return [
+        (Holder(variable, path), leaf)
+        for path, leaf in pairs
+        if issubclass(type(leaf), jax.Array | jax.Ref | np.ndarray)
+    ]

@@ -1,0 +1,249 @@
+"""Which elements of its operands an operation reads to compute some elements of a result."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from ..._values import is_inexact
+from ...graph import IDENTITY, Node, apply_node
+from ._elements import to_host, unbroadcast
+
+Reads = dict[int, np.ndarray]  # A mask for each operand that is read, by its position.
+
+
+@dataclasses.dataclass(frozen=True)
+class Question:
+    """What do the elements under `mask` of one of a node's outputs read?"""
+
+    node: Node
+    slot: int
+    mask: np.ndarray
+    operand: Callable[[int], np.ndarray]
+    programs: dict[Any, Any]  # So that each trip round a loop need not compile again.
+
+    @property
+    def shapes(self) -> list[tuple[int, ...]]:
+        return [tensor.shape for tensor in self.node.inputs]
+
+
+Rule = Callable[[Question], Reads]
+_RULES: dict[str, Rule] = {}
+
+
+def reads(question: Question) -> tuple[Reads, bool]:
+    """The answer, and whether it is exact. With no rule, every element might have been read."""
+    if rule := _rule_of(question.node):
+        try:
+            return rule(question), True
+        except NotImplementedError:  # JAX has no derivative for this form of the operation.
+            pass
+    return _everything(question), False
+
+
+def _rule_of(node: Node) -> Rule | None:
+    return None if node.inner else _RULES.get(node.op)  # A call's `op` is only a function's name.
+
+
+def _rule(ops: str) -> Callable[[Rule], Rule]:
+    def register(rule: Rule) -> Rule:
+        _RULES.update(dict.fromkeys(ops.split(), rule))
+        return rule
+
+    return register
+
+
+@_rule("""
+    abs acos acosh acospi add add_any and asin asinh asinpi atan atan2 atan2pi atanh atanpi
+    bessel_i0e bessel_i1e cbrt ceil clamp complex conj convert_element_type copy cos cosh cospi
+    digamma div eq eq_to erf erf_inv erfc exp exp2 exp2m1 expm1 floor fma fmuladd ge gt igamma
+    igamma_grad_a igammac imag integer_pow is_finite layout_constraint le le_to lgamma log log1p
+    log2 log2p1 logistic lt lt_to max min mul name ne neg nextafter not one_minus_square or
+    pbroadcast polygamma polynomial pow pvary random_gamma random_gamma_grad real reduce_precision
+    regularized_incomplete_beta rem reshard round rsqrt sharding_constraint sign sin sinh sinpi
+    sqrt square stage stop_gradient sub tan tanh tanpi xor zeta
+""")
+def _elementwise(q: Question) -> Reads:
+    return {i: unbroadcast(q.mask, shape) for i, shape in enumerate(q.shapes)}
+
+
+def is_elementwise(node: Node) -> bool:
+    return _rule_of(node) is _elementwise
+
+
+@_rule(f"""
+    {IDENTITY} announce_jaxpr device_put nonbatchable nondifferentiable_backward nontraceable
+    optimization_barrier
+""")
+def _slotwise(q: Question) -> Reads:
+    return {q.slot: q.mask}
+
+
+@_rule("select_if_vmap")
+def _first_choice(q: Question) -> Reads:
+    """Equinox's loops use this. Under `vmap` it has already become a `select_n`."""
+    return {1: q.mask}
+
+
+@_rule("unvmap_all unvmap_any")
+def _everything(q: Question) -> Reads:
+    return {i: np.broadcast_to(True, shape) for i, shape in enumerate(q.shapes)}
+
+
+@_rule("select_n")
+def _select(q: Question) -> Reads:
+    taken = q.operand(0)
+    return {i: q.mask & (taken == i - 1) for i in range(1, len(q.shapes))}
+
+
+@_rule("broadcast_in_dim")
+def _broadcast(q: Question) -> Reads:
+    kept = q.node.params["broadcast_dimensions"]
+    mask = np.asarray(q.mask.any(axis=tuple(set(range(q.mask.ndim)) - set(kept))))
+    return {0: unbroadcast(mask.transpose(np.argsort(np.argsort(kept))), q.shapes[0])}
+
+
+@_rule("reshape squeeze")
+def _reshape(q: Question) -> Reads:
+    order = q.node.params.get("dimensions") if q.node.op == "reshape" else None
+    if order is None:
+        return {0: q.mask.reshape(q.shapes[0])}
+    return {0: q.mask.reshape([q.shapes[0][axis] for axis in order]).transpose(np.argsort(order))}
+
+
+@_rule("transpose")
+def _transpose(q: Question) -> Reads:
+    return {0: q.mask.transpose(np.argsort(q.node.params["permutation"]))}
+
+
+@_rule("slice")
+def _slice(q: Question) -> Reads:
+    params, mask = q.node.params, np.zeros(q.shapes[0], bool)
+    strides = params["strides"] or [1] * mask.ndim
+    mask[tuple(map(slice, params["start_indices"], params["limit_indices"], strides))] = q.mask
+    return {0: mask}
+
+
+@_rule("concatenate")
+def _concatenate(q: Question) -> Reads:
+    axis = q.node.params["dimension"]
+    ends = np.cumsum([shape[axis] for shape in q.shapes])
+    return dict(enumerate(np.split(q.mask, ends[:-1], axis)))
+
+
+@_rule("reduce reduce_and reduce_max reduce_min reduce_or reduce_prod reduce_sum")
+def _reduce(q: Question) -> Reads:
+    axes = tuple(q.node.params["dimensions" if q.node.op == "reduce" else "axes"])
+    return {i: _spread(np.expand_dims(q.mask, axes), shape) for i, shape in enumerate(q.shapes)}
+
+
+@_rule("cumlogsumexp cummax cummin cumprod cumsum")
+def _cumulative(q: Question) -> Reads:
+    axis = q.node.params["axis"]
+    flipped = () if q.node.params["reverse"] else (axis,)
+    return {0: np.flip(np.logical_or.accumulate(np.flip(q.mask, flipped), axis), flipped)}
+
+
+@_rule("dot_general")
+def _dot(q: Question) -> Reads:
+    summed, batch = q.node.params["dimension_numbers"]
+    found, start = {}, len(batch[0])
+    for side, shape in enumerate(q.shapes[:2]):
+        free = [axis for axis in range(len(shape)) if axis not in (*summed[side], *batch[side])]
+        own = {*range(len(batch[side])), *range(start, start + len(free))}
+        mask = q.mask.any(axis=tuple(set(range(q.mask.ndim)) - own))
+        mask = np.reshape(mask, mask.shape + (1,) * len(summed[side]))
+        order = np.argsort([*batch[side], *free, *summed[side]])
+        found[side] = np.broadcast_to(mask.transpose(order), shape)
+        start += len(free)
+    return found
+
+
+@_rule("fft")
+def _fft(q: Question) -> Reads:
+    axes = tuple(range(-len(q.node.params["fft_lengths"]), 0))
+    return {0: np.broadcast_to(q.mask.any(axis=axes, keepdims=True), q.shapes[0])}
+
+
+@_rule("""
+    cholesky cholesky_update eig eigh geqp3 geqrf hessenberg householder_product lu ormqr qr schur
+    svd symmetric_product tridiagonal tridiagonal_solve
+""")
+def _matrixwise(q: Question) -> Reads:
+    batch = max(map(len, q.shapes)) - 2
+    mask = np.asarray(q.mask.any(axis=tuple(range(batch, q.mask.ndim))))
+    return {
+        i: _spread(mask.reshape(mask.shape + (1,) * max(len(shape) - batch, 0)), shape)
+        for i, shape in enumerate(q.shapes)
+    }
+
+
+@_rule("triangular_solve")
+def _triangular_solve(q: Question) -> Reads:
+    params = q.node.params
+    triangle = np.tri(q.shapes[0][-1], k=-1 if params["unit_diagonal"] else 0, dtype=bool)
+    sides = q.mask.any(axis=-2 if params["left_side"] else -1, keepdims=True)
+    matrix = _matrixwise(q)[0] & (triangle if params["lower"] else triangle.T)
+    return {0: matrix, 1: np.broadcast_to(sides, q.shapes[1])}
+
+
+@_rule("""
+    conv_general_dilated dynamic_slice dynamic_update_slice gather pad
+    ragged_dot_general reduce_window_sum rev scatter scatter-add scatter-max scatter-min
+    scatter-mul scatter-sub split stack tile unstack
+""")
+def _linear(q: Question) -> Reads:
+    """An element is read where the derivative at all ones is not zero."""
+    positions = [i for i, tensor in enumerate(q.node.inputs) if is_inexact(tensor.dtype)]
+    return _pull_back(q, {i: np.ones(q.shapes[i]) for i in positions})
+
+
+@_rule("approx_top_k sort top_k")
+def _reordering(q: Question) -> Reads:
+    position = q.slot if q.node.op == "sort" else 0
+    return _pull_back(q, {position: q.operand(position)})
+
+
+@_rule("select_and_gather_add select_and_scatter_add")
+def _routed(q: Question) -> Reads:
+    """The first operand is moved to where the second has its extremes."""
+    return _pull_back(q, {0: np.ones(q.shapes[0])})
+
+
+@_rule("reduce_window_max reduce_window_min")
+def _pooling(q: Question) -> Reads:
+    sign = 1 if q.node.op == "reduce_window_max" else -1
+    values = np.nan_to_num(sign * q.operand(0), nan=3, posinf=2, neginf=-1)
+    ranks = np.where(np.isfinite(q.operand(0)), 0, values)
+    return _pull_back(q, {0: sign * ranks})
+
+
+def _spread(mask: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+    return np.broadcast_to(mask, shape) if shape else np.asarray(mask.any())
+
+
+def _pull_back(q: Question, at: dict[int, np.ndarray]) -> Reads:
+    """Where a cotangent of ones under the mask lands, with these operands replaced."""
+    tensor = q.node.outputs[q.slot]
+    if not is_inexact(tensor.dtype):
+        raise NotImplementedError
+    if tensor not in q.programs:
+        q.programs[tensor] = jax.jit(functools.partial(_landing, q.node, q.slot))
+    fixed = {i: q.operand(i) for i in range(len(q.node.inputs)) if i not in at}
+    return jax.tree.map(to_host, q.programs[tensor](at, fixed, q.mask))
+
+
+def _landing(node: Node, slot: int, at: dict[int, Any], fixed: dict[int, Any], mask: Any) -> Any:
+    def run(at: dict[int, Any]) -> Any:
+        args = {**at, **fixed}
+        typed = [args[i].astype(tensor.dtype) for i, tensor in enumerate(node.inputs)]
+        return apply_node(node, typed)[slot]
+
+    result, pull = jax.vjp(run, at)
+    return jax.tree.map(lambda x: x != 0, pull(jnp.zeros_like(result) + mask)[0])

@@ -1,0 +1,279 @@
+"""`pt`, `pf` and `ev`: the values of tensors."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+import re
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from ..._display import Cell, Document, Link, Row, Table, Text, counted, plain
+from ..._values import health, is_key, is_numeric, take
+from ...errors import ToolkitError, UnknownNameError, UsageError
+from ...graph import Loop, Node, Tensor
+from ...replay import Choice, StackError, choose, enclosing, repeats, runs, value_at
+from . import _syntax
+from ._array_text import Ranges, element_rows, health_cell, in_ranges, shard_table, summary_blocks
+from ._line import writing
+from ._registry import Argument, Flag, command
+from ._shared import departure_rows, exact, sharding_text, tensor_link
+
+if TYPE_CHECKING:
+    from .._debugger import Debugger
+
+_ALL = Flag("-a", "--all", "Print every element, however many.")
+_WRITE = Flag("-w", "--write_path", "Save the value in .npy format at exactly this path.", "PATH")
+_PRINTING = (
+    Flag("-n", "--number", "The iteration, or K,K for nested loops.", "K", _syntax.integers),
+    Flag("", "--shard", "The shard, inside a shard_map.", "K", _syntax.integers),
+    Flag(
+        "-r", "--ranges", 'Mark and count "[low,high]", or a list.', "RANGES", _syntax.ranges, None
+    ),
+    _ALL,
+    Flag("-s", "--numeric_summary", "Count each kind of number, and give statistics."),
+    _WRITE,
+)
+_MOST_RUNS = 200  # Listed without -a.
+_MOST_INLINE = 8
+
+
+@dataclasses.dataclass(frozen=True)
+class _Options:
+    all: bool
+    write_path: str | None
+    ranges: Ranges | None = None
+    numeric_summary: bool = False
+    number: tuple[int, ...] | None = None
+    shard: tuple[int, ...] | None = None
+
+
+@command("print_tensor", "pt", Argument("name", "A tensor, or a slice: x:1[0, :5]."), *_PRINTING)
+def print_tensor(debugger: Debugger, name: str, **options: Any) -> Document:
+    """Print a tensor, or a slice of it.
+
+    A slice is NumPy's basic indexing. Past 2,000 elements, only the edges are printed.
+    Inside a loop it lists the value of each iteration, and -n picks one.
+    """
+    return _print(debugger, *_find(debugger, name), _Options(**options))
+
+
+@command("print_feed", "pf", Argument("name", "An input, or a slice of one.", "input"), *_PRINTING)
+def print_feed(debugger: Debugger, name: str, **options: Any) -> Document:
+    """Print an input of the step, as `pt` does."""
+    node, slot, cut = _find(debugger, name)
+    if node not in debugger.graph.body.parameters:
+        raise UsageError(
+            f"{node.name} is not an input of the step. `ri` lists those; `pt` prints any tensor."
+        )
+    return _print(debugger, node, slot, cut, _Options(**options))
+
+
+def _find(debugger: Debugger, text: str) -> tuple[Node, int | None, str | None]:
+    """The node, the slot and the slice. A name may itself hold brackets."""
+    try:
+        return *debugger.graph.directory.find(text), None
+    except UnknownNameError:
+        if "[" not in text:
+            raise
+    name, cut = _syntax.name_and_slice(text)
+    return *debugger.graph.directory.find(name), cut
+
+
+def _print(
+    debugger: Debugger, node: Node, slot: int | None, cut: str | None, options: _Options
+) -> Document:
+    if slot is None and len(node.outputs) != 1:
+        title = f"{node.name} has {counted(len(node.outputs), 'output')}"
+        if options.write_path:
+            raise UsageError(f"{title}, so nothing was saved. Give a slot, as in {node.name}:0.")
+        rows: list[list[Cell]] = [[tensor_link(tensor), tensor.type] for tensor in node.outputs]
+        return Document(title + ". Pick one:" * bool(rows), [Table((), rows)], list(node.outputs))
+    tensor = node.outputs[slot or 0]
+    index = () if cut is None else _syntax.index(cut, tensor.shape)
+    choice = choose(tensor, options.number, options.shard)
+    title = f"Tensor {tensor.name}" + ("" if cut is None else f"[{cut}]")
+    title += "".join(f", {_kind(outer)} {number}" for outer, number in choice.items())
+    if free := [n for n in enclosing(node) if repeats(n) and n not in choice]:
+        document = _listing(debugger, title, tensor, choice, free, index, options)
+    else:
+        document = _array(title, value_at(debugger.replay, tensor, choice), index, options)
+    return Document(document.title, [*document.blocks, *departure_rows(debugger)], document.data)
+
+
+def _kind(node: Node) -> str:
+    return "iteration" if isinstance(node.inner, Loop) else "shard"
+
+
+def _array(title: str, value: Any, index: tuple[Any, ...], options: _Options) -> Document:
+    if not hasattr(value, "dtype"):
+        return Document(title, [Row(line) for line in repr(value).splitlines()], value)
+    if (
+        not index
+        and not getattr(value, "is_fully_addressable", True)
+        and not value.is_fully_replicated
+    ):
+        note = Row("Other processes hold the rest. A slice of these shards can be printed.")
+        return Document(title, [*shard_table(value), note])
+    array = take(value, index)
+    shape = array.shape[: array.ndim - is_key(value)]
+    blocks: list[Row | Table] = [
+        Row(f"dtype: {value.dtype}", depth=1),
+        Row(f"shape: {shape}", depth=1),
+    ]
+    if sharding := sharding_text(getattr(value, "sharding", None)):
+        blocks.append(Row(f"sharding: {sharding}", depth=1))
+    blocks += [*shard_table(None if index else value), *_extras(value, array, options), Row()]
+    if is_key(value):
+        blocks.append(Row(Text("The words of each key:", "dim")))
+    return Document(
+        title, [*blocks, *element_rows(array, options.ranges or (), options.all)], array
+    )
+
+
+def _extras(value: Any, array: np.ndarray, options: _Options) -> list[Row | Table]:
+    """What -r, -s and -w add."""
+    blocks: list[Row | Table] = []
+    if options.ranges:
+        if not is_numeric(value.dtype):
+            raise UsageError(f"-r needs numbers, and the elements are {value.dtype}.")
+        count = np.count_nonzero(in_ranges(array, options.ranges))
+        spans = " or ".join(f"[{low:g}, {high:g}]" for low, high in options.ranges)
+        share = f" ({count / array.size:.2%})" if array.size else ""
+        words = f"Highlighted (*): {count} of {array.size} elements{share} lie in {spans}."
+        blocks += [Row(), Row(Text(words, "strong"))]
+    if options.numeric_summary:
+        blocks += summary_blocks(value if is_key(value) else array)
+    if options.write_path is not None:
+        if array.dtype.hasobject:
+            raise UsageError("Only an array of numbers can be saved, so nothing was.")
+        saved = array
+        if array.dtype.isbuiltin != 1 and is_numeric(array.dtype):  # The format lacks bfloat16.
+            saved = array.astype(
+                np.int8 if jnp.issubdtype(array.dtype, jnp.integer) else np.float32
+            )
+        with writing(options.write_path) as file:
+            np.save(file, saved)
+        blocks += [Row(), Row(f"Saved the value to {options.write_path}, as {saved.dtype}.")]
+    return blocks
+
+
+def _listing(
+    debugger: Debugger,
+    title: str,
+    tensor: Tensor,
+    choice: Choice,
+    free: list[Node],
+    index: tuple[Any, ...],
+    options: _Options,
+) -> Document:
+    """A row for each iteration or shard. -r, -s and -w take them all together."""
+    found: Iterable[tuple[Choice, np.ndarray]]
+    if (stacked := _stacked(debugger, tensor, choice, free, options)) is None:
+        array, total, extras = None, None, []
+        each = runs(debugger.replay, tensor, choice)
+        found = ((made, take(replay.value(tensor), index)) for made, replay in each)
+    else:
+        array = take(stacked, (*[slice(None)] * len(free), *index))
+        counts = array.shape[: len(free)]
+        total, extras = int(np.prod(counts)), _extras(stacked, array, options)
+        found = (
+            ({**choice, **dict(zip(free, at))}, array[(*at, ...)]) for at in np.ndindex(counts)
+        )
+    shown = list(itertools.islice(found, None if options.all else _MOST_RUNS + 1))
+    listed = shown if options.all else shown[:_MOST_RUNS]
+    rows = [_run_row(tensor, made, free, part, options) for made, part in listed]
+    header = (", ".join(map(_kind, free)).capitalize(), "Health", "Value")
+    blocks: list[Row | Table] = [Row(f"dtype: {tensor.dtype}", depth=1)]
+    blocks += [Row(f"shape: {listed[0][1].shape if index and listed else tensor.shape}", depth=1)]
+    blocks += [*extras, Row(), Table(header, rows) if rows else Row("Its code never ran.")]
+    if len(listed) < len(shown):
+        blocks.append(Row(Text("... -a lists the rest, and -n K picks any one.", "dim")))
+    count = total if total is not None else len(rows) if len(listed) == len(shown) else None
+    title += f" has {'many values' if count is None else counted(count, 'value')}"
+    return Document(title, blocks, array)
+
+
+def _stacked(
+    debugger: Debugger, tensor: Tensor, choice: Choice, free: list[Node], options: _Options
+) -> Any:
+    """All the values, or None if they do not stack, or if that is slow and nothing needs it."""
+    needed = options.write_path or options.ranges or options.numeric_summary
+    if not needed and free != [tensor.node.parent]:
+        beyond = itertools.islice(runs(debugger.replay, tensor, choice), _MOST_RUNS, None)
+        if next(beyond, None):
+            return None
+    try:
+        return value_at(debugger.replay, tensor, choice)
+    except StackError:
+        if needed:
+            raise
+        return None
+
+
+def _run_row(
+    tensor: Tensor, made: Choice, free: list[Node], part: np.ndarray, options: _Options
+) -> list[Cell]:
+    words = ["pt", exact(tensor)]
+    for flag, kind in ("-n", "iteration"), ("--shard", "shard"):
+        numbers = [str(made[n]) for n in enclosing(tensor.node) if n in made and _kind(n) == kind]
+        words += [flag, ",".join(numbers)] if numbers else []
+    link = Link(", ".join(str(made[node]) for node in free), tuple(words))
+    small = part if part.size <= _MOST_INLINE else part.reshape(-1)[:_MOST_INLINE]
+    text = " ".join(" ".join(map(plain, element_rows(small, options.ranges or ()))).split())
+    text = text.replace("[ ", "[")
+    preview = text if small is part else text.removesuffix("]") + " ...]"
+    return [link, health_cell(health(part) if is_numeric(tensor.dtype) else None), preview]
+
+
+@command(
+    "eval",
+    "ev",
+    Argument("expression", "Python, in which `x:1` in backticks is a tensor.", "expression"),
+    _ALL,
+    _WRITE,
+)
+def evaluate(debugger: Debugger, expression: str, **options: Any) -> Document:
+    """Evaluate Python, with np, jnp and jax in scope, and tensors in backticks.
+
+    A tensor is a NumPy array. One inside a loop has a leading axis of iterations.
+    """
+    scope: dict[str, Any] = {"np": np, "jnp": jnp, "jax": jax}
+
+    def variable(match: re.Match[str]) -> str:
+        node, slot, cut = _find(debugger, match[1].strip())
+        value = debugger.value(f"^{node.name}:{slot or 0}")
+        if cut is not None or not is_key(value):
+            value = take(value, () if cut is None else _syntax.index(cut, value.shape))
+        scope[name := f"_tensor_{len(scope)}"] = value
+        return name
+
+    code = re.sub("`([^`]+)`", variable, expression).strip()
+    if "`" in code:
+        raise UsageError(f"A backtick in {expression[:80]!r} is never closed, or holds no name.")
+    try:
+        with np.errstate(all="ignore"):
+            value = eval(code, scope)
+    except (Exception, SystemExit) as error:
+        if isinstance(error, ToolkitError):
+            raise
+        hint = " Put a tensor's name in backticks." * isinstance(error, NameError | SyntaxError)
+        reason = f"{type(error).__name__}: {getattr(error, 'msg', error)}".rstrip(".")
+        raise UsageError(f"{expression[:200]!r} failed with {reason}.{hint}") from None
+    if isinstance(value, int | float | complex) or (options["write_path"] and not is_key(value)):
+        value = _as_array(value)
+    elif not isinstance(value, np.ndarray | np.generic | jax.Array):
+        return Document(expression, [Row(line) for line in repr(value).splitlines()], value)
+    document = _array(expression, value, (), _Options(**options))
+    return Document(document.title, [*document.blocks, *departure_rows(debugger)], document.data)
+
+
+def _as_array(value: Any) -> np.ndarray:
+    try:
+        return np.asarray(value)
+    except ValueError as error:
+        raise UsageError(f"The result is not an array, so nothing was saved: {error}") from None

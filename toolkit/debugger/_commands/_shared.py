@@ -1,0 +1,83 @@
+"""Links and phrases that several commands show."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+from ..._display import Link, Row, Span, Text, counted
+from ..._source import Frame
+from ...graph import INPUT, Node, Tensor
+
+if TYPE_CHECKING:
+    from .._debugger import Debugger
+
+
+def exact(part: Node | Tensor) -> str:
+    """A name that no command can take for a flag, or for a slot of another node."""
+    name = part.name
+    if (
+        isinstance(part, Node)
+        and part.outputs
+        and name.rpartition(":")[2].isdigit()
+        and ":" in name
+    ):
+        name += ":0"
+    return "^" + name if name.startswith(("-", "^")) else name
+
+
+def node_link(part: Node | Tensor) -> Link:
+    """A name that opens the node."""
+    return Link(part.name, ("ni", exact(part)))
+
+
+def tensor_link(
+    tensor: Tensor, iteration: tuple[int, ...] = (), shard: tuple[int, ...] = ()
+) -> Link:
+    """A name that prints the tensor."""
+    number = ("-n", ",".join(map(str, iteration))) if iteration else ()
+    part = ("--shard", ",".join(map(str, shard))) if shard else ()
+    return Link(tensor.name, ("pt", exact(tensor), *number, *part))
+
+
+def source_link(debugger: Debugger, frame: Frame | None) -> Span:
+    """Such as `model.py:12`, which opens the source there."""
+    if frame is None:
+        return ""
+    words = ("ps", debugger.sources.label(frame.file), "-b", str(max(frame.line, 1)))
+    return Link(f"{debugger.sources.short_label(frame.file)}:{frame.line}", words)
+
+
+def sharding_text(sharding: Any) -> str:
+    """Such as `P('data', None) on data=8`, or "" when it names no more than one device."""
+    mesh = getattr(sharding, "mesh", None)
+    if mesh is None:
+        return str(sharding) if sharding is not None and sharding.num_devices > 1 else ""
+    axes = ", ".join(f"{name}={size}" for name, size in mesh.shape.items())
+    return f"P({', '.join(map(repr, sharding.spec))}) on {axes}" if mesh.size > 1 else ""
+
+
+def placement(debugger: Debugger, tensor: Tensor) -> str:
+    """A tensor's sharding, as far as it is known without computing anything."""
+    values = [debugger.replay.recorded.get(tensor)]
+    if tensor.node.op == INPUT and debugger.graph.arguments:
+        values.append(debugger.graph.arguments[debugger.replay.plan.parameters[tensor]])
+    known = [tensor.sharding, *(getattr(value, "sharding", None) for value in values)]
+    if not any(known) and (typed := getattr(tensor.aval, "sharding", None)) and typed.mesh.size > 1:
+        mesh = typed.mesh
+        return (
+            "one value a shard"
+            if mesh.manual_axes
+            else sharding_text(typed) * bool(mesh.explicit_axes)
+        )
+    return sharding_text(next(filter(None, known), None))
+
+
+def departure_rows(debugger: Debugger) -> list[Row]:
+    """A warning, if the replay was seen to depart from the run."""
+    if not (found := debugger.replay.departures):
+        return []
+    tensor, how = next(iter(found.items()))
+    others = f" (and {counted(len(found) - 1, 'other result')})" * (len(found) > 1)
+    advice = "Fusion can change rounding and overflow, so recomputed values may not be the run's."
+    warning = Text("The replay does not reproduce the recorded result ", "bad")
+    return [Row(), Row(warning, tensor_link(tensor), f": {how}{others}."), Row(Text(advice, "dim"))]

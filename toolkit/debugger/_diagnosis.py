@@ -1,0 +1,216 @@
+"""`Diagnosis`: the answer that `why` gives, as data and as a document."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+import textwrap
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from .._display import Cell, Document, Row, Span, Table, Text
+from .._source import Frame, is_user_file
+from ..analysis import (
+    Finding,
+    Hop,
+    Index,
+    Kind,
+    Shard,
+    explain,
+    is_library,
+    label,
+    number,
+    shard_of,
+    visible,
+)
+from ..graph import CONSTANT, INPUT, PARAMETER, Node, Phase
+from ..replay import enclosing
+from ._commands import source_link, tensor_link
+
+if TYPE_CHECKING:
+    from ._debugger import Debugger
+
+_MOST_PATH_ROWS = 12
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Diagnosis:
+    """Where a NaN or an infinity came from. `print` it, or show it in a notebook."""
+
+    tensor: str
+    index: Index
+    file: str | None  # With `line`, the user's innermost frame. An input has none.
+    line: int | None
+    phase: Phase
+    iteration: int | None  # Of the innermost loop, numbered as in the forward pass.
+    iterations: tuple[int, ...]  # Of each loop around it, outermost first.
+    step: int | None
+    shard: Shard | None
+    shards: tuple[int, ...]  # Of each `shard_map` around it, outermost first.
+    sure: bool  # False when some operation on the way had no exact rule.
+    reason: str
+    repair: str
+    path: tuple[str, ...]  # The tensors from here to the result.
+    debugger: Debugger  # On the step that holds `tensor`.
+    document: Document
+
+    def widget(self) -> Any:
+        """The debugger's widget, open at the bad element."""
+        from ._widget import Start, widget
+
+        return widget(self.debugger, Start.at_cause(self))
+
+    def __str__(self) -> str:
+        return str(self.document)
+
+    __repr__ = __str__
+
+    def _repr_mimebundle_(self, **kwargs: Any) -> Any:
+        from ._widget import Start, widget
+
+        return widget(self.debugger, Start.at_cause(self), self.document)._repr_mimebundle_()
+
+
+def diagnose(finding: Finding) -> Diagnosis:
+    """Put a finding into words."""
+    cause, debugger = finding.cause, finding.debugger
+    hop = visible(cause)
+    is_input = cause.kind == Kind.INPUT or hop.tensor.node.op == INPUT
+    frame = None if is_input else hop.tensor.node.frame
+    phase = (hop if cause.kind == Kind.WRITTEN else cause.hop).tensor.phase
+    reason, repair = explain(finding)
+    diagnosis = Diagnosis(
+        tensor=hop.tensor.name,
+        index=hop.index,
+        file=frame and frame.file,
+        line=frame and frame.line,
+        phase="input" if is_input else phase,
+        iteration=hop.loops[-1] if hop.loops else None,
+        iterations=hop.loops,
+        step=debugger.recording.step,
+        shard=shard_of(cause),
+        shards=hop.shards,
+        sure=cause.kind < Kind.FUSED and not (finding.problem or _guess(finding)),
+        reason=reason,
+        repair=repair,
+        path=tuple(dict.fromkeys(h.tensor.name for h in _landmarks(hop))),
+        debugger=debugger,
+        document=Document(""),
+    )
+    return dataclasses.replace(diagnosis, document=_document(diagnosis, finding, hop))
+
+
+def _document(diagnosis: Diagnosis, finding: Finding, hop: Hop) -> Document:
+    debugger, cause = finding.debugger, finding.cause
+    blocks: list[Row | Table] = []
+    if diagnosis.phase != "input":
+        blocks += _source_rows(debugger, hop)
+    blocks += [Row(), *_prose(diagnosis.reason), *_notes(finding), Row()]
+    blocks += [Row(Text("On its way to the result", "strong")), _path_table(debugger, hop)]
+    for later in finding.later:
+        *_, result = later.cause.hop.path()
+        step, given = later.debugger.recording.step, label(later.cause.hop.tensor)
+        blocks += _prose(
+            f"{'A later step' if step is None else f'Step {step}'} is given it in `{given}`, "
+            f"and passes it on to `{label(result.tensor)}`."
+        )
+    if diagnosis.repair:
+        blocks += [Row(), Row(Text("The usual repair", "strong")), *_prose(diagnosis.repair)]
+    subject = "A check fails" if cause.kind == Kind.COMPARED else f"{number(hop.value)} appears"
+    where = [
+        "in an input" if diagnosis.phase == "input" else f"in the {diagnosis.phase} pass",
+        *([] if diagnosis.step is None else [f"at step {diagnosis.step}"]),
+        *([_in_iteration(hop)] if hop.loops else []),
+        *([f"in {diagnosis.shard}"] if diagnosis.shard else []),
+    ]
+    place = label(hop.tensor) + (str(list(hop.index)) if hop.index else "")
+    return Document(f"{subject} {', '.join(where)}: {place}", blocks)
+
+
+def _in_iteration(hop: Hop) -> str:
+    """Such as "in iteration 7,3" for nested loops, which is how `pt -n` takes them."""
+    return f"in iteration {','.join(map(str, hop.loops))}"
+
+
+def _prose(text: str) -> list[Row]:
+    """A paragraph as rows, which do not wrap by themselves."""
+    lines = textwrap.wrap(text, 100, break_long_words=False, break_on_hyphens=False)
+    return [Row(line) for line in lines]
+
+
+def _source_rows(debugger: Debugger, hop: Hop) -> list[Row]:
+    node = hop.tensor.node
+    if (frame := node.frame) is None:
+        return []
+    rows = [Row(source_link(debugger, frame), f", in {frame.function.rpartition('.')[2]}")]
+    rows.append(Row(Text(_text(debugger, frame), "code"), depth=2))
+    if not is_user_file((inner := node.stack[-1]).file) and inner != frame:
+        function = inner.function.partition(".<")[0]
+        rows.append(Row(Text(f"inside {function}, ", "dim"), source_link(debugger, inner)))
+    return rows
+
+
+def _guess(finding: Finding) -> Node | None:
+    return next(filter(None, (f.cause.hop.guess for f in (finding, *finding.later))), None)
+
+
+def _notes(finding: Finding) -> list[Row]:
+    notes, cause = [], finding.cause
+    if cause.kind == Kind.TURNED and finding.mask:
+        place = _place(finding.debugger, visible(finding.mask))
+        notes.append(f"The {number(finding.mask.hop.value)} was put there on purpose, {place}.")
+    turning = (hop for hop in cause.hop.path() if np.isnan(hop.value))
+    if np.isinf(cause.hop.value) and (hop := next(turning, None)):
+        place = _place(finding.debugger, hop)
+        notes.append(f"It turns into NaN in `{hop.tensor.node.op}`, {place}.")
+    if (guess := _guess(finding)) and not finding.problem:
+        notes.append(
+            f"This is less sure than usual: which elements `{guess.op}` passed on is a guess."
+        )
+    return [row for note in notes for row in _prose(note)]
+
+
+def _place(debugger: Debugger, hop: Hop) -> str:
+    if (frame := hop.tensor.node.frame) is None or hop.tensor.node.op == INPUT:
+        return f"in `{label(hop.tensor)}`"
+    return f"at {debugger.sources.short_label(frame.file)}:{frame.line}"
+
+
+def _text(debugger: Debugger, frame: Frame | None) -> str:
+    return debugger.sources.line(frame.file, frame.line).strip() if frame else ""
+
+
+def _landmarks(start: Hop) -> list[Hop]:
+    """The start, and then the last tensor of each line on the way to the result."""
+
+    def is_shown(hop: Hop) -> bool:
+        node = hop.tensor.node
+        hidden = (is_library(outer) and outer.frame == node.frame for outer in enclosing(node))
+        return node.op not in (PARAMETER, CONSTANT) and not any(hidden)
+
+    def key(hop: Hop) -> Any:
+        return hop.tensor.node.frame, hop.tensor.phase, bool(np.isnan(hop.value))
+
+    *rest, result = start.path()
+    runs = (list(hops)[-1] for _, hops in itertools.groupby(filter(is_shown, rest[1:]), key))
+    firsts: dict[Any, Hop] = {}
+    for hop in runs:  # A loop comes by the same lines again and again.
+        firsts.setdefault(key(hop), hop)
+    if firsts and key(result) == next(reversed(firsts)):
+        firsts.popitem()
+    return list(dict.fromkeys([start, *firsts.values(), result]))
+
+
+def _path_table(debugger: Debugger, start: Hop) -> Table:
+    rows: list[list[Cell]] = []
+    for hop in _landmarks(start):
+        frame = None if hop.tensor.node.op == INPUT else hop.tensor.node.frame
+        name: list[Span] = [tensor_link(hop.tensor, hop.loops, hop.shards)]
+        name += [Text(f" {_in_iteration(hop)}", "dim")] if hop.loops else []
+        cells = Text(number(hop.value), "bad"), source_link(debugger, frame)
+        rows.append([Row(*name, depth=1), *cells, Text(_text(debugger, frame)[:60], "code")])
+    if (extra := len(rows) - _MOST_PATH_ROWS) > 1:
+        gap = Row(Text(f"… {extra:,} more", "dim"), depth=1)
+        rows[_MOST_PATH_ROWS - 4 : -4] = [[gap, "", "", ""]]
+    return Table((), rows)

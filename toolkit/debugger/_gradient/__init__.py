@@ -1,1 +1,0 @@
-"""The gradient with respect to any tensor."""

@@ -1,1 +1,0 @@
-"""Recomputing tensors from a graph and its inputs."""

@@ -1,0 +1,3 @@
+"""graph._build"""
+
+from ._recorder import Recorder

@@ -1,0 +1,37 @@
+"""Compiling operations side by side, before they are run one at a time."""
+
+from __future__ import annotations
+
+import concurrent.futures
+import contextlib
+import os
+from collections.abc import Callable, Hashable, Mapping
+
+from .._compat import tracing
+
+_FEWEST = 8  # New operations that are worth the threads.
+_MOST_THREADS, _MOST_REMEMBERED = 8, 20_000
+
+_tried: set[int] = set()
+
+
+def compile_ahead(jobs: Mapping[Hashable, Callable[[], object]]) -> None:
+    """Do each job that is new. A job fills JAX's caches by compiling, and runs nothing."""
+    new = [key for key in jobs if hash(key) not in _tried]
+    if len(new) < _FEWEST:
+        return
+    if len(_tried) > _MOST_REMEMBERED:
+        _tried.clear()
+    _tried.update(map(hash, new))
+    settings = tracing.settings()
+
+    def attempt(key: Hashable) -> None:
+        # What fails here is reported when the operation runs.
+        with contextlib.suppress(Exception), tracing.configured(settings):
+            jobs[key]()
+
+    pool = concurrent.futures.ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_THREADS))
+    try:
+        list(pool.map(attempt, new))
+    finally:
+        pool.shutdown(cancel_futures=True)

@@ -1,0 +1,188 @@
+"""Finding the runs of a tensor that lies inside loops, branches, calls and `shard_map`s."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from .._progress import report
+from .._values import is_key, take
+from ..errors import ArgumentTypeError, UnavailableError, UsageError
+from ..graph import Loop, Node, Tensor
+from ._memory import DEFAULT_BUDGET
+from ._replay import Replay
+
+Iteration = int | Sequence[int] | None
+Choice = Mapping[Node, int]  # An iteration of each of some loops, and a shard of some `shard_map`s.
+
+_FEW_TRIPS = 16  # Stacking this many one by one is quicker than compiling the loop.
+
+
+class IterationError(UsageError, IndexError):
+    """A loop lacks the iteration, or a `shard_map` the shard, that was asked for."""
+
+
+class StackError(UnavailableError):
+    """A tensor's values do not make one array, though `runs` may give them one by one."""
+
+
+def enclosing(node: Node) -> list[Node]:
+    """The calls, loops and branches around a node, outermost first."""
+    found = []
+    while node.parent:
+        node = node.parent
+        found.append(node)
+    return found[::-1]
+
+
+def loops_around(node: Node) -> list[Node]:
+    return [outer for outer in enclosing(node) if isinstance(outer.inner, Loop)]
+
+
+def repeats(node: Node) -> bool:
+    """Whether a node's body has many runs: one for each iteration, or for each shard."""
+    return isinstance(node.inner, Loop) or node.op == "shard_map"
+
+
+def renumber(node: Node, number: int) -> int:
+    """The iteration for a loop's trip, and the trip for an iteration.
+
+    Trips count in the order in which they ran, and iterations as in the forward loop.
+    """
+    loop, forward = node.inner, node.differentiates and node.differentiates.inner
+    if not isinstance(loop, Loop) or loop.test or node.phase != "backward":
+        return number
+    natural = forward.reverse if isinstance(forward, Loop) else False
+    return loop.length - 1 - number if loop.reverse != natural else number
+
+
+def choose(tensor: Tensor, iteration: Iteration = None, shard: Iteration = None) -> Choice:
+    """Give the numbers to the loops and the `shard_map`s around a tensor, outermost first."""
+    maps = [node for node in enclosing(tensor.node) if node.op == "shard_map"]
+    choice: dict[Node, int] = {}
+    for given, nodes, kind in (
+        (iteration, loops_around(tensor.node), "loop"),
+        (shard, maps, "shard_map"),
+    ):
+        parts = () if given is None else given if isinstance(given, tuple | list) else (given,)
+        try:
+            numbers = list(map(operator.index, parts))
+        except TypeError:
+            raise ArgumentTypeError(
+                f"Give a whole number, or a tuple of them for nested {kind}s, not {given!r:.80}."
+            ) from None
+        if len(numbers) > len(nodes) and numbers != [0]:
+            raise UsageError(
+                f"{tensor.name} is inside {len(nodes) or 'no'} {kind}{'s' * (len(nodes) > 1)}, so "
+                f"{','.join(map(str, numbers)):.80} picks none of its values."
+            )
+        choice.update(zip(nodes, numbers))
+    return choice
+
+
+def runs(replay: Replay, tensor: Tensor, choice: Choice) -> Iterator[tuple[Choice, Replay]]:
+    """Each run of the tensor's body that agrees with `choice`. Untaken branches have none."""
+    return _runs(replay, [*enclosing(tensor.node), tensor.node], choice, {})
+
+
+def _runs(
+    replay: Replay, path: list[Node], choice: Choice, made: Choice
+) -> Iterator[tuple[Choice, Replay]]:
+    node, *rest = path
+    if not rest:
+        yield made, replay
+        return
+    for number in _numbers(replay, node, rest[0], choice):
+        if inner := _enter(replay, node, rest[0], number):
+            yield from _runs(inner, rest, choice, {**made, node: number} if repeats(node) else made)
+
+
+def count_runs(replay: Replay, tensor: Tensor, node: Node, choice: Choice) -> int:
+    """How many iterations or shards of `node` have the tensor, given those of all around it."""
+    path = [*enclosing(tensor.node), tensor.node]
+    inner = path.index(node) + 1
+    around = _runs(replay, path[:inner], choice, {})
+    return next((len(_numbers(outer, node, path[inner], {})) for _, outer in around), 0)
+
+
+def value_at(replay: Replay, tensor: Tensor, choice: Choice) -> Any:
+    """A tensor's value, with a leading axis for each loop and `shard_map` that is not chosen."""
+    with replay.replaying(), replay.place.settings.on_device_of(tensor.node):
+        return _value(replay, enclosing(tensor.node), tensor, choice)
+
+
+def _value(replay: Replay, path: list[Node], tensor: Tensor, choice: Choice) -> Any:
+    if not path:
+        return replay.value(tensor)
+    node, *rest = path
+    child = rest[0] if rest else tensor.node
+    numbers = _numbers(replay, node, child, choice)
+
+    def value(number: int) -> Any:
+        if inner := _enter(replay, node, child, number):
+            return _value(inner, rest, tensor, choice)
+        some = any(map(repeats, enclosing(node)))
+        raise StackError(
+            f"{tensor.name} has no value: it is in a branch of {node.name} that was not taken"
+            + (f" at least once. `pt {tensor.name}` lists the values it has." if some else ".")
+        )
+
+    if node in choice or not repeats(node):
+        return value(numbers[0])
+    values = [value(0)] if numbers else []
+    if len(numbers) * sum(x.nbytes for x in values) > max(replay.memory.budget, DEFAULT_BUDGET):
+        raise StackError(_too_many(tensor, "they would not fit the memory budget"))
+    direct = isinstance(node.inner, Loop) and not rest and not _tests(node, child)
+    if direct and len(numbers) > _FEW_TRIPS:
+        stacked = replay.collect(node, tensor)
+        return stacked[::-1] if renumber(node, 0) else stacked
+    for number in numbers[1:]:
+        report(f"Collecting {tensor.name}", number, len(numbers))
+        values.append(value(number))
+    return _stacked(tensor, values, sum(repeats(outer) and outer not in choice for outer in rest))
+
+
+def _tests(node: Node, child: Node) -> bool:
+    loop = node.inner
+    return isinstance(loop, Loop) and loop.test is not None and child in loop.test.nodes
+
+
+def _numbers(replay: Replay, node: Node, child: Node, choice: Choice) -> Sequence[int]:
+    if not repeats(node):
+        return [0]
+    numbers = range(replay.iterations(node) + _tests(node, child))
+    if node not in choice:
+        return numbers
+    if not -len(numbers) <= choice[node] < len(numbers):
+        kind = "iteration" if isinstance(node.inner, Loop) else "shard"
+        raise IterationError(
+            f"There is no {kind} {choice[node]}: {node.name} has {len(numbers):,}, counted from 0."
+        )
+    return [numbers[choice[node]]]
+
+
+def _enter(replay: Replay, node: Node, child: Node, number: int) -> Replay | None:
+    inner = replay.enter(node, renumber(node, number), test=_tests(node, child))
+    return inner if len(node.bodies) == 1 or child in inner.body.nodes else None
+
+
+def _stacked(tensor: Tensor, values: list[Any], inner_axes: int) -> Any:
+    if not values:
+        return jax.numpy.zeros((0,) * (1 + inner_axes) + tensor.shape, tensor.dtype)
+    if len({value.shape for value in values}) > 1:
+        raise StackError(_too_many(tensor, "an inner loop's length varies"))
+    stacked = jax.device_put(np.stack(list(map(take, values))))
+    if is_key(values[0]):
+        return jax.random.wrap_key_data(stacked, impl=jax.random.key_impl(values[0]))
+    return stacked
+
+
+def _too_many(tensor: Tensor, reason: str) -> str:
+    return (
+        f"The values of {tensor.name} cannot be stacked, as {reason}. "
+        f"Pick one, with `iteration=K` or `pt {tensor.name} -n K`."
+    )
