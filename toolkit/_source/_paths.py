@@ -3,28 +3,31 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
 
 import jax
 
+from .._compat import Function, PyTree
 
-def leaf_names(root: str, tree: Any) -> list[str]:
+KeyPath = tuple[object, ...]  # Of JAX's `DictKey`, `SequenceKey` and the like.
+
+
+def path_name(root: str, path: KeyPath) -> str:
+    return "/".join(filter(None, (root, jax.tree_util.keystr(path, simple=True, separator="/"))))
+
+
+def leaf_names(root: str, tree: PyTree) -> list[str]:
     """A name for each leaf of `tree`: `root`, and then the leaf's path."""
-    parts = jax.tree.leaves_with_path(tree, is_leaf=_is_variable)
-    paths = (path for path, part in parts for _ in jax.tree.leaves(part))
-    tails = (jax.tree_util.keystr(path, simple=True, separator="/") for path in paths)
-    return ["/".join(filter(None, (root, tail))) for tail in tails]
+    parts = jax.tree.leaves_with_path(tree, is_leaf=is_flax_variable)
+    return [path_name(root, path) for path, part in parts for _ in jax.tree.leaves(part)]
 
 
-def _is_variable(part: Any) -> bool:
+def is_flax_variable(part: object) -> bool:
     """Whether this is Flax's box around a parameter, which adds nothing to its path."""
     return any(kind.__module__ == "flax.nnx.variablelib" for kind in type(part).__mro__)
 
 
-def argument_names(
-    fn: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
-) -> list[str]:
+def argument_names(fn: Function, args: Sequence[PyTree], kwargs: Mapping[str, PyTree]) -> list[str]:
     """A name for each leaf of `(args, kwargs)`, by parameter and tree path."""
     try:
         parameters = list(inspect.signature(fn).parameters.values())

@@ -1,11 +1,17 @@
-"""Finding the variable and tree path that hold an array."""
+"""Finding the variable and tree path that hold an array.
+
+`named_leaves` reads given variables once. `Variables` searches the running frames, and may be asked
+long afterwards, when the variables have changed and an array's address has been used again. So it
+gives a name only after following its path and seeing the array there.
+"""
 
 from __future__ import annotations
 
 import contextlib
+import inspect
 import itertools
 import sys
-from collections.abc import Iterator, MappingView
+from collections.abc import Callable, Iterable, Iterator, MappingView
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
@@ -13,6 +19,8 @@ import jax
 import numpy as np
 from jax.tree_util import DictKey, GetAttrKey, SequenceKey
 
+from .._compat import Function, Value
+from ._paths import KeyPath, is_flax_variable, path_name
 from ._stack import is_user_file
 
 MOST_LEAVES = 10_000  # In one variable. The rest of a larger one goes unnamed.
@@ -43,12 +51,11 @@ class Holder(NamedTuple):
     """A variable and a path into its tree. It keeps no array alive."""
 
     variable: Variable
-    path: tuple[Any, ...]
+    path: KeyPath
 
     @property
     def name(self) -> str:
-        tail = jax.tree_util.keystr(self.path, simple=True, separator="/")
-        return f"{self.variable.name}/{tail}".rstrip("/")
+        return path_name(self.variable.name, self.path).rstrip("/")
 
     def value(self, variables: Seen) -> object:
         """What is there now, or None."""
@@ -113,6 +120,35 @@ class Variables:
         return next((holder.name for holder in self.holders_of(array)), None)
 
 
+def named_leaves(
+    variables: Iterable[tuple[str, object]], wanted: Callable[[object], bool]
+) -> Iterator[tuple[str, Value]]:
+    """The `wanted` leaves of some variables, under names such as `params/dense/kernel`."""
+    for variable, tree in variables:
+        for path, part in _flatten(tree, is_flax_variable):
+            leaves = [leaf for _, leaf in _flatten(part)] if is_flax_variable(part) else [part]
+            yield from ((path_name(variable, path), leaf) for leaf in leaves if wanted(leaf))
+
+
+def captured_variables(fn: Function) -> Iterable[tuple[str, object]]:
+    """The globals and the closure of a function. A model, or a method's `self`, is named ""."""
+    found: dict[str, object] = {"": getattr(fn, "__self__", fn)}
+    if inspect.isfunction(inner := inspect.unwrap(fn)):
+        code, space = inner.__code__, inner.__globals__
+        found |= {name: space[name] for name in code.co_names if name in space}
+        for name, cell in zip(code.co_freevars, inner.__closure__ or ()):
+            with contextlib.suppress(ValueError):  # The variable is not yet assigned.
+                found[name] = cell.cell_contents
+    return found.items()
+
+
+def generator_variables(generator: object) -> Iterator[tuple[str, object]]:
+    """The locals of a paused generator, and then of those that it yields from."""
+    while frame := getattr(generator, "gi_frame", None):
+        yield from frame.f_locals.items()
+        generator = getattr(generator, "gi_yieldfrom", None)
+
+
 def is_copy_of(original: Any, array: Any) -> bool:
     """Whether `array` holds the data of a NumPy array. JAX converts those before we see them."""
     if not isinstance(original, np.ndarray) or original.dtype.kind in "OSUMm":
@@ -140,9 +176,22 @@ def _address(array: Any) -> int:
     return np.asarray(array).ctypes.data if _is_on_host(array) else id(array)
 
 
-def _child(node: object, key: Any) -> object:
-    with contextlib.suppress(Exception):  # Any object can be here by now.
-        children = jax.tree.leaves_with_path(node, is_leaf=lambda part: part is not node)
+def _flatten(
+    tree: object, is_leaf: Callable[[object], bool] = lambda node: False
+) -> list[tuple[KeyPath, object]]:
+    """The leaves of any object, with their paths. What JAX cannot flatten has none."""
+
+    def stop(node: object) -> bool:
+        return is_leaf(node) or isinstance(node, Iterator | MappingView)  # JAX warns about these.
+
+    with contextlib.suppress(Exception):  # Such as keys with no order, or a list that holds itself.
+        return jax.tree.leaves_with_path(tree, is_leaf=stop)
+    return []
+
+
+def _child(node: object, key: object) -> object:
+    children = _flatten(node, lambda part: part is not node)
+    with contextlib.suppress(Exception):  # A dict's keys may refuse to be compared.
         return next((child for path, child in children if path == (key,)), None)
     return None
 
@@ -176,15 +225,12 @@ def _leaves(variable: Variable, value: Any) -> list[tuple[Holder, Any]]:
         return []
     visits = itertools.count()
 
-    def stop(node: Any) -> bool:
-        large = type(node) in (list, tuple, dict) and len(node) > MOST_LEAVES
-        return large or isinstance(node, Iterator | MappingView) or next(visits) > MOST_LEAVES
+    def too_large(node: Any) -> bool:
+        long = type(node) in (list, tuple, dict) and len(node) > MOST_LEAVES
+        return long or next(visits) > MOST_LEAVES
 
-    pairs: Any = ()
-    with contextlib.suppress(Exception):  # Any object can be here, even a list that holds itself.
-        pairs = jax.tree.leaves_with_path(value, is_leaf=stop)
     return [
         (Holder(variable, path), leaf)
-        for path, leaf in pairs
+        for path, leaf in _flatten(value, too_large)
         if issubclass(type(leaf), jax.Array | jax.Ref | np.ndarray)
     ]

@@ -2,17 +2,14 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
-import inspect
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from collections.abc import Mapping, Sequence
 
 import jax
 import numpy as np
 
-from .._compat import jaxprs, patches, tracing
-from .._source import Origin, argument_names, leaf_names
+from .._compat import Function, PyTree, Value, jaxprs, patches, tracing
+from .._source import Origin, argument_names, captured_variables, named_leaves
 from ..errors import ArgumentTypeError
 from ._arguments import is_array
 from ._build import Recorder
@@ -22,7 +19,7 @@ from ._graph import Graph
 _NUMBERS: tuple[tuple[type, ...], ...] = (bool, int, float, complex), (float, complex), ()
 
 
-def trace(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Graph:
+def trace(fn: Function, /, *args: PyTree, **kwargs: PyTree) -> Graph:
     """The `Graph` of `fn` for arguments like these. Nothing is computed.
 
     Arrays and `jax.ShapeDtypeStruct`s, whose sizes may be symbolic, become inputs. Strings,
@@ -43,23 +40,19 @@ def trace(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Graph:
             break
         try:
             return _trace(fn, args, kwargs, fixed)
-        except (
-            TypeError,
-            ValueError,
-            IndexError,
-        ):  # A tracer met Python code, or a static argument.
-            continue
+        except (TypeError, ValueError, IndexError):
+            continue  # A tracer met Python code, or a static argument.
     return _trace(fn, args, kwargs, attempts[-1])
 
 
 def _trace(
-    fn: Callable[..., Any], args: Any, kwargs: Mapping[str, Any], fixed: Mapping[int, Any]
+    fn: Function, args: Sequence[PyTree], kwargs: Mapping[str, PyTree], fixed: Mapping[int, object]
 ) -> Graph:
     leaves, in_tree = jax.tree.flatten((args, kwargs))
     free = [i for i in range(len(leaves)) if i not in fixed]
     out_trees, fixed_results = [], {}
 
-    def flat(*values: Any) -> list[Any]:
+    def flat(*values: Value) -> list[Value]:
         given = {**fixed, **dict(zip(free, values))}
         args, kwargs = jax.tree.unflatten(in_tree, [given[i] for i in range(len(leaves))])
         results, out_tree = jax.tree.flatten(fn(*args, **kwargs))
@@ -77,23 +70,12 @@ def _trace(
     inputs = [recorder.input(names[i], aval) for i, aval in zip(free, jaxpr.in_avals)]
     results = recorder.operation(jaxpr, inputs, Origin(), own_frames=True)
     if jaxprs.open_jaxpr(jaxpr)[1]:
-        recorder.suggest_constants(dict(_captured(fn)))
+        recorder.suggest_constants(_captured(fn))
     graph = recorder.finish(results, out_trees[0], in_tree=in_tree)
     return dataclasses.replace(graph, fixed_arguments=fixed, fixed_results=fixed_results)
 
 
-def _captured(fn: Any) -> Iterator[tuple[int, str]]:
-    """The `id` and the name of each array that a function or a model refers to."""
-    holders = {"": getattr(fn, "__self__", fn)}
-    if inspect.isfunction(inner := inspect.unwrap(fn)):
-        holders |= {
-            n: inner.__globals__[n] for n in inner.__code__.co_names if n in inner.__globals__
-        }
-        for variable, cell in zip(inner.__code__.co_freevars, inner.__closure__ or ()):
-            with contextlib.suppress(ValueError):  # The variable is not yet assigned.
-                holders[variable] = cell.cell_contents
-    for variable, holder in holders.items():
-        with contextlib.suppress(TypeError, ValueError):  # A dict's keys cannot be sorted.
-            for name, leaf in zip(leaf_names(variable, holder), jax.tree.leaves(holder)):
-                if name and isinstance(leaf, jax.Array | np.ndarray):
-                    yield id(leaf), name
+def _captured(fn: Function) -> dict[int, str]:
+    """The name of each array that a function or a model refers to, by the array's `id`."""
+    arrays = named_leaves(captured_variables(fn), lambda x: isinstance(x, jax.Array | np.ndarray))
+    return {id(array): name for name, array in arrays if name}
