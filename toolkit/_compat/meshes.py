@@ -72,3 +72,8 @@ def _lower_forward_only(_: Any, x: Any) -> Any:
 _forward_only = core.Primitive("forward_only")
 _forward_only.def_abstract_eval(lambda aval: aval)
 mlir.register_lowering(_forward_only, _lower_forward_only)
+
+
+def device_order(sharding: Any) -> tuple[jax.Device, ...]:
+    """A sharding's devices, in order. Arrays can meet in one program only if theirs are equal."""
+    return sharding._device_assignment

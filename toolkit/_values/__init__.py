@@ -1,14 +1,22 @@
-"""_values"""
+"""Questions about arrays, whatever graph or run they come from.
 
-from ._health import (
-    KINDS,
-    Health,
-    as_real,
-    difference,
+`_transfer` reads an array, or a part of one, wherever its shards lie, and takes snapshots of
+mutable values. The others build on it. `_non_finite` counts NaN and inf where the array is.
+`_criterion` says what it means for an array to be bad, or worse than it was, which is what a search
+across steps needs. `_health` gives the fuller statistics that are shown to the user, and
+`_closeness` tells rounding from a real difference.
+"""
+
+from ._closeness import close, difference, relative_errors, rounding_margin
+from ._criterion import NON_FINITE, Criterion
+from ._dtypes import as_real, is_inexact, is_numeric
+from ._health import KINDS, Health, health
+from ._non_finite import (
+    BadCount,
+    any_bad,
+    checksums,
+    count_bad,
+    count_bad_of_each,
     has_inf_or_nan,
-    health,
-    is_inexact,
-    is_numeric,
-    to_numpy,
 )
-from ._transfer import is_key, is_spread, pieces, reading, take
+from ._transfer import by_devices, is_key, is_spread, pieces, reading, snapshot, take, to_numpy

@@ -1,24 +1,28 @@
-"""Arrays that lie on several devices: their shards, and fetching only a part of one."""
+"""Reading arrays wherever they lie: their shards, a part of one, or a copy that cannot change."""
 
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from types import EllipsisType
+from typing import NamedTuple, TypeVar
 
 import jax
 import numpy as np
 
-from .._compat import jaxprs
+from .._compat import Device, Value, jaxprs, meshes, tracing
 from ..errors import UnavailableError
+
+T = TypeVar("T")
+IndexPart = int | slice | EllipsisType | None
 
 
 class Piece(NamedTuple):
     """One distinct shard: which elements it holds, its array, and the devices that have it."""
 
     spans: tuple[range, ...]
-    data: Any
-    devices: list[Any]
+    data: Value
+    devices: list[Device]
 
     @property
     def where(self) -> str:
@@ -33,20 +37,20 @@ def reading() -> Iterator[None]:
         yield
 
 
-def is_key(value: Any) -> bool:
+def is_key(value: Value) -> bool:
     return jax.dtypes.issubdtype(getattr(value, "dtype", np.bool_), jax.dtypes.prng_key)
 
 
-def is_spread(value: Any) -> bool:
+def is_spread(value: Value) -> bool:
     """Whether an array lies on more than one device."""
     return isinstance(value, jax.Array) and len(value.sharding.device_set) > 1
 
 
-def on_accelerator(value: Any) -> bool:
+def on_accelerator(value: Value) -> bool:
     return isinstance(value, jax.Array) and next(iter(value.devices())).platform != "cpu"
 
 
-def pieces(value: Any) -> list[Piece]:
+def pieces(value: Value) -> list[Piece]:
     """The distinct shards of an array that this process holds, in order."""
     if not is_spread(value):
         return [Piece(tuple(map(range, np.shape(value))), value, [])]
@@ -57,13 +61,45 @@ def pieces(value: Any) -> list[Piece]:
     return sorted(found.values(), key=lambda piece: [span.start for span in piece.spans])
 
 
-def take(value: Any, index: Sequence[Any] = ()) -> np.ndarray:
+def by_devices(
+    program: Callable[[list[jax.Array]], Iterable[T]], arrays: Sequence[jax.Array]
+) -> list[T]:
+    """A map over arrays by a `program` that is launched once for each set of devices."""
+    groups: dict[object, list[int]] = {}
+    for i, x in enumerate(arrays):
+        groups.setdefault(x.committed and meshes.device_order(x.sharding), []).append(i)
+    results: dict[int, T] = {}
+    for indices in groups.values():
+        results.update(zip(indices, program([arrays[i] for i in indices])))
+    return [results[i] for i in range(len(arrays))]
+
+
+def snapshot(value: Value, canonical: bool = False) -> Value:
+    """A copy of a ref or of NumPy data, safe from later writes. Anything else is immutable.
+
+    With `canonical`, NumPy data also gets the dtype that JAX would give it.
+    """
+    if isinstance(value, jax.Ref):
+        with jaxprs.eagerly():
+            return jax.new_ref(value[...])
+    if canonical and not isinstance(value, jax.Array | int | float | complex):
+        aval = jaxprs.typeof(value)
+        return np.array(value, aval.dtype) if tracing.is_array_type(aval) else value
+    return tracing.host_copy(value)
+
+
+def to_numpy(value: Value) -> np.ndarray:
+    """A value on the host. PRNG keys become their words, along one more axis."""
+    return take(value)
+
+
+def take(value: Value, index: Sequence[IndexPart] = ()) -> np.ndarray:
     """`value[index]` on the host, for a basic index. Only those elements leave their devices.
 
     PRNG keys become their words, along one more axis.
     """
     free = np.ndim(value) - sum(part is not None and part is not ... for part in index)
-    parts: list[Any] = list(index) if any(part is ... for part in index) else [*index, ...]
+    parts: list[IndexPart] = list(index) if any(part is ... for part in index) else [*index, ...]
     at = next(i for i, part in enumerate(parts) if part is ...)
     parts[at : at + 1] = [slice(None)] * free
     with reading():
@@ -72,22 +108,23 @@ def take(value: Any, index: Sequence[Any] = ()) -> np.ndarray:
             parts += [slice(None)] * (value.ndim - sum(part is not None for part in parts))
         if not is_spread(value):
             return _fetch(value, tuple(parts))
-        picks = [range(n)[p] for n, p in zip(value.shape, (p for p in parts if p is not None))]
+        per_axis = (part for part in parts if part is not None and part is not ...)
+        picks = [range(size)[part] for size, part in zip(value.shape, per_axis)]
         wanted = [range(pick, pick + 1) if isinstance(pick, int) else pick for pick in picks]
         return _gather(value, wanted)[(*map(_afterwards, parts), ...)]
 
 
-def _afterwards(part: Any) -> Any:
+def _afterwards(part: IndexPart) -> IndexPart:
     return None if part is None else slice(None) if isinstance(part, slice) else 0
 
 
-def _fetch(array: Any, index: tuple[Any, ...]) -> np.ndarray:
+def _fetch(array: Value, index: tuple[IndexPart, ...]) -> np.ndarray:
     if on_accelerator(array):
         return np.asarray(array[index])
     return np.asarray(array)[(*index, ...)]  # The host reads a CPU's array in place.
 
 
-def _gather(value: Any, wanted: Sequence[range]) -> np.ndarray:
+def _gather(value: Value, wanted: Sequence[range]) -> np.ndarray:
     result, covered = np.empty(tuple(map(len, wanted)), value.dtype), 0
     for piece in pieces(value):
         places = [_overlap(picks, span) for picks, span in zip(wanted, piece.spans)]

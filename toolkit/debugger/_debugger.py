@@ -13,12 +13,12 @@ import jax
 from .. import runtime
 from .._compat import jaxprs
 from .._display import Document
-from .._values import has_inf_or_nan
+from .._values import has_inf_or_nan, snapshot
 from ..analysis import gradients, loss_for, original
 from ..errors import ArgumentTypeError, UsageError
 from ..graph import Graph, Missing, Sources, Tensor, flatten_arguments, without_callback_results
 from ..profile import Profile
-from ..replay import Filter, Iteration, Memory, Recording, Replay, choose, snapshot, value_at
+from ..replay import Filter, Iteration, Memory, Recording, Replay, choose, value_at
 from . import _commands
 from ._diagnosis import Diagnosis
 from ._generator import Stepper

@@ -14,7 +14,7 @@ import numpy as np
 
 from .. import runtime
 from .._progress import report
-from .._values import is_inexact, to_numpy
+from .._values import is_inexact, relative_errors, to_numpy
 from ..analysis import is_plumbing, match, match_by_name, operations
 from ..errors import ArgumentTypeError, UnavailableError, UsageError
 from ..graph import Branch, Loop, Missing, Node, Tensor
@@ -23,7 +23,6 @@ from ._debugger import Debugger
 from ._difference import Comparison, Difference, describe
 
 _FEW_TRIPS = 32  # So many are compared one by one. More are bisected.
-_SAMPLE = 10_000  # Elements that are enough to tell a tensor's usual size.
 
 
 def diff(
@@ -182,16 +181,10 @@ def _error(x: np.ndarray, y: np.ndarray, tolerance: float) -> _Error:
     """The largest relative error, and the first element that is past the tolerance."""
     if x.shape != y.shape:
         return _Error(np.inf, (), (f"of shape {x.shape}", f"of shape {y.shape}"))
-    if not (same := (x == y) | ((x != x) & (y != y))).all():
-        wide = complex if np.iscomplexobj(x) or np.iscomplexobj(y) else float
-        u, v = x.astype(wide), y.astype(wide)
-        size = np.maximum(np.abs(u), np.abs(v))
-        usual = np.unique(size[np.isfinite(size) & (size > 0)][:: size.size // _SAMPLE + 1])
-        # Elements near 0 are held to the tensor's usual size. A mask's value counts once in it.
-        floor = np.quantile(usual, 0.75, method="lower") if usual.size else 0
-        errors = np.where(same, 0, np.nan_to_num(np.abs(u - v) / (size + floor), nan=np.inf))
-        errors = np.where(same | (errors > 0), errors, np.finfo(float).tiny)
-        past = errors > tolerance
-        index = np.unravel_index(np.argmax(past if past.any() else errors), x.shape)
-        return _Error(float(errors.max()), tuple(map(int, index)), (x[index], y[index]))
-    return _Error(0.0, (), (None, None))
+    errors = relative_errors(x, y)
+    if not (largest := float(errors.max(initial=0))):
+        return _Error(0.0, (), (None, None))
+    index = np.unravel_index(
+        np.argmax(errors > tolerance if largest > tolerance else errors), x.shape
+    )
+    return _Error(largest, tuple(map(int, index)), (x[index], y[index]))

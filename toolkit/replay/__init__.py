@@ -18,5 +18,5 @@ from ._position import (
 )
 from ._programs import run_step, run_steps
 from ._recording import Recording
-from ._replay import Replay, available, snapshot
+from ._replay import Replay, available
 from ._settings import replaying

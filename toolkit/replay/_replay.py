@@ -335,13 +335,6 @@ def available(what: str, value: Any) -> Any:
     return value
 
 
-def snapshot(value: Any) -> Any:
-    """What a ref or a NumPy array holds now, since either can be written to later."""
-    if isinstance(value, jax.Ref):
-        return jax.numpy.array(value[...])
-    return value.copy() if isinstance(value, np.ndarray) else value
-
-
 def _usable(value: Any) -> Any:
     return _DELETED if _is_deleted(value) else value[...] if isinstance(value, jax.Ref) else value
 

@@ -1,7 +1,7 @@
 """Lazy mode: recording plain JAX, running it fused, and remembering what ran."""
 
 from ._array import is_lazy, launch, launch_overdue, materialize, raise_failure, when_launched
-from ._copies import Copies, by_devices, copy_arrays, whole
+from ._copies import Copies, copy_arrays, whole
 from ._devices import devices, find_device
 from ._explain import RecompileWarning
 from ._metrics import Metrics

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -15,6 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from .._compat import jaxprs, tracing
+from .._values import by_devices
 from ._program import Executable
 
 _SMALL = 1 << 18  # Elements.
@@ -111,18 +112,6 @@ class Part:
 def whole(copy: Any) -> Any:
     """The array that a `Part` stands for. Anything else is returned as it is."""
     return copy._copies.arrays[copy._index] if type(copy) is Part else copy
-
-
-def by_devices(program: Callable[[list[Any]], Any], arrays: Sequence[Any]) -> list[Any]:
-    """A map over arrays by a `program` that is launched once for each set of devices."""
-    groups: dict[Any, list[int]] = {}
-    for i, x in enumerate(arrays):
-        groups.setdefault(x.committed and x.sharding._device_assignment, []).append(i)
-    results = list(arrays)
-    for indices in groups.values():
-        for i, result in zip(indices, program([arrays[i] for i in indices])):
-            results[i] = result
-    return results
 
 
 @functools.lru_cache(maxsize=64)

@@ -10,7 +10,7 @@ from hypothesis.extra.numpy import arrays
 from jax import lax
 
 import toolkit
-from toolkit._values._health import Health, has_inf_or_nan, health
+from toolkit._values import Health, has_inf_or_nan, health
 
 
 def on(value):

@@ -13,12 +13,12 @@ from jax.experimental import multihost_utils
 
 from ... import runtime
 from ..._compat import jaxprs, tracing
+from ..._values import NON_FINITE, BadCount, count_bad_of_each
 from ...errors import ArgumentTypeError, ToolkitError, UsageError
 from ...replay import Filter, passing
 from .._debugger import Debugger
 from .._diagnosis import Diagnosis
 from .._why import passes_infinity_on
-from ._results import bad_counts
 from ._watched_call import JitCaller, Outcome, recorded
 
 P = ParamSpec("P")
@@ -75,7 +75,7 @@ class _Watcher:
         self._caller = (
             functools.partial(recorded, fn) if options is None else JitCaller(fn, options)
         )
-        self._allowed: dict[int, int] = {}  # How many infinities each result may hold.
+        self._allowed: dict[int, BadCount] = {}  # The infinities that each result may hold.
         self._step = -1
 
     def call(self, args: Any, kwargs: Any) -> Any:
@@ -101,14 +101,14 @@ class _Watcher:
         return Debugger(dataclasses.replace(outcome.recording(), step=self._step))
 
     def _test_results(self, outcome: Outcome) -> None:
-        bad = bad_counts(outcome.leaves, outcome.totals)
+        bad = _bad_results(outcome)
         if not bad and jax.process_count() == 1:
             return
         debugger, worst = functools.cache(lambda: self._debugger(outcome)), None
-        for slot, (nans, infs) in bad.items():
-            if not self._step and not nans and passes_infinity_on(debugger(), slot):
-                self._allowed[slot] = infs
-            elif nans or infs > self._allowed.get(slot, 0):
+        for slot, count in bad.items():
+            if not self._step and not count.nan and passes_infinity_on(debugger(), slot):
+                self._allowed[slot] = count
+            elif NON_FINITE.got_worse(self._allowed.get(slot, BadCount()), count):
                 worst = slot
                 break
         if _anywhere(worst is not None):
@@ -132,6 +132,16 @@ class _Watcher:
         )
         alarm.step, alarm.debugger, alarm.tensor = self._step, debugger, name
         raise alarm
+
+
+def _bad_results(outcome: Outcome) -> dict[int, BadCount]:
+    """The counts of the results that hold NaN or inf, by position."""
+    with jax.transfer_guard_device_to_host("allow"):
+        sums = None if outcome.sums is None else np.asarray(outcome.sums)
+    if sums is not None and np.isfinite(sums).all():
+        return {}
+    counts = count_bad_of_each(outcome.leaves(), sums)
+    return {slot: count for slot, count in enumerate(counts) if count}
 
 
 def _anywhere(flag: bool) -> bool:

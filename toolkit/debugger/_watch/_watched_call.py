@@ -12,9 +12,9 @@ import numpy as np
 
 from ... import runtime
 from ..._compat import tracing
+from ..._values import checksums
 from ...graph import is_array, trace
 from ...replay import Recording
-from ._results import totals_of
 
 
 class Outcome(NamedTuple):
@@ -23,7 +23,7 @@ class Outcome(NamedTuple):
     result: Any
     leaves: Callable[[], list[Any]]
     recording: Callable[[], Recording]
-    totals: Any = None  # `totals_of` those arrays, if the call's own program computed that.
+    sums: Any = None  # `checksums` those arrays, if the call's own program computed that.
 
 
 def recorded(fn: Callable[..., Any], args: Any, kwargs: Any) -> Outcome:
@@ -93,7 +93,7 @@ class JitCaller:
         def checked(*args: Any, **kwargs: Any) -> Any:
             copies = runtime.Copies.of(*self._donated(args, kwargs))
             result = fn(*args, **kwargs)
-            return result, totals_of(jax.tree.leaves(result)), copies
+            return result, checksums(jax.tree.leaves(result)), copies
 
         self._checked = jax.jit(checked, **options) if tracing.can_nest(fn) else None
 
@@ -104,11 +104,11 @@ class JitCaller:
 
     def __call__(self, args: Any, kwargs: Any) -> Outcome:
         if self._checked:
-            result, totals, copies = self._checked(*args, **kwargs)
+            result, sums, copies = self._checked(*args, **kwargs)
         else:
             donated = runtime.materialize(self._donated(args, kwargs))
             apart = runtime.copy_arrays([x for x in donated if isinstance(x, jax.Array)])
-            result, totals = self._fn(*args, **kwargs), None
+            result, sums = self._fn(*args, **kwargs), None
         results = functools.partial(jax.tree.leaves, result)
 
         def recording() -> Recording:
@@ -126,7 +126,7 @@ class JitCaller:
             graph = dataclasses.replace(graph, arguments=tuple(map(tracing.host_copy, given)))
             return Recording(graph, tuple(results()))
 
-        return Outcome(result, results, recording, totals)
+        return Outcome(result, results, recording, sums)
 
 
 def _is_deleted(leaf: Any) -> bool:
