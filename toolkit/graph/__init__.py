@@ -34,6 +34,7 @@ from ._ir import (
     Missing,
     Node,
     Phase,
+    Shards,
     Tensor,
     describe_type,
     is_float,
@@ -42,6 +43,7 @@ from ._ir import (
 )
 from ._lookup import parse_name
 from ._name import name
+from ._op_traits import Trait, ops_with, traits
 from ._run import apply_node, run_body, switch
 from ._sources import Sources
 from ._store import Run, Saved, read, statements, unstorable, write

@@ -5,13 +5,15 @@ from __future__ import annotations
 import dataclasses
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 import numpy as np
 
 from .._compat import jaxprs
 from .._source import Frame, is_user_file
 from .._values import is_inexact
+
+_T = TypeVar("_T")
 
 Phase = Literal["input", "forward", "backward"]
 
@@ -52,6 +54,11 @@ class Tensor:
         return math.prod(self.shape) * getattr(self.dtype, "itemsize", 0)
 
     @property
+    def is_ref(self) -> bool:
+        """Whether it is a mutable array, such as `jax.new_ref` makes."""
+        return isinstance(self.aval, jaxprs.AbstractRef)
+
+    @property
     def type(self) -> str:
         """Such as `f32[128,64]`."""
         return describe_type(self.aval)
@@ -71,8 +78,8 @@ class Node:
     params: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     primitive: Any = None  # With `params`, what JAX binds. Loops and branches do not need it.
     context: Any = None  # Its `.manager` restores the JAX settings that were in force.
-    inner: Call | Loop | Branch | None = None
-    parent: Node | None = None  # The call, loop or branch whose body holds this node.
+    inner: Inner | None = None
+    parent: Node | None = None  # The node whose body holds this one.
     stack: tuple[Frame, ...] = ()  # Outermost first.
     phase: Phase = "forward"
     differentiates: Node | None = None  # The forward node of which this is derivative code.
@@ -103,6 +110,43 @@ class Node:
     def bodies(self) -> tuple[Body, ...]:
         return self.inner.bodies if self.inner else ()
 
+    @property
+    def is_library_call(self) -> bool:
+        """Whether it calls a library's function, which views keep closed until someone asks."""
+        return isinstance(self.inner, Call) and self.inner.library
+
+    @property
+    def has_custom_rule(self) -> bool:
+        """Whether it calls a `custom_jvp` or `custom_vjp`, so its derivative is not its body's."""
+        name = self.primitive.name if self.primitive else ""
+        return isinstance(self.inner, Call) and name.startswith("custom_")
+
+    @property
+    def uses_refs(self) -> bool:
+        return any(tensor.is_ref for tensor in (*self.inputs, *self.outputs))
+
+    @property
+    def is_callback(self) -> bool:
+        """Whether it prints or calls Python itself, so running it again would repeat an effect."""
+        return self.effectful and not self.inner and not self.uses_refs
+
+    def enclosing(self) -> list[Node]:
+        """The calls, loops, branches and `shard_map`s around this node, outermost first."""
+        found, node = [], self
+        while node.parent:
+            found.append(node := node.parent)
+        return found[::-1]
+
+    def operands_for(self, body: Body) -> list[Tensor]:
+        """The input that each parameter of one of this node's bodies starts from.
+
+        A parameter may get only part of it: a row of a scanned array, or one shard.
+        """
+        if isinstance(loop := self.inner, Loop):
+            test_consts, consts, carry, scanned = loop.split(self.inputs)
+            return [*test_consts, *carry] if body is loop.test else [*consts, *carry, *scanned]
+        return list(self.inputs[1:] if isinstance(self.inner, Branch) else self.inputs)
+
     def __repr__(self) -> str:
         return f"<Node {self.name} = {self.op}>"
 
@@ -120,12 +164,12 @@ class Body:
 class Call:
     """A body that runs once, on the node's inputs.
 
-    It is a library function that JAX wraps as a unit, a function with a custom derivative, or a
-    `shard_map`. Users' `jit` calls and `checkpoint`s are not calls: their nodes join the caller's.
+    It is a library function that JAX wraps as a unit, or a function with a custom derivative.
+    Users' `jit` calls and `checkpoint`s are not calls: their nodes join the caller's.
     """
 
     body: Body
-    library: bool  # Views keep a library's call closed until someone asks.
+    library: bool
 
     @property
     def bodies(self) -> tuple[Body, ...]:
@@ -154,7 +198,7 @@ class Loop:
     def bodies(self) -> tuple[Body, ...]:
         return (self.test, self.body) if self.test else (self.body,)
 
-    def split(self, inputs: Sequence[Any]) -> tuple[list[Any], list[Any], list[Any], list[Any]]:
+    def split(self, inputs: Sequence[_T]) -> tuple[list[_T], list[_T], list[_T], list[_T]]:
         """The test's constants, the body's constants, the carry and the scanned arrays."""
         first, items = self.test_consts + self.consts, list(inputs)
         last = first + self.carries
@@ -167,6 +211,20 @@ class Branch:
     """A `cond` or `switch`. The node's first input picks a body, which takes the other inputs."""
 
     bodies: tuple[Body, ...]
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Shards:
+    """A `shard_map`. Its body runs once for each shard, on that shard's part of each input."""
+
+    body: Body
+
+    @property
+    def bodies(self) -> tuple[Body, ...]:
+        return (self.body,)
+
+
+Inner = Call | Loop | Branch | Shards
 
 
 @dataclasses.dataclass(frozen=True)
@@ -203,7 +261,7 @@ def set_fields(part: Node | Tensor, **fields: Any) -> None:
 def walk(body: Body, *, libraries: bool = True) -> Iterator[Node]:
     """The nodes of a body at any depth, in execution order: a body before the node that has it."""
     for node in body.nodes:
-        if libraries or not (isinstance(node.inner, Call) and node.inner.library):
+        if libraries or not node.is_library_call:
             for inner in node.bodies:
                 yield from walk(inner, libraries=libraries)
         yield node

@@ -11,7 +11,7 @@ import jax
 from .._compat import jaxprs
 from ._arguments import conform, flatten_arguments, solve_sizes
 from ._excerpt import excerpt_in, refuse_other_indices
-from ._ir import CONSTANT, IDENTITY, Body, Branch, Call, Loop, Node, Tensor
+from ._ir import CONSTANT, IDENTITY, Body, Branch, Call, Loop, Node, Shards, Tensor
 
 if TYPE_CHECKING:
     from ._graph import Graph
@@ -93,7 +93,9 @@ def apply_node(node: Node, args: Sequence[Any], apply: Apply | None = None) -> S
         if isinstance(inner, Branch):
             branches = [lambda *xs, body=body: run_body(body, xs, apply) for body in inner.bodies]
             return switch(node, branches, args)
-        if isinstance(inner, Call) and (node.primitive is None or (apply and node.effectful)):
+        if isinstance(inner, Call | Shards) and (
+            node.primitive is None or (apply and node.effectful)
+        ):
             return run_body(inner.body, args, apply)
         return jaxprs.bind(node.primitive, args, node.params)
 

@@ -18,6 +18,7 @@ from ._ir import (
     Body,
     Branch,
     Call,
+    Inner,
     Loop,
     Node,
     Tensor,
@@ -41,7 +42,7 @@ def find_end(graph: Graph, name: str | Tensor, label: str) -> End:
     except (ArgumentTypeError, SlotError, UnknownNameError) as error:
         raise type(error)(f"{label}: {error}") from None
     for holder in _holders(tensor.node):
-        if not isinstance(holder.inner, Call) or holder.op == "shard_map":
+        if not isinstance(holder.inner, Call):
             kind = {Loop: "loop", Branch: "branch"}.get(type(holder.inner), "shard_map")  # type: ignore[arg-type]
             raise UsageError(
                 f"{label}: {tensor.name} is inside the body of the {kind} {holder.name}, so it has "
@@ -206,7 +207,7 @@ class _Copier:
             }
             set_fields(node, **links)
 
-    def _inner(self, inner: Call | Loop | Branch | None) -> Call | Loop | Branch | None:
+    def _inner(self, inner: Inner | None) -> Inner | None:
         if isinstance(inner, Branch):
             return Branch(tuple(map(self.body, inner.bodies)))
         if isinstance(inner, Loop) and inner.test:

@@ -13,7 +13,7 @@ from .._compat import jaxprs, shapes
 from .._source import Origin
 from ..errors import UsageError
 from ._build import Recorder
-from ._ir import Call, Loop, Node, is_float
+from ._ir import Call, Loop, Node, Shards, is_float
 from ._run import apply_node, run_body
 
 
@@ -30,13 +30,13 @@ class Sized:
             return [jaxprs.with_weak_type(jnp.array(size), node.outputs[0].aval)]
         if primitive in ("custom_jvp_call", "custom_vjp_call"):
             return self._with_rule(node)(*args)
-        if isinstance(inner, Call) and primitive != "shard_map":
+        if isinstance(inner, Call):
             return run_body(inner.body, args, self)
         if isinstance(inner, Loop):
             node = dataclasses.replace(
                 node, inner=dataclasses.replace(inner, length=self._fill(inner.length))
             )
-        elif not inner or isinstance(inner, Call):
+        elif not inner or isinstance(inner, Shards):
             node = dataclasses.replace(
                 node, params={k: self._fill(v) for k, v in node.params.items()}
             )

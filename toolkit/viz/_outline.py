@@ -155,8 +155,10 @@ class Outline:
     def _single(self, node: Node) -> Part:
         if node.inner is None:
             return node
-        kinds: dict[type, Kind] = {Loop: "loop", Branch: "branch", Call: "call"}
-        return Group(self, kinds[type(node.inner)], label_of(node), [node], path=node.name)
+        kinds: dict[type, Kind] = {Loop: "loop", Branch: "branch"}
+        return Group(
+            self, kinds.get(type(node.inner), "call"), label_of(node), [node], path=node.name
+        )
 
     def _by_scope(self, group: Group) -> list[Part]:
         depth, parts = group.depth, list[Part]()

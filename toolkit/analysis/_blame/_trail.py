@@ -85,7 +85,7 @@ class Position:
                 position += inner.test_consts
             elif isinstance(inner, Branch):
                 position += 1
-            elif not isinstance(inner, Call) or scope.node.op == "shard_map":
+            elif not isinstance(inner, Call):
                 break
             tensor = scope.node.inputs[position]
             scope = scope.parent

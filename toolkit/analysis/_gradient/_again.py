@@ -18,6 +18,7 @@ from ...graph import (
     Excerpt,
     Loop,
     Node,
+    Shards,
     Tensor,
     ancestors,
     apply_node,
@@ -197,7 +198,7 @@ class _Runner:
         elif isinstance(inner, Branch) and node in self.holders:
             branches = [lambda *xs, body=body: self._run(body, xs) for body in inner.bodies]
             results = switch(node, branches, args)
-        elif isinstance(inner, Call) and node in self.holders:
+        elif isinstance(inner, Call | Shards) and node in self.holders:
             results = self._run(inner.body, args)
         else:
             results = apply_node(node, args, self)

@@ -5,17 +5,8 @@ from __future__ import annotations
 import collections
 from collections.abc import Iterator, Mapping, Sequence
 
-from .._ir import CONSTANT
-from .._ir import PARAMETER
-from .._ir import Body
-from .._ir import Call
-from .._ir import Loop
-from .._ir import Node
-from .._ir import Tensor
-from .._ir import is_float
-from .._ir import walk
-from ._op_groups import OpGroup
-from ._op_groups import is_number
+from .._ir import CONSTANT, PARAMETER, Body, Branch, Loop, Node, Tensor, is_float, walk
+from ._op_groups import OpGroup, is_number
 
 
 class Flow:
@@ -69,13 +60,12 @@ class Flow:
         if not found:
             return None
         first, *rest = found
-        inner = first.node.inner
-        if isinstance(inner, Call) and inner.library:
+        if first.node.is_library_call:
             # A library's call also returns the forward values that its derivative needs.
             spare = all(t.node is first.node and not self.forward_readers(t) for t in rest)
             used = self.forward_readers(first) or not first.shape
             found = [first] if used and spare and self.results.isdisjoint(rest) else found
-        elif inner and not isinstance(inner, Call) and not scalar:
+        elif isinstance(first.node.inner, Loop | Branch) and not scalar:
             return None  # A loop's transpose also reads running totals.
         if scalar and len(found) > 1:
             found = [tensor for tensor in found if not tensor.shape]

@@ -7,20 +7,8 @@ import sys
 from collections.abc import Container, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
-from ._assignments import Calls
-from ._assignments import Claim
-from ._assignments import Event
-from .._ir import CONSTANT
-from .._ir import INPUT
-from .._ir import PARAMETER
-from .._ir import Body
-from .._ir import Branch
-from .._ir import Call
-from .._ir import Loop
-from .._ir import Node
-from .._ir import Tensor
-from .._ir import set_fields
-from .._ir import walk
+from .._ir import CONSTANT, INPUT, PARAMETER, Body, Branch, Loop, Node, Tensor, set_fields, walk
+from ._assignments import Calls, Claim, Event
 from ._origins import Place
 
 GRADIENTS = "gradients/"
@@ -259,4 +247,4 @@ def _bodies(node: Node) -> list[tuple[Body, str]]:
         return [(body, f"{prefix}{word}/") for body, word in zip(inner.bodies, words)]
     if isinstance(inner, Loop) and inner.test:
         return [(inner.test, prefix + "test/"), (inner.body, prefix)]
-    return [(inner.body, prefix)] if isinstance(inner, Call | Loop) else []
+    return [(body, prefix) for body in node.bodies]

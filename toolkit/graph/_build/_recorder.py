@@ -11,33 +11,34 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ..._compat import jaxprs
-from ..._compat import private
-from ._equations import places_of
-from .._graph import Graph
-from .._ir import CONSTANT
-from .._ir import IDENTITY
-from .._ir import INPUT
-from .._ir import PARAMETER
-from .._ir import Body
-from .._ir import Branch
-from .._ir import Call
-from .._ir import Loop
-from .._ir import Node
-from .._ir import Tensor
-from .._ir import filler
-from .._ir import new_node
-from .._ir import set_fields
-from ._cotangents import link_cotangents
-from .._lookup import parse_name
-from ._names import Mark
-from ._names import Namer
-from ._phases import mark_phases
-from ._origins import Place
-from ._origins import Places
-from ._rule_lines import restore_lines
+from ..._compat import jaxprs, private
 from ..._source import Origin
+from .._graph import Graph
+from .._ir import (
+    CONSTANT,
+    IDENTITY,
+    INPUT,
+    PARAMETER,
+    Body,
+    Branch,
+    Call,
+    Inner,
+    Loop,
+    Node,
+    Shards,
+    Tensor,
+    filler,
+    new_node,
+    set_fields,
+)
+from .._lookup import parse_name
 from .._walk import pruned
+from ._cotangents import link_cotangents
+from ._equations import places_of
+from ._names import Mark, Namer
+from ._origins import Place, Places
+from ._phases import mark_phases
+from ._rule_lines import restore_lines
 
 _DISSOLVED = {"remat2", "closed_call", "call", "eval_jaxpr"}
 
@@ -192,7 +193,7 @@ class Recorder:
 
     def _equation(self, eqn: Any, inputs: list[Tensor], place: Place) -> list[Tensor]:
         op, params = eqn.primitive.name, jaxprs.without_compiler_options(eqn.params)
-        inner: Call | Loop | Branch | None = None
+        inner: Inner | None = None
         title = None
         if op == "name":
             return [self._named(inputs[0], params["name"], place)]
@@ -208,7 +209,8 @@ class Recorder:
                 return self._inline(called, inputs, place, True)
             if op == "jit" and jaxprs.is_inlined(params):
                 return self._inline(called, inputs, place, False)
-            inner = Call(self._body(called, place, library), library)
+            body = self._body(called, place, library)
+            inner = Shards(body) if op == "shard_map" else Call(body, library)
             op = title if library else op
         elif loop := jaxprs.loop_form(op, params):
             test = loop.test and self._body(loop.test, place)

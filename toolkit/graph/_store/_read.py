@@ -25,8 +25,10 @@ from .._ir import (
     Body,
     Branch,
     Call,
+    Inner,
     Loop,
     Node,
+    Shards,
     Tensor,
     new_node,
     set_fields,
@@ -211,9 +213,10 @@ class _Reader:
         self._depths[node] = self._deepest
         return node
 
-    def _inner(self, entry: Any) -> Call | Loop | Branch | None:
+    def _inner(self, entry: Any) -> Inner | None:
         if call := entry.get("call"):
-            return Call(self._own(call["body"]), typed(call["library"], bool))
+            body, library = self._own(call["body"]), typed(call["library"], bool)
+            return Shards(body) if entry["op"] == "shard_map" else Call(body, library)
         if loop := entry.get("loop"):
             *tests, body = map(self._own, loop["bodies"])
             counts = {key: typed(loop[key], int) for key in ("test_consts", "consts", "carries")}

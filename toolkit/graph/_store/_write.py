@@ -15,7 +15,7 @@ from ..._compat import jaxprs, primitives
 from ..._source import is_user_file
 from .._excerpt import Excerpt
 from .._graph import Graph
-from .._ir import Body, Branch, Call, Loop, Node, Tensor
+from .._ir import Body, Branch, Call, Loop, Node, Shards, Tensor
 from . import _archive, _portable, _trees
 from ._encode import Encoder, Table
 from ._operations import Operation
@@ -187,8 +187,8 @@ class _Writer:
 
     def _inner(self, node: Node) -> dict[str, Any]:
         inner, bodies = node.inner, [self._body(body) for body in node.bodies]
-        if isinstance(inner, Call):
-            return {"call": {"body": bodies[0], "library": inner.library}}
+        if isinstance(inner, Call | Shards):  # The reader tells them apart by `op`.
+            return {"call": {"body": bodies[0], "library": node.is_library_call}}
         if isinstance(inner, Loop):
             counts = {name: getattr(inner, name) for name in ("test_consts", "consts", "carries")}
             course = {"length": self.encoder.value(inner.length), "reverse": bool(inner.reverse)}
