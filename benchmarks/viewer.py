@@ -65,7 +65,7 @@ def clicks(layers):
     """The kernel's time for each of the viewer's answers, layout included."""
     step, args = training_step(layers)
     graph = toolkit.trace(step, *args)
-    took, viewer = seconds(lambda: graph.widget().session)
+    took, viewer = seconds(lambda: graph.widget().backend)
     drawing, first = seconds(viewer.draw)
     box = next(id for id, box in first["boxes"].items() if "LayerNorm_0" in box["words"])
     middle = f"layers_{layers // 2}/Dense_0/dot_general"

@@ -10,7 +10,7 @@ import s3fs
 from moto.server import ThreadedMotoServer
 
 import toolkit
-from toolkit.summary import _event_files
+from toolkit.summary._storage import _event_files
 
 from .reading import scalars
 

@@ -16,7 +16,7 @@ import pytest
 from tensorboard.backend.event_processing import plugin_event_accumulator
 
 import toolkit
-from toolkit.summary import _outbox
+from toolkit.summary._storage import _outbox
 
 from .disks import full_disk
 from .processes import run_on_two_processes

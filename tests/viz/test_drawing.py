@@ -196,6 +196,6 @@ def test_with_no_graphviz_there_is_the_tree_and_the_fix(monkeypatch):
     monkeypatch.setitem(sys.modules, "pygraphviz", None)
     monkeypatch.setenv("PATH", "")
     widget = control_flow().widget()
-    for text in widget._repr_mimebundle_()[0]["text/plain"], widget.session.draw()["text"]:
+    for text in widget._repr_mimebundle_()[0]["text/plain"], widget.backend.draw()["text"]:
         assert "  h = tanh(" in text and "pip install" in text
     widget.close()

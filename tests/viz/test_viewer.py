@@ -17,7 +17,7 @@ import toolkit
 from tests.viz.programs import control_flow, training_step
 from toolkit import _progress, viz
 from toolkit.errors import LayoutError, UsageError
-from toolkit.viz import _cells, _picture
+from toolkit.viz import _cells, _scene
 from toolkit.viz.widgets import Handler, Widget
 
 WIDGET = "application/vnd.jupyter.widget-view+json"
@@ -40,7 +40,7 @@ def test_a_graph_in_a_cell_is_a_widget_a_picture_and_text():
 
 
 def test_a_drawing_is_sent_only_when_it_has_changed():
-    viewer = training_step().widget().session
+    viewer = training_step().widget().backend
     first = viewer.draw()
     again = viewer.draw(first["version"], reveal="x")
     assert "svg" not in again and first["boxes"][again["selected"]]["name"] == "x"
@@ -56,16 +56,16 @@ def test_a_failed_layout_leaves_the_picture_as_it_was(monkeypatch):
     def fail(*_):
         raise LayoutError("too slow")
 
-    viewer = control_flow().widget().session
+    viewer = control_flow().widget().backend
     first = viewer.draw()
-    monkeypatch.setattr(_picture, "lay_out", fail)
+    monkeypatch.setattr(_scene, "lay_out", fail)
     with pytest.raises(LayoutError):
         viewer.draw(first["version"], focus=["h"])
     assert viewer.draw() == first
 
 
 def test_search_puts_the_forward_node_of_that_name_first():
-    found = training_step().widget().session.search(" block_2/dense_0/DOT_general")
+    found = training_step().widget().backend.search(" block_2/dense_0/DOT_general")
     assert found[0] == "Model/Block_2/Dense_0/dot_general"
     assert all(name.startswith("gradients/") for name in found[1:]) and found[1:]
 
@@ -74,9 +74,9 @@ class Page:
     """Stands where the browser does."""
 
     def __init__(self, **handlers):
-        session = types.SimpleNamespace(handlers=lambda: handlers, close=lambda: None)
-        session.fork = lambda: session
-        self.widget, self.replies = Widget(session, ()), queue.Queue()
+        backend = types.SimpleNamespace(handlers=lambda: handlers, close=lambda: None)
+        backend.fork = lambda: backend
+        self.widget, self.replies = Widget(backend, ()), queue.Queue()
         self.widget.send = self.replies.put
 
     def ask(self, id, kind, view="first", **args):
@@ -118,8 +118,8 @@ def test_a_view_cancels_only_its_own_work():
 
 
 def test_each_view_of_a_graph_has_its_own_picture():
-    session = control_flow().widget().session
-    first, second = session.fork(), session.fork()
+    backend = control_flow().widget().backend
+    first, second = backend.fork(), backend.fork()
     whole = first.export("dot")
     second.draw(focus=["h"])
     assert first.export("dot") == whole != second.export("dot")
@@ -163,15 +163,15 @@ def test_running_or_deleting_a_cell_closes_its_widgets(shell):
     hooks = list(shell.events.callbacks["pre_run_cell"])
     code = "w = toolkit.debug(jnp.sin, jnp.ones(2)).widget()"
     first, other = run("a", code), run("b", code)
-    held = weakref.ref(first.session._debugger)
+    held = weakref.ref(first.backend._debugger)
     second = run("a", code)
     gc.collect()
     assert held() is None and first.comm is None
-    assert other.session and second.session
+    assert other.backend and second.backend
     run("c", "pass", deletedCells=["b"])
-    assert other.session is None and second.session
+    assert other.backend is None and second.backend
     viz.close_widgets()
-    assert second.session is None and shell.events.callbacks["pre_run_cell"] == hooks
+    assert second.backend is None and shell.events.callbacks["pre_run_cell"] == hooks
 
 
 def test_with_no_kernel_showing_again_and_again_holds_one_widget():
@@ -184,8 +184,8 @@ def test_a_diagnosis_is_a_widget_that_lets_go_when_closed():
     diagnosis = toolkit.why(jnp.log, -jnp.ones(2))
     diagnosis._repr_mimebundle_()
     [widget], held = _cells._open, weakref.ref(diagnosis.debugger)
-    assert "NaN" in widget.session.handlers()["preface"].answer()
-    assert widget.session.open()["name"] == diagnosis.tensor
+    assert "NaN" in widget.backend.handlers()["preface"].answer()
+    assert widget.backend.open()["name"] == diagnosis.tensor
     del diagnosis
     viz.close_widgets()
     gc.collect()

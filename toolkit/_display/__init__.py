@@ -1,5 +1,9 @@
-"""Views as data, and their rendering as text or HTML."""
+"""What the package shows to people, built once as data and rendered as text or as HTML.
 
-from ._document import Cell, Document, Link, OnDemand, Row, Span, Table, Text
-from ._render import STYLE, plain, to_html, to_text
-from ._words import amount, counted, size_text
+`_document` has `Document`, a title above rows and tables of text and links, and renders it. Only
+the rendering writes markup, so only it has to escape. `_words` has the phrases that messages share:
+plurals, sizes and suggestions for a mistyped name.
+"""
+
+from ._document import STYLE, Cell, Document, Link, OnDemand, Row, Span, Table, Text, plain, to_html
+from ._words import amount, close_matches, counted, did_you_mean, plural, size_text

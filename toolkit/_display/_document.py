@@ -1,13 +1,33 @@
-"""A view as data: rows of text and links."""
+"""A view as rows of text and links, and its rendering as plain text or as escaped HTML."""
 
 from __future__ import annotations
 
 import dataclasses
 import shlex
 from collections.abc import Callable, Iterator, Sequence
+from html import escape
 from typing import Any
 
 MOST_ROWS_SHOWN = 1000  # In a cell's output, which is saved with the notebook.
+_WIDEST_COLUMN = 80  # A longer cell pushes its own row along, and does not pad all the others.
+
+# Control characters would break a row, or drive a terminal. Lone surrogates cannot be encoded.
+_UNPRINTABLE = {
+    code: ascii(chr(code))[1:-1] for code in (*range(32), *range(127, 160), *range(0xD800, 0xE000))
+}
+
+STYLE = """
+.tk-doc { font: 13px/1.45 var(--jp-code-font-family, monospace); overflow-x: auto; }
+.tk-doc .tk-title, .tk-doc .tk-strong, .tk-doc th { font-weight: 600; }
+.tk-doc .tk-row { white-space: pre; min-height: 1.45em; }
+.tk-doc table.tk-table { border-collapse: collapse; margin: 0; font: inherit; table-layout: auto; }
+.tk-doc table.tk-table tr { background: none; }
+.tk-doc table.tk-table :is(td, th) { padding: 0 2ch 0 0; text-align: left; white-space: pre; }
+.tk-doc .tk-link { color: var(--jp-content-link-color, #1a73e8); }
+.tk-doc .tk-dim { opacity: 0.7; }
+.tk-doc .tk-bad { color: var(--jp-error-color1, #d32f2f); font-weight: 600; }
+.tk-doc .tk-mark { background: #ffc10755; text-decoration: underline; }
+"""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -104,19 +124,16 @@ class Document:
         """Every link, in reading order."""
         for block in self.blocks:
             for row in [[block]] if isinstance(block, Row) else [block.header, *block.rows]:
-                yield from (s for cell in row for s in spans_of(cell) if isinstance(s, Link))
+                yield from (s for cell in row for s in _spans_of(cell) if isinstance(s, Link))
 
     def __str__(self) -> str:
-        from ._render import to_text
-
-        return to_text(self)
+        lines = (line for block in self.blocks for line in _lines(block))
+        return "\n".join([plain(self.title), *lines])
 
     def __repr__(self) -> str:
         return str(self._first_page())
 
     def _repr_html_(self) -> str:
-        from ._render import STYLE, to_html
-
         return f"<style>{STYLE}</style>{to_html(self._first_page())}"
 
     def _first_page(self) -> Document:
@@ -126,5 +143,52 @@ class Document:
         return Document(self.title, [*self.page(0, MOST_ROWS_SHOWN).blocks, Row(Text(note, "dim"))])
 
 
-def spans_of(cell: Cell) -> tuple[Span, ...]:
+def _spans_of(cell: Cell) -> tuple[Span, ...]:
     return ("  " * cell.depth, *cell.spans) if isinstance(cell, Row) else (cell,)
+
+
+def plain(cell: Cell) -> str:
+    """The words of a row or a cell."""
+    return _printable("".join(s if isinstance(s, str) else s.text for s in _spans_of(cell)))
+
+
+def to_html(document: Document) -> str:
+    """The markup, which `STYLE` styles. A link holds its command in `data-command`."""
+    title = f'<div class="tk-title">{_cell(document.title)}</div>'
+    return (
+        f'<div class="tk-doc tex2jax_ignore">{title}{"".join(map(_block, document.blocks))}</div>'
+    )
+
+
+def _printable(text: str) -> str:
+    return text if text.isprintable() else text.translate(_UNPRINTABLE)
+
+
+def _lines(block: Row | Table) -> list[str]:
+    if isinstance(block, Row):
+        return [plain(block)]
+    rows = [list(map(plain, row)) for row in (block.header, *block.rows) if row]
+    widths = [min(max(map(len, column)), _WIDEST_COLUMN) for column in zip(*rows)]
+    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+
+
+def _block(block: Row | Table) -> str:
+    if isinstance(block, Row):
+        return f'<div class="tk-row">{_cell(block)}</div>'
+    rows = [("th", block.header), *(("td", row) for row in block.rows)]
+    cells = ("".join(f"<{tag}>{_cell(cell)}</{tag}>" for cell in row) for tag, row in rows if row)
+    return f'<table class="tk-table">{"".join(f"<tr>{row}</tr>" for row in cells)}</table>'
+
+
+def _cell(cell: Cell) -> str:
+    return "".join(map(_span, _spans_of(cell)))
+
+
+def _span(span: Span) -> str:
+    words = escape(plain(span))
+    if isinstance(span, str):
+        return words
+    if isinstance(span, Link):
+        command = escape(span.command)
+        return f'<a class="tk-link" role="link" tabindex="0" data-command="{command}">{words}</a>'
+    return f'<span class="tk-{escape(span.style)}">{words}</span>'

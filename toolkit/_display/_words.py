@@ -1,8 +1,27 @@
-"""Numbers as words."""
+"""Phrases that messages share: plurals, sizes and suggestions."""
+
+import difflib
+from collections.abc import Iterable, Sequence
+
+
+def plural(number: int, noun: str) -> str:
+    """The form of `noun` for so many: `input` or `inputs`."""
+    return noun + "s" * (number != 1)
 
 
 def counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"
+    """Such as `1 node` or `1,200 nodes`."""
+    return f"{number:,} {plural(number, noun)}"
+
+
+def close_matches(word: str, known: Iterable[str], cutoff: float = 0.6) -> list[str]:
+    """Up to three of `known` that `word` may be a slip for. `cutoff` is a likeness from 0 to 1."""
+    return difflib.get_close_matches(word[:200], list(known), cutoff=cutoff)
+
+
+def did_you_mean(names: Sequence[str]) -> str:
+    """Such as `Did you mean a or b?`, or "" with no names."""
+    return f"Did you mean {' or '.join(names)}?" if names else ""
 
 
 def size_text(nbytes: float) -> str:

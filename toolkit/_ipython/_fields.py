@@ -14,6 +14,8 @@ from collections.abc import Mapping
 
 from ..errors import UsageError
 
+Variables = Mapping[str, object]
+
 _FIELD = re.compile(r"\{\{|\}\}|\$\$|\$?\{(?![0-9,]*\})(?:[^{}]|\{[^{}]*\})*\}|\$[^\W\d]\w*")
 _MARK = re.compile("\0([0-9]+)\0")
 
@@ -21,7 +23,7 @@ _MARK = re.compile("\0([0-9]+)\0")
 class Fields:
     """A line with a mark in place of each field, so that it can be split into words first."""
 
-    def __init__(self, line: str, variables: Mapping[str, object]) -> None:
+    def __init__(self, line: str, variables: Variables) -> None:
         self._variables, self._fields = variables, list[str]()
         self.marked = _FIELD.sub(self._mark, line.replace("\0", ""))
 

@@ -2,22 +2,14 @@
 
 from __future__ import annotations
 
-import argparse
-import ast
-import builtins
 import contextlib
-import difflib
 import functools
-import itertools
-import keyword
-import re
-import shlex
 import sys
-from collections.abc import Callable, Mapping
-from typing import Any, NoReturn
+from collections.abc import Callable
+from typing import Any
 
-import jax
 from IPython.core import error as ipython_error
+from IPython.core.interactiveshell import InteractiveShell
 from IPython.core.magic import (
     Magics,
     line_cell_magic,
@@ -29,43 +21,21 @@ from IPython.core.magic import (
 from IPython.display import display
 
 from .. import debugger, runtime, summary, viz
-from ..debugger import split
 from ..errors import ToolkitError, UsageError
 from ..graph import Graph
-from ._fields import Fields
-from ._timeit import honest_timers
+from ._fields import Variables
+from ._line import Parser, byte_count, filled_command, is_command
+from ._timeit import waiting_timers
+from ._user_code import look_at, run_source
 
 __tracebackhide__ = True  # An error in the user's code shows the user's frames.
 
-_BEFORE_COMMENT = re.compile(r"""(?:"[^"]*"|'[^']*'|(?<=\S)#|[^#])*""")
-Variables = Mapping[str, object]
 
-
-class _Parser(argparse.ArgumentParser):
-    def __init__(self, magic: str) -> None:
-        super().__init__(prog=f"%{magic}", add_help=False, allow_abbrev=False)
-
-    def error(self, message: str) -> NoReturn:
-        raise UsageError(f"{message}. U{' '.join(self.format_usage().split())[1:]}")
-
-    def read(self, line: str, variables: Variables) -> argparse.Namespace:
-        fields = Fields(line, variables)
-        words = shlex.shlex(_BEFORE_COMMENT.findall(fields.marked)[0], posix=True)
-        words.commenters = ""  # It would cut `runs/try#2` short.
-        words.whitespace_split, words.escape = True, ""  # Backslashes belong to patterns and paths.
-        try:
-            return self.parse_args([fields.filled(word) for word in words])
-        except ValueError as error:
-            if isinstance(error, UsageError):
-                raise
-            self.error(str(error))
-
-
-def _plain_errors(magic: Callable[..., Any]) -> Callable[..., Any]:
+def _plain_errors(magic: Callable[..., object]) -> Callable[..., object]:
     """IPython shows its own usage errors as one line, with no traceback."""
 
     @functools.wraps(magic)
-    def wrapper(*args: Any, **kwargs: Any) -> Any:
+    def wrapper(*args: object, **kwargs: object) -> object:
         try:
             return magic(*args, **kwargs)
         except ToolkitError as error:
@@ -79,29 +49,15 @@ class _MagicError(ToolkitError, ipython_error.UsageError):
         return [str(self)]
 
 
-def _size(text: str) -> int:
-    if not (match := re.fullmatch(r"([0-9]+(?:\.[0-9]+)?) ?([kmg]?)i?b?", text.lower())):
-        raise argparse.ArgumentTypeError(f"{text!r} is not a size such as 0, 200MB or 2GB")
-    return int(float(match[1]) * 1024 ** " kmg".index(match[2] or " "))
-
-
-def _lazy_parser() -> _Parser:
-    parser = _Parser("lazy")
-    parser.add_argument("state", nargs="?", choices=("on", "off"), type=str.lower)
-    parser.add_argument("--device", metavar="D")
-    parser.add_argument("--history", metavar="SIZE", type=_size)
-    return parser
-
-
 @magics_class
 class ToolkitMagics(Magics):
-    shell: Any
+    shell: InteractiveShell
 
-    def __init__(self, shell: Any) -> None:
+    def __init__(self, shell: InteractiveShell) -> None:
         super().__init__(shell)
         self._options: dict[str, Any] | None = None  # For `lazy`, while `%lazy on` holds.
         self._cell = contextlib.ExitStack()
-        self._running = 0  # Cells, which can nest.
+        self._running = 0  # How many cells are running. One can run another.
         self._debugger: debugger.Debugger | None = None
         self._summaries = contextlib.ExitStack()
         self._undo = contextlib.ExitStack()
@@ -111,7 +67,7 @@ class ToolkitMagics(Magics):
             self.shell.events.register(event, callback)
             self._undo.callback(self.shell.events.unregister, event, callback)
         self.shell.register_magics(self)
-        self._undo.enter_context(honest_timers(self.shell))
+        self._undo.enter_context(waiting_timers(self.shell))
 
     def detach(self) -> None:
         self._cell.close()
@@ -127,12 +83,12 @@ class ToolkitMagics(Magics):
         viz.close_widgets()
         runtime.reset()
 
-    def _before(self, *_: Any) -> None:
+    def _before(self, *_: object) -> None:
         self._running += 1
         if self._running == 1:
             self._switch(self._options)
 
-    def _after(self, *_: Any) -> None:
+    def _after(self, *_: object) -> None:
         self._running = max(self._running - 1, 0)
         if not self._running:
             self._cell.close()
@@ -151,48 +107,11 @@ class ToolkitMagics(Magics):
     def _variables(self, local_ns: Variables | None) -> Variables:
         return {**self.shell.user_ns, **(local_ns or {})}
 
-    def _run(self, source: str) -> Any:
-        """Run Python in the user's namespace, and give the value of its last expression."""
-        shell = self.shell
-        code = shell.transform_cell(source)
-        filename = shell.compile.cache(code, shell.displayhook.prompt_count, raw_code=source)
-        tree = shell.transform_ast(shell.compile.ast_parse(code, filename))
-        last = tree.body.pop() if tree.body and isinstance(tree.body[-1], ast.Expr) else None
-        exec(shell.compile(tree, filename, "exec"), shell.user_global_ns, shell.user_ns)
-        if last is None:
-            return None
-        expression = shell.compile(ast.Expression(last.value), filename, "eval")
-        return eval(expression, shell.user_global_ns, shell.user_ns)
-
-    def _evaluate(self, magic: str, line: str, cell: str | None, look: Callable[[Any], Any]) -> Any:
-        """Look at the value of an expression or a cell, while its work is still pending."""
-        source = line.strip() if cell is None else f"{line.strip() or '#'}\n{cell}"
-        if not source.strip():
-            raise UsageError(f"%{magic} needs an expression, as in `%{magic} loss`.")
-        if source.isidentifier() and source not in self.shell.user_ns:
-            raise UsageError(f"There is no variable {source!r}. {self._suggest(magic, source)}")
-        with contextlib.nullcontext() if runtime.is_active() else runtime.lazy_cell():
-            value = self._run(source)
-            if value is None:
-                raise UsageError(f"%{magic} needs a value: end with an expression that gives one.")
-            return look(value)
-
-    def _suggest(self, magic: str, word: str) -> str:
-        names = [
-            name
-            for name, value in self.shell.user_ns.items()
-            if name[0] != "_" and _has_arrays(value)
-        ]
-        close = difflib.get_close_matches(
-            word, [*names, *(debugger.COMMANDS if magic == "dbg" else ())]
-        )
-        return f"Did you mean {' or '.join(close)}?" if close else f"Try `%{magic}?`."
-
     @no_var_expand
     @needs_local_scope
     @line_cell_magic
     @_plain_errors
-    def lazy(self, line: str, cell: str | None = None, local_ns: Variables | None = None) -> Any:
+    def lazy(self, line: str, cell: str | None = None, local_ns: Variables | None = None) -> object:
         """Record plain JAX code, run it fused, and remember how each array was made.
 
         %lazy on [--device D] [--history SIZE]    for this cell and all later ones
@@ -203,7 +122,11 @@ class ToolkitMagics(Magics):
         The end of a cell is a barrier. D is a name such as cpu:1 or GPU:0. SIZE is the memory
         that history may hold, such as 2GB, and 0 turns it off.
         """
-        given = _lazy_parser().read(line, self._variables(local_ns))
+        parser = Parser("lazy")
+        parser.add_argument("state", nargs="?", choices=("on", "off"), type=str.lower)
+        parser.add_argument("--device", metavar="D")
+        parser.add_argument("--history", metavar="SIZE", type=byte_count)
+        given = parser.read(line, self._variables(local_ns))
         options = {
             "device": given.device and runtime.find_device(given.device),
             "history": given.history,
@@ -212,7 +135,7 @@ class ToolkitMagics(Magics):
             if given.state:
                 raise UsageError(f"`%%lazy` is for one cell. Did you mean `%lazy {given.state}`?")
             with runtime.lazy_cell(**options):
-                return self._run(f"# %%lazy\n{cell}")  # Its lines keep their numbers.
+                return run_source(self.shell, f"# %%lazy\n{cell}")  # Its lines keep their numbers.
         if given.state is None and not line.strip():
             return runtime.metrics().document(
                 f"Lazy mode is {'off' if self._options is None else 'on'}"
@@ -228,7 +151,7 @@ class ToolkitMagics(Magics):
     @no_var_expand
     @line_cell_magic
     @_plain_errors
-    def graph(self, line: str, cell: str | None = None) -> Any:
+    def graph(self, line: str, cell: str | None = None) -> object:
         """Draw how a value was computed.
 
         %graph EXPR    such as `%graph loss`, or `%graph model(x)`
@@ -236,13 +159,13 @@ class ToolkitMagics(Magics):
 
         The expression is evaluated with lazy tracing on, whether or not it was on.
         """
-        return self._evaluate("graph", line, cell, _graph_of)
+        return look_at(self.shell, "graph", line, cell, _graph_of)
 
     @no_var_expand
     @needs_local_scope
     @line_cell_magic
     @_plain_errors
-    def dbg(self, line: str, cell: str | None = None, local_ns: Variables | None = None) -> Any:
+    def dbg(self, line: str, cell: str | None = None, local_ns: Variables | None = None) -> object:
         """Open the debugger on how a value was computed, or run one of its commands.
 
         %dbg EXPR       such as `%dbg loss`
@@ -251,32 +174,21 @@ class ToolkitMagics(Magics):
 
         `%dbg help` lists the commands.
         """
-        if cell is None and self._is_command(line.strip()):
+        if cell is None and is_command(line.strip(), self.shell.user_ns, bool(self._debugger)):
             if self._debugger is None:
                 raise UsageError("No debugger is open. Open one first, as in `%dbg loss`.")
-            return self._debugger.command(_filled_command(line, self._variables(local_ns)))
-        value, self._debugger = self._evaluate("dbg", line, cell, lambda v: (v, _debugger_of(v)))
+            return self._debugger.command(filled_command(line, self._variables(local_ns)))
+        value, self._debugger = look_at(
+            self.shell, "dbg", line, cell, lambda v: (v, _debugger_of(v))
+        )
         # A returned debugger would stay in `Out`, with its tensors.
         display(value.widget() if isinstance(value, debugger.Diagnosis) else self._debugger)
         return None
 
-    def _is_command(self, line: str) -> bool:
-        first, *rest = line.split() or [""]
-        variable = self.shell.user_ns.get(first)
-        if not debugger.is_command(first):  # A mistyped command gets the debugger's suggestion.
-            known = (
-                first in self.shell.user_ns or hasattr(builtins, first) or keyword.iskeyword(first)
-            )
-            return bool(rest and self._debugger) and first.isidentifier() and not known
-        if not _is_python(line):
-            return True
-        continues = not rest or (re.fullmatch(r"[-+*/@%&|^<>=!]+", rest[0]) and rest[0] != ">")
-        return not (continues and _has_arrays(variable))
-
     @no_var_expand
     @line_cell_magic
     @_plain_errors
-    def why(self, line: str, cell: str | None = None) -> Any:
+    def why(self, line: str, cell: str | None = None) -> object:
         """Name the line, the element and the step that made a value NaN or infinite.
 
         %why EXPR    such as `%why loss`
@@ -284,7 +196,7 @@ class ToolkitMagics(Magics):
 
         Afterwards `%dbg COMMAND` works on the step that went bad.
         """
-        diagnosis = self._evaluate("why", line, cell, _diagnosis_of)
+        diagnosis = look_at(self.shell, "why", line, cell, _diagnosis_of)
         if diagnosis is None:
             print("Nothing is wrong: there is no NaN or inf in it.")
         else:
@@ -305,7 +217,7 @@ class ToolkitMagics(Magics):
         and the rest histograms. It switches lazy mode on.
         --show opens TensorBoard below the cell. `runs/lr_{lr}` takes the value of `lr`.
         """
-        parser = _Parser("summaries")
+        parser = Parser("summaries")
         parser.add_argument("logdir", metavar="LOGDIR|off")
         parser.add_argument("--tensors", metavar="RE")
         parser.add_argument("--every", metavar="N", type=int, default=1)
@@ -327,62 +239,29 @@ class ToolkitMagics(Magics):
     @needs_local_scope
     @line_magic
     @_plain_errors
-    def devices(self, line: str, local_ns: Variables | None = None) -> Any:
+    def devices(self, line: str, local_ns: Variables | None = None) -> object:
         """List the devices, and which one is in use.
 
         %devices --cpus N    first split the CPU into N devices, before JAX has run anything
         """
-        parser = _Parser("devices")
+        parser = Parser("devices")
         parser.add_argument("--cpus", metavar="N", type=int)
         return runtime.devices(parser.read(line, self._variables(local_ns)).cpus)
 
 
-def _filled_command(line: str, variables: Variables) -> str:
-    """A debugger command with its fields filled in. Braces in `ev`'s expression stay Python's."""
-    fields = Fields(line, variables)
-    line, words = fields.marked, split(fields.marked)
-    command = debugger.COMMANDS.get(words[0].text)
-    for before, word in reversed(list(itertools.pairwise(words))):
-        flag = command and command.flag(before.typed)
-        is_path = (flag and flag.takes) or (before.typed == ">" and word is words[-1])
-        if command and command.takes_expression and not is_path:
-            continue
-        if (text := fields.filled(word.text)) != word.text:
-            start = 2 if word.typed[0] == "-" else 0  # A word that begins with a quote is no flag.
-            quoted = text[:start] + shlex.quote(text[start:])
-            line = line[: word.start] + quoted + line[word.start + len(word.typed) :]
-    return fields.as_typed(line)
-
-
-def _has_arrays(value: Any) -> bool:
-    if isinstance(value, Graph | debugger.Debugger):
-        return True
-    with contextlib.suppress(Exception):  # Any of the user's objects can be here.
-        return any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(value))
-    return False
-
-
-def _is_python(source: str) -> bool:
-    try:
-        ast.parse(source)
-    except SyntaxError:
-        return False
-    return True
-
-
-def _graph_of(value: Any) -> Graph:
+def _graph_of(value: object) -> Graph:
     if isinstance(value, debugger.Debugger):
         return value.graph
     return value if isinstance(value, Graph) else runtime.graph_of(value)
 
 
-def _debugger_of(value: Any) -> debugger.Debugger:
+def _debugger_of(value: object) -> debugger.Debugger:
     if isinstance(value, debugger.Diagnosis | debugger.Alarm):
         return value.debugger
     return value if isinstance(value, debugger.Debugger) else debugger.debug(value)
 
 
-def _diagnosis_of(value: Any) -> debugger.Diagnosis | None:
+def _diagnosis_of(value: object) -> debugger.Diagnosis | None:
     return value.why() if isinstance(value, debugger.Debugger) else debugger.why(value)
 
 

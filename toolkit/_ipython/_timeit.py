@@ -6,11 +6,12 @@ import ast
 import contextlib
 import functools
 from collections.abc import Callable, Iterator
-from typing import Any
+
+from IPython.core.interactiveshell import InteractiveShell
 
 from .. import runtime
 
-_HOLD, _SETTLE = "_toolkit_hold", "_toolkit_settle"
+_HOLD, _WAIT = "_toolkit_hold", "_toolkit_wait"
 
 
 class _Awaiting(ast.NodeTransformer):
@@ -22,9 +23,9 @@ class _Awaiting(ast.NodeTransformer):
     def visit_Module(self, node: ast.Module) -> ast.Module:
         self.generic_visit(node)
         if node.body and isinstance(last := node.body[-1], ast.Expr):
-            last.value = _call(_SETTLE, last.value)
+            last.value = _call(_WAIT, last.value)
         else:
-            node.body.append(ast.Expr(_call(_SETTLE, ast.Constant(None))))
+            node.body.append(ast.Expr(_call(_WAIT, ast.Constant(None))))
         return ast.fix_missing_locations(node)
 
     def visit_FunctionDef(self, node: ast.AST) -> ast.AST:
@@ -37,36 +38,37 @@ def _call(name: str, argument: ast.expr) -> ast.Call:
     return ast.Call(ast.Name(name, ast.Load()), [argument], [])
 
 
-def _awaiting(shell: Any, magic: Callable[..., Any]) -> Callable[..., Any]:
+def _awaiting(shell: InteractiveShell, magic: Callable[..., object]) -> Callable[..., object]:
     @functools.wraps(magic)
-    def timer(*args: Any, **kwargs: Any) -> Any:
+    def timer(*args: object, **kwargs: object) -> object:
         if not runtime.is_active():
             return magic(*args, **kwargs)
-        held: list[Any] = []
+        held: list[object] = []
 
-        def hold(value: Any) -> Any:
+        def hold(value: object) -> object:
             held.append(value)
-            return settle(value) if len(held) > 256 else value
+            return wait(value) if len(held) > 256 else value
 
-        def settle(value: Any) -> Any:
+        def wait(value: object) -> object:
             runtime.wait_for_pending()
             held.clear()
             return value
 
         runtime.wait_for_pending()  # Earlier work is not this statement's.
-        shell.user_ns.update({_HOLD: hold, _SETTLE: settle})
+        shell.user_ns.update({_HOLD: hold, _WAIT: wait})
         shell.ast_transformers.append(transformer := _Awaiting())
         try:
             return magic(*args, **kwargs)
         finally:
             shell.ast_transformers.remove(transformer)
-            del shell.user_ns[_HOLD], shell.user_ns[_SETTLE]
+            del shell.user_ns[_HOLD], shell.user_ns[_WAIT]
 
     return timer
 
 
 @contextlib.contextmanager
-def honest_timers(shell: Any) -> Iterator[None]:
+def waiting_timers(shell: InteractiveShell) -> Iterator[None]:
+    """Within the block, both timers wait for the arrays that the timed code makes."""
     with contextlib.ExitStack() as undo:
         for kind, table in shell.magics_manager.magics.items():
             for name in "time", "timeit":

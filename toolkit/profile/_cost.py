@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from .._compat import shapes
+from .._compat import Params, shapes
 from ..errors import UsageError
 from ..graph import CONSTANT, IDENTITY, INPUT, PARAMETER, Node, Tensor
 
@@ -80,16 +80,16 @@ _ELEMENTWISE = _words(
 )
 _THREEFRY = 60  # Operations for each 32-bit word: 20 rounds of add, rotate and xor, and the keys.
 
-Rule = Callable[[Mapping[str, Any], list[Shape], Shape], float]  # Parameters, inputs, output.
+Rule = Callable[[Params, list[Shape], Shape], float]  # Parameters, inputs, output.
 
 
-def _dot(params: Mapping[str, Any], inputs: list[Shape], output: Shape) -> int:
+def _dot(params: Params, inputs: list[Shape], output: Shape) -> int:
     return (
         2 * math.prod(output) * math.prod(inputs[0][i] for i in params["dimension_numbers"][0][0])
     )
 
 
-def _ragged_dot(params: Mapping[str, Any], inputs: list[Shape], output: Shape) -> int:
+def _ragged_dot(params: Params, inputs: list[Shape], output: Shape) -> int:
     numbers = params["ragged_dot_dimension_numbers"]
     (_, summed), (_, batch) = numbers.dot_dimension_numbers
     shared = (*summed, *batch, *numbers.rhs_group_dimensions)
@@ -98,7 +98,7 @@ def _ragged_dot(params: Mapping[str, Any], inputs: list[Shape], output: Shape) -
     )
 
 
-def _convolution(params: Mapping[str, Any], inputs: list[Shape], output: Shape) -> int:
+def _convolution(params: Params, inputs: list[Shape], output: Shape) -> int:
     """Products with padding, or with the holes of a dilation, are not counted."""
     lhs, rhs, out = (
         [shape[i] for i in order]
@@ -115,33 +115,33 @@ def _convolution(params: Mapping[str, Any], inputs: list[Shape], output: Shape) 
     return count
 
 
-def _reduction(params: Mapping[str, Any], inputs: list[Shape], output: Shape) -> int:
+def _reduction(params: Params, inputs: list[Shape], output: Shape) -> int:
     return max(math.prod(inputs[0]) - math.prod(output), 0)
 
 
-def _window(params: Mapping[str, Any], inputs: list[Shape], output: Shape) -> int:
+def _window(params: Params, inputs: list[Shape], output: Shape) -> int:
     places = min(math.prod(output), math.prod(inputs[0]))
     return places * (math.prod(params["window_dimensions"]) - 1)
 
 
-def _sort(params: Mapping[str, Any], inputs: list[Shape], output: Shape) -> float:
+def _sort(params: Params, inputs: list[Shape], output: Shape) -> float:
     return math.prod(inputs[0]) * math.log2(max(inputs[0][params.get("dimension", -1)], 2))
 
 
-def _fft(params: Mapping[str, Any], inputs: list[Shape], output: Shape) -> float:
+def _fft(params: Params, inputs: list[Shape], output: Shape) -> float:
     points = max(math.prod(inputs[0]), math.prod(output))
     length = math.prod(map(max, zip(inputs[0][::-1], output[::-1][: len(params["fft_lengths"])])))
     return 5 * points * math.log2(max(length, 1))
 
 
-def _power(params: Mapping[str, Any], inputs: list[Shape], output: Shape) -> int:
+def _power(params: Params, inputs: list[Shape], output: Shape) -> int:
     y = params["y"]
     return math.prod(output) * (max(abs(y).bit_length() + abs(y).bit_count() - 2, 0) + (y < 0))
 
 
-def _cubic(factor: float) -> Rule:
+def _cubic(coefficient: float) -> Rule:
     """A factorization, at its textbook cost for a square matrix."""
-    return lambda params, inputs, output: factor * math.prod(inputs[0]) * min(inputs[0][-2:])
+    return lambda params, inputs, output: coefficient * math.prod(inputs[0]) * min(inputs[0][-2:])
 
 
 _RULES: dict[str, Rule] = {

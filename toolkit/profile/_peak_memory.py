@@ -44,7 +44,7 @@ def peak_of(body: Body, sizes: Sizes, ran: Container[Node], copies: int = 1) -> 
         shards = Manual.of(node.params).size if node.op == "shard_map" else 1
         for inner in (b for b in node.bodies if b.nodes and b.nodes[0] in ran):
             peak = peak_of(inner, sizes, ran, copies * shards)
-            moments.append((live + made * _fills(node) + peak.bytes, peak))
+            moments.append((live + made * _allocates_first(node) + peak.bytes, peak))
         height, inside = max(moments, key=lambda moment: moment[0])
         if height > most:
             most, at, within = height, position, inside
@@ -52,7 +52,7 @@ def peak_of(body: Body, sizes: Sizes, ran: Container[Node], copies: int = 1) -> 
     if at < 0:
         return Peak(0, None, {})
     node = body.nodes[at]
-    begun = set(body.nodes[: at + (within is None or _fills(node))])
+    begun = set(body.nodes[: at + (within is None or _allocates_first(node))])
     found = {t: size for t, size in nbytes.items() if t.node in begun and last[t] >= at and size}
     found |= within.tensors if within else {}
     if within and not (isinstance(node.inner, Call) and node.inner.library):
@@ -60,6 +60,6 @@ def peak_of(body: Body, sizes: Sizes, ran: Container[Node], copies: int = 1) -> 
     return Peak(most, node, dict(sorted(found.items(), key=lambda item: -item[1])))
 
 
-def _fills(node: Node) -> bool:
+def _allocates_first(node: Node) -> bool:
     """Whether a node's outputs exist while its body runs. Only a loop's are not its body's own."""
     return isinstance(node.inner, Loop)

@@ -1,9 +1,11 @@
-"""`Profile`: the costs of a graph, as data."""
+"""`Profile`: the costs of a graph, as data and as a report."""
 
 from __future__ import annotations
 
 import functools
+import itertools
 import math
+import os
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Mapping
 from typing import Any, TypeVar
@@ -11,14 +13,15 @@ from typing import Any, TypeVar
 import jax
 
 from .._compat import jaxprs
-from .._display import Document
+from .._display import Document, Row, Table, Text, amount, size_text
+from .._source import cell_label
 from ..errors import UsageError
 from ..graph import Call, Graph, Node, Tensor, walk
-from . import _tables
+from ..replay import Replay
 from ._cost import Cost, Sizes, cost_of, has_rule
-from ._model import parameters_of
+from ._model import model_summary, parameters_of
 from ._peak_memory import Peak, peak_of
-from ._run_counts import Course, Runs
+from ._run_counts import RunCounts
 
 Key = TypeVar("Key", bound=Hashable)
 _MEASURES = ("flops", "transcendentals", "bytes")
@@ -36,12 +39,12 @@ class Profile:
         graph: Graph,
         sizes: Mapping[str, int] | None = None,
         parameters: str | None = None,
-        course: Course | None = None,
+        replay: Replay | None = None,
     ) -> None:
         self.graph, self._sizes = graph, Sizes(dict(sizes or {}))
         if not all(type(size) is int and size >= 0 for size in self._sizes.values.values()):
             raise UsageError(f"`sizes` maps symbols to whole numbers, not as in {sizes!r:.80}.")
-        runs = Runs(graph.body, self._sizes, course)
+        runs = RunCounts(graph.body, self._sizes, replay)
         self.runs: Mapping[Node, int] = +runs.counts
         self.notes = [f"{node.name} {note}." for node, note in runs.notes.items()]
         self.costs: dict[Node, Cost] = {}  # Over all of a node's runs, with those of its bodies.
@@ -128,11 +131,11 @@ class Profile:
 
     def model_summary(self) -> Document:
         """The parameters, layer by layer."""
-        return _tables.model_summary(self, self._sizes)
+        return model_summary(self.parameters, self._sizes)
 
     def report(self, rows: int = 10) -> Document:
         """The totals, and the costliest scopes, lines, nodes and tensors."""
-        return _tables.report(self, rows)
+        return _report(self, rows)
 
     def to_graphviz(self, by: str = "flops", **options: Any) -> Any:
         """The graph coloured by "flops", "transcendentals" or "bytes"."""
@@ -152,3 +155,45 @@ class Profile:
 
     def _repr_html_(self) -> str:
         return self.report()._repr_html_()
+
+
+def _report(profile: Profile, rows: int) -> Document:
+    total, peak = profile.total, profile.peak
+
+    def table(title: str, costs: Mapping[str, Cost]) -> list[Row | Table]:
+        cells = [
+            [name, amount(c.flops), f"{c.flops / (total.flops or 1):.1%}", size_text(c.bytes)]
+            for name, c in itertools.islice(costs.items(), rows)
+        ]
+        return [Row(), Table([title, "FLOPs", "Share", "Bytes"], cells), *more(len(costs))]
+
+    def more(count: int) -> list[Row]:
+        return [Row(Text(f"… and {count - rows:,} more", "dim"))] * (count > rows)
+
+    totals = [
+        ["FLOPs", amount(total.flops)],
+        ["Transcendentals", amount(total.transcendentals)],
+        ["Bytes read and written", size_text(total.bytes)],
+        [
+            "Peak live memory",
+            size_text(peak.bytes) + (f", at {peak.node.name}" if peak.node else ""),
+        ],
+        ["Parameters", f"{profile.parameter_count:,}"],
+    ]
+    lines = profile.by_line()
+    labels = {file: cell_label(file) or os.path.basename(file) for file, _ in lines if file}
+    if len(set(labels.values())) < len(labels):
+        labels = {file: file for file in labels}
+    places = {f"{labels[f]}:{n}" if f else "(none)": cost for (f, n), cost in lines.items()}
+    live = [[t.name, t.type, size_text(n)] for t, n in itertools.islice(peak.tensors.items(), rows)]
+    blocks = [
+        Table([], totals),
+        *(Row(Text(note, "dim")) for note in profile.notes),
+        *table("Scope", {name or "(top level)": c for name, c in profile.by_scope().items()}),
+        *table("Line", places),
+        *table("Node", profile.by_node()),
+        Row(),
+        Table(["Live at the peak", "Type", "Bytes"], live),
+        *more(len(peak.tensors)),
+    ]
+    return Document("Cost of one run, counted from shapes, with no fusion", blocks, profile)

@@ -7,12 +7,11 @@ import math
 import re
 import urllib.parse
 from collections.abc import Iterable
-from typing import Any
 
 import numpy as np
 
 from . import _media
-from ._event_files import Folder
+from ._storage import Folder
 
 _CONFIG = "projector_config.pbtxt"
 
@@ -22,7 +21,7 @@ def write_embedding(
     tag: str,
     step: int,
     points: np.ndarray,
-    labels: Any,
+    labels: np.ndarray | None,
     header: list[str] | None,
     images: np.ndarray | None,
 ) -> None:
@@ -57,7 +56,7 @@ def write_embedding(
     folder.write(_CONFIG, "\n".join([*others, f"embeddings {{ {' '.join(fields)} }}\n"]).encode())
 
 
-def _line(cells: Iterable[Any]) -> str:
+def _line(cells: Iterable[object]) -> str:
     """The projector has no escapes, and skips blank lines."""
     texts = (re.sub(r"[\t\r\n]", lambda m: repr(m[0])[1:-1], str(cell)) for cell in cells)
     return "\t".join(text if text.strip() else repr(text) for text in texts) + "\n"

@@ -5,15 +5,18 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING
 
 from ..graph import CONSTANT, IDENTITY, INPUT, Branch, Call, Graph, Loop, Node, Tensor
+
+if TYPE_CHECKING:
+    from tensorboardX.proto.graph_pb2 import GraphDef
 
 _OPS = {CONSTANT: "Const", INPUT: "Placeholder", IDENTITY: "Identity"}  # Drawn specially.
 _UNSAFE = re.compile(r"[^\w./\-\[\]<>]|^/|/(?=/|$)")  # Colons and carets are syntax there.
 
 
-def graph_def(graph: Graph) -> Any:
+def graph_def(graph: Graph) -> GraphDef:
     from tensorboardX.proto.graph_pb2 import GraphDef
 
     names, taken = dict[Node, str](), {node.name for node in graph.nodes}

@@ -1,17 +1,17 @@
-"""Keeping hold of logged values, without waiting for them and without cutting a lazy trace."""
+"""Keeping hold of logged values, without waiting for them and without cutting a lazy segment."""
 
 from __future__ import annotations
 
 import time
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from numpy.typing import ArrayLike
 
 from .. import runtime
-from .._compat import jaxprs
+from .._compat import PyTree, Value, jaxprs
 from .._compat.tracing import RealArray
 from .._source import leaf_names
 from ..errors import ArgumentTypeError, UsageError
@@ -20,11 +20,15 @@ PLAIN = (int, float, bool, type(None))
 _REAL_NUMBERS = (float, int, np.floating, np.integer)
 _READ_AT_ONCE = 1024  # Elements. Reading so few costs less than copying them on the device.
 
-Reduce = Callable[[Any], Any]
+Array = jax.Array | np.ndarray
+Step = ArrayLike | None  # As the user gives it.
+HostStep = int | np.ndarray | None  # Once it has been read.
+Reduce = Callable[[jax.Array], tuple[Value, ...] | None]  # Such as to a histogram's counts.
+
 _copy = jax.jit(jnp.copy)
 
 
-def as_array(value: Any, what: str) -> Any:
+def as_array(value: object, what: str) -> Array:
     """`value` as an array of numbers. One of JAX's is left where it is."""
     if isinstance(value, jax.Array):
         keys = jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key)
@@ -40,7 +44,7 @@ def as_array(value: Any, what: str) -> Any:
     return array
 
 
-def number_at_hand(value: Any) -> float | None:
+def number_at_hand(value: Value) -> float | None:
     """A real number that can be read with no waiting, or None."""
     if isinstance(value, _REAL_NUMBERS):
         return float(value)
@@ -49,7 +53,7 @@ def number_at_hand(value: Any) -> float | None:
     return float(np.asarray(value)) if value.is_fully_addressable and value.is_ready() else None
 
 
-def tagged_leaves(tag: str, tree: Any) -> dict[str, Any]:
+def tagged_leaves(tag: str, tree: PyTree) -> dict[str, Array]:
     """The arrays of a pytree, each under its own path. A list of numbers is one array."""
     if isinstance(tree, jax.Array | np.ndarray) or (
         isinstance(tree, list | tuple) and tree and all(map(np.isscalar, tree))
@@ -57,7 +61,7 @@ def tagged_leaves(tag: str, tree: Any) -> dict[str, Any]:
         return {tag: as_array(tree, repr(tag))}
     if tree is None:
         raise ArgumentTypeError(f"{tag!r} must hold numbers, but is None.")
-    found: dict[str, Any] = {}
+    found: dict[str, Array] = {}
     for name, leaf in zip(leaf_names(tag, tree), jax.tree.leaves(tree)):
         if leaf is not tree and callable(leaf):  # Equinox keeps activation functions as leaves.
             continue
@@ -75,16 +79,17 @@ class Held:
 
     __slots__ = ("_lazy", "_reduce", "_since", "_value")
 
-    def __init__(self, array: Any, reduce: Reduce | None = None) -> None:
-        self._lazy, self._reduce = None, reduce
-        self._value: Any = None
+    def __init__(self, array: Value, reduce: Reduce | None = None) -> None:
+        self._lazy: Value = None
+        self._reduce = reduce
+        self._value: Array | tuple[Value, ...] = ()
         if runtime.is_lazy(array):
             self._lazy, self._since = array, time.monotonic()
             runtime.when_launched(array, self._take)
         else:
             self._take(array)
 
-    def _take(self, array: Any) -> None:
+    def _take(self, array: Value) -> None:
         small = array.size <= _READ_AT_ONCE
         if isinstance(array, np.ndarray) or (
             small and array.is_fully_addressable and array.is_ready()
@@ -113,17 +118,16 @@ class Held:
         for array in self._on_device():
             array.block_until_ready()
 
-    def read(self) -> Any:
+    def read(self) -> Array | tuple[Value, ...]:
         value = self._value
         return jax.device_get(value) if isinstance(value, tuple) else np.asarray(value)
 
-    def _on_device(self) -> list[Any]:
-        if isinstance(self._value, np.ndarray):
-            return []
-        return list(self._value) if isinstance(self._value, tuple) else [self._value]
+    def _on_device(self) -> list[Value]:
+        arrays = self._value if isinstance(self._value, tuple) else (self._value,)
+        return [array for array in arrays if not isinstance(array, np.ndarray)]
 
 
-def _on_device(array: Any, reduce: Reduce | None) -> Any:
+def _on_device(array: Value, reduce: Reduce | None) -> Array | tuple[Value, ...]:
     if array.is_fully_replicated and len(array.sharding.device_set) > 1:
         array = array.addressable_data(0)  # Then other processes need not take part.
     if reduce and (reduced := reduce(array)) is not None:

@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 import functools
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, SupportsFloat
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from ..errors import UsageError
+from ._held_values import Array
+
+if TYPE_CHECKING:
+    from tensorboardX.proto.summary_pb2 import HistogramProto
 
 _ON_HOST = 1 << 16  # Elements. A smaller tensor is not worth compiling a reduction for.
 _LARGEST = float(np.finfo(np.float32).max)  # TensorBoard holds limits as float32.
@@ -22,13 +26,13 @@ Bins = int | str | tuple[float, ...]
 class Counts(NamedTuple):
     """All that a histogram needs. The sums are of the values divided by `scale`."""
 
-    counts: Any
-    bad: Any  # How many are NaN, -inf and +inf.
-    low: Any
-    high: Any
-    scale: Any
-    total: Any
-    squares: Any
+    counts: Array
+    bad: Array  # How many are NaN, -inf and +inf.
+    low: SupportsFloat
+    high: SupportsFloat
+    scale: SupportsFloat
+    total: SupportsFloat
+    squares: SupportsFloat
 
 
 def parse_bins(bins: Any) -> Bins:
@@ -46,7 +50,7 @@ def parse_bins(bins: Any) -> Bins:
     return int(bins) if np.ndim(bins) == 0 else tuple(edges.astype(float).tolist())
 
 
-def reduce(array: Any, bins: Bins) -> Counts | None:
+def reduce(array: jax.Array, bins: Bins) -> Counts | None:
     """The counts of a large array, computed where it is. None leaves the work to the host."""
     if array.size <= _ON_HOST or (isinstance(bins, str) and bins != "tensorflow"):
         return None
@@ -59,7 +63,7 @@ def _fixed_edges(bins: Bins) -> np.ndarray:
 
 
 @functools.partial(jax.jit, static_argnums=1)
-def _count_on_device(array: Any, bins: Bins) -> Counts:
+def _count_on_device(array: jax.Array, bins: Bins) -> Counts:
     if (mesh := jax.typeof(array).sharding.mesh).explicit_axes:
         with jax.sharding.use_abstract_mesh(mesh):
             return jax.sharding.auto_axes(
@@ -68,7 +72,7 @@ def _count_on_device(array: Any, bins: Bins) -> Counts:
     return _count(array, bins)
 
 
-def _count(array: Any, bins: Bins) -> Counts:
+def _count(array: jax.Array, bins: Bins) -> Counts:
     x = jax.lax.stop_gradient(array).astype(np.float64 if array.dtype.itemsize > 4 else np.float32)
     finite = jnp.isfinite(x)
     low, high = x.min(initial=np.inf, where=finite), x.max(initial=-np.inf, where=finite)
@@ -94,7 +98,7 @@ def _count(array: Any, bins: Bins) -> Counts:
 
 def _count_on_host(array: np.ndarray, bins: Bins) -> Counts:
     x = array.astype(np.float64).ravel()
-    bad = [np.isnan(x).sum(), np.isneginf(x).sum(), np.isposinf(x).sum()]
+    bad = np.array([np.isnan(x).sum(), np.isneginf(x).sum(), np.isposinf(x).sum()])
     x = x[np.isfinite(x)].clip(-_LARGEST, _LARGEST)
     low, high = x.min(initial=np.inf), x.max(initial=-np.inf)
     if isinstance(bins, tuple) or bins == "tensorflow":
@@ -104,7 +108,9 @@ def _count_on_host(array: np.ndarray, bins: Bins) -> Counts:
     return Counts(counts, bad, low, high, 1.0, x.sum(), x @ x)
 
 
-def encode(value: Any, bins: Bins, max_bins: int | None) -> tuple[Any, list[int]]:
+def encode(
+    value: np.ndarray | Counts, bins: Bins, max_bins: int | None
+) -> tuple[HistogramProto, list[int]]:
     """TensorBoard's proto for an array or its `Counts`, and how many are NaN, -inf and +inf."""
     from tensorboardX.proto.summary_pb2 import HistogramProto
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import io
-from typing import Any
 
 import numpy as np
 
@@ -66,13 +65,15 @@ def grid(images: np.ndarray, columns: int = 8) -> np.ndarray:
     return make_grid(images.transpose(0, 3, 1, 2), columns).transpose(1, 2, 0)
 
 
-def image(array: np.ndarray, boxes: Any = None, *, axes: str, **options: Any) -> dict[str, Any]:
+def image(
+    array: np.ndarray, boxes: np.ndarray | None = None, *, axes: str, **options: object
+) -> dict[str, object]:
     from tensorboardX.summary import make_image
 
     return {"image": make_image(grid(pixels(array, axes)), rois=boxes, **options)}
 
 
-def video(array: np.ndarray, *, axes: str, fps: float) -> dict[str, Any]:
+def video(array: np.ndarray, *, axes: str, fps: float) -> dict[str, object]:
     from PIL import Image
 
     first, *rest = (Image.fromarray(grid(frame)) for frame in pixels(array, axes, "TNHWC"))
@@ -88,7 +89,7 @@ def check_sound(shape: tuple[int, ...]) -> None:
         raise UsageError(f"Sound has the shape [frames] or [frames, 1 or 2], not {list(shape)}.")
 
 
-def sound(array: np.ndarray, *, rate: int) -> dict[str, Any]:
+def sound(array: np.ndarray, *, rate: int) -> dict[str, object]:
     from tensorboardX.summary import audio
 
     full = np.iinfo(np.int16).max if array.dtype == np.int16 else 1

@@ -8,7 +8,7 @@ import shlex
 import sys
 
 from ..errors import UsageError
-from ._event_files import without_file_scheme
+from ._storage import without_file_scheme
 from ._writer_base import BaseWriter, flush_all
 
 

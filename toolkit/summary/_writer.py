@@ -4,21 +4,23 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
+from numpy.typing import ArrayLike
 
 from .. import runtime
+from .._compat import Function, PyTree
 from ..errors import ArgumentTypeError, UsageError
 from ..graph import Graph, trace
 from . import _histogram
 from ._events import fenced
 from ._graphdef import graph_def
-from ._held_values import as_array, tagged_leaves
+from ._held_values import Array, HostStep, Step, as_array, tagged_leaves
 from ._writer_base import batched, checked_tag
-from ._writer_media import RichWriter
+from ._writer_media import MediaWriter
 
 _METRICS = (
     "compiles",
@@ -30,25 +32,25 @@ _METRICS = (
 )
 
 
-class SummaryWriter(RichWriter):
+class SummaryWriter(MediaWriter):
     """Writes summaries for TensorBoard, without TensorFlow.
 
     Values may be JAX, lazy or NumPy arrays, and so may steps. Logging never waits for a value: it
     is written when it is ready. The methods also work inside `jit`, `scan` and `grad`.
     """
 
-    _settings: tuple[dict[str, Any], ...] = ()  # Each set of hyperparameters that was written.
+    _settings: tuple[dict[str, object], ...] = ()  # Each set of hyperparameters that was written.
 
     def add_scalar(
         self,
         tag: str,
-        scalar_value: Any,
-        global_step: Any = None,
+        scalar_value: PyTree,
+        global_step: Step = None,
         walltime: float | None = None,
         display_name: str = "",
         summary_description: str = "",
         *,
-        step: Any = None,
+        step: Step = None,
     ) -> None:
         """A point of a curve. A pytree gives one curve for each leaf."""
         tag, step = checked_tag(tag), step if global_step is None else global_step
@@ -59,12 +61,18 @@ class SummaryWriter(RichWriter):
             self._scalars("", tag, scalar_value, step, walltime)
 
     def _scalars(
-        self, run: str, tag: str, tree: Any, step: Any, walltime: float | None, metadata: Any = None
+        self,
+        run: str,
+        tag: str,
+        tree: PyTree,
+        step: Step,
+        walltime: float | None,
+        metadata: Mapping[str, str] | None = None,
     ) -> None:
         leaves = _scalar_leaves(tag, tree)
         tags, target = list(leaves), self._run(run)
 
-        def write(step: Any, time: float, *values: Any) -> None:
+        def write(step: HostStep, time: float, *values: np.ndarray) -> None:
             for tag, value in zip(tags, values):
                 number = value.item() if isinstance(value, np.ndarray) else value
                 if isinstance(number, complex):
@@ -79,8 +87,8 @@ class SummaryWriter(RichWriter):
     def add_scalars(
         self,
         main_tag: str,
-        tag_scalar_dict: Mapping[str, Any],
-        global_step: Any = None,
+        tag_scalar_dict: Mapping[str, PyTree],
+        global_step: Step = None,
         walltime: float | None = None,
     ) -> None:
         """Several curves in one chart. Each becomes a run under this one, as in tensorboardX."""
@@ -91,13 +99,13 @@ class SummaryWriter(RichWriter):
     def add_histogram(
         self,
         tag: str,
-        values: Any,
-        global_step: Any = None,
-        bins: Any = "tensorflow",
+        values: PyTree,
+        global_step: Step = None,
+        bins: ArrayLike = "tensorflow",
         walltime: float | None = None,
         max_bins: int | None = None,
         *,
-        step: Any = None,
+        step: Step = None,
     ) -> None:
         """A histogram of the finite values, for each leaf. `non_finite/TAG` counts the rest."""
         bins, step = _histogram.parse_bins(bins), step if global_step is None else global_step
@@ -108,7 +116,12 @@ class SummaryWriter(RichWriter):
                 parts = {f"{name}/real": array.real, f"{name}/imag": array.imag}
             for part_name, part in parts.items():
 
-                def write(step: Any, time: float, value: Any, tag: str = part_name) -> None:
+                def write(
+                    step: HostStep,
+                    time: float,
+                    value: np.ndarray | _histogram.Counts,
+                    tag: str = part_name,
+                ) -> None:
                     self._run().histogram(tag, value, step, time, bins, max_bins)
 
                 self._log(part_name, write, [part], step, walltime, reduce)
@@ -116,14 +129,14 @@ class SummaryWriter(RichWriter):
     def add_histogram_raw(
         self,
         tag: str,
-        min: Any,
-        max: Any,
-        num: Any,
-        sum: Any,
-        sum_squares: Any,
-        bucket_limits: Any,
-        bucket_counts: Any,
-        global_step: Any = None,
+        min: ArrayLike,
+        max: ArrayLike,
+        num: ArrayLike,
+        sum: ArrayLike,
+        sum_squares: ArrayLike,
+        bucket_limits: ArrayLike,
+        bucket_counts: ArrayLike,
+        global_step: Step = None,
         walltime: float | None = None,
     ) -> None:
         """A histogram that is already counted. `bucket_limits` are the right-hand edges."""
@@ -132,7 +145,7 @@ class SummaryWriter(RichWriter):
         if arrays[-1].shape != arrays[-2].shape:
             raise UsageError(f"{tag!r} needs as many `bucket_limits` as `bucket_counts`.")
 
-        def encode(*arrays: np.ndarray) -> dict[str, Any]:
+        def encode(*arrays: np.ndarray) -> dict[str, object]:
             from tensorboardX.summary import histogram_raw
 
             return {"histo": histogram_raw("", *(x.tolist() for x in arrays)).value[0].histo}
@@ -143,10 +156,10 @@ class SummaryWriter(RichWriter):
         self,
         tag: str,
         text_string: str,
-        global_step: Any = None,
+        global_step: Step = None,
         walltime: float | None = None,
         *,
-        step: Any = None,
+        step: Step = None,
     ) -> None:
         """Text, which TensorBoard reads as Markdown."""
         if not isinstance(text_string, str):
@@ -157,10 +170,10 @@ class SummaryWriter(RichWriter):
     @batched
     def add_hparams(
         self,
-        hparam_dict: Any,
-        metric_dict: Mapping[str, Any] | None = None,
+        hparam_dict: PyTree,
+        metric_dict: Mapping[str, PyTree] | None = None,
         name: str | None = None,
-        global_step: Any = None,
+        global_step: Step = None,
     ) -> None:
         """The settings of this run, or of the run `name` under it, and its final metrics.
 
@@ -177,7 +190,7 @@ class SummaryWriter(RichWriter):
         for tag, value in (metric_dict or {}).items():
             self._scalars(path, checked_tag(tag), value, global_step, None)
 
-    def add_graph(self, model: Graph | Callable[..., Any] | Any, input_to_model: Any = ()) -> None:
+    def add_graph(self, model: Graph | Function | PyTree, input_to_model: PyTree = ()) -> None:
         """Show a `Graph`, the graph of lazy arrays, or that of a function for these inputs."""
         graph, inputs = getattr(model, "graph", model), input_to_model  # A `Debugger` has one.
         if not isinstance(graph, Graph):
@@ -188,18 +201,18 @@ class SummaryWriter(RichWriter):
         data, run = graph_def(graph).SerializeToString(), self._run()
         self._log("graph", lambda _, time: run.event(time, graph_def=data), [], None, None)
 
-    def add_metrics(self, global_step: Any = None, tag: str = "lazy") -> None:
+    def add_metrics(self, global_step: Step = None, tag: str = "lazy") -> None:
         """Lazy mode's running totals, as curves under `tag`."""
         metrics = runtime.metrics()
         self.add_scalar(tag, {name: getattr(metrics, name) for name in _METRICS}, global_step)
 
-    def add_diagnosis(self, diagnosis: Any, global_step: Any = None, tag: str = "why") -> None:
+    def add_diagnosis(self, diagnosis: object, global_step: Step = None, tag: str = "why") -> None:
         """What `why` found, as text, by default at the step that it blames."""
         text = "The result is finite." if diagnosis is None else str(diagnosis)
         step = getattr(diagnosis, "step", None) if global_step is None else global_step
         self.add_text(tag, fenced(text), step)
 
-    def add_custom_scalars(self, layout: Mapping[str, Mapping[str, Sequence[Any]]]) -> None:
+    def add_custom_scalars(self, layout: Mapping[str, Mapping[str, Sequence[object]]]) -> None:
         """Charts of several curves: `{category: {title: ["Multiline" or "Margin", tags]}}`."""
         from tensorboardX.summary import custom_scalars
 
@@ -217,7 +230,7 @@ class SummaryWriter(RichWriter):
         self.add_custom_scalars({category: {title: ["Margin", tags]}})
 
 
-def _scalar_leaves(tag: str, tree: Any) -> dict[str, Any]:
+def _scalar_leaves(tag: str, tree: PyTree) -> dict[str, Array]:
     leaves = tagged_leaves(tag, tree)
     for name, leaf in leaves.items():
         if leaf.size != 1:
@@ -234,7 +247,7 @@ def _run_path(name: str) -> str:
     return "/".join("%" + part if part in ("", ".", "..") else part for part in parts)
 
 
-def _flat_settings(settings: Any, prefix: str = "") -> dict[str, Any]:
+def _flat_settings(settings: Any, prefix: str = "") -> dict[str, object]:
     """Nested settings as the numbers, booleans and strings that TensorBoard takes."""
     if dataclasses.is_dataclass(settings) and not isinstance(settings, type):
         settings = {f.name: getattr(settings, f.name) for f in dataclasses.fields(settings)}

@@ -9,18 +9,17 @@ import socket
 import sys
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, Concatenate, ParamSpec, Self, TypeVar
+from typing import Concatenate, ParamSpec, Self, TypeVar
 
 import jax
 import numpy as np
 
-from .._compat import callbacks
+from .._compat import PyTree, Value, callbacks
 from .._compat.jaxprs import Tracer
 from ..errors import ArgumentTypeError, StorageError, ToolkitError, UsageError
-from ._event_files import Folder
-from ._events import Run
-from ._held_values import PLAIN, Held, Reduce, as_array, number_at_hand
-from ._outbox import Entry, Outbox, at_exit, flush_outboxes
+from ._events import RunEvents
+from ._held_values import PLAIN, Array, Held, Reduce, Step, as_array, number_at_hand
+from ._storage import Entry, Folder, Outbox, at_exit, flush_outboxes
 
 _LOCAL_PERIOD, _BUCKET_PERIOD = 0.5, 2.0  # Seconds between writes.
 
@@ -46,7 +45,7 @@ class BaseWriter:
         log_dir: str | os.PathLike[str] | None = None,
         *,
         all_processes: bool = False,
-        storage_options: Mapping[str, Any] | None = None,
+        storage_options: Mapping[str, object] | None = None,
     ) -> None:
         """Open a run in a directory or bucket, by default a new one under `runs/`.
 
@@ -63,10 +62,10 @@ class BaseWriter:
         if not isinstance(place, str | os.PathLike):
             raise ArgumentTypeError(f"`logdir` is a path or a URL, not {place!r:.60}.")
         self.logdir = os.fspath(place)
-        follower = jax.distributed.is_initialized() and not all_processes and jax.process_index()
-        self._silent = not write_to_disk or bool(follower)
-        self._defaults: tuple[Any, float | None] = None, None
-        self._runs: dict[str, Run] = {}
+        not_first = jax.distributed.is_initialized() and not all_processes and jax.process_index()
+        self._silent = not write_to_disk or bool(not_first)
+        self._defaults: tuple[Step, float | None] = None, None
+        self._runs: dict[str, RunEvents] = {}
         folder = Folder(self.logdir, storage_options or {})
         period = min(max(flush_secs, 0.05), _BUCKET_PERIOD if folder.bucket else _LOCAL_PERIOD)
         purge_step = None if purge_step is None else int(purge_step)
@@ -106,7 +105,7 @@ class BaseWriter:
 
     @contextlib.contextmanager
     def use_metadata(
-        self, *, global_step: Any = None, walltime: float | None = None
+        self, *, global_step: Step = None, walltime: float | None = None
     ) -> Iterator[Self]:
         """Within the block, the step and time of summaries that give none."""
         before, self._defaults = self._defaults, (global_step, walltime)
@@ -115,13 +114,13 @@ class BaseWriter:
         finally:
             self._defaults = before
 
-    def _run(self, path: str = "") -> Run:
+    def _run(self, path: str = "") -> RunEvents:
         if path not in self._runs:
-            self._runs[path] = Run(self._outbox, path)
+            self._runs[path] = RunEvents(self._outbox, path)
         return self._runs[path]
 
-    def _log_number(self, tag: str, value: Any, step: Any, walltime: float | None) -> bool:
-        """The short way for a scalar that is at hand, if this is one."""
+    def _log_number(self, tag: str, value: object, step: Step, walltime: float | None) -> bool:
+        """The fast path, for a number that can be read at once. False means that it is not one."""
         if type(step) is not int or self._silent or callbacks.is_staging():
             return False
         if (number := number_at_hand(value)) is None:
@@ -135,8 +134,8 @@ class BaseWriter:
         self,
         tag: str,
         write: Write,
-        arrays: Sequence[Any],
-        step: Any,
+        arrays: Sequence[Array | None],
+        step: Step,
         walltime: float | None,
         reduce: Reduce | None = None,
     ) -> None:
@@ -150,25 +149,25 @@ class BaseWriter:
         if reduce:
             values[1:] = [_reduced(x, reduce) for x in values[1:]]
         leaves, tree = jax.tree.flatten(values)
-        moving = [i for i, leaf in enumerate(leaves) if isinstance(leaf, jax.Array)]
-        fixed = [None if i in moving else np.array(leaf) for i, leaf in enumerate(leaves)]
+        traced = [i for i, leaf in enumerate(leaves) if isinstance(leaf, jax.Array)]
+        known = [None if i in traced else np.array(leaf) for i, leaf in enumerate(leaves)]
 
-        def receive(*received: Any) -> None:
-            found = list(fixed)
-            for i, value in zip(moving, received):
+        def receive(*received: Array) -> None:
+            found = list(known)
+            for i, value in zip(traced, received):
                 found[i] = np.array(value)
             self._queue(
                 tag, write, jax.tree.unflatten(tree, found), walltime, None, in_callback=True
             )
 
         BaseWriter.staged = True
-        callbacks.send(receive, [leaves[i] for i in moving])
+        callbacks.send(receive, [leaves[i] for i in traced])
 
     def _queue(
         self,
         tag: str,
         write: Write,
-        values: list[Any],
+        values: list[object],
         walltime: float | None,
         reduce: Reduce | None,
         in_callback: bool,
@@ -198,17 +197,17 @@ def batched(
     return wrapper
 
 
-def _ignore(*values: Any) -> None:
+def _ignore(*values: object) -> None:
     pass
 
 
-def checked_tag(tag: Any) -> str:
+def checked_tag(tag: object) -> str:
     if not isinstance(tag, str) or not tag:
         raise ArgumentTypeError(f"The first argument is a tag such as 'loss', not {tag!r:.60}.")
     return tag
 
 
-def _checked_step(step: Any) -> Any:
+def _checked_step(step: Step) -> int | Array | None:
     if step is None or type(step) is int:
         return step
     step = as_array(step, "The step")
@@ -217,7 +216,7 @@ def _checked_step(step: Any) -> Any:
     return step.reshape(()) if step.ndim else step
 
 
-def _reduced(array: Any, reduce: Reduce) -> Any:
+def _reduced(array: Value, reduce: Reduce) -> PyTree:
     reduced = reduce(array) if isinstance(array, jax.Array) else None
     return array if reduced is None else reduced
 

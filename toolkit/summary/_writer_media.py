@@ -4,33 +4,36 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
 
 import jax
 import numpy as np
+from numpy.typing import ArrayLike
 
+from .._compat import PyTree
 from ..errors import UsageError
 from . import _media
 from ._embedding import write_embedding
-from ._held_values import as_array, tagged_leaves
+from ._held_values import Array, HostStep, Step, as_array, tagged_leaves
 from ._writer_base import BaseWriter, batched, checked_tag
 
 _MOST_THRESHOLDS = 127  # tensorboardX's limit.
 
 
-class RichWriter(BaseWriter):
+class MediaWriter(BaseWriter):
+    """The methods of `SummaryWriter` that log more than numbers and text."""
+
     def _series(
         self,
         kind: str,
         tag: str,
-        encode: Callable[..., Mapping[str, Any]],
-        arrays: Sequence[Any],
-        step: Any,
+        encode: Callable[..., Mapping[str, object]],
+        arrays: Sequence[Array],
+        step: Step,
         walltime: float | None,
     ) -> None:
         """Log the summary whose fields are `encode(*arrays)`."""
 
-        def write(step: Any, time: float, *arrays: np.ndarray) -> None:
+        def write(step: HostStep, time: float, *arrays: np.ndarray) -> None:
             self._run().value(kind, tag, step, time, **encode(*arrays))
 
         self._log(checked_tag(tag), write, arrays, step, walltime)
@@ -39,8 +42,8 @@ class RichWriter(BaseWriter):
     def _images(
         self,
         tag: str,
-        tree: Any,
-        step: Any,
+        tree: PyTree,
+        step: Step,
         walltime: float | None,
         given: str | None,
         leading: str,
@@ -54,12 +57,12 @@ class RichWriter(BaseWriter):
     def add_image(
         self,
         tag: str,
-        img_tensor: Any,
-        global_step: Any = None,
+        img_tensor: PyTree,
+        global_step: Step = None,
         walltime: float | None = None,
         dataformats: str | None = None,
         *,
-        step: Any = None,
+        step: Step = None,
     ) -> None:
         """An image: integers up to 255, or other numbers up to 1. NaN and inf show as magenta.
 
@@ -71,8 +74,8 @@ class RichWriter(BaseWriter):
     def add_images(
         self,
         tag: str,
-        img_tensor: Any,
-        global_step: Any = None,
+        img_tensor: PyTree,
+        global_step: Step = None,
         walltime: float | None = None,
         dataformats: str | None = None,
     ) -> None:
@@ -85,9 +88,9 @@ class RichWriter(BaseWriter):
     def add_image_with_boxes(
         self,
         tag: str,
-        img_tensor: Any,
-        box_tensor: Any,
-        global_step: Any = None,
+        img_tensor: PyTree,
+        box_tensor: ArrayLike,
+        global_step: Step = None,
         walltime: float | None = None,
         dataformats: str | None = None,
         labels: Sequence[str] | None = None,
@@ -104,8 +107,8 @@ class RichWriter(BaseWriter):
     def add_figure(
         self,
         tag: str,
-        figure: Any,
-        global_step: Any = None,
+        figure: object,
+        global_step: Step = None,
         close: bool = True,
         walltime: float | None = None,
     ) -> None:
@@ -118,8 +121,8 @@ class RichWriter(BaseWriter):
     def add_video(
         self,
         tag: str,
-        vid_tensor: Any,
-        global_step: Any = None,
+        vid_tensor: ArrayLike,
+        global_step: Step = None,
         fps: float = 4,
         walltime: float | None = None,
         dataformats: str | None = None,
@@ -133,8 +136,8 @@ class RichWriter(BaseWriter):
     def add_audio(
         self,
         tag: str,
-        snd_tensor: Any,
-        global_step: Any = None,
+        snd_tensor: ArrayLike,
+        global_step: Step = None,
         sample_rate: int = 44100,
         walltime: float | None = None,
     ) -> None:
@@ -146,11 +149,11 @@ class RichWriter(BaseWriter):
     def add_pr_curve(
         self,
         tag: str,
-        labels: Any,
-        predictions: Any,
-        global_step: Any = None,
+        labels: ArrayLike,
+        predictions: ArrayLike,
+        global_step: Step = None,
         num_thresholds: int = _MOST_THRESHOLDS,
-        weights: Any = None,
+        weights: ArrayLike | None = None,
         walltime: float | None = None,
     ) -> None:
         """A precision-recall curve, from true labels and probabilities."""
@@ -159,7 +162,7 @@ class RichWriter(BaseWriter):
         if arrays[0].size != arrays[1].size or arrays[2].size not in (1, arrays[0].size):
             raise UsageError(f"{tag!r} needs one prediction, and one weight, for each label.")
 
-        def write(step: Any, time: float, *arrays: np.ndarray) -> None:
+        def write(step: HostStep, time: float, *arrays: np.ndarray) -> None:
             from tensorboardX.summary import compute_curve
 
             labels, predictions, weights = (x.astype(np.float64).ravel() for x in arrays)
@@ -172,15 +175,15 @@ class RichWriter(BaseWriter):
     def add_pr_curve_raw(
         self,
         tag: str,
-        true_positive_counts: Any,
-        false_positive_counts: Any,
-        true_negative_counts: Any,
-        false_negative_counts: Any,
-        precision: Any,
-        recall: Any,
-        global_step: Any = None,
+        true_positive_counts: ArrayLike,
+        false_positive_counts: ArrayLike,
+        true_negative_counts: ArrayLike,
+        false_negative_counts: ArrayLike,
+        precision: ArrayLike,
+        recall: ArrayLike,
+        global_step: Step = None,
         num_thresholds: int = _MOST_THRESHOLDS,
-        weights: Any = None,
+        weights: ArrayLike | None = None,
         walltime: float | None = None,
     ) -> None:
         """A precision-recall curve that is already counted, with an element for each threshold."""
@@ -190,7 +193,7 @@ class RichWriter(BaseWriter):
         if {x.shape for x in arrays} != {(arrays[0].size,)}:
             raise UsageError(f"The six arrays of {tag!r} must be vectors of one length.")
 
-        def write(step: Any, time: float, *rows: np.ndarray) -> None:
+        def write(step: HostStep, time: float, *rows: np.ndarray) -> None:
             self._run().curve(tag, [row.astype(np.float64) for row in rows], step, time)
 
         self._log(checked_tag(tag), write, arrays, global_step, walltime)
@@ -198,11 +201,11 @@ class RichWriter(BaseWriter):
     def add_mesh(
         self,
         tag: str,
-        vertices: Any,
-        colors: Any = None,
-        faces: Any = None,
-        config_dict: Mapping[str, Any] | None = None,
-        global_step: Any = None,
+        vertices: ArrayLike,
+        colors: ArrayLike | None = None,
+        faces: ArrayLike | None = None,
+        config_dict: Mapping[str, object] | None = None,
+        global_step: Step = None,
         walltime: float | None = None,
     ) -> None:
         """A batch of point clouds or meshes. Each array has the shape [batch, n, 3]."""
@@ -210,7 +213,7 @@ class RichWriter(BaseWriter):
         if any(x is not None and x.shape[2:] != (3,) for x in arrays):
             raise UsageError(f"Each array of {tag!r} must have the shape [batch, n, 3].")
 
-        def write(step: Any, time: float, *arrays: np.ndarray | None) -> None:
+        def write(step: HostStep, time: float, *arrays: np.ndarray | None) -> None:
             from tensorboardX.summary import mesh
 
             floats = (x if x is None else x.astype(np.float32) for x in arrays)
@@ -220,10 +223,10 @@ class RichWriter(BaseWriter):
 
     def add_embedding(
         self,
-        mat: Any,
-        metadata: Any = None,
-        label_img: Any = None,
-        global_step: Any = None,
+        mat: ArrayLike,
+        metadata: Sequence[object] | Array | None = None,
+        label_img: ArrayLike | None = None,
+        global_step: Step = None,
         tag: str = "default",
         metadata_header: Sequence[str] | None = None,
         dataformats: str | None = None,
@@ -240,7 +243,13 @@ class RichWriter(BaseWriter):
         words = None if metadata is None or numbers is not None else np.array(metadata, object)
         header = list(metadata_header or ())
 
-        def write(step: Any, time: float, points: Any, numbers: Any, images: Any) -> None:
+        def write(
+            step: HostStep,
+            time: float,
+            points: np.ndarray,
+            numbers: np.ndarray | None,
+            images: np.ndarray | None,
+        ) -> None:
             labels = words if numbers is None else numbers
             images = None if images is None else _media.pixels(images, axes)
             write_embedding(

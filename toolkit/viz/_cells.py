@@ -3,11 +3,16 @@
 from __future__ import annotations
 
 import sys
-from typing import Any
+from typing import Any, Protocol
 
 _NO_CELL = "shown with no kernel"
 
-_open: dict[Any, str | None] = {}
+
+class Closable(Protocol):
+    def close(self) -> None: ...
+
+
+_open: dict[Closable, str | None] = {}
 
 
 def close_widgets() -> None:
@@ -16,20 +21,21 @@ def close_widgets() -> None:
         widget.close()
 
 
-def adopt(widget: Any) -> None:
+def adopt(widget: Closable) -> None:
+    """Note that the running cell made this widget."""
     if (shell := _shell()) and _close_replaced not in shell.events.callbacks["pre_run_cell"]:
         shell.events.register("pre_run_cell", _close_replaced)
     _open[widget] = _cell_of(_request())
 
 
-def shown(widget: Any) -> None:
+def shown(widget: Closable) -> None:
     """With no kernel there is no page, so only the widget that was shown last is kept."""
     if not _request():
         _close({_NO_CELL}, but=widget)
         _open[widget] = _NO_CELL
 
 
-def forget(widget: Any) -> None:
+def forget(widget: Closable) -> None:
     _open.pop(widget, None)
     if not _open and (shell := _shell()):
         # A new list, since IPython 7 may be going through the old one.
@@ -41,12 +47,12 @@ def in_jupyterlab() -> bool:
     return "deletedCells" in _request().get("metadata", {})
 
 
-def _close_replaced(_info: Any = None) -> None:
+def _close_replaced(_info: object = None) -> None:
     request = _request()
     _close({_cell_of(request), *request.get("metadata", {}).get("deletedCells", ())})
 
 
-def _close(cells: set[str | None], but: Any = None) -> None:
+def _close(cells: set[str | None], but: Closable | None = None) -> None:
     for widget, cell in list(_open.items()):
         if cell and cell in cells and widget is not but:
             widget.close()

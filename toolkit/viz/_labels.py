@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import re
 from collections.abc import Sequence
-from typing import Any
 
-from ..graph import INPUT, PARAMETER, Loop, Node, Tensor
-from ._outline import Group, Sources, is_literal, shared_start
+from .._compat import Value
+from .._display import counted
+from ..graph import INPUT, PARAMETER, Loop, Node, Sources, Tensor
+from ._outline import Group, is_literal, shared_start
 from ._paint import devices_of, phase_of
 from ._view import Box, Cluster, Edge, Stub
 
@@ -21,10 +22,6 @@ def short(text: str, width: int = _WIDEST) -> str:
     if len(text) > width:
         text = f"{text[: width // 2]}…{text[-(width // 2 - 1) :]}"
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
 def title(box: Box) -> str:
@@ -73,7 +70,7 @@ def detail(box: Box) -> str:
 
 def literal_text(node: Node) -> str:
     """The value of a scalar constant, and "" for any other node. It never waits for a device."""
-    value: Any = node.stored[0] if node.stored and is_literal(node) else None
+    value: Value = node.stored[0] if node.stored and is_literal(node) else None
     if hasattr(value, "__float__") and getattr(value, "is_ready", lambda: True)():
         kind = getattr(node.outputs[0].dtype, "kind", "")
         if kind in ("b", "i", "u"):
@@ -146,6 +143,5 @@ def line(item: Box | Cluster) -> tuple[str, str]:
     scope = item.within.path + "/"
     operands = [literal_text(t.node) or short(t.name.removeprefix(scope)) for t in node.inputs[:4]]
     call = f" = {_kind(node)}({', '.join(operands + ['…'] * (len(node.inputs) > 4))})"
-    return title(
-        item
-    ), f"{call * bool(operands)}  {types(node.outputs)}{'  pending' * node.pending}"
+    rest = f"{call * bool(operands)}  {types(node.outputs)}{'  pending' * node.pending}"
+    return title(item), rest

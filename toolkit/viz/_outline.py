@@ -8,27 +8,20 @@ import functools
 import itertools
 import operator
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, Literal, Protocol
+from typing import Literal, TypeVar
 
 from .._source import Frame, is_user_file
-from ..graph import CONSTANT, Body, Branch, Call, Graph, Loop, Node
+from ..graph import CONSTANT, Body, Branch, Call, Graph, Loop, Node, Sources
 from ._repeats import find_repeats
 
 Kind = Literal["scope", "statement", "range", "repeat", "copies", "body", "loop", "branch", "call"]
-Kept = Mapping[Body, Sequence[Node]]  # A focus. A body that it does not mention is kept whole.
+Kept = Mapping[Body, Sequence[Node]]  # The nodes in focus. A body that is absent is kept whole.
+_Path = TypeVar("_Path", str, tuple[Frame, ...])
 
-ROOMY = 16  # A scope with more parts than this is divided further.
-_LEAST_STATEMENT = 3
-_LEAST_REPEAT = 6
+_MOST_PARTS = 16  # A scope with more parts than this is divided further.
+_LEAST_STATEMENT = 3  # Fewer parts from one line are not grouped.
+_LEAST_REPEAT = 6  # Fewer nodes in like layers are not folded.
 _FEW_LAYERS = 3  # A small graph shows this many without folding them.
-
-
-class Sources(Protocol):
-    """The text behind a graph, and what its files and cells are called."""
-
-    def line(self, path: str, number: int) -> str: ...
-
-    def short_label(self, path: str) -> str: ...
 
 
 @dataclasses.dataclass(eq=False, repr=False)
@@ -50,7 +43,7 @@ class Group:
         return self.nodes[0] if self.kind in ("loop", "branch", "call") else None
 
     @property
-    def modest(self) -> bool:
+    def starts_closed(self) -> bool:
         """Whether it stays closed until someone asks: it is library code, or more of the same."""
         inner = self.owner and self.owner.inner
         return self.kind == "copies" or (isinstance(inner, Call) and inner.library)
@@ -85,9 +78,7 @@ class Outline:
         self.graph, self.sources = graph, sources
         self._kept, self._folds = kept or {}, fold
         self._position: dict[Node, int] = {}
-        self.literals: dict[
-            Node, list[Node]
-        ] = {}  # The scalar constants that a node is first to read.
+        self.literals: dict[Node, list[Node]] = {}  # Scalar constants, by their first reader.
         self.root = Group(self, "scope", "", self._members(graph.body))
 
     def trail(self, node: Node, into: bool = False) -> list[Group]:
@@ -109,15 +100,15 @@ class Outline:
         if group.owner:
             return [*self._bodies(group.owner), group.owner]
         parts = self._by_scope(group)
-        if len(parts) > ROOMY or (self._crowded and len(parts) > ROOMY / 2):
+        if len(parts) > _MOST_PARTS or (self._crowded and len(parts) > _MOST_PARTS / 2):
             parts = self._by_statement(parts, group.depth)
-        if self._folds and (len(parts) > ROOMY or not self._kept):
+        if self._folds and (len(parts) > _MOST_PARTS or not self._kept):
             parts = self._fold(parts)
         return self._in_ranges(parts)
 
     @functools.cached_property
     def _crowded(self) -> bool:
-        return not self._kept and len(self.graph.nodes) > 4 * ROOMY
+        return not self._kept and len(self.graph.nodes) > 4 * _MOST_PARTS
 
     def _members(self, body: Body) -> list[Node]:
         """The nodes of a body that get a box. Scalar constants are written on their readers."""
@@ -133,7 +124,7 @@ class Outline:
     def _bodies(self, owner: Node) -> Iterator[Part]:
         for number, body in enumerate(owner.bodies):
             nodes = self._members(body)
-            # A forward body can hold factors of its derivative, which are named from elsewhere.
+            # A forward body can hold residuals for its derivative, which are named from elsewhere.
             split = [
                 [n for n in nodes if n.name.startswith("gradients/") == b] for b in (False, True)
             ]
@@ -178,7 +169,7 @@ class Outline:
         """Gather neighbours from one line: the user's or, if they all share that, a library's."""
         nodes = {part: node for part in parts if (node := node_of(part)) and node.stack}
         lines = {part: node.frame for part, node in nodes.items()}
-        level = len(shared_start([node.stack for node in nodes.values()]))
+        level = len(shared_start([node.stack for node in nodes.values()] or [()]))
         if len(set(lines.values())) == 1:
             lines = {p: node.stack[level] for p, node in nodes.items() if len(node.stack) > level}
         found = list[Part]()
@@ -200,7 +191,7 @@ class Outline:
             nodes = _joined(parts[start:end])
             layered = len(nodes) > period * count > 2 and nodes[0].phase != "input"
             layered &= self._crowded or count > _FEW_LAYERS
-            if len(nodes) < (_LEAST_REPEAT if layered else 2 * ROOMY):
+            if len(nodes) < (_LEAST_REPEAT if layered else 2 * _MOST_PARTS):
                 continue
             layers = [self._range(parts[i : i + period]) for i in range(start, end, period)]
             rest = self._range(layers[1:]) if count > 2 else layers[1]
@@ -219,8 +210,8 @@ class Outline:
         return Group(self, "range", _span(parts), _joined(parts), given=self._in_ranges(parts))
 
     def _in_ranges(self, parts: list[Part]) -> list[Part]:
-        while len(parts) > 2 * ROOMY:
-            size = min(ROOMY, -(-len(parts) // 8))
+        while len(parts) > 2 * _MOST_PARTS:
+            size = min(_MOST_PARTS, -(-len(parts) // 8))
             parts = [self._range(parts[i : i + size]) for i in range(0, len(parts), size)]
         return parts
 
@@ -237,9 +228,9 @@ def lineage(node: Node) -> list[Node]:
     return nodes[::-1]
 
 
-def shared_start(sequences: Sequence[Any]) -> Any:
-    """The longest start that all of these strings or tuples have."""
-    low, high = min(sequences, default=()), max(sequences, default=())
+def shared_start(sequences: Sequence[_Path]) -> _Path:
+    """The longest start that all of these names or stacks have."""
+    low, high = min(sequences), max(sequences)
     return low[: sum(1 for _ in itertools.takewhile(bool, map(operator.eq, low, high)))]
 
 

@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from ..errors import ArgumentTypeError, UsageError
 from ..graph import Body, Graph, Node, walk
 from ._outline import is_literal
 from ._view import Box
 
-Cost = Mapping[Any, float] | Callable[[Node], float]  # Keyed by node or by name.
-Health = Callable[[], Mapping[Node, str]]  # "NaN", "inf" or "unknown", unless a node is fine.
+Costs = Mapping[Node, float] | Mapping[str, float] | Callable[[Node], float]
+HealthScan = Callable[[], Mapping[Node, str]]  # "NaN", "inf" or "unknown" for each bad node.
 
 # A hue for each style. The page mixes these with its own background, and files with white.
 HUES = {
@@ -62,7 +62,7 @@ def by_device(graph: Graph) -> Painter:
     return lambda boxes: list(map(tint, boxes))
 
 
-def by_health(health: Health) -> Painter:
+def by_health(health: HealthScan) -> Painter:
     def tint(box: Box, states: Mapping[Node, str]) -> Tint:
         nodes = [box.node] if box.node else box.members
         if not box.ends_cluster:
@@ -80,7 +80,7 @@ def by_health(health: Health) -> Painter:
     return paint
 
 
-def by_cost(graph: Graph, cost: Cost) -> Painter:
+def by_cost(graph: Graph, cost: Costs) -> Painter:
     """Each box's share of the total. The cost of a loop, branch or call includes its bodies'."""
     if isinstance(cost, Mapping):
         known = {key if isinstance(key, Node) else graph.node(key): x for key, x in cost.items()}
@@ -110,7 +110,7 @@ def by_cost(graph: Graph, cost: Cost) -> Painter:
     return paint
 
 
-def _amount(node: Node, value: Any) -> float:
+def _amount(node: Node, value: float | None) -> float:
     try:
         if 0 <= (amount := float(0 if value is None else value)) < math.inf:
             return amount

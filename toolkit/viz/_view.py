@@ -51,7 +51,7 @@ class Edge:
     source: Box
     target: Box
     tensors: Sequence[Tensor]
-    carried: bool = False  # It feeds the next trip round a loop.
+    carried: bool = False  # It feeds the next iteration of a loop.
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -95,7 +95,7 @@ def _fill(
     while queue:
         (detail, depth), _, group = heapq.heappop(queue)
         if group not in opened:
-            if group.modest or (large and group.path and group.nodes[-1].phase == "input"):
+            if group.starts_closed or (large and group.path and group.nodes[-1].phase == "input"):
                 continue
             if (detail and boxes >= enough) or boxes + len(group.parts) - 1 > most:
                 whole = False
@@ -222,7 +222,7 @@ def _rows(boxes: Sequence[Box], edges: Sequence[Edge]) -> dict[Box, int]:
                     row[target] = max(row[target], row[box] + 1)
                     ready += [target] * (not waiting[target])
     for box in sorted(boxes, key=row.__getitem__, reverse=True):
-        # Inputs, what prepares them and what only passes them on all sink to their readers.
+        # Inputs, what prepares them and body parameters all sink to their readers.
         if targets[box] and (row[box] <= 1 or box.members[-1].op == PARAMETER):
             row[box] = min(row[target] for target in targets[box]) - 1
     return row

@@ -11,7 +11,7 @@ from ..._display import Cell, Document, Link, OnDemand, Row, Table, Text, counte
 from ...errors import UsageError
 from ...graph import Graph, Tensor
 from ...replay import Filter, Findings, passing
-from ._registry import Flag, command, did_you_mean
+from ._registry import Flag, command, suggestion
 from ._shared import departure_rows, node_link, placement, tensor_link
 from ._syntax import pattern
 
@@ -82,7 +82,7 @@ def check_exclusion(tensor_filter: str | None, exclude: Pattern) -> None:
 def find_filter(debugger: Debugger, name: str) -> Filter:
     if name not in debugger.filters:
         raise UsageError(
-            f"There is no filter {name[:80]!r}. {did_you_mean(name, debugger.filters)}"
+            f"There is no filter {name[:80]!r}. {suggestion(name, debugger.filters)}"
             f"The filters are {', '.join(debugger.filters)}; add_tensor_filter adds one."
         )
     return debugger.filters[name]

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import dataclasses
-import difflib
 import inspect
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
-from ..._display import Document
+from ..._display import Document, close_matches, did_you_mean
 from ...errors import UsageError
 from ._syntax import Word
 
@@ -111,7 +110,7 @@ class Command:
                 flag, equals, tail = self.flag(text[:2]), "", text[2:]
             if not flag or (equals and not flag.takes):
                 spellings = [spelling for f in self.flags for spelling in (f.short, f.long)]
-                hint = did_you_mean(typed, spellings)
+                hint = suggestion(typed, spellings)
                 raise UsageError(f"There is no flag {typed[:80]}. {hint}Usage: {self.usage}")
             if flag.takes and not (equals or tail):
                 if (word := next(rest, None)) is None:
@@ -149,16 +148,15 @@ def is_command(word: str) -> bool:
 
 def find_command(word: str) -> Command:
     if word not in COMMANDS:
-        hint = did_you_mean(word.lower(), COMMANDS)
+        hint = suggestion(word.lower(), COMMANDS)
         raise UsageError(f"There is no command {word[:80]!r}. {hint}`help` lists the commands.")
     return COMMANDS[word]
 
 
-def did_you_mean(word: str, known: Iterable[str]) -> str:
-    close = difflib.get_close_matches(
-        word[:80], list(known), n=3, cutoff=0.5 + 0.1 * (len(word) > 3)
-    )
-    return f"Did you mean {' or '.join(close)}? " if close else ""
+def suggestion(word: str, known: Iterable[str]) -> str:
+    """A question and a space, or "". A short word may be less alike, as one slip is more of it."""
+    close = close_matches(word[:80], known, cutoff=0.5 + 0.1 * (len(word) > 3))
+    return f"{did_you_mean(close)} " if close else ""
 
 
 def expression_of(words: Sequence[Word]) -> str:

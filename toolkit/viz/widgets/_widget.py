@@ -11,31 +11,42 @@ import threading
 import time
 import traceback
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, TypedDict
 
 import anywidget
 import traitlets
 from IPython.display import display
 
-from .. import _progress
-from ..errors import ToolkitError
-from . import _cells
+from ... import _progress
+from ...errors import ToolkitError
+from .. import _cells
 
-WEB = pathlib.Path(__file__).with_name("web")
+WEB = pathlib.Path(__file__).parent.with_name("web")
 STATIC_NOTE = (
     "This is a static view. For the interactive one, run the cell in a Jupyter whose "
     "server has anywidget (pip install anywidget)."
 )
 _REPORT_SECONDS = 0.15
 
+Reply = dict[str, object]  # It goes to the page as JSON.
+
 
 class Handler(NamedTuple):
-    """Answers one kind of request. Those of a lane take turns, and lanes run side by side."""
+    """Answers one kind of request. Each lane is a thread, which answers its own in order."""
 
-    answer: Callable[..., Any]
+    answer: Callable[..., object]
     lane: str
-    newest_only: bool = True  # A request makes its view's earlier ones of that kind pointless.
+    newest_only: bool = True  # A request cancels its view's earlier ones of that kind.
     yields: bool = False  # It stops for any other request of its view in its lane.
+
+
+class _Request(TypedDict):
+    """A message from the page. "close", "cancel" and "leave" have only a kind and a view."""
+
+    kind: str
+    view: str
+    id: str
+    args: dict[str, object]
 
 
 class _Job(NamedTuple):
@@ -44,10 +55,10 @@ class _Job(NamedTuple):
     stopped: threading.Event
 
 
-class Session(Protocol):
+class Backend(Protocol):
     """The state behind a widget, such as what is selected and which boxes are open."""
 
-    def fork(self) -> Session:
+    def fork(self) -> Backend:
         """The state for one more view. A page may show a widget twice, and use each differently."""
 
     def handlers(self) -> Mapping[str, Handler]: ...
@@ -64,9 +75,9 @@ def bundle(*files: pathlib.Path) -> str:
 
 
 def _show_spare(view: str) -> None:
-    """JupyterLab shows an error for a widget that it cannot load, not the rest of its bundle.
+    """Put a hidden copy of the static view before the widget, for when that cannot be loaded.
 
-    So this copy of the static view goes before the widget, and is seen only there and then.
+    JupyterLab then shows an error, and not the widget's other MIME types. CSS reveals the copy.
     """
     hidden = f'<div class="tk-spare" style="display: none">{view}</div>'
     display({"text/html": f"<style>{bundle(WEB / 'spare.css')}</style>{hidden}"}, raw=True)
@@ -81,22 +92,22 @@ class Widget(anywidget.AnyWidget):
     _esm = traitlets.Unicode().tag(sync=True)
     _css = traitlets.Unicode().tag(sync=True)
 
-    def __init__(self, session: Session, scripts: Sequence[pathlib.Path], css: str = "") -> None:
-        self.session: Session | None = session
+    def __init__(self, backend: Backend, scripts: Sequence[pathlib.Path], css: str = "") -> None:
+        self.backend: Backend | None = backend
         self._lanes: dict[str, concurrent.futures.ThreadPoolExecutor] = {}
-        self._views: dict[str, Session] = {}
+        self._views: dict[str, Backend] = {}
         self._running: dict[str, _Job] = {}
         styles = [s.with_suffix(".css") for s in scripts if s.with_suffix(".css").exists()]
         super().__init__(_esm=bundle(*scripts), _css=css + bundle(*styles))
         self.on_msg(self._on_request)
         _cells.adopt(self)
 
-    def _repr_mimebundle_(self, **_: Any) -> tuple[dict[str, Any], dict[str, Any]]:
-        if self.session is None:
+    def _repr_mimebundle_(self, **_: object) -> tuple[dict[str, Any], dict[str, Any]]:
+        if self.backend is None:
             return {"text/plain": "This widget was closed."}, {}
         _cells.shown(self)
         data, metadata = super()._repr_mimebundle_() or ({}, {})
-        static = self.session.static()
+        static = self.backend.static()
         text = f"<pre>{html.escape(static['text/plain'])}</pre>"
         self.static = static.get("text/html") or static.get("image/svg+xml") or text
         if _cells.in_jupyterlab():
@@ -107,14 +118,14 @@ class Widget(anywidget.AnyWidget):
 
     def close(self) -> None:
         """Stop its work, take it off the page, and let go of its tensors."""
-        if (session := getattr(self, "session", None)) is not None:
-            self.session = None
+        if (backend := getattr(self, "backend", None)) is not None:
+            self.backend = None
             for view in list(self._views):
                 self._leave(view)
             for lane in self._lanes.values():
                 lane.shutdown(wait=False, cancel_futures=True)
             _cells.forget(self)
-            session.close()
+            backend.close()
             self.layout.close()
         super().close()
 
@@ -127,9 +138,9 @@ class Widget(anywidget.AnyWidget):
         self._stop(view)
         self._views.pop(view, None)
 
-    def _on_request(self, _widget: Any, request: dict[str, Any], _buffers: Any) -> None:
+    def _on_request(self, _widget: object, request: _Request, _buffers: object) -> None:
         kind, view = request["kind"], request["view"]
-        if kind == "close" or self.session is None:
+        if kind == "close" or self.backend is None:
             return self.close()
         if kind == "ping":
             return self.send({"id": request["id"]})
@@ -138,7 +149,7 @@ class Widget(anywidget.AnyWidget):
         if kind == "leave":
             return self._leave(view)
         if view not in self._views:
-            self._views[view] = self.session.fork()
+            self._views[view] = self.backend.fork()
         handlers = self._views[view].handlers()
         handler = handlers[kind]
         self._stop(view, lambda other: other == kind and handler.newest_only)
@@ -149,7 +160,7 @@ class Widget(anywidget.AnyWidget):
         context = contextvars.copy_context()  # ipykernel 7.0 can send only from the request's own.
         self._lanes[handler.lane].submit(context.run, self._answer, handler, request)
 
-    def _answer(self, handler: Handler, request: dict[str, Any]) -> None:
+    def _answer(self, handler: Handler, request: _Request) -> None:
         stopped, reported = self._running[request["id"]].stopped, time.monotonic()
 
         def watch(what: str, done: int, total: int) -> None:
@@ -160,7 +171,7 @@ class Widget(anywidget.AnyWidget):
                 reported = time.monotonic()
                 self.send({"id": request["id"], "progress": [what, done, total]})
 
-        reply: dict[str, Any] = {"cancelled": True}
+        reply: Reply = {"cancelled": True}
         try:
             with _progress.watching(watch):
                 _progress.report("Starting")

@@ -10,10 +10,13 @@ import struct
 import time
 import uuid
 from collections.abc import Callable, Iterator, Mapping
-from typing import IO, Any
+from typing import IO, TYPE_CHECKING, Any
 
-from ..errors import StorageError, UsageError
+from ...errors import StorageError, UsageError
 from ._purge import purging_events
+
+if TYPE_CHECKING:
+    from tensorboardX.proto.event_pb2 import Event
 
 _PART_BYTES = 1 << 20  # An object cannot grow, so each flush uploads the last part again.
 
@@ -26,9 +29,9 @@ def without_file_scheme(logdir: str) -> str:
 class Folder:
     """A log directory. Paths are relative to it, and written with `/`."""
 
-    def __init__(self, logdir: str, options: Mapping[str, Any]) -> None:
+    def __init__(self, logdir: str, options: Mapping[str, object]) -> None:
         self.logdir = logdir
-        self.bucket: Any = None
+        self.bucket: Any = None  # An fsspec file system.
         if "://" not in (path := without_file_scheme(logdir)):
             self.root = os.path.abspath(os.path.expanduser(path))
             return
@@ -93,7 +96,7 @@ class Folder:
             self.bucket.makedirs(full.rpartition("/")[0], exist_ok=True)
             self.bucket.pipe_file(full, data)
 
-    def open(self, path: str, mode: str, buffering: int = -1) -> Any:
+    def open(self, path: str, mode: str, buffering: int = -1) -> IO[bytes]:
         os.makedirs(os.path.dirname(full := f"{self.root}/{path}"), exist_ok=True)
         return open(full, mode, buffering)
 
@@ -133,11 +136,11 @@ class EventFile:
         self._size = 0  # Of the local file, when the last push had succeeded.
         self._unsent[:0] = self._record(self._version)
 
-    def _record(self, event: Any) -> bytes:
+    def _record(self, event: Event) -> bytes:
         data = event.SerializeToString()
         return _header(len(data), self._checksum) + data + struct.pack("<I", self._checksum(data))
 
-    def add(self, event: Any) -> None:
+    def add(self, event: Event) -> None:
         self._unsent += self._record(event)
 
     def push(self, sync: bool) -> None:

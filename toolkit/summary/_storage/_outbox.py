@@ -11,26 +11,26 @@ import threading
 import time
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from .._compat import callbacks
-from ..errors import ExecutionError, StorageError, ToolkitError
+from ..._compat import callbacks
+from ...errors import ExecutionError, StorageError, ToolkitError
+from .._held_values import Held
 from ._event_files import EventFile, Folder
-from ._held_values import Held
 
 _MOST_WEIGHT = 64 << 20  # Roughly, bytes that may wait. Past that, whoever logs must help.
 _ENTRY_WEIGHT = 16 << 10
-# Recording takes microseconds, so a trace that is pending for this long is waiting for the host.
+# Recording takes microseconds, so a segment that is pending for this long is waiting on the host.
 _MOST_PENDING_SECONDS = 1.0
 
 _outboxes: weakref.WeakSet[Outbox] = weakref.WeakSet()
 
 
-class _Thread(threading.local):
-    in_batch = False
+class _BatchState(threading.local):
+    is_open = False
 
 
-_thread = _Thread()
+_batch = _BatchState()
 
 
 class Entry(NamedTuple):
@@ -38,13 +38,13 @@ class Entry(NamedTuple):
 
     tag: str
     write: Callable[..., None]
-    values: Sequence[Any]
+    values: Sequence[object]
     held: Sequence[Held] = ()  # Those of the values that may not be ready.
     nbytes: int = 0
 
 
 class Outbox:
-    """The way from one writer to its directory."""
+    """One writer's queue of entries, and its event files."""
 
     def __init__(self, folder: Folder, suffix: str, purge_step: int | None, period: float) -> None:
         self.folder, self._suffix = folder, suffix
@@ -78,7 +78,10 @@ class Outbox:
         return self._files[run]
 
     def put(self, entry: Entry, may_fail: bool) -> None:
-        """Queue an entry. An error in a callback would cost the user the program's results."""
+        """Queue an entry. With `may_fail`, raise the error of an earlier write.
+
+        A callback must not fail, as that would cost the user the program's results.
+        """
         self._entries.append(entry)
         self._weight += _ENTRY_WEIGHT + entry.nbytes
         if self._running.acquire(blocking=False):
@@ -92,16 +95,16 @@ class Outbox:
     @contextlib.contextmanager
     def batch(self) -> Iterator[None]:
         """Raise the error of an earlier write only once all of this block's entries are queued."""
-        outer, _thread.in_batch = _thread.in_batch, True
+        outer, _batch.is_open = _batch.is_open, True
         try:
             yield
         finally:
-            _thread.in_batch = outer
+            _batch.is_open = outer
         if (self._stuck or self._dropped) and not callbacks.is_staging():
             self._check()
 
     def _check(self) -> None:
-        if not _thread.in_batch:
+        if not _batch.is_open:
             self._drain(sync=False)
             self._raise_dropped()
 

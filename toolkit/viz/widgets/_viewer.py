@@ -5,29 +5,28 @@ from __future__ import annotations
 import base64
 import copy
 from collections.abc import Mapping
-from typing import Any
 
-from ..errors import LayoutError
-from . import _labels
-from ._layout import lay_out
-from ._outline import Group, is_literal
-from ._picture import Picture
-from ._widget import STATIC_NOTE, WEB, Handler, Widget
+from ...errors import LayoutError
+from .. import _labels
+from .._layout import lay_out
+from .._outline import Group, is_literal
+from .._scene import Scene
+from ._widget import STATIC_NOTE, WEB, Handler, Reply, Widget
 
 SCRIPTS = WEB / "shell.js", WEB / "canvas.js", WEB / "graph.js"
 _MOST_MATCHES = 30
 
 
 class Viewer:
-    """Answers the page's requests about one picture."""
+    """Answers the page's requests about one scene."""
 
-    def __init__(self, picture: Picture) -> None:
-        self.picture = picture
-        self._version = 0  # Ids mean something only within one version of the picture.
+    def __init__(self, scene: Scene) -> None:
+        self.scene = scene
+        self._version = 0  # Ids mean something only within one version of the scene.
         self._svg: str | None = None
 
     def fork(self) -> Viewer:
-        return Viewer(self.picture)  # `draw` changes only copies of it.
+        return Viewer(self.scene)  # `draw` changes only copies of it.
 
     def handlers(self) -> Mapping[str, Handler]:
         return {
@@ -44,37 +43,37 @@ class Viewer:
         color: str | None = None,
         reveal: str | None = None,
         selected: str | None = None,
-    ) -> dict[str, Any]:
-        """Change the picture. The drawing is left out if the page's `version` is still good."""
-        picture, anchor = copy.copy(self.picture), None  # A failure leaves things as they were.
+    ) -> Reply:
+        """Change the scene. The drawing is left out if the page's `version` is still good."""
+        scene, anchor = copy.copy(self.scene), None  # A failure leaves things as they were.
         if toggle and version == self._version:
-            anchor = _groups(picture)[toggle]
-            picture.toggle(anchor)
+            anchor = _groups(scene)[toggle]
+            scene.toggle(anchor)
         if focus is not None:
-            picture.look_at(list(map(picture.graph.node, focus)))
+            scene.look_at(list(map(scene.graph.node, focus)))
         if color:
-            picture.paint(color)
+            scene.paint(color)
         if reveal:
-            picture.reveal(picture.graph.node(reveal))
-        if color or picture.view is not self.picture.view:
-            svg = _to_svg(picture) if self._svg else None
-            self.picture, self._svg, self._version = picture, svg, self._version + 1
-        node = picture.graph.node(name) if (name := reveal or selected) else None
-        box = picture.view.showing(node)
-        reply = {
+            scene.reveal(scene.graph.node(reveal))
+        if color or scene.view is not self.scene.view:
+            svg = _to_svg(scene) if self._svg else None
+            self.scene, self._svg, self._version = scene, svg, self._version + 1
+        node = scene.graph.node(name) if (name := reveal or selected) else None
+        box = scene.view.showing(node)
+        reply: Reply = {
             "version": self._version,
             "selected": box and box.id,
-            "about": node and " · ".join(_labels.about(node, picture.sources)),
-            "anchor": next((id for id, g in _groups(picture).items() if g is anchor), None),
+            "about": node and " · ".join(_labels.about(node, scene.sources)),
+            "anchor": next((id for id, g in _groups(scene).items() if g is anchor), None),
         }
         return reply if version == self._version else reply | self._drawing()
 
-    def _drawing(self) -> dict[str, Any]:
-        picture, view = self.picture, self.picture.view
+    def _drawing(self) -> Reply:
+        scene, view = self.scene, self.scene.view
         try:
-            self._svg = self._svg or _to_svg(picture)
+            self._svg = self._svg or _to_svg(scene)
         except LayoutError as error:
-            return {"version": None, "text": f"{error}\n\n{picture}"}
+            return {"version": None, "text": f"{error}\n\n{scene}"}
         boxes = {
             box.id: {
                 "name": box.node and box.node.name,
@@ -84,7 +83,7 @@ class Viewer:
                 "hue": tint.hue,
                 "strength": tint.strength,
             }
-            for box, tint in picture.tints().items()
+            for box, tint in scene.tints().items()
         }
         stubs = {
             stub.id: {
@@ -97,16 +96,16 @@ class Viewer:
             "svg": self._svg,
             "boxes": boxes,
             "stubs": stubs,
-            "focus": [node.name for node in picture.focus],
-            "color": picture.color,
-            "colors": list(picture.painters),
-            "summary": picture.summary(),
+            "focus": [node.name for node in scene.focus],
+            "color": scene.color,
+            "colors": list(scene.painters),
+            "summary": scene.summary(),
         }
 
     def search(self, text: str) -> list[str]:
         """Names with `text` in them. Those that end in it come first, and derivative code last."""
         text = text.strip().casefold()
-        nodes = (node for node in self.picture.graph.nodes if not is_literal(node))
+        nodes = (node for node in self.scene.graph.nodes if not is_literal(node))
         found = [node for node in nodes if text in node.name.casefold()]
         found.sort(
             key=lambda n: (n.phase == "backward", not f"/{n.name}".casefold().endswith(f"/{text}"))
@@ -114,11 +113,11 @@ class Viewer:
         return [node.name for node in found[:_MOST_MATCHES]]
 
     def export(self, format: str) -> str:
-        return base64.b64encode(self.picture.export(format)).decode()
+        return base64.b64encode(self.scene.export(format)).decode()
 
     def static(self) -> dict[str, str]:
-        text = f"{self.picture.graph!r}\n{self.picture}"
-        dot = self.picture.to_graphviz()
+        text = f"{self.scene.graph!r}\n{self.scene}"
+        dot = self.scene.to_graphviz()
         dot.attr(label=STATIC_NOTE.replace(" in a ", "\\nin a "), fontsize="8", size="10,14")
         try:
             return {"text/plain": text, "image/svg+xml": _inline(lay_out(dot.source))}
@@ -129,18 +128,18 @@ class Viewer:
         """The graph is all that it holds."""
 
 
-def widget(picture: Picture) -> Widget:
-    return Widget(Viewer(picture), (*SCRIPTS, WEB / "viewer.js"))
+def viewer_widget(scene: Scene) -> Widget:
+    return Widget(Viewer(scene), (*SCRIPTS, WEB / "viewer.js"))
 
 
-def _to_svg(picture: Picture) -> str:
-    return _inline(picture.export("svg"))
+def _to_svg(scene: Scene) -> str:
+    return _inline(scene.export("svg"))
 
 
 def _inline(document: bytes) -> str:
     return "<svg" + document.decode().partition("<svg")[2]
 
 
-def _groups(picture: Picture) -> dict[str, Group]:
-    closed = {box.id: box.part for box in picture.view.boxes if isinstance(box.part, Group)}
-    return closed | {cluster.id: cluster.group for cluster in picture.view.clusters}
+def _groups(scene: Scene) -> dict[str, Group]:
+    closed = {box.id: box.part for box in scene.view.boxes if isinstance(box.part, Group)}
+    return closed | {cluster.id: cluster.group for cluster in scene.view.clusters}

@@ -1,0 +1,81 @@
+"""Reading a magic's line: its options, or the debugger command that it holds."""
+
+from __future__ import annotations
+
+import argparse
+import ast
+import builtins
+import itertools
+import keyword
+import re
+import shlex
+from typing import NoReturn
+
+from .. import debugger
+from ..errors import UsageError
+from ._fields import Fields, Variables
+from ._user_code import has_arrays
+
+_BEFORE_COMMENT = re.compile(r"""(?:"[^"]*"|'[^']*'|(?<=\S)#|[^#])*""")
+
+
+class Parser(argparse.ArgumentParser):
+    """Reads a line of options, with its fields filled in. A mistake raises `UsageError`."""
+
+    def __init__(self, magic: str) -> None:
+        super().__init__(prog=f"%{magic}", add_help=False, allow_abbrev=False)
+
+    def error(self, message: str) -> NoReturn:
+        raise UsageError(f"{message}. U{' '.join(self.format_usage().split())[1:]}")
+
+    def read(self, line: str, variables: Variables) -> argparse.Namespace:
+        fields = Fields(line, variables)
+        words = shlex.shlex(_BEFORE_COMMENT.findall(fields.marked)[0], posix=True)
+        words.commenters = ""  # It would cut `runs/try#2` short.
+        words.whitespace_split, words.escape = True, ""  # Backslashes belong to patterns and paths.
+        try:
+            return self.parse_args([fields.filled(word) for word in words])
+        except ValueError as error:
+            if isinstance(error, UsageError):
+                raise
+            self.error(str(error))
+
+
+def byte_count(text: str) -> int:
+    if not (match := re.fullmatch(r"([0-9]+(?:\.[0-9]+)?) ?([kmg]?)i?b?", text.lower())):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a size such as 0, 200MB or 2GB")
+    return int(float(match[1]) * 1024 ** " kmg".index(match[2] or " "))
+
+
+def is_command(line: str, variables: Variables, debugging: bool) -> bool:
+    """Whether the line of `%dbg` is a debugger command, and not a Python expression.
+
+    `r` is both a command and a likely variable, so `r` and `r * 2` are Python if `r` holds arrays.
+    """
+    first, *rest = line.split() or [""]
+    if not debugger.is_command(first):  # A mistyped command gets the debugger's suggestion.
+        known = first in variables or hasattr(builtins, first) or keyword.iskeyword(first)
+        return bool(rest) and debugging and first.isidentifier() and not known
+    try:
+        ast.parse(line)
+    except SyntaxError:
+        return True
+    continues = not rest or (re.fullmatch(r"[-+*/@%&|^<>=!]+", rest[0]) and rest[0] != ">")
+    return not (continues and has_arrays(variables.get(first)))
+
+
+def filled_command(line: str, variables: Variables) -> str:
+    """A debugger command with its fields filled in. Braces in `ev`'s expression stay Python's."""
+    fields = Fields(line, variables)
+    line, words = fields.marked, debugger.split(fields.marked)
+    command = debugger.COMMANDS.get(words[0].text)
+    for before, word in reversed(list(itertools.pairwise(words))):
+        flag = command and command.flag(before.typed)
+        is_path = (flag and flag.takes) or (before.typed == ">" and word is words[-1])
+        if command and command.takes_expression and not is_path:
+            continue
+        if (text := fields.filled(word.text)) != word.text:
+            start = 2 if word.typed[0] == "-" else 0  # A word that begins with a quote is no flag.
+            quoted = text[:start] + shlex.quote(text[start:])
+            line = line[: word.start] + quoted + line[word.start + len(word.typed) :]
+    return fields.as_typed(line)

@@ -1,0 +1,9 @@
+"""Getting summaries onto a disk or into a bucket, and losing none.
+
+`_outbox` queues what was logged, and its thread writes each entry once its values are ready.
+`_event_files` has the log directory, and the event files in it. `_purge` makes the events that hide
+an earlier run's later steps.
+"""
+
+from ._event_files import Folder, without_file_scheme
+from ._outbox import Entry, Outbox, at_exit, flush_outboxes
