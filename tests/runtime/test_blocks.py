@@ -48,7 +48,7 @@ with toolkit.lazy():
 
 @pytest.mark.parametrize("make", [jnp.full, lambda *a: jnp.asarray(np.full(*a))])
 def test_a_pending_trace_lets_go_of_old_batches(make, monkeypatch):
-    monkeypatch.setattr("toolkit.runtime._segment.MOST_ORPHANED_BYTES", 10 * 4096)
+    monkeypatch.setattr("toolkit.runtime._record._pending.MOST_ORPHANED_BYTES", 10 * 4096)
     total, batches, most = jnp.zeros(()), [], 0
     with toolkit.lazy(history=0), concurrent.futures.ThreadPoolExecutor(1) as loader:
         for i in range(60):
@@ -60,7 +60,7 @@ def test_a_pending_trace_lets_go_of_old_batches(make, monkeypatch):
 
 
 def test_inputs_that_the_program_holds_cut_nothing(monkeypatch):
-    monkeypatch.setattr("toolkit.runtime._segment.MOST_ORPHANED_BYTES", 4096)
+    monkeypatch.setattr("toolkit.runtime._record._pending.MOST_ORPHANED_BYTES", 4096)
     weights, before = [jnp.ones(1024) for _ in range(8)], toolkit.metrics().executions
     with toolkit.lazy():
         total = sum(w.sum() for w in weights)

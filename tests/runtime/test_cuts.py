@@ -72,7 +72,7 @@ def test_a_long_chain_runs_in_pieces_that_repeat():
 
 
 def test_a_loop_that_python_cannot_see_is_cut_too(monkeypatch):
-    monkeypatch.setattr("toolkit.runtime._session.LONGEST", 64)
+    monkeypatch.setattr("toolkit.runtime._record._session.LONGEST", 64)
     with counting() as counts, toolkit.lazy():
         total = sum([jnp.ones(3)] * 5000)
     assert total.tolist() == [5000] * 3

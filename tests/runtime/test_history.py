@@ -12,7 +12,7 @@ import toolkit
 from tests.runtime.support import assert_same
 from toolkit.errors import NoHistoryError
 from toolkit.runtime import recall
-from toolkit.runtime._history import HISTORY
+from toolkit.runtime._state import RUNTIME
 
 
 def names(x):
@@ -110,14 +110,14 @@ def test_the_flight_recorder_finds_the_step(form, bad_step):
 
 
 def test_history_keeps_to_its_budget_and_frees_the_oldest():
-    HISTORY.clear()
+    RUNTIME.history.clear()
     x, first = jnp.zeros(1 << 16), None
     with toolkit.lazy(history=1 << 20):
         for _ in range(20):
             x = jnp.sin(x) + 1
             toolkit.barrier(wait=True)
             first = first or weakref.ref(toolkit.materialize(x))
-            assert HISTORY.nbytes <= 1 << 20
+            assert RUNTIME.history.nbytes <= 1 << 20
     assert first() is None
     assert recall(x, step=18).step == 18
 

@@ -16,7 +16,7 @@ import pytest
 from flax.training.train_state import TrainState
 
 import toolkit
-from toolkit.runtime._sites import SITES
+from toolkit.runtime._state import RUNTIME
 
 Pair = collections.namedtuple("Pair", "left right")
 
@@ -69,7 +69,7 @@ def halve(state, batch):
 @hypothesis.settings(max_examples=25)
 @hypothesis.given(shapes, st.sampled_from([halve, jax.jit(halve)]), st.booleans())
 def test_each_name_leads_to_its_input(shape, step, swapping):
-    SITES.clear()  # Each example is a program of its own.
+    RUNTIME.sites.clear()  # Each example is a program of its own.
     numbers = iter(range(1, 100))
     states = {"first": build(shape, numbers), "second": build(shape, numbers)}
     batches = [KINDS[kind](n / 8) for n, kind in enumerate(["jax", "numpy", "jax", "numpy"])]
@@ -119,7 +119,7 @@ def test_one_line_that_reads_one_variable_and_then_another():
     ("dtype", "names"), [("float32", {"b1", "b2", "x"}), ("float64", {"input", "x"})]
 )
 def test_equal_numpy_arrays_do_not_take_each_others_names(dtype, names):
-    SITES.clear()
+    RUNTIME.sites.clear()
     b1, b2, x = np.zeros(2, dtype), np.zeros(2, dtype), jnp.ones(2)
     with toolkit.lazy():
         y = jnp.tanh(x + b2) + b1

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 import toolkit
 from tests.runtime.support import assert_same, counting
-from toolkit.runtime import _periods, _program
+from toolkit.runtime._compile import _periods, _program
 
 
 @pytest.fixture

@@ -225,7 +225,7 @@ def test_an_interrupted_compile_leaves_the_work_pending(monkeypatch):
     with toolkit.lazy():
         x = jnp.cosh(jnp.zeros(11)) * 3
         with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-            patch.setattr("toolkit.runtime._numerics.apply", interrupt)
+            patch.setattr("toolkit.runtime._compile._numerics.apply", interrupt)
             toolkit.barrier()
         assert (x + 1).tolist() == [4] * 11
 

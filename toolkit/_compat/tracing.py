@@ -9,7 +9,7 @@ import sys
 import types
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 import numpy as np
@@ -19,6 +19,9 @@ from jax.interpreters import ad
 
 from . import jaxprs, private
 from .jaxprs import ShapedArray
+
+Settings = tuple[Any, ...]  # Those that still matter once an operation has been traced.
+Devices: TypeAlias = Any  # One device for an array that is simply on it, and otherwise a tuple.
 
 Trace: Any = jax.core.Trace
 Tracer: Any = jax.core.Tracer
@@ -78,12 +81,11 @@ def concrete_value(value: Any) -> Any:
     return value.to_concrete_value() if isinstance(value, Tracer) else value
 
 
-def settings() -> tuple[Any, ...]:
-    """The settings that still matter once an operation has been traced."""
+def settings() -> Settings:
     return tuple(map(operator.attrgetter("value"), _AT_COMPILE_TIME))
 
 
-def default_device(settings: tuple[Any, ...]) -> Any:
+def default_device(settings: Settings) -> Any:
     """Where uncommitted results go under `settings`."""
     chosen = settings[0]
     return chosen if isinstance(chosen, jax.Device) else jax.local_devices(backend=chosen)[0]
@@ -94,7 +96,7 @@ def current_device() -> Any:
     return default_device((jax.config.jax_default_device,))
 
 
-def on_mesh(aval: Any, inputs: Sequence[Any], settings: tuple[Any, ...]) -> Any:
+def on_mesh(aval: Any, inputs: Sequence[Any], settings: Settings) -> Any:
     """The type of an eager result, which names the mesh that it was computed on."""
     if type(aval) is not ShapedArray or not aval.sharding.mesh.empty:
         return aval
@@ -104,7 +106,7 @@ def on_mesh(aval: Any, inputs: Sequence[Any], settings: tuple[Any, ...]) -> Any:
     return aval.update(sharding=aval.sharding.update(mesh=used)) if used else aval
 
 
-def mesh_devices(settings: tuple[Any, ...]) -> tuple[Any, ...] | None:
+def mesh_devices(settings: Settings) -> tuple[Any, ...] | None:
     """The devices of the mesh that `jax.set_mesh` chose."""
     chosen = settings[1]
     return None if chosen is None or chosen.empty else tuple(chosen.devices.flat)
@@ -121,7 +123,7 @@ def wants_each_result() -> bool:
 
 
 @contextlib.contextmanager
-def configured(settings: tuple[Any, ...]) -> Iterator[None]:
+def configured(settings: Settings) -> Iterator[None]:
     """Run eagerly under `settings`, and under none of JAX's debugging modes."""
     wanted = [*zip(_AT_COMPILE_TIME, settings), *((option, False) for option in _CHECKS)]
     wanted += [(guard, "allow") for guard in _GUARDS if guard.value]
@@ -254,6 +256,11 @@ def call_custom(
 
 def zero_cotangent(value: Any) -> Any:
     return ad.zeros_like_aval(jax.typeof(value).to_tangent_aval())
+
+
+def devices_of(sharding: Any) -> Devices:
+    devices = tuple(sharding._device_assignment)
+    return devices[0] if type(sharding) is OneDevice else devices
 
 
 def uncommitted(replicated: Any, aval: Any, device: Any) -> Any:

@@ -1,10 +1,18 @@
-"""Lazy mode: recording plain JAX, running it fused, and remembering what ran."""
+"""Lazy mode: recording plain JAX, running it fused, and remembering what ran.
+
+The files here are its vocabulary. An `Op` is one small jaxpr, an `Instruction` applies it to
+operands, a `Segment` is the instructions between two cuts, and a `LazyArray` is one slot of a
+segment. `_record` writes segments, `_compile` runs them, `_history` keeps them, and `_recall` turns
+them into graphs. `_call` records one call for the debugger. `_state` holds all that lasts for the
+process, and `_mode` switches it on.
+"""
 
 from ._array import is_lazy, launch, launch_overdue, materialize, raise_failure, when_launched
-from ._copies import Copies, copy_arrays, whole
+from ._call import record, record_later
+from ._compile import RecompileWarning
 from ._devices import devices, find_device
-from ._explain import RecompileWarning
+from ._history import Copies, whole
 from ._metrics import Metrics
 from ._mode import barrier, is_active, lazy, lazy_cell, metrics, reset, wait_for_pending
-from ._observe import FinishedStep, on_step, record, record_later
-from ._recall import by_step, graph_of, recall
+from ._recall import FinishedStep, by_step, graph_of, on_step, recall
+from ._record import copy_arrays

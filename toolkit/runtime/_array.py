@@ -5,15 +5,15 @@ from __future__ import annotations
 import operator
 import time
 from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 import jax
 
 from .._compat import hooks, jaxprs, tracing
-from ._metrics import TOTALS
-
-if TYPE_CHECKING:
-    from ._segment import Segment
+from .._compat.aliases import Aval, Value
+from ..errors import ExecutionError
+from ._segment import Address, Segment
+from ._state import RUNTIME
 
 T = TypeVar("T")
 
@@ -21,7 +21,6 @@ _READS = """__array__ __bool__ __int__ __float__ __complex__ __str__ __repr__ __
     __dlpack_device__ item tolist tobytes addressable_data unsafe_buffer_pointer"""
 _KEY_ATTRIBUTES = "_impl", "_base_array", "_consumed"
 _NUMBERS_OUT = {"__array__", "__float__", "__complex__", "__dlpack__", "item", "tolist", "tobytes"}
-ON_READ: list[Callable[[LazyArray], None]] = []  # Each is told of an array whose numbers are taken.
 _ROWS_AT_ONCE = 100
 _Array: Any = jax.Array
 
@@ -130,7 +129,7 @@ class LazyArray(_Array):
         return operator.getitem, ((force(self),), 0)  # It loads as the real array, without toolkit.
 
     def __buffer__(self, flags: int) -> memoryview:  # Python 3.12 and later.
-        for notify in ON_READ:
+        for notify in RUNTIME.on_read:
             notify(self)
         return memoryview(force(self))
 
@@ -138,12 +137,26 @@ class LazyArray(_Array):
 LazyArray.__qualname__ = "LazyArray[jax.Array]"  # Some loggers look for "jax" in a type's name.
 
 
+def lazy_array(aval: Aval, segment: Segment, slot: int, real: Value = None) -> LazyArray:
+    x = LazyArray()
+    x.aval = aval
+    x._segment = segment
+    x._slot = slot
+    x._real = real
+    return x
+
+
+def address(x: Value) -> Address | int:
+    """A way to refer to an array without keeping it alive."""
+    return (x._segment, x._slot) if type(x) is LazyArray else id(x)
+
+
 def force(x: Any) -> Any:
     """The real array behind a lazy one. Anything else is returned as it is."""
     if type(x) is not LazyArray:
         return x
     if x._real is None:
-        x._segment.demand(x._slot)
+        launch(x)
     return x._real
 
 
@@ -155,7 +168,7 @@ def force_all(values: Sequence[Any]) -> list[Any]:
 
 def materialize(tree: T) -> T:
     """The same tree, holding ordinary `jax.Array`s. Pending work is launched."""
-    for notify in ON_READ:  # `jax.device_get` comes this way.
+    for notify in RUNTIME.on_read:  # `jax.device_get` comes this way.
         for x in filter(is_lazy, jax.tree.leaves(tree)):
             notify(x)
     return jax.tree.map(force, tree)
@@ -168,33 +181,44 @@ def is_lazy(x: Any) -> bool:
 
 def when_launched(x: LazyArray, callback: Callable[[Any], None]) -> None:
     """Call back with the real array as soon as there is one. It forces nothing."""
-    x._segment.when_launched(x, callback)
+    with RUNTIME.lock:
+        if x._real is not None:
+            callback(x._real)
+        elif pending := x._segment.pending:
+            pending.waiting.append((x, callback))
 
 
 def launch(x: LazyArray) -> None:
     """Launch `x` or raise its error, and wait for `when_launched`'s callbacks on any thread."""
-    x._segment.demand(x._slot)
+    with RUNTIME.lock:
+        if x._segment.pending:
+            x._segment.session.read()
+    raise_failure(x)
 
 
 def launch_overdue(x: LazyArray) -> None:
     """Launch `x` from a background thread. Unlike a read, this has no say in where steps end."""
-    x._segment.launch_overdue()
+    if not tracing.is_distributed():  # Each process has its own clock, but all must cut alike.
+        with RUNTIME.lock:
+            if x._segment.pending:
+                x._segment.session.launch_overdue()
 
 
 def raise_failure(x: LazyArray) -> None:
     """Raise the error of an operation that `x` needs, if one has failed. It waits for no lock."""
-    x._segment.raise_failure(x._slot)
+    if failure := x._segment.errors.get(x._slot):
+        raise ExecutionError(failure[0]) from failure[1]
 
 
 def wait_for(arrays: list[Any]) -> None:
     start = time.perf_counter()
     for array in arrays:
         array.block_until_ready()
-    TOTALS.running_seconds += time.perf_counter() - start
+    RUNTIME.totals.running_seconds += time.perf_counter() - start
 
 
 def _read(name: str) -> Callable[..., Any]:
-    listeners = ON_READ if name in _NUMBERS_OUT else ()
+    listeners = RUNTIME.on_read if name in _NUMBERS_OUT else ()
 
     def method(self: LazyArray, *args: Any, **kwargs: Any) -> Any:
         for notify in listeners:

@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import collections
 import dataclasses
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
+from .._cache import Cache
 from .._display import Document, Row, Table, Text
-
-if TYPE_CHECKING:
-    from ._sites import CallSite
+from ._call_sites import CallSite
 
 MOST_ENTRIES = 256  # Places of cuts, and compiles, that are remembered. The totals count all.
 
@@ -35,17 +34,15 @@ class Totals:
     def __init__(self) -> None:
         self.compiles = self.executions = self.ops = 0
         self.recording_seconds = self.compiling_seconds = self.running_seconds = 0.0
-        self.cuts: dict[tuple[str, CallSite], int] = {}
+        self.cuts = Cache[tuple[str, CallSite], int](MOST_ENTRIES)
         self.compiled: collections.deque[Compile] = collections.deque(maxlen=MOST_ENTRIES)
 
     def count_cut(self, reason: str, site: CallSite) -> None:
         cuts, key = self.cuts, (reason, site)
-        cuts[key] = cuts.get(key, 0) + 1
-        if len(cuts) > MOST_ENTRIES:
-            del cuts[next(iter(cuts))]
-
-
-TOTALS = Totals()
+        if key in cuts:
+            cuts[key] += 1
+        else:
+            cuts.put(key, 1)
 
 
 @dataclasses.dataclass(frozen=True, repr=False)

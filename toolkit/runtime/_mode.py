@@ -5,7 +5,6 @@ from __future__ import annotations
 import collections
 import contextlib
 import os
-import threading
 from collections.abc import Iterator
 from typing import Any
 
@@ -13,76 +12,41 @@ import jax
 
 from .._compat import patches, tracing
 from ..errors import UsageError
-from . import _array, _dispatch, _explain, _ops, _session, _shortcuts, _sites, _tape
+from . import _array, _call_sites, _record
 from ._devices import find_device
-from ._history import DEFAULT_BUDGET, HISTORY, History
-from ._metrics import TOTALS, Cut, Metrics
-from ._pattern import PATTERNS
-from ._segment import LOCK
-from ._session import SESSIONS, Session
-from ._trace import LazyTrace
+from ._history import DEFAULT_BUDGET, History
+from ._metrics import Cut, Metrics
+from ._record import LazyTrace, Session
+from ._state import RUNTIME
 
-
-class _Thread(threading.local):
-    session: Session | None = None
-
-    def __init__(self) -> None:
-        self.blocks: list[_Block] = []  # Outermost first.
-
-
-class _Block(contextlib.ExitStack):
-    """What one `with` block changed on its thread, such as JAX's trace and default device.
-
-    Generators and coroutines leave blocks in any order, but those changes only undo in reverse.
-    So a block that is left too early stays in force until the later ones have been left too.
-    """
-
-    is_left = False
-
-    def __enter__(self) -> _Block:
-        _thread.blocks.append(self)
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.is_left, blocks = True, _thread.blocks
-        while blocks and blocks[-1].is_left:
-            contextlib.ExitStack.__exit__(blocks.pop(), None, None, None)
-
-
-_thread = _Thread()
+_thread = RUNTIME.thread
 
 
 _HOOKS = patches.Hooks(
     array_type=_array.LazyArray,
     trace_type=LazyTrace,
-    tracer_type=_tape.Taped,
-    before_delete=_dispatch.before_delete,
+    tracer_type=_record.Taped,
+    before_delete=_record.before_delete,
     materialize=_array.materialize,
-    shortcut=_shortcuts.call,
-    repeat=_dispatch.repeat,
-    vjp=_tape.vjp,
+    shortcut=_record.record_call_of,
+    repeat=_record.repeat_jit_call,
+    vjp=_record.vjp,
 )
 
 
 def _install() -> None:
-    with LOCK:
+    with RUNTIME.lock:
         patches.install(_HOOKS)
         if "__int__" not in vars(_array.LazyArray):
             _array.register()
-            _shortcuts.install_operators()
+            _record.install_operators()
 
 
 def reset() -> None:
     """Undo every patch, and let go of history and of all that was compiled."""
-    with LOCK:
-        for session in list(SESSIONS):
-            session.cut("toolkit was unloaded")
+    with RUNTIME.lock:
+        RUNTIME.reset()
         patches.uninstall()
-        HISTORY.clear()
-        PATTERNS.clear()
-        _sites.SITES.clear()
-        _ops.forget()
-        _explain.forget()
 
 
 @contextlib.contextmanager
@@ -91,12 +55,12 @@ def recording(
 ) -> Iterator[Session]:
     """Record this thread's operations in a new session."""
     _install()
-    outer, session = _thread.session, Session(history, budget, _sites.here(), private)
+    outer, session = _thread.session, Session(history, budget, RUNTIME.sites.here(), private)
     _thread.session, session.trace = session, LazyTrace(session)
-    SESSIONS.add(session)
+    RUNTIME.sessions.add(session)
     reason = "the cell ended" if cell else "lazy mode was left"
-    with _Block() as block:
-        block.callback(SESSIONS.remove, session)
+    with _thread.block() as block:
+        block.callback(RUNTIME.sessions.remove, session)
         block.callback(session.barrier, reason, session.entry, ends_cell=cell)
         block.callback(patches.adapt_libraries)
         block.callback(setattr, _thread, "session", outer)
@@ -104,7 +68,7 @@ def recording(
         try:
             yield session
         finally:
-            if (later := _thread.session) not in (session, None):
+            if (later := _thread.session) and later is not session:
                 later.cut(reason)
 
 
@@ -130,19 +94,19 @@ def lazy_cell(
 def _block(device: Any, history: int | None, cell: bool) -> Iterator[None]:
     _install()
     outer, trace = _thread.session, tracing.state.trace
-    with _Block() as block:
+    with _thread.block() as block:
         if device is not None:
             block.enter_context(jax.default_device(device))
         if trace is not tracing.eval_trace and type(trace) is not LazyTrace:
             yield  # Under `jit` or `grad`, that transformation decides what is computed.
             return
-        if outer is not None and outer.history is not HISTORY:
+        if outer is not None and outer.history is not RUNTIME.history:
             yield  # The debugger is recording this code already, and must see all of it.
             return
         if outer is not None:
             outer.cut("another lazy block began")
-        default = outer.budget if outer and outer.history is HISTORY else DEFAULT_BUDGET
-        with recording(HISTORY, default if history is None else history, cell=cell):
+        default = outer.budget if outer and outer.history is RUNTIME.history else DEFAULT_BUDGET
+        with recording(RUNTIME.history, default if history is None else history, cell=cell):
             yield
 
 
@@ -154,7 +118,7 @@ def is_active() -> bool:
 def barrier(wait: bool = False) -> None:
     """Launch everything pending, and end the step. With `wait`, also block until it is done."""
     if (session := _thread.session) is not None:
-        session.barrier("barrier", _sites.here())
+        session.barrier("barrier", RUNTIME.sites.here())
     if wait:
         wait_for_pending()
 
@@ -163,39 +127,42 @@ def wait_for_pending() -> None:
     """Launch what is pending and wait for it, without ending the step."""
     if (session := _thread.session) is not None:
         session.cut("a timer needed the result")
-    with LOCK:
-        launched = [x._real for handle in _session.LAUNCHED if (x := handle()) is not None]
-        _session.LAUNCHED.clear()
+    with RUNTIME.lock:
+        launched = [x._real for handle in RUNTIME.launched if (x := handle()) is not None]
+        RUNTIME.launched.clear()
     _array.wait_for([x for x in launched if x is not None and not x.is_deleted()])
 
 
 def _before_fork() -> None:
     """A forked child cannot run XLA, so it must find every array computed."""
-    LOCK.acquire()
-    for session in list(SESSIONS):
-        session.cut("the process forked")
+    RUNTIME.lock.acquire()
+    RUNTIME.cut_all("the process forked")
     wait_for_pending()
 
 
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(
-        before=_before_fork, after_in_parent=LOCK.release, after_in_child=LOCK.release
+        before=_before_fork,
+        after_in_parent=RUNTIME.lock.release,
+        after_in_child=RUNTIME.lock.release,
     )
 
 
 def metrics() -> Metrics:
     """A snapshot of the running totals. Shown, it explains each cut and each compile."""
-    with LOCK:
+    with RUNTIME.lock:
         cuts: collections.Counter[tuple[str, tuple[str, int]]] = collections.Counter()
-        for (reason, site), times in TOTALS.cuts.items():
+        for (reason, site), times in RUNTIME.totals.cuts.items():
             cuts[reason, site.line] += times
         return Metrics(
-            TOTALS.compiles,
-            TOTALS.executions,
-            TOTALS.ops + sum(session.segment.size for session in SESSIONS if session.segment),
-            TOTALS.recording_seconds,
-            TOTALS.compiling_seconds,
-            TOTALS.running_seconds,
-            tuple(Cut(why, _sites.describe(line), times) for (why, line), times in cuts.items()),
-            tuple(TOTALS.compiled),
+            RUNTIME.totals.compiles,
+            RUNTIME.totals.executions,
+            RUNTIME.totals.ops + sum(session.pending_size for session in RUNTIME.sessions),
+            RUNTIME.totals.recording_seconds,
+            RUNTIME.totals.compiling_seconds,
+            RUNTIME.totals.running_seconds,
+            tuple(
+                Cut(why, _call_sites.describe(line), times) for (why, line), times in cuts.items()
+            ),
+            tuple(RUNTIME.totals.compiled),
         )

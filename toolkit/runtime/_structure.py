@@ -135,3 +135,8 @@ def _constant(value: Any, found: Contents, jax_own: bool) -> Hashable:
         found.fusable = False
         return id(value)
     return np.asarray(value).tobytes()
+
+
+def is_users(params: Mapping[str, Any]) -> bool:
+    """Whether a `jit` call is one that a user or their framework asked for."""
+    return not (is_jax_own(params["jaxpr"]) or jaxprs.is_inlined(params))

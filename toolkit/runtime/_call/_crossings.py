@@ -1,0 +1,125 @@
+"""Where values pass between JAX and Python during one recorded call.
+
+In `x / float(x.max())`, and in `w * (1 - t)` for a float `t`, the graph has a plain number where
+the program has a dependence, so a gradient would miss a term. What Python computed cannot be seen.
+What can be seen is when it got a value, and when it next gave JAX one that may be made from it.
+"""
+
+from __future__ import annotations
+
+import bisect
+from collections.abc import Container, Iterable, Iterator
+from typing import Any
+
+import jax
+import numpy as np
+
+from ..._values import is_inexact
+from ...graph import CONSTANT, Graph, Node, Tensor, is_float, set_fields
+from .._array import address
+from .._history import unbox
+from .._instructions import Instruction, index_of, is_scalar
+from .._recall import Assembly
+from .._record import Session
+from .._segment import Segment
+
+
+class Crossings:
+    """The arrays whose numbers Python has had, each with the count of operations before that."""
+
+    def __init__(self, session: Session) -> None:
+        self._session = session
+        self._read: dict[Any, int] = {}
+        self._shared: dict[Any, int] = {}
+
+    def read(self, x: Any) -> None:
+        """Note that Python has the numbers of `x`."""
+        self._read.setdefault(address(x), self._session.recorded)
+
+    def share(self, x: Any) -> None:
+        """Note that NumPy has them, in a followed array, which `np.asarray` can take them from."""
+        self._shared.setdefault(address(x), self._session.recorded)
+
+    def mark(
+        self,
+        graph: Graph,
+        assembly: Assembly,
+        segments: Iterable[Segment],
+        floats: Iterable[float],
+        jitted: bool,
+    ) -> None:
+        """Set `traced_until`. `floats` are arguments, which `jit` keeps from Python."""
+        given = {id(x): tensor for x in floats if (tensor := assembly.find(x))}
+        if not (given or self._read or self._shared):
+            return
+        order = {node: i for i, node in enumerate(graph.body.nodes)}
+        latest = graph.inputs[-1] if graph.inputs else None
+        # For each operation that takes in a value: its position, and the last tensor before it.
+        numbers: list[tuple[int, Tensor | None]] = []
+        arrays: list[tuple[int, Tensor | None]] = []
+        uploads = set(self._session.uploads)
+        for position, segment, instruction in _instructions(segments):
+            before = latest
+            made = [before, *(assembly.at((segment, slot)) for slot in instruction.slots)]
+            kept = (t for t in made if t and t.node in order)  # A constant may have been folded.
+            latest = max(kept, key=lambda t: order[t.node], default=None)
+            start, end = (order[t.node] + 1 if t else 0 for t in (before, latest))
+            # A function that JAX traced may have captured such a value.
+            captures = not jitted and instruction.op.contents.users_code
+            holds_array = captures and any(map(_holds_numpy, graph.body.nodes[start:end]))
+            if holds_array or position in uploads or _takes_numpy(segment, instruction):
+                arrays.append((position, before))
+                numbers.append((position, before))
+            elif captures or _takes_number(segment, instruction, position - segment.start, given):
+                numbers.append((position, before))
+        if any(tensor.node.op == CONSTANT for tensor in graph.outputs):
+            arrays.append((self._session.recorded, latest))
+            numbers.append((self._session.recorded, latest))
+        read = {**dict.fromkeys(given, 0), **self._read}
+        for had, entries in (self._shared, arrays), (read, numbers):
+            positions = [position for position, _ in entries]
+            for key, since in had.items():
+                at = bisect.bisect_left(positions, since)
+                if (tensor := assembly.at(key)) and at < len(entries):
+                    ends = filter(None, (entries[at][1], tensor.traced_until))
+                    set_fields(
+                        tensor, traced_until=min(ends, key=lambda t: order[t.node], default=None)
+                    )
+        for tensor in given.values():  # A static argument of `jit` is written into the jaxpr.
+            if jitted and not graph.readers.get(tensor):
+                set_fields(tensor, traced_until=tensor)
+
+
+def _instructions(segments: Iterable[Segment]) -> Iterator[tuple[int, Segment, Instruction]]:
+    for segment in segments:
+        for position, instruction in enumerate(segment.instructions, segment.start):
+            yield position, segment, instruction
+
+
+def _holds_numpy(node: Node) -> bool:
+    if node.op == CONSTANT and node.stored and node.outputs[0].shape:
+        return is_float(node.outputs[0]) and not isinstance(node.stored[0], jax.Array)
+    return any(_holds_numpy(part) for body in node.bodies for part in body.nodes)
+
+
+def _takes_numpy(segment: Segment, instruction: Instruction) -> bool:
+    operands = zip(instruction.operands, instruction.op.ins)
+    inputs = (o for o, aval in operands if o < 0 and not is_scalar(o) and _is_float_type(aval))
+    return any(isinstance(unbox(segment.inputs[index_of(o)]), np.ndarray) for o in inputs)
+
+
+def _takes_number(
+    segment: Segment, instruction: Instruction, at: int, arguments: Container[int]
+) -> bool:
+    """Whether an operand is a float that is neither an argument nor written in the code."""
+    for operand, aval in zip(instruction.operands, instruction.op.ins):
+        if is_scalar(operand) and _is_float_type(aval):
+            number = segment.scalars[index_of(operand)]
+            literals = (x for code, _ in segment.trail[2 * at].frames for x in code.co_consts)
+            if id(number) not in arguments and not any(x is number for x in literals):
+                return True
+    return False
+
+
+def _is_float_type(aval: Any) -> bool:
+    return is_inexact(getattr(aval, "dtype", None))

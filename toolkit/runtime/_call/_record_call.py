@@ -1,0 +1,138 @@
+"""Recording one call for the debugger, and watching the steps of a loop."""
+
+from __future__ import annotations
+
+import contextlib
+import warnings
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+
+from ..._compat import jaxprs, patches, tracing
+from ..._source import Origin, argument_names
+from ...graph import Missing, set_fields
+from ...replay import Recording
+from .._array import force, is_lazy
+from .._history import History, unbox
+from .._mode import recording
+from .._recall import Assembly
+from .._record import snapshot
+from .._segment import Step
+from .._state import RUNTIME
+from ._crossings import Crossings
+from ._numpy import Follower, for_jax, plain
+from ._stand_ins import StandIns
+
+_JITTED = type(jax.jit(lambda: None))
+
+
+def record(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> tuple[Any, Recording]:
+    """Run `fn` once, with its effects, and keep every operation. An error is kept, not raised."""
+    result, _, finish = _record(fn, args, kwargs, stand_in=True)
+    return result, finish()
+
+
+def record_later(
+    fn: Callable[..., Any], /, *args: Any, **kwargs: Any
+) -> tuple[Any, Exception | None, Callable[[], Recording]]:
+    """As `record`, but it gives the error, and a function that builds the recording if asked.
+
+    `fn` gets the very arrays that are given, so what NumPy computes from them is not recorded.
+    """
+    # A float that is a new object can be told from equal ones wherever it is used.
+    args = tuple(x * 1.0 if type(x) is float else x for x in args)
+    kwargs = {name: x * 1.0 if type(x) is float else x for name, x in kwargs.items()}
+    return _record(fn, args, kwargs, stand_in=False)
+
+
+def _record(
+    fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], stand_in: bool
+) -> tuple[Any, Exception | None, Callable[[], Recording]]:
+    history, result, error = History(bounded=False), None, None
+    names, given = argument_names(fn, args, kwargs), jax.tree.leaves((args, kwargs))
+    jitted = isinstance(fn, _JITTED)
+    with recording(history, 1, private=True) as session, contextlib.ExitStack() as afterwards:
+        crossings = Crossings(session)
+        follower = Follower(session, crossings)
+        afterwards.callback(follower.close)
+        if stand_in:
+            stand_ins = StandIns(session, follower, jitted)
+            afterwards.callback(stand_ins.restore)
+            afterwards.enter_context(patches.converted_operands.applied(for_jax))
+            args, kwargs = stand_ins.of((args, kwargs))
+        with jaxprs.eagerly():
+            named = zip(names, map(for_jax, jax.tree.leaves((args, kwargs))))
+            arguments = [(name, x, history.box(snapshot(x))) for name, x in named if _is_array(x)]
+        RUNTIME.on_read.append(crossings.read)
+        afterwards.callback(RUNTIME.on_read.remove, crossings.read)
+        try:
+            result = fn(*args, **kwargs)
+        except Exception as raised:
+            error = raised
+        numbers = jax.tree.map(lambda x: x if _is_array(x := for_jax(x)) else None, result)
+        leaves, structure = jax.tree.flatten(numbers)
+    try:
+        values = list(map(force, leaves))
+    except RuntimeError as raised:
+        error, values = raised, [Missing(str(raised))] * len(leaves)
+    on_host = [name for name, x in zip(names, given) if isinstance(x, np.ndarray) and _is_array(x)]
+    # Only a float that was made for this call is not also another argument, or a literal.
+    made = [x for _, x, _ in arguments] if stand_in else [*args, *kwargs.values()]
+    reused = set(map(id, given)) if stand_in else ()
+    known = [x for x in made if isinstance(x, float) and id(x) not in reused]
+
+    def finish() -> Recording:
+        assembly = Assembly()
+        for name, x, box in arguments:
+            assembly.argument(name, x, unbox(box))
+        segments = list(history.segments)
+        assembly.add([Step(0, 0, session.recorded, False, None, segments)])
+        recorder = assembly.recorder
+        tensors = [
+            assembly.find(x) or recorder.constant(force(x), jaxprs.typeof(x), Origin())
+            for x in leaves
+        ]
+        graph = recorder.finish(tensors, structure)
+        crossings.mark(graph, assembly, segments, known, jitted)
+        followed = set(map(id, known))
+        for tensor, (_, x, _) in zip(graph.inputs, arguments):
+            if isinstance(x, float | np.ndarray) and id(x) not in followed:
+                set_fields(tensor, traced_until=tensor)
+        if stand_in and on_host and error is None:
+            unread = (
+                name
+                for tensor, (name, _, _) in zip(graph.inputs, arguments)
+                if name in on_host and not graph.readers.get(tensor) and tensor not in tensors
+            )
+            from_numpy = session.uploads or any(isinstance(x, np.ndarray) for x in leaves)
+            _warn_of_gap(follower.missed, next(unread, None) if from_numpy else None)
+        return Recording(graph, tuple(values), None, error)
+
+    weakref.finalize(finish, history.release)
+    if error is None:
+        result = jax.tree.map(
+            lambda x: force(x) if is_lazy(x) and x._segment.session is session else plain(x), result
+        )
+    return result, error, finish
+
+
+def _warn_of_gap(missed: str | None, unread: str | None) -> None:
+    if missed or unread:
+        warnings.warn(
+            "Part of what the function computes from its NumPy arguments could not be recorded, "
+            f"starting with {missed or f'its use of {unread}'}. Its results are right, but the "
+            "graph has gaps. To close them, give it JAX arrays and use `jax.numpy`.",
+            RuntimeWarning,
+            stacklevel=5,
+        )
+
+
+def _is_array(x: Any) -> bool:
+    return (
+        isinstance(x, jax.Array | float)
+        or tracing.is_ref(x)
+        or (isinstance(x, np.ndarray) and x.dtype.kind not in "OSUMm")
+    )

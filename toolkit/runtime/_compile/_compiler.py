@@ -1,0 +1,101 @@
+"""Running a segment: from the compile cache, by compiling it, or one operation at a time."""
+
+from __future__ import annotations
+
+import contextlib
+import time
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+from ..._cache import Cache
+from ..._compat import tracing
+from ..._compat.aliases import Value
+from .._call_sites import CallSite
+from .._instructions import Pattern
+from .._metrics import Totals
+from .._segment import Segment
+from . import _policy
+from ._compile_log import CompileLog
+from ._program import Target, run_each
+from ._scalars import WrongGuess
+from ._unrolled_loops import program_for
+
+MOST_PATTERNS = 512
+MOST_INSTRUCTIONS = 200_000  # In all compiled patterns together.
+
+_UNLESS_A_GUESS_WAS_WRONG = contextlib.suppress(WrongGuess)
+
+
+class Compiler:
+    """Patterns that have no program wait in a cache of their own, and so displace no program."""
+
+    def __init__(self, totals: Totals) -> None:
+        self._totals, self.log = totals, CompileLog(totals)
+        self._compiled = Cache[Hashable, Pattern](MOST_INSTRUCTIONS, _drop_program)
+        self._waiting = Cache[Hashable, Pattern](MOST_PATTERNS // 2)
+        self._latest = Pattern(())  # Comparing with it is quicker than hashing.
+
+    def clear(self) -> None:
+        self.log.clear()
+        self._compiled.clear()
+        self._waiting.clear()
+        self._latest = Pattern(())
+
+    def pattern_of(self, code: Sequence[Any], placement: Hashable) -> Pattern:
+        if (key := (placement, *code)) == self._latest.key:
+            return self._latest
+        if pattern := self._compiled.use(key) or self._waiting.use(key):
+            self._latest = pattern
+            return pattern
+        pattern = Pattern(code, placement)
+        return self._waiting.put(pattern.key, pattern)
+
+    def run(
+        self, segment: Segment, pattern: Pattern, slots: list[int], site: CallSite
+    ) -> dict[int, Value]:
+        """The results in `slots` of a segment that was cut at `site`. One may be a `Failure`."""
+        session, program, placed = segment.session, pattern.program, bool(segment.places)
+        follows_itself, session.latest = session.latest is pattern, pattern
+        pattern.runs += 1
+        try:
+            if program is not None and program.outputs.issuperset(slots):
+                if site.misses <= _policy.MAX_SPECULATIVE_COMPILES or follows_itself:
+                    site.misses = 0
+                with _UNLESS_A_GUESS_WAS_WRONG:
+                    return program(segment.inputs, segment.scalars)
+            must = program or (placed and tracing.is_distributed())  # Processes run in lockstep.
+            if must or _policy.should_fuse(pattern, site, session.token, follows_itself):
+                outputs = {*slots, *(program.outputs if program else ())}
+                return self._compile(segment, pattern, outputs, site)
+        except Exception:  # One at a time, only what depends on the fault is lost.
+            pattern.failures += 1
+        finally:
+            if pattern.runs == 1:
+                for instruction in pattern.instructions:
+                    instruction.op.seen = True
+        is_new = len(pattern.instructions) > 1 and pattern.runs == 1
+        if is_new and site.misses > _policy.MAX_SPECULATIVE_COMPILES:
+            _policy.note_keeps_changing(segment.trail[0])
+        inputs, scalars = segment.inputs, segment.scalars
+        return run_each(pattern.instructions, slots, inputs, scalars, placed, self._totals)
+
+    def _compile(
+        self, segment: Segment, pattern: Pattern, slots: set[int], site: CallSite
+    ) -> dict[int, Value]:
+        start, guess = time.perf_counter(), pattern.program is None
+        target = Target(segment.places, tracing.default_device(segment.settings), self._totals)
+        # What the debugger records seldom runs again.
+        once = segment.session.private and pattern.runs == 1 and _policy.is_quick_to_run(pattern)
+        program = program_for(pattern.instructions, slots, target, segment.scalars, guess, once)
+        values = program(segment.inputs, segment.scalars)
+        if not once:
+            pattern.program = program
+            self._waiting.discard(pattern.key)
+            weight = max(len(pattern.instructions), MOST_INSTRUCTIONS // MOST_PATTERNS)
+            self._compiled.put(pattern.key, pattern, weight)
+        self.log.add(segment, pattern, site, time.perf_counter() - start)
+        return values
+
+
+def _drop_program(pattern: Pattern) -> None:
+    pattern.program = None

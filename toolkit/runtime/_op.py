@@ -1,0 +1,52 @@
+"""An operation: the unit that lazy mode records, compiles and differentiates."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Container, Hashable, Sequence
+from typing import Any
+
+from .._compat import jaxprs, tracing
+from .._compat.aliases import Aval, Jaxpr
+from ._executable import Executable
+from ._structure import Contents, is_users
+
+
+@functools.lru_cache(maxsize=4096)
+def _shared(aval: Aval) -> Aval:
+    """One object for equal types, which are slow to compare before jax 0.10."""
+    return aval
+
+
+class Op:
+    """A small jaxpr that lazy mode records as one instruction."""
+
+    def __init__(self, jaxpr: Jaxpr, found: Contents, settings: tracing.Settings) -> None:
+        self.jaxpr, self.contents, self.settings = jaxpr, found, settings
+        opened = jaxprs.open_jaxpr(jaxpr)[0]
+        self.ins = tuple(var.aval for var in opened.invars)
+        self.outs = tuple(
+            _shared(tracing.on_mesh(x.aval, self.ins, settings)) for x in opened.outvars
+        )
+        self.place = found.devices or tracing.mesh_devices(settings)
+        self.users_jit = False
+        self.on_tape = not (found.control_flow or found.users_code)  # If not, JAX differentiates.
+        self.seen = False  # Whether it has been in a segment that ran.
+        self.programs: dict[Hashable, Executable] = {}  # The operation alone, by placement.
+        self.derived: dict[Hashable, Any] = {}  # What the tape and the compiler have worked out.
+        self.recomputed: Container[int] = ()  # The equations of a VJP that are forward code.
+
+    @property
+    def label(self) -> str:
+        eqns = self.jaxpr.eqns
+        return eqns[-1].params.get("name", eqns[-1].primitive.name) if eqns else "identity"
+
+    @functools.cached_property
+    def parameter_names(self) -> Sequence[str]:
+        """What a user's jitted function calls each operand. Any other operation has no names."""
+        eqn = self.jaxpr.eqns[0] if len(self.jaxpr.eqns) == 1 else None
+        if eqn and eqn.primitive.name == "jit" and is_users(eqn.params):
+            names = jaxprs.parameter_names(jaxprs.open_jaxpr(eqn.params["jaxpr"])[0])
+            if len(names) == len(self.ins):
+                return names
+        return [""] * len(self.ins)

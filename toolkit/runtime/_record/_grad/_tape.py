@@ -1,0 +1,253 @@
+"""A cheap `jax.grad`: a tape of remembered pullbacks, where JAX would linearize each operation."""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from ...._compat import jaxprs, tracing
+from ..._array import LazyArray, address, lazy_array
+from ..._history import whole
+from ..._op import Op
+from ..._segment import Derivative, Links
+from ..._state import RUNTIME
+from .. import _interning
+from .._lazy_trace import LazyTrace
+from . import _op_vjps
+from ._jax_vjp import JaxVjp
+
+
+class Taped(tracing.Tracer):
+    """A value that depends on what is being differentiated."""
+
+    __slots__ = ("aval", "index", "primal")
+
+    def __init__(self, tape: Tape, primal: Any) -> None:
+        self._trace = tape  # type: ignore[misc]
+        self.primal, self.aval = primal, jaxprs.typeof(primal)
+        self.index = tape.size = tape.size + 1
+
+    def to_concrete_value(self) -> Any:
+        return tracing.concrete_value(self.primal)
+
+    def _short_repr(self) -> str:
+        return f"GradTracer(primal={self.primal}, typeof(tangent)={self.aval.str_short(True)})"
+
+    __repr__ = __str__ = _short_repr
+
+
+class Tape(LazyTrace):
+    """Records each operation lazily, and notes how to pull a cotangent back through it."""
+
+    def __init__(self, parent: LazyTrace) -> None:
+        super().__init__(parent.session)
+        self.parent, self.size = parent, 0
+        self.record = self._record
+        self.requires_low = (
+            False  # Lowering one of JAX's high-level primitives would lose its rule.
+        )
+        self._entries: list[tuple[Any, ...]] = []
+        self._refs: dict[int, tuple[Any, Any]] = {}  # By `id`: each ref made here, and its value.
+
+    def split(self, args: Sequence[Any]) -> tuple[list[Any], list[int]]:
+        """The primal values, and their places on the tape or 0."""
+        primals, indices = [], []
+        for x in args:
+            taped = type(x) is Taped and x._trace is self
+            primals.append(x.primal if taped else x)
+            indices.append(x.index if taped else 0)
+        return primals, indices
+
+    def _record(
+        self, op: Op, args: Sequence[Any], detail: Any = None, traceback: Any = None
+    ) -> list[Any] | None:
+        primals, indices = self.split(args)
+        if not any(indices):
+            return self.parent.record(op, primals, detail, traceback)
+        active = tuple(map(bool, indices))
+        varying = op.derived.get(active) or _op_vjps.varying_results(op, active)
+        if (
+            varying is None
+            or (results := self.parent.record(op, primals, detail, traceback)) is None
+        ):
+            return None
+        if True not in varying:
+            return results
+        primals = [x if isinstance(x, _IMMUTABLE) else tracing.host_copy(x) for x in primals]
+        return self._note((op, active, primals), indices, results, varying)
+
+    def _note(self, how: Any, indices: list[int], results: Any, varying: Any) -> list[Any]:
+        taped = [Taped(self, x) if on else x for x, on in zip(results, varying)]
+        outs = [x.index if on else 0 for x, on in zip(taped, varying)]
+        self._entries.append((how, indices, outs, results))
+        return taped
+
+    def _by_jax(self, args: Sequence[Any], call: Callable[[list[Any]], Any]) -> list[Any]:
+        if self._refs and any(id(x) in self._refs for x in args):
+            return self._through_refs(args, call)
+        primals, indices = self.split(args)
+        with tracing.using_trace(self.parent):
+            if not any(indices):
+                return list(call(primals))
+            by_jax = JaxVjp(call, primals, list(map(bool, indices)))
+        return self._note(by_jax, indices, by_jax.results, by_jax.varying)
+
+    def process_primitive(self, primitive: Any, args: Sequence[Any], params: Any) -> Any:
+        if not tracing.is_high(primitive, args, params):
+            return super().process_primitive(primitive, args, params)
+        results = self._by_jax(args, lambda xs: jaxprs.bind(primitive, xs, params))
+        return results if primitive.multiple_results else results[0]
+
+    def run_as_it_is(self, primitive: Any, args: Sequence[Any], params: Any) -> list[Any]:
+        body = jaxprs.call_body(primitive.name, params)
+        if any(id(x) in self._refs for x in getattr(body, "consts", ())):
+            with tracing.using_trace(self):
+                return tracing.evaluate(body, args, tracing.bind_equation)
+        if primitive.ref_primitive:
+            return self._make_or_free_ref(primitive, args, params)
+        return self._by_jax(args, lambda xs: jaxprs.bind(primitive, xs, params))
+
+    def _make_or_free_ref(self, primitive: Any, args: Sequence[Any], params: Any) -> list[Any]:
+        """As in JAX, derivatives go through the refs that are made under `grad`, and no others."""
+        with tracing.using_trace(self.parent):
+            results = jaxprs.bind(primitive, self.split(args)[0], params)
+            if results and tracing.is_ref(ref := results[0]):
+                self._refs[id(ref)] = ref, args[0] if args else ref[...]
+            elif id(args[0]) in self._refs:
+                return [self._refs.pop(id(args[0]))[1]][: len(results)]
+        return results
+
+    def _through_refs(self, args: Sequence[Any], call: Callable[[list[Any]], Any]) -> list[Any]:
+        """Have JAX differentiate a call on fresh refs, from their old values to their new ones."""
+        held = {id(x): self._refs[id(x)] for x in args if id(x) in self._refs}
+
+        def pure(values: list[Any]) -> list[Any]:
+            fresh = dict(zip(held, map(jax.new_ref, values[len(args) :])))
+            results = call([fresh.get(id(arg), x) for arg, x in zip(args, values)])
+            return [*results, *(ref[...] for ref in fresh.values())]
+
+        values = [None if id(x) in held else x for x in args]
+        results = self._by_jax([*values, *(value for _, value in held.values())], pure)
+        count = len(results) - len(held)
+        with tracing.using_trace(self.parent):
+            for (ref, _), value in zip(held.values(), results[count:]):
+                ref[...] = self.split([value])[0][0]
+                self._refs[id(ref)] = ref, value
+        return results[:count]
+
+    def stage_value(self, x: Any) -> Any:
+        return x if type(x) is Taped else self.parent.stage_value(x)
+
+    def custom_call(self, primitive: Any, functions: Any, args: Sequence[Any], params: Any) -> Any:
+        if not any(self.split(args)[1]) and self._refs.keys().isdisjoint(map(id, args)):
+            return self.parent.custom_call(primitive, functions, args, params)
+
+        def call(values: list[Any]) -> list[Any]:
+            return tracing.call_custom(tracing.state.trace, primitive, functions, values, **params)
+
+        return self._by_jax(args, call)
+
+    def backward(self, loss: Any, seed: Any, inputs: Sequence[Taped]) -> list[Any]:
+        """The cotangents of `inputs`."""
+        totals = {loss.index: seed} if type(loss) is Taped else {}
+        apply, pairs = self.parent.apply, []
+        while self._entries:
+            how, ins, outs, results = self._entries.pop()
+            cotangents = [totals.pop(index, None) for index in outs]
+            present = [ct for ct in cotangents if ct is not None]
+            if not present:
+                continue
+            own = how.own if type(how) is JaxVjp else results
+            pairs += [
+                (address(x), address(ct))
+                for x, ct in zip(own, cotangents)
+                if ct is not None and x is not None
+            ]
+            first = results[0]
+            detail = Derivative(first._segment, first._slot) if type(first) is LazyArray else None
+            if type(how) is JaxVjp:
+                parts: Any = how.pull_back(cotangents)
+            else:
+                op, active, primals = how
+                back = _op_vjps.pullback(op, active, tuple([ct is not None for ct in cotangents]))
+                if not back.reached:
+                    continue
+                operands = [*primals, *results, *present]
+                if self.session.rescued:
+                    operands = list(map(self._undeleted, operands))
+                parts = zip(back.reached, apply(back.op, operands, detail))
+            for position, part in parts:
+                if (index := ins[position]) in totals:
+                    part = self._add(totals[index], part, detail)
+                totals[index] = part
+        found = [
+            totals[x.index] if x.index in totals else tracing.zero_cotangent(x) for x in inputs
+        ]
+        # An array that is two of the arguments has two cotangents, and neither is its gradient.
+        uses = collections.Counter(id(x.primal) for x in inputs)
+        once = ((x.primal, ct) for x, ct in zip(inputs, found) if uses[id(x.primal)] == 1)
+        pairs += [(address(x), address(ct)) for x, ct in once]
+        if self.session.pending is not None and type(loss) is Taped:
+            self.session.pending.segment.notes.append(Links(address(loss.primal), pairs))
+        return found
+
+    def _undeleted(self, x: Any) -> Any:
+        """JAX keeps only what a derivative needs, so a program may delete what the tape holds."""
+        lazy = type(x) is LazyArray
+        if (pair := self.session.rescued.get(id(x._real if lazy else x))) is None:
+            return x
+        return lazy_array(x.aval, x._segment, x._slot, whole(pair[1])) if lazy else whole(pair[1])
+
+    def _add(self, a: Any, b: Any, detail: Any) -> Any:
+        op = _interning.for_primitive(tracing.add_cotangents, (a, b), {})
+        return self.parent.apply(op, (a, b), detail)[0] if op else tracing.add_cotangents.bind(a, b)
+
+
+_IMMUTABLE = LazyArray, float, int, jax.Array
+
+
+def vjp(fun: Callable[..., Any], primals: Any, has_aux: bool = False, **options: Any) -> Any:
+    """What `jax.vjp` gives `jax.grad`, or None when the call is better left to JAX."""
+    parent = tracing.state.trace
+    if type(parent) is not LazyTrace or options or _interning.context() is None:
+        return None
+    leaves, tree = jax.tree.flatten(primals)
+    for x in leaves:
+        aval = jaxprs.typeof(x)
+        if not tracing.is_array_type(aval) or not jax.dtypes.issubdtype(aval.dtype, np.floating):
+            return None
+    session, tape = parent.session, Tape(parent)
+    if not session.differentiating:
+        session.visit(RUNTIME.sites.here())
+        session.steps.heavy_work()
+        session.rescued.clear()
+    inputs = [Taped(tape, parent.stage_value(x)) for x in leaves]
+    session.differentiating += 1
+    try:
+        with tracing.using_trace(tape):
+            out = fun(*jax.tree.unflatten(tree, inputs))
+    finally:
+        session.differentiating -= 1
+        tape.invalidate()
+    if has_aux and not (isinstance(out, list | tuple) and len(out) == 2):
+        raise TypeError(
+            "expected function with aux output to return a two-element tuple, "
+            f"but got type {type(out)} with value {out!r}"
+        )
+    loss = out[0] if has_aux else out
+
+    def pullback(seed: Any) -> Any:
+        session.differentiating += 1
+        try:
+            return jax.tree.unflatten(tree, tape.backward(loss, seed, inputs))
+        finally:
+            session.differentiating -= 1
+            if not session.differentiating:
+                session.rescued.clear()
+
+    plain = jax.tree.map(lambda x: tape.split([x])[0][0], out)
+    return (plain[0], pullback, plain[1]) if has_aux else (plain, pullback)

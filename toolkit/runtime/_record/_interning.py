@@ -1,0 +1,118 @@
+"""Operations, each interned once for its primitive, parameters, input types and settings."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any
+
+from ..._compat import jaxprs, tracing
+from .._contexts import Context
+from .._op import Op
+from .._state import RUNTIME
+from .._structure import Contents, contents, equation_key, is_jax_own, is_users, with_snapshots
+
+LIGHT_JIT = 40  # Equations. A user's `jit` call with more is dispatched as it is.
+
+context = RUNTIME.contexts.current
+
+_FREE_OF_PLACEMENT = "in_shardings", "out_shardings", "in_layouts", "out_layouts"
+
+
+def for_primitive(
+    primitive: Any, args: Sequence[Any], params: Mapping[str, Any], outs: Any = None
+) -> Op | None:
+    """The operation that applies `primitive`, or None when it cannot be recorded.
+
+    `outs` gives the types of its results, for a primitive that has no rule for them.
+    """
+    jit = primitive.name == "jit"
+    if (now := context()) is None or (jit and _is_heavy(params["jaxpr"])):
+        return None
+    avals = tuple(map(jaxprs.typeof, args))
+    plain: Hashable = primitive, avals, *params.items()
+    try:
+        if (op := now.table.get(plain)) is not None:
+            return op
+    except TypeError:
+        plain = None
+    if jit and not can_inline(params):
+        return None
+    found = Contents()
+    key = equation_key(primitive, params, found), avals
+    if not found.fusable:
+        return None
+    if (op := now.table.get(key)) is None:
+        outs, effects = (outs, ()) if outs else result_types(primitive, params, avals)
+        if (
+            effects
+            or not tracing.can_lower(primitive)
+            or not all(map(tracing.is_array_type, (*avals, *outs)))
+        ):
+            return None
+        jaxpr = tracing.one_equation(primitive, with_snapshots(params), avals, outs)
+        op = Op(jaxpr, found, now.settings)
+        op.users_jit = jit and is_users(params)
+        now.table.put(key, op)
+    if plain and found.equations == 1:  # A jaxpr in the key may be a new object on each call.
+        now.table.put(plain, op)
+    return op
+
+
+def _is_heavy(jaxpr: Any) -> bool:
+    return len(jaxpr.eqns) > LIGHT_JIT and not is_jax_own(jaxpr)
+
+
+def can_inline(params: Mapping[str, Any]) -> bool:
+    if _is_heavy(jaxpr := params["jaxpr"]):
+        return False
+    kinds = {type(item).__name__ for name in _FREE_OF_PLACEMENT for item in params[name]}
+    if kinds - {"UnspecifiedValue", "NoneType"}:
+        return False
+    if any(params["donated_invars"]) or params["compiler_options_kvs"]:
+        return False
+    found = contents(jaxpr)
+    return is_jax_own(jaxpr) or (found.equations <= LIGHT_JIT and not found.control_flow)
+
+
+def result_types(
+    primitive: Any, params: Mapping[str, Any], avals: Sequence[Any]
+) -> tuple[Any, Any]:
+    """The types of a primitive's results, and its effects."""
+    try:
+        with jaxprs.eagerly():
+            outs, effects = primitive.abstract_eval(*avals, **params)
+    except Exception:  # It has no rule, or JAX's own path raises the error that users know.
+        return (), {"unknown"}
+    return outs if primitive.multiple_results else [outs], effects
+
+
+def donated(primitive: Any, params: Mapping[str, Any]) -> Sequence[bool]:
+    """Which of its arguments a call deletes."""
+    if primitive.name == "device_put":
+        return ["DONATE" in str(semantics) for semantics in params["copy_semantics"]]
+    return params.get("donated_invars", ())
+
+
+def for_function(fn: Callable[..., Any], avals: Sequence[Any], now: Context) -> Op | None:
+    """The operation that `fn`, which runs no code of the user's, performs on these types."""
+    try:
+        jaxpr = tracing.to_jaxpr(fn, avals)
+    except Exception:  # JAX's own path raises the error that users know.
+        return None
+    found = contents(jaxpr, anonymous=True)
+    if not found.fusable or not all(
+        map(tracing.is_array_type, (*jaxpr.in_avals, *jaxpr.out_avals))
+    ):
+        return None
+    # `a - b` comes by one way for a real array and by another for a lazy one, and is one operation.
+    op = now.table.get(found) or now.table.put(found, Op(jaxpr, found, now.settings))
+    op.on_tape = not found.control_flow  # Whatever rules it has are JAX's own.
+    return op
+
+
+def memoized(key: Hashable, fn: Callable[..., Any], args: Sequence[Any]) -> Op | None:
+    """`for_function`, traced once for each `key` and the types of `args`."""
+    if (now := context()) is None:
+        return None
+    avals = tuple(map(jaxprs.typeof, args))
+    return now.table.get((key, avals)) or now.table.put((key, avals), for_function(fn, avals, now))

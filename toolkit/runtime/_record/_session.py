@@ -1,0 +1,252 @@
+"""Recording: one `lazy()` block or notebook cell, on one thread."""
+
+from __future__ import annotations
+
+import collections
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from ..._compat import jaxprs, tracing
+from ..._compat.aliases import Value
+from .. import _compile
+from .._array import LazyArray, lazy_array
+from .._call_sites import CallSite
+from .._history import DEFAULT_BUDGET, History
+from .._instructions import Pattern
+from .._op import Op
+from .._segment import Segment, Step
+from .._state import RUNTIME
+from ._input_names import InputNames
+from ._inputs import admit, place_results
+from ._pending import PendingSegment
+from ._step_detection import Steps
+
+LONGEST = 4096  # Operations after which a segment is cut where its loop comes round again.
+READ = "a value was read"
+
+_ref, _traceback, _source = weakref.ref, tracing.traceback_here, tracing.source
+_lock, _sites = RUNTIME.lock, RUNTIME.sites
+_UNSEEN: Any = object()
+
+
+class Session:
+    """The pending segment, and the decisions about where to cut it."""
+
+    def __init__(self, history: History, budget: int, entry: CallSite, private: bool) -> None:
+        self.history, self.budget, self.entry = history, budget, entry
+        self.private = private  # It records one call for the debugger.
+        self.uploads: list[int] = []  # If so, the positions at which NumPy's floats came in.
+        # If so, it also gives the JAX array that stands for some NumPy data, or else None.
+        self.shadow_of: Callable[[Value], Value] = lambda data: None
+        self.token = object()
+        self.trace: object = False  # The trace of JAX's that records into it.
+        self.pending: PendingSegment | None = None
+        self.position = 0  # Operations in the segments before the pending one.
+        self.latest: Pattern | None = None
+        self.differentiating = 0
+        # For the tape: each array that was deleted meanwhile and its copy, by the array's `id`.
+        self.rescued: dict[int, tuple[Value, Value]] = {}
+        self.steps = Steps(entry, self._step_ended)
+        self.names = InputNames(entry)
+        self.site: CallSite | None = None  # Of the latest operation.
+        self._anchor: CallSite | None = None
+        self._ended: list[Step] = []
+
+    @property
+    def pending_size(self) -> int:
+        return self.pending.segment.size if self.pending else 0
+
+    @property
+    def recorded(self) -> int:
+        return self.position + self.pending_size
+
+    @property
+    def remembers(self) -> bool:
+        return bool(self.budget or RUNTIME.on_step)  # Observers read each step back from history.
+
+    def current_step(self) -> Step:
+        return self.steps.current(self.recorded)
+
+    def record(
+        self, op: Op, args: Sequence[Value], detail: object = None, traceback: object = None
+    ) -> list[Value] | None:
+        """Add an operation to the pending segment. None means that it must be run as it is."""
+        with _lock:
+            return self.append(op, args, detail, self.arrive(traceback or _traceback()))
+
+    def arrive(self, traceback: object) -> CallSite:
+        """Follow the program to the site of its next operation."""
+        site = _sites.get(traceback) or _sites.of(traceback)
+        if not self.differentiating:
+            move = site.moves.get(self.site, _UNSEEN)
+            if move is not None and move is not self.steps.idle:
+                self.visit(site)
+            self.site = site
+        return site
+
+    def append(self, op: Op, args: Sequence[Value], detail: object, site: CallSite) -> Any:
+        """The rest of `record`, for a caller that holds the lock. Common cases are written out."""
+        if (
+            (pending := self.pending) is None
+            or (segment := pending.segment).settings is not op.settings
+            or segment.size >= pending.room
+        ):
+            segment = (pending := self._make_room(op, site)).segment
+        handles = pending.handles
+        slot = len(handles)
+        code: list[Any] = [op, slot]
+        for x in args:
+            if type(x) is LazyArray and x._segment is segment:
+                code.append(x._slot)
+            elif type(x) is float and -3e38 < x < 3e38:
+                segment.scalars.append(x)
+                code.append(1 - 2 * len(segment.scalars))
+            else:
+                code.append(admit(pending, self.names, x, op.ins[len(code) - 2], site))
+        if op.place or segment.places:
+            pending.trace = False
+            if not place_results(segment, op, code[2:], slot):
+                return None
+        results = []
+        for aval in op.outs:
+            results.append(x := lazy_array(aval, segment, len(handles)))
+            handles.append(_ref(x))
+        if pending.direct:
+            pending.run_now(op, args, code, results)
+        # No call comes between these lines, so an interrupt cannot either.
+        segment.trail += site, detail or _source.context
+        pending.code += code
+        segment.size += 1
+        return results
+
+    def visit(self, site: CallSite) -> None:
+        """Follow the user's loops to `site`, and cut the segment if a step has ended."""
+        move = site.moves.get(self.site, _UNSEEN)
+        if move is _UNSEEN:
+            move = site.move_from(self.site)
+        self.site = site
+        if move is not None:
+            with _lock:
+                size = self.pending.segment.size if self.pending else 0
+                turned = move[0] if isinstance(move, tuple) else move
+                if self.steps.move(site, turned, self.position + size, size) or self._ended:
+                    self.cut("a step of a loop ended", site)
+                    self._report()
+                elif (
+                    turned and self.pending and self.pending.carriers and self.steps.may_be_steps()
+                ):
+                    self.pending.note_carried()
+
+    def _make_room(self, op: Op, site: CallSite) -> PendingSegment:
+        if (pending := self.pending) is not None:
+            if not (reason := self._reason_to_cut(pending, op, site)):
+                return pending
+            self.cut(reason, site)
+        pending = self.pending = PendingSegment(self.open_segment(op.settings), LONGEST)
+        if (now := RUNTIME.contexts.current()) is not None and now.settings is op.settings:
+            pending.trace, pending.context = self.trace, now
+        if tracing.is_distributed():  # What one process reads must not change the programs.
+            return pending
+        if _compile.is_read_at_once(site):
+            pending.direct, pending.room = READ, 0
+        elif _compile.keeps_changing(site):
+            pending.direct = "the trace keeps changing"
+        return pending
+
+    def _reason_to_cut(self, pending: PendingSegment, op: Op, site: CallSite) -> str | None:
+        segment = pending.segment
+        if segment.pattern is not None:
+            return "a cut was interrupted"
+        if segment.settings is not op.settings:
+            return "a JAX setting changed"
+        if pending.holds_too_much():
+            return "the trace kept too much data alive"
+        if pending.direct:
+            goes_on = segment.size < LONGEST and pending.direct == READ
+            return None if goes_on and _compile.is_read_at_once(site) else pending.direct
+        if self._is_place_to_cut(segment, site):
+            return "the trace grew too long"
+        pending.room = LONGEST
+        return None
+
+    def _is_place_to_cut(self, segment: Segment, site: CallSite) -> bool:
+        """Cut at the rarest site that repeats, so that the next segment is like this one."""
+        longest = LONGEST * (4 if self.differentiating else 1)
+        if segment.size < longest:
+            return False
+        if segment.size == longest:
+            counts = collections.Counter(segment.trail[::2])
+            if counts[self._anchor] < 2:
+                repeated = [other for other, count in counts.items() if count > 1]
+                self._anchor = min(repeated, key=counts.__getitem__, default=None)
+        return site is self._anchor or self._anchor is None or segment.size >= 2 * longest
+
+    def open_segment(self, settings: tracing.Settings) -> Segment:
+        self.cut("another trace began")
+        self.steps.open.append(segment := Segment(self, settings, self.position))
+        return segment
+
+    def close_segment(self, segment: Segment, held: Sequence[LazyArray], direct: bool) -> None:
+        """Hand a segment that has been launched to history."""
+        self.pending, segment.pending, self.position = None, None, self.position + segment.size
+        RUNTIME.totals.ops += segment.size
+        RUNTIME.launched.extend(map(_ref, held))
+        budget = (self.budget or DEFAULT_BUDGET) if segment.size and self.remembers else 0
+        self.history.keep(segment, tuple([x._slot for x in held]), budget, direct)
+
+    def cut(self, reason: str, site: CallSite | None = None) -> None:
+        """Launch the pending segment."""
+        if self.pending is None:
+            return
+        with _lock:
+            if (pending := self.pending) is None:
+                return
+            site, segment = site or _sites.here(), pending.segment
+            held, notice = pending.launch(site) if segment.pattern is None else ([], None)
+            if reason is READ:
+                self.steps.value_read()
+                if segment.size == 1:
+                    _compile.note_read_at_once(segment.trail[0])
+            RUNTIME.totals.count_cut(reason, site)
+            self.close_segment(segment, held, bool(pending.direct))
+            for x, callback in pending.waiting:
+                if x._real is not None:
+                    callback(x._real)
+        if notice:
+            _compile.warn_of_recompiles(notice, site)
+
+    def read(self) -> None:
+        self.cut(READ)
+
+    def launch_overdue(self) -> None:
+        if not self.differentiating:
+            self.cut("a logged value had waited too long")
+
+    def launch_readers_of(self, arrays: Sequence[Value]) -> None:
+        if (pending := self.pending) and any(id(x) in pending.operands for x in arrays):
+            self.cut("an input was deleted or donated")
+
+    def keep_copies(self, arrays: Sequence[Value], copies: Mapping[int, Value]) -> None:
+        """Take copies, by `id`, in the place of arrays that are about to be deleted."""
+        if self.differentiating:
+            self.rescued |= {id(x): (x, copies[id(x)]) for x in arrays if id(x) in copies}
+        self.history.replace(copies)
+
+    def barrier(self, reason: str, site: CallSite, ends_cell: bool = False) -> None:
+        with _lock:
+            self.cut(reason, site)
+            self.steps.barrier(None if ends_cell else site, self.position)
+        self._report()
+
+    def _step_ended(self, step: Step) -> None:
+        if RUNTIME.on_step and not self.private and step.segments:
+            self._ended.append(step)
+
+    def _report(self) -> None:
+        if self._ended:
+            ended, self._ended = self._ended, []
+            with jaxprs.eagerly():
+                for step in ended:
+                    for observer in list(RUNTIME.on_step):
+                        observer(step)
