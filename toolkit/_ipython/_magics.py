@@ -200,7 +200,7 @@ class ToolkitMagics(Magics):
         if diagnosis is None:
             print("Nothing is wrong: there is no NaN or inf in it.")
         else:
-            self._debugger = diagnosis.debugger
+            self._debugger = _debugger_of(diagnosis)
         return diagnosis
 
     @no_var_expand
@@ -257,7 +257,7 @@ def _graph_of(value: object) -> Graph:
 
 def _debugger_of(value: object) -> debugger.Debugger:
     if isinstance(value, debugger.Diagnosis | debugger.Alarm):
-        return value.debugger
+        value = value.debugger
     return value if isinstance(value, debugger.Debugger) else debugger.debug(value)
 
 

@@ -93,7 +93,7 @@ def count_bad_of_each(values: Sequence[Value], sums: np.ndarray | None = None) -
     counts = [_NONE if isinstance(x, jax.Array) else count_bad(x) for x in values]
     floats = [i for i, x in enumerate(values) if isinstance(x, jax.Array) and is_inexact(x.dtype)]
     with reading(), jax.debug_nans(False), jax.debug_infs(False), jax.disable_jit(False):
-        finite = np.isfinite(run(_checksums, floats) if sums is None else sums[floats])
+        finite = np.isfinite(np.array(run(_checksums, floats)) if sums is None else sums[floats])
         suspects = [floats[i] for i in np.flatnonzero(~finite)]
         for i, count in zip(suspects, run(_count_on_device, suspects)):
             counts[i] = BadCount(*count.tolist())

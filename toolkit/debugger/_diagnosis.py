@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import itertools
 import textwrap
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -26,10 +26,8 @@ from ..analysis import (
 )
 from ..graph import CONSTANT, INPUT, PARAMETER, Node, Phase
 from ..replay import enclosing
-from ._commands import source_link, tensor_link
-
-if TYPE_CHECKING:
-    from ._debugger import Debugger
+from ._base import BaseDebugger, Start
+from ._links import escaped, source_link, tensor_link
 
 _MOST_PATH_ROWS = 12
 
@@ -52,24 +50,26 @@ class Diagnosis:
     reason: str
     repair: str
     path: tuple[str, ...]  # The tensors from here to the result.
-    debugger: Debugger  # On the step that holds `tensor`.
+    debugger: BaseDebugger  # A `Debugger` on the step that holds `tensor`.
     document: Document
+
+    @property
+    def start(self) -> Start:
+        """The bad element, as a place for the widget to open."""
+        iteration, shard = list(self.iterations) or None, list(self.shards) or None
+        return Start(escaped(self.tensor), iteration, shard, list(self.index), self.step)
 
     def widget(self) -> Any:
         """The debugger's widget, open at the bad element."""
-        from ._widget import Start, widget
-
-        return widget(self.debugger, Start.at_cause(self))
+        return self.debugger.widget_at(self.start)
 
     def __str__(self) -> str:
         return str(self.document)
 
     __repr__ = __str__
 
-    def _repr_mimebundle_(self, **kwargs: Any) -> Any:
-        from ._widget import Start, widget
-
-        return widget(self.debugger, Start.at_cause(self), self.document)._repr_mimebundle_()
+    def _repr_mimebundle_(self, **_: object) -> Any:
+        return self.debugger.widget_at(self.start, self.document)._repr_mimebundle_()
 
 
 def diagnose(finding: Finding) -> Diagnosis:
@@ -139,7 +139,7 @@ def _prose(text: str) -> list[Row]:
     return [Row(line) for line in lines]
 
 
-def _source_rows(debugger: Debugger, hop: Hop) -> list[Row]:
+def _source_rows(debugger: BaseDebugger, hop: Hop) -> list[Row]:
     node = hop.tensor.node
     if (frame := node.frame) is None:
         return []
@@ -171,13 +171,13 @@ def _notes(finding: Finding) -> list[Row]:
     return [row for note in notes for row in _prose(note)]
 
 
-def _place(debugger: Debugger, hop: Hop) -> str:
+def _place(debugger: BaseDebugger, hop: Hop) -> str:
     if (frame := hop.tensor.node.frame) is None or hop.tensor.node.op == INPUT:
         return f"in `{label(hop.tensor)}`"
     return f"at {debugger.sources.short_label(frame.file)}:{frame.line}"
 
 
-def _text(debugger: Debugger, frame: Frame | None) -> str:
+def _text(debugger: BaseDebugger, frame: Frame | None) -> str:
     return debugger.sources.line(frame.file, frame.line).strip() if frame else ""
 
 
@@ -202,7 +202,7 @@ def _landmarks(start: Hop) -> list[Hop]:
     return list(dict.fromkeys([start, *firsts.values(), result]))
 
 
-def _path_table(debugger: Debugger, start: Hop) -> Table:
+def _path_table(debugger: BaseDebugger, start: Hop) -> Table:
     rows: list[list[Cell]] = []
     for hop in _landmarks(start):
         frame = None if hop.tensor.node.op == INPUT else hop.tensor.node.frame

@@ -8,8 +8,8 @@ from typing import Any
 
 from .._display import Cell, Document, Row, Table, Text
 from ..graph import Node, Tensor
-from ._commands import source_link, tensor_link
 from ._debugger import Debugger
+from ._links import source_link, tensor_link
 
 _MOST_ROWS = 12
 

@@ -6,6 +6,7 @@ import contextlib
 import dataclasses
 import functools
 import os
+from collections.abc import Sequence
 
 import jax
 
@@ -26,13 +27,14 @@ from ..graph import (
     write,
 )
 from ..replay import Recording, Replay
-from ._debugger import Debugger
+from ._base import BaseDebugger
+from ._why import why_run
 
 Path = str | os.PathLike[str]
 
 
-def save(debugger: Debugger, path: Path) -> None:
-    runs, sources, stored = _runs(debugger.recording), debugger.sources, {}
+def save(debugger: BaseDebugger, path: Path) -> None:
+    runs, sources, stored = _runs(debugger), debugger.sources, {}
     for node in unstorable(debugger.graph):
         stored[node] = debugger.replay.fetch(node.outputs)
     parts = excerpts(debugger.graph, debugger.replay)
@@ -53,7 +55,7 @@ def _replay_of(graph: Graph) -> Replay:
     return Replay(graph.body, graph.arguments or unknown)
 
 
-def _runs(recording: Recording) -> list[Run]:
+def _runs(debugger: BaseDebugger) -> list[Run]:
     """The run, and the earlier steps that `why` goes back to. Only it knows which those are."""
     runs: list[Run] = []
 
@@ -71,6 +73,7 @@ def _runs(recording: Recording) -> list[Run]:
 
         return dataclasses.replace(recording, gone_bad=gone_bad)
 
+    recording = debugger.recording
     watched, graph = noted(recording), recording.graph
     given = zip(graph.inputs, graph.arguments or ())
     arrays = {t: x for t, x in given if isinstance(x, jax.Array) and not is_ref(t)}
@@ -80,16 +83,13 @@ def _runs(recording: Recording) -> list[Run]:
         has_inf_or_nan(t, x) and recording.gone_bad(t, None) for t, x in arrays.items()
     ):
         with contextlib.suppress(ToolkitError):
-            Debugger(watched).why()
+            why_run(type(debugger)(watched))
     return runs
 
 
-def load(path: Path, *other_parts: Path) -> Graph | Debugger:
-    """Open what `graph.save` or `debugger.save` wrote. No code from the file is run.
-
-    For a run that spanned processes, give the file that each of them saved.
-    """
-    saved = read([path, *other_parts])
+def read_run(paths: Sequence[Path]) -> Graph | tuple[Recording, Sources]:
+    """What `save_graph` or `save` wrote."""
+    saved = read(paths)
     if saved.runs[0].results is None:
         return saved.runs[0].graph
     recordings: dict[int, Recording] = {}
@@ -103,7 +103,7 @@ def load(path: Path, *other_parts: Path) -> Graph | Debugger:
         recordings[position] = Recording(
             run.graph, run.results or (), run.step, error, functools.partial(_linked, earlier)
         )
-    return Debugger(recordings[0], sources=Sources(recordings[0].graph, labels=saved.labels))
+    return recordings[0], Sources(recordings[0].graph, labels=saved.labels)
 
 
 def _linked(earlier: dict[Tensor, Recording], tensor: Tensor, _: object) -> Recording | None:

@@ -1,64 +1,25 @@
-"""`why`: the line, the element and the step behind a NaN or an infinity."""
+"""Asking the blame search about a debugger's run: its results, or any one tensor."""
 
 from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-import jax
 import numpy as np
 
-from .. import runtime
-from .._compat import patches
-from .._source import is_user_file
-from .._values import has_inf_or_nan, is_inexact
-from ..analysis import PASSING, Position, Suspects, failed_check, search, search_from, to_host
+from .._values import is_inexact
+from ..analysis import PASSING, Position, Suspects, failed_check, search, search_from
 from ..errors import UsageError
 from ..graph import INPUT, Tensor
 from ..replay import Iteration, available, choose, enclosing, renumber, replaying, runs
+from ._base import BaseDebugger
 from ._diagnosis import Diagnosis, diagnose
-
-if TYPE_CHECKING:
-    from ._debugger import Debugger
 
 _CARRYING = {*PASSING, "device_put", "dynamic_update_slice", "max", "min", "scatter", "select_n"}
 
 
-def why(target: Any, /, *args: Any, **kwargs: Any) -> Diagnosis | None:
-    """Where the NaN or inf in a result came from, or None when the result is finite.
-
-    `why(fn, *args, **kwargs)` calls `fn` once. `why(arrays)` looks at the history of lazy arrays,
-    and goes back to the step at which they went bad. When a `checkify.check` or an
-    `equinox.error_if` fails, the answer is about the values that failed it.
-    """
-    from ._debugger import Debugger
-
-    if isinstance(target, Debugger):
-        return target.why()
-    leaves = jax.tree.leaves(target)  # A model can be both a function and a tree of arrays.
-    if not callable(target) or (not args and not kwargs and any(map(runtime.is_lazy, leaves))):
-        if args or kwargs:
-            raise UsageError(
-                f"`why` takes a function and its arguments, or one tree of lazy arrays, but it was "
-                f"given a {type(target).__name__} and more. For several arrays, try `why((a, b))`."
-            )
-        return _why_arrays(target)
-    with (
-        jax.debug_nans(False),
-        jax.debug_infs(False),
-        patches.backward_rule_lines.applied(is_user_file),
-    ):
-        if any(map(_is_nan, jax.tree.leaves((args, kwargs)))):  # A number would be a literal.
-            args, kwargs = jax.tree.map(_nan_as_array, (args, kwargs))
-        recording = runtime.record(target, *args, **kwargs)[1]
-    diagnosis = why_run(Debugger(recording))
-    if diagnosis is None and recording.error is not None:
-        raise recording.error
-    return diagnosis
-
-
-def why_run(debugger: Debugger) -> Diagnosis | None:
+def why_run(debugger: BaseDebugger) -> Diagnosis | None:
     """The diagnosis of a run's failed check, or else of its results."""
     with _looking():
         if failed := failed_check(Position(debugger.replay), debugger.recording):
@@ -70,7 +31,7 @@ def why_run(debugger: Debugger) -> Diagnosis | None:
 
 
 def why_tensor(
-    debugger: Debugger, tensor: Tensor, iteration: Iteration = None, part: Any = ...
+    debugger: BaseDebugger, tensor: Tensor, iteration: Iteration = None, part: Any = ...
 ) -> Diagnosis | None:
     """The diagnosis of any tensor, or of the `part` that an index picks, in its first bad run."""
     if not is_inexact(tensor.dtype):
@@ -94,7 +55,7 @@ def why_tensor(
     return None
 
 
-def passes_infinity_on(debugger: Debugger, slot: int) -> bool:
+def passes_infinity_on(debugger: BaseDebugger, slot: int) -> bool:
     """Whether a result's only bad elements are infinities that it takes straight from an input."""
     with _looking():
         finding = search(debugger, slice(slot, slot + 1))
@@ -103,30 +64,6 @@ def passes_infinity_on(debugger: Debugger, slot: int) -> bool:
     return (
         bool(hops) and hops[0].tensor.node.op == INPUT and np.isinf(hops[-1].value) and all(carried)
     )
-
-
-def _is_nan(leaf: Any) -> bool:
-    return isinstance(leaf, float | np.floating) and bool(np.isnan(leaf))
-
-
-def _nan_as_array(leaf: Any) -> Any:
-    with replaying():
-        return jax.numpy.asarray(leaf) if _is_nan(leaf) else leaf
-
-
-def _why_arrays(tree: Any) -> Diagnosis | None:
-    from ._debugger import Debugger
-
-    leaves = [leaf for leaf in jax.tree.leaves(tree) if isinstance(leaf, jax.Array | np.ndarray)]
-    pairs = zip(leaves, runtime.materialize(leaves))
-    spoiled = (x for x, value in pairs if has_inf_or_nan(None, value))
-    if (first := next(spoiled, None)) is None and leaves:
-        return None  # This needs no history.
-    if len(runtime.by_step(leaves)) > 1:  # Such as a list of losses: the first bad step is enough.
-        bad = [first, *spoiled]
-        nans = [x for x in bad if np.isnan(to_host(runtime.materialize(x))).any()]
-        tree = next(iter(runtime.by_step(nans or bad)), tree)
-    return why_run(Debugger(runtime.recall(tree)))
 
 
 @contextlib.contextmanager

@@ -20,7 +20,7 @@ from ._elements import only, to_host
 from ._trail import PASSING, Cause, Hop, Kind, Position, Suspects
 
 if TYPE_CHECKING:
-    from ...debugger import Debugger
+    from ...debugger._base import BaseDebugger as Debugger
 
 _NO_HISTORY = (
     "It was captured, or made by code that leaves no history, such as NumPy's or a function "

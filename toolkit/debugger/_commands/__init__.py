@@ -4,5 +4,4 @@ from . import _grad, _graph, _help, _info, _list, _list_profile, _print, _run, _
 from ._line import complete, run_line
 from ._print import _find
 from ._registry import COMMANDS, find_command, is_command
-from ._shared import exact, node_link, source_link, tensor_link
 from ._syntax import index, split

@@ -6,7 +6,7 @@ import dataclasses
 import math
 import re
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -17,13 +17,11 @@ from ...analysis import gradients, lifted, loss_for, original
 from ...errors import UnavailableError, UsageError
 from ...graph import CONSTANT, INPUT, PARAMETER, Graph, Tensor, ancestors, is_float
 from ...replay import choose, enclosing, repeats
+from .._base import BaseDebugger
+from .._links import exact
 from . import _syntax
 from ._print import _ALL, _WRITE, _array, _find, _Options
 from ._registry import Argument, Flag, command
-from ._shared import exact
-
-if TYPE_CHECKING:
-    from .._debugger import Debugger
 
 _MOST_ROWS = 200  # Without -a.
 _FAR = 1e4  # A gradient this many times from the typical one has vanished or exploded.
@@ -62,7 +60,7 @@ class Size:
     _WRITE,
 )
 def gradient(
-    debugger: Debugger,
+    debugger: BaseDebugger,
     name: str | None,
     of: str | None,
     tensors: re.Pattern[str] | None,
@@ -107,7 +105,7 @@ def _words(tensor: Tensor, loss: Tensor) -> tuple[str, ...]:
 
 
 def _by_layer(
-    debugger: Debugger, loss: Tensor, pattern: re.Pattern[str] | None, everything: bool
+    debugger: BaseDebugger, loss: Tensor, pattern: re.Pattern[str] | None, everything: bool
 ) -> Document:
     listed = list(_layers(debugger.graph, loss, pattern))
     shown = listed if everything else listed[:_MOST_ROWS]
@@ -142,7 +140,7 @@ def _layers(graph: Graph, loss: Tensor, pattern: re.Pattern[str] | None) -> Iter
 
 
 def _sizes(
-    debugger: Debugger, tensors: Sequence[Tensor], loss: Tensor
+    debugger: BaseDebugger, tensors: Sequence[Tensor], loss: Tensor
 ) -> Iterator[tuple[Tensor, Size]]:
     """One pullback serves many tensors. When it is refused, halving finds those to leave out."""
     pending, done = [tensors], 0

@@ -5,17 +5,14 @@ from __future__ import annotations
 import base64
 import contextlib
 import dataclasses
-from typing import TYPE_CHECKING
 
 from ..._display import Document, Link, Row, Text
 from ...errors import LayoutError
 from ...viz import Picture
+from .._base import BaseDebugger
+from .._links import exact
 from ._registry import Argument, Flag, command
-from ._shared import exact
 from ._syntax import count
-
-if TYPE_CHECKING:
-    from .._debugger import Debugger
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -39,7 +36,7 @@ class Drawing(Document):
     Flag("-w", "--write_path", "Save the drawing as .svg, .png, .pdf or .dot.", "PATH"),
 )
 def graph(
-    debugger: Debugger, name: str | None, depth: int, to: str | None, write_path: str | None
+    debugger: BaseDebugger, name: str | None, depth: int, to: str | None, write_path: str | None
 ) -> Document:
     """Draw the graph round a node, or between two."""
     focus = [word for word in (name, to) if word]

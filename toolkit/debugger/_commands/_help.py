@@ -2,17 +2,13 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
 from ..._display import Cell, Document, Link, Row, Table
+from .._base import BaseDebugger
 from ._registry import COMMANDS, Argument, command, find_command
-
-if TYPE_CHECKING:
-    from .._debugger import Debugger
 
 
 @command("help", "h", Argument("command", "The command to explain.", "command", required=False))
-def show_help(debugger: Debugger, command: str | None) -> Document:
+def show_help(debugger: BaseDebugger, command: str | None) -> Document:
     """List the commands, or explain one."""
     rows: list[list[Cell]]
     if command is None:

@@ -3,19 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from ..._display import Cell, Document, Row, Table, Text, counted
 from ..._values import health
 from ...errors import UnavailableError
 from ...graph import Loop, Node, Tensor, inputs_across
 from ...replay import enclosing
+from .._base import BaseDebugger
+from .._links import node_link, source_link, tensor_link
 from ._array_text import health_cell, shard_table
 from ._registry import Argument, Flag, command
-from ._shared import node_link, placement, source_link, tensor_link
-
-if TYPE_CHECKING:
-    from .._debugger import Debugger
+from ._shared import placement
 
 _LONGEST_ATTRIBUTE = 200
 
@@ -29,7 +28,7 @@ _LONGEST_ATTRIBUTE = 200
     Flag("-t", "--traceback", "Add the stack that made the node."),
 )
 def node_info(
-    debugger: Debugger, name: str, attributes: bool, dumps: bool, traceback: bool
+    debugger: BaseDebugger, name: str, attributes: bool, dumps: bool, traceback: bool
 ) -> Document:
     """Show a node's operation, source line, inputs, outputs and recipients."""
     graph = debugger.graph
@@ -63,7 +62,7 @@ def node_info(
     return Document(f"Node {node.name}", blocks, node)
 
 
-def _facts(debugger: Debugger, node: Node) -> list[list[Cell]]:
+def _facts(debugger: BaseDebugger, node: Node) -> list[list[Cell]]:
     facts: list[list[Cell]] = [["Op:", node.op], ["Device:", node.device or "default"]]
     facts.append(["Phase:", node.phase])
     if frame := node.frame:
@@ -87,7 +86,7 @@ def _attribute(value: Any) -> str:
     return text if len(text) <= _LONGEST_ATTRIBUTE else text[:_LONGEST_ATTRIBUTE] + "…"
 
 
-def _dump(debugger: Debugger, tensor: Tensor) -> list[Row | Table]:
+def _dump(debugger: BaseDebugger, tensor: Tensor) -> list[Row | Table]:
     try:
         value = debugger.value(tensor)
     except UnavailableError as error:

@@ -8,16 +8,14 @@ import os
 import re
 import shlex
 from collections.abc import Iterable, Iterator
-from typing import IO, TYPE_CHECKING
+from typing import IO
 
 from ..._display import Document, Row, Text
 from ..._values import reading
 from ...errors import ArgumentTypeError, UsageError
+from .._base import BaseDebugger
 from ._registry import COMMANDS, Command, find_command
 from ._syntax import Word, split
-
-if TYPE_CHECKING:
-    from .._debugger import Debugger
 
 MOST_COMPLETIONS = 200
 
@@ -25,7 +23,7 @@ MOST_COMPLETIONS = 200
 _OPERAND = re.compile(r"=.*|[-+]?[0-9.]+(e[-+]?[0-9]+)?|.*[`(].*|-?j?np\.\w+", re.DOTALL)
 
 
-def run_line(debugger: Debugger, line: str) -> Document:
+def run_line(debugger: BaseDebugger, line: str) -> Document:
     if not isinstance(line, str):
         raise ArgumentTypeError(f"A command is a string such as 'lt', not {type(line).__name__}.")
     first, *words = split(line.lstrip("\ufeff")) or split("help")
@@ -68,7 +66,7 @@ def _redirection(command: Command, words: list[Word]) -> tuple[list[Word], str |
     return words[:-2], words[-1].text
 
 
-def complete(debugger: Debugger, line: str) -> list[str]:
+def complete(debugger: BaseDebugger, line: str) -> list[str]:
     """The words that could stand for the last word of `line`, quoted as they need to be."""
     try:
         *before, last = split(line + "\0")
@@ -95,7 +93,7 @@ def complete(debugger: Debugger, line: str) -> list[str]:
     return [shlex.quote(word) for word in _matching(known, start)]
 
 
-def _known(debugger: Debugger, kind: str | None) -> Iterable[str]:
+def _known(debugger: BaseDebugger, kind: str | None) -> Iterable[str]:
     if kind == "node":
         return [*(node.name for node in debugger.graph.nodes), *debugger.graph.aliases]
     if kind == "input":

@@ -5,18 +5,17 @@ from __future__ import annotations
 import math
 import re
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from ..._display import Cell, Document, Link, OnDemand, Row, Table, Text, counted, size_text
 from ...errors import UsageError
 from ...graph import Graph, Tensor
 from ...replay import Filter, Findings, passing
+from .._base import BaseDebugger
+from .._links import node_link, tensor_link
 from ._registry import Flag, command, suggestion
-from ._shared import departure_rows, node_link, placement, tensor_link
+from ._shared import departure_rows, placement
 from ._syntax import pattern
-
-if TYPE_CHECKING:
-    from .._debugger import Debugger
 
 Pattern = re.Pattern[str] | None
 
@@ -42,7 +41,7 @@ _ORDERS: dict[str, Callable[[Tensor], Any]] = {
     Flag("-r", "--reverse", "Reverse the order."),
 )
 def list_tensors(
-    debugger: Debugger,
+    debugger: BaseDebugger,
     tensor_filter: str | None,
     filter_exclude_node_names: Pattern,
     node_name_filter: Pattern,
@@ -79,7 +78,7 @@ def check_exclusion(tensor_filter: str | None, exclude: Pattern) -> None:
         raise UsageError("-fenn works only with -f. Try `-f has_inf_or_nan`.")
 
 
-def find_filter(debugger: Debugger, name: str) -> Filter:
+def find_filter(debugger: BaseDebugger, name: str) -> Filter:
     if name not in debugger.filters:
         raise UsageError(
             f"There is no filter {name[:80]!r}. {suggestion(name, debugger.filters)}"
@@ -102,7 +101,7 @@ def select(
 
 
 def tensor_list(
-    debugger: Debugger,
+    debugger: BaseDebugger,
     tensors: Sequence[Tensor],
     tensor_filter: str | None = None,
     found: Findings | None = None,

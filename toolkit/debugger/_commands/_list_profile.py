@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import re
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 
@@ -15,12 +15,10 @@ from ...errors import UsageError
 from ...graph import Node
 from ...profile import REPEATS, timings
 from ...replay import enclosing
+from .._base import BaseDebugger
+from .._links import node_link, source_link
 from ._registry import Flag, command
-from ._shared import node_link, source_link
 from ._syntax import pattern
-
-if TYPE_CHECKING:
-    from .._debugger import Debugger
 
 _UNITS = {"us": 1e-6, "µs": 1e-6, "ms": 1e-3, "s": 1.0}
 _TIME = r"([0-9]*\.?[0-9]+(?:e[-+]?[0-9]+)?|inf)(us|µs|ms|s)?"
@@ -98,7 +96,7 @@ _ORDERS: dict[str, Callable[[Line], Any]] = {
     Flag("", "--time_unit", "The unit of times.", "UNIT", str, "us", ("us", "ms", "s")),
 )
 def list_profile(
-    debugger: Debugger,
+    debugger: BaseDebugger,
     node_name_filter: re.Pattern[str] | None = None,
     op_type_filter: re.Pattern[str] | None = None,
     device_name_filter: re.Pattern[str] | None = None,

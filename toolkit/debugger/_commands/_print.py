@@ -6,7 +6,7 @@ import dataclasses
 import itertools
 import re
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -17,14 +17,13 @@ from ..._values import health, is_key, is_numeric, take
 from ...errors import ToolkitError, UnknownNameError, UsageError
 from ...graph import Loop, Node, Tensor
 from ...replay import Choice, StackError, choose, enclosing, repeats, runs, value_at
+from .._base import BaseDebugger
+from .._links import exact, tensor_link
 from . import _syntax
 from ._array_text import Ranges, element_rows, health_cell, in_ranges, shard_table, summary_blocks
 from ._line import writing
 from ._registry import Argument, Flag, command
-from ._shared import departure_rows, exact, sharding_text, tensor_link
-
-if TYPE_CHECKING:
-    from .._debugger import Debugger
+from ._shared import departure_rows, sharding_text
 
 _ALL = Flag("-a", "--all", "Print every element, however many.")
 _WRITE = Flag("-w", "--write_path", "Save the value in .npy format at exactly this path.", "PATH")
@@ -53,7 +52,7 @@ class _Options:
 
 
 @command("print_tensor", "pt", Argument("name", "A tensor, or a slice: x:1[0, :5]."), *_PRINTING)
-def print_tensor(debugger: Debugger, name: str, **options: Any) -> Document:
+def print_tensor(debugger: BaseDebugger, name: str, **options: Any) -> Document:
     """Print a tensor, or a slice of it.
 
     A slice is NumPy's basic indexing. Past 2,000 elements, only the edges are printed.
@@ -63,7 +62,7 @@ def print_tensor(debugger: Debugger, name: str, **options: Any) -> Document:
 
 
 @command("print_feed", "pf", Argument("name", "An input, or a slice of one.", "input"), *_PRINTING)
-def print_feed(debugger: Debugger, name: str, **options: Any) -> Document:
+def print_feed(debugger: BaseDebugger, name: str, **options: Any) -> Document:
     """Print an input of the step, as `pt` does."""
     node, slot, cut = _find(debugger, name)
     if node not in debugger.graph.body.parameters:
@@ -73,7 +72,7 @@ def print_feed(debugger: Debugger, name: str, **options: Any) -> Document:
     return _print(debugger, node, slot, cut, _Options(**options))
 
 
-def _find(debugger: Debugger, text: str) -> tuple[Node, int | None, str | None]:
+def _find(debugger: BaseDebugger, text: str) -> tuple[Node, int | None, str | None]:
     """The node, the slot and the slice. A name may itself hold brackets."""
     try:
         return *debugger.graph.directory.find(text), None
@@ -85,7 +84,7 @@ def _find(debugger: Debugger, text: str) -> tuple[Node, int | None, str | None]:
 
 
 def _print(
-    debugger: Debugger, node: Node, slot: int | None, cut: str | None, options: _Options
+    debugger: BaseDebugger, node: Node, slot: int | None, cut: str | None, options: _Options
 ) -> Document:
     if slot is None and len(node.outputs) != 1:
         title = f"{node.name} has {counted(len(node.outputs), 'output')}"
@@ -163,7 +162,7 @@ def _extras(value: Any, array: np.ndarray, options: _Options) -> list[Row | Tabl
 
 
 def _listing(
-    debugger: Debugger,
+    debugger: BaseDebugger,
     title: str,
     tensor: Tensor,
     choice: Choice,
@@ -199,7 +198,7 @@ def _listing(
 
 
 def _stacked(
-    debugger: Debugger, tensor: Tensor, choice: Choice, free: list[Node], options: _Options
+    debugger: BaseDebugger, tensor: Tensor, choice: Choice, free: list[Node], options: _Options
 ) -> Any:
     """All the values, or None if they do not stack, or if that is slow and nothing needs it."""
     needed = options.write_path or options.ranges or options.numeric_summary
@@ -237,7 +236,7 @@ def _run_row(
     _ALL,
     _WRITE,
 )
-def evaluate(debugger: Debugger, expression: str, **options: Any) -> Document:
+def evaluate(debugger: BaseDebugger, expression: str, **options: Any) -> Document:
     """Evaluate Python, with np, jnp and jax in scope, and tensors in backticks.
 
     A tensor is a NumPy array. One inside a loop has a leading axis of iterations.

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable
-from typing import TYPE_CHECKING
 
 from ..._display import Cell, Document, Link, Row, Table, Text, counted
 from ..._progress import report
@@ -12,14 +11,13 @@ from ..._values import Health, has_inf_or_nan
 from ...errors import ExecutionError, UsageError
 from ...graph import Missing, Tensor
 from ...replay import Findings, passing
+from .._base import BaseDebugger
 from .._generator import Stepper, Taken
+from .._links import exact, tensor_link
 from ._list import EXCLUDE, Pattern, check_exclusion, find_filter, select, tensor_list
 from ._registry import Flag, command
-from ._shared import departure_rows, exact, tensor_link
+from ._shared import departure_rows
 from ._syntax import count, pattern
-
-if TYPE_CHECKING:
-    from .._debugger import Debugger
 
 
 @command(
@@ -35,7 +33,7 @@ if TYPE_CHECKING:
     Flag("", "--tensor_dtype_filter", "Test and list only these dtypes.", "RE", pattern),
 )
 def run(
-    debugger: Debugger,
+    debugger: BaseDebugger,
     times: int | None,
     no_debug: bool,
     till_filter_pass: str | None,
@@ -84,7 +82,7 @@ def run(
 
 
 def _advance(
-    debugger: Debugger, stepper: Stepper, limit: int | None, stops: Callable[[Taken], bool]
+    debugger: BaseDebugger, stepper: Stepper, limit: int | None, stops: Callable[[Taken], bool]
 ) -> str:
     """Take steps, and leave the debugger on the last one even if they are interrupted."""
     last = None
@@ -126,7 +124,7 @@ def _ended(stepper: Stepper) -> str:
 
 
 @command("run_info", "ri", Flag("-c", "--check", "Replay the step, and compare the results."))
-def run_info(debugger: Debugger, check: bool) -> Document:
+def run_info(debugger: BaseDebugger, check: bool) -> Document:
     """Show the step's number, its feeds and fetches, and the known filters."""
     recording, graph = debugger.recording, debugger.graph
     blocks: list[Row | Table] = []
@@ -153,7 +151,7 @@ def run_info(debugger: Debugger, check: bool) -> Document:
     return Document(title, [*blocks, *departure_rows(debugger)], data)
 
 
-def _check_rows(debugger: Debugger) -> list[Row | Table]:
+def _check_rows(debugger: BaseDebugger) -> list[Row | Table]:
     """What a replay of the results confirmed, and what it could not compare."""
     reasons = debugger.replay.check()
     skipped: list[list[Cell]] = [

@@ -1,50 +1,13 @@
-"""Links and phrases that several commands show."""
+"""Phrases that several commands show."""
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from ..._display import Link, Row, Span, Text, counted
-from ..._source import Frame
-from ...graph import INPUT, Node, Tensor
-
-if TYPE_CHECKING:
-    from .._debugger import Debugger
-
-
-def exact(part: Node | Tensor) -> str:
-    """A name that no command can take for a flag, or for a slot of another node."""
-    name = part.name
-    if (
-        isinstance(part, Node)
-        and part.outputs
-        and name.rpartition(":")[2].isdigit()
-        and ":" in name
-    ):
-        name += ":0"
-    return "^" + name if name.startswith(("-", "^")) else name
-
-
-def node_link(part: Node | Tensor) -> Link:
-    """A name that opens the node."""
-    return Link(part.name, ("ni", exact(part)))
-
-
-def tensor_link(
-    tensor: Tensor, iteration: tuple[int, ...] = (), shard: tuple[int, ...] = ()
-) -> Link:
-    """A name that prints the tensor."""
-    number = ("-n", ",".join(map(str, iteration))) if iteration else ()
-    part = ("--shard", ",".join(map(str, shard))) if shard else ()
-    return Link(tensor.name, ("pt", exact(tensor), *number, *part))
-
-
-def source_link(debugger: Debugger, frame: Frame | None) -> Span:
-    """Such as `model.py:12`, which opens the source there."""
-    if frame is None:
-        return ""
-    words = ("ps", debugger.sources.label(frame.file), "-b", str(max(frame.line, 1)))
-    return Link(f"{debugger.sources.short_label(frame.file)}:{frame.line}", words)
+from ..._display import Row, Text, counted
+from ...graph import INPUT, Tensor
+from .._base import BaseDebugger
+from .._links import tensor_link
 
 
 def sharding_text(sharding: Any) -> str:
@@ -56,7 +19,7 @@ def sharding_text(sharding: Any) -> str:
     return f"P({', '.join(map(repr, sharding.spec))}) on {axes}" if mesh.size > 1 else ""
 
 
-def placement(debugger: Debugger, tensor: Tensor) -> str:
+def placement(debugger: BaseDebugger, tensor: Tensor) -> str:
     """A tensor's sharding, as far as it is known without computing anything."""
     values = [debugger.replay.recorded.get(tensor)]
     if tensor.node.op == INPUT and debugger.graph.arguments:
@@ -72,7 +35,7 @@ def placement(debugger: Debugger, tensor: Tensor) -> str:
     return sharding_text(next(filter(None, known), None))
 
 
-def departure_rows(debugger: Debugger) -> list[Row]:
+def departure_rows(debugger: BaseDebugger) -> list[Row]:
     """A warning, if the replay was seen to depart from the run."""
     if not (found := debugger.replay.departures):
         return []

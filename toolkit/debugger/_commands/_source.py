@@ -3,19 +3,16 @@
 from __future__ import annotations
 
 import collections
-from typing import TYPE_CHECKING
 
 from ..._display import Cell, Document, Link, Row, Table, Text, counted
 from ..._source import is_user_file
 from ...errors import UsageError
 from ...graph import Node
+from .._base import BaseDebugger
+from .._links import node_link, tensor_link
 from ._list import Pattern
 from ._registry import Argument, Flag, command
-from ._shared import node_link, tensor_link
 from ._syntax import count, pattern
-
-if TYPE_CHECKING:
-    from .._debugger import Debugger
 
 
 @command(
@@ -28,7 +25,7 @@ if TYPE_CHECKING:
     Flag("-m", "--max_elements_per_line", "The most to list under one line.", "N", count, 10),
 )
 def print_source(
-    debugger: Debugger,
+    debugger: BaseDebugger,
     path: str,
     cell: str | None,
     tensors: bool,
@@ -67,7 +64,9 @@ def print_source(
     Flag("-p", "--path_filter", "Only sources whose paths start with a match.", "RE", pattern),
     Flag("-n", "--node_name_filter", "Only nodes whose names start with a match.", "RE", pattern),
 )
-def list_source(debugger: Debugger, path_filter: Pattern, node_name_filter: Pattern) -> Document:
+def list_source(
+    debugger: BaseDebugger, path_filter: Pattern, node_name_filter: Pattern
+) -> Document:
     """List the sources that made the graph: yours, and then libraries'."""
     made = collections.defaultdict[str, dict[Node, int]](dict)
     for node in debugger.graph.nodes:

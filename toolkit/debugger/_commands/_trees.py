@@ -4,17 +4,15 @@ from __future__ import annotations
 
 import collections
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from ..._display import Document, Link, Row, Span, Table, Text, counted
 from ...graph import IDENTITY, Graph, Node, Tensor, effect_order, flows, inputs_across, operands_of
 from ...replay import enclosing
+from .._base import BaseDebugger
+from .._links import exact, node_link, source_link
 from ._registry import Argument, Flag, command
-from ._shared import exact, node_link, source_link
 from ._syntax import count
-
-if TYPE_CHECKING:
-    from .._debugger import Debugger
 
 _TREE = (
     Argument("name", "A node, or a tensor such as x:1."),
@@ -45,7 +43,7 @@ class Edge(NamedTuple):
 
 
 @command("list_inputs", "li", *_TREE)
-def list_inputs(debugger: Debugger, name: str, control: bool, **options: Any) -> Document:
+def list_inputs(debugger: BaseDebugger, name: str, control: bool, **options: Any) -> Document:
     """List the tensors that feed a node or, given a slot, that tensor alone, as a tree.
 
     Each node is expanded once. A body's parameter leads out to what it takes.
@@ -67,7 +65,7 @@ def _feeder(tensor: Tensor) -> Edge:
 
 
 @command("list_outputs", "lo", *_TREE)
-def list_outputs(debugger: Debugger, name: str, control: bool, **options: Any) -> Document:
+def list_outputs(debugger: BaseDebugger, name: str, control: bool, **options: Any) -> Document:
     """List the nodes that read a node or, given a slot, that tensor alone, as a tree.
 
     Each node is expanded once. A body's result leads out to the loop or branch that has it.
@@ -148,7 +146,7 @@ def _distances(
     Argument("start", "The node or tensor to start from."),
     Argument("end", "A node or tensor that is computed from it."),
 )
-def find_path(debugger: Debugger, start: str, end: str) -> Document:
+def find_path(debugger: BaseDebugger, start: str, end: str) -> Document:
     """Show a shortest chain of tensors from one node to another, through loops and branches too."""
     graph = debugger.graph
     first, last = (graph.directory.find(name) for name in (start, end))

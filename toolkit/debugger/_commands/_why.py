@@ -2,15 +2,12 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
 from ..._display import Document, Row, Table, plain
+from .._base import BaseDebugger
+from .._why import why_run, why_tensor
 from . import _syntax
 from ._print import _find
 from ._registry import Argument, Flag, command
-
-if TYPE_CHECKING:
-    from .._debugger import Debugger
 
 
 @command(
@@ -18,13 +15,11 @@ if TYPE_CHECKING:
     Argument("name", "A tensor to start from, or a slice of one.", required=False),
     Flag("-n", "--number", "The iteration, or K,K for nested loops.", "K", _syntax.integers),
 )
-def why(debugger: Debugger, name: str | None, number: tuple[int, ...] | None) -> Document:
+def why(debugger: BaseDebugger, name: str | None, number: tuple[int, ...] | None) -> Document:
     """Follow a NaN or inf back to its cause.
 
     It starts from the step's results, or from the tensor that you name.
     """
-    from .._why import why_run, why_tensor
-
     if name is None:
         found, clean = why_run(debugger), "The results hold no NaN or inf."
     else:

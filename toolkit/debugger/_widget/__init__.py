@@ -1,3 +1,3 @@
 """The debugger's widget. Only `_session` imports anywidget, and nothing imports that early."""
 
-from ._requests import Start, widget
+from ._requests import widget

@@ -9,7 +9,7 @@ from typing import Any
 from ..._display import Document, Link, Table, Text
 from ...graph import IDENTITY, Graph, Node, Sources, Tensor, flows, operands_of
 from ...viz import literal_text
-from .._commands import exact, node_link
+from .._links import exact, node_link
 
 _MOST_LISTED = 40
 _CONTEXT = 40  # Lines of source on each side.

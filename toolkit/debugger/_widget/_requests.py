@@ -3,28 +3,25 @@
 from __future__ import annotations
 
 import contextlib
-import operator
 import pathlib
 import threading
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any
 
 from ..._display import STYLE, Document, Row, Table, Text, counted, to_html
 from ..._values import is_inexact
 from ...errors import ToolkitError, UsageError
 from ...graph import Node, Tensor
-from ...replay import Iteration, choose
 from ...viz import Picture, node_health
 from ...viz.widgets import SCRIPTS, STATIC_NOTE, Handler, Viewer, Widget
 from .. import _commands
-from .._commands import COMMANDS, _find, exact, find_command, source_link
+from .._base import BaseDebugger, Start
+from .._commands import COMMANDS, _find, find_command
 from .._diagnosis import Diagnosis
+from .._links import as_numbers, exact, source_link
 from . import _node_pane
 from ._list_pane import TensorList
 from ._value_pane import ValuePane
-
-if TYPE_CHECKING:
-    from .._debugger import Debugger
 
 PAGE_ROWS = 100
 _KEPT_OUTPUTS = 20
@@ -35,36 +32,7 @@ _SCRIPTS = [
 ]
 
 
-class Start(NamedTuple):
-    """Where a widget opens. For a diagnosis, all but `name` hold only at its `step`."""
-
-    name: str | None = None
-    iteration: list[int] | None = None
-    shard: list[int] | None = None
-    element: list[int] | None = None
-    step: int | None = None
-
-    @classmethod
-    def at(cls, debugger: Debugger, select: str | Tensor | None, iteration: Iteration) -> Start:
-        graph = debugger.graph  # A generator takes its first step here, in the cell's thread.
-        if select is None:
-            return cls(None, _numbers(iteration))
-        tensor = select if isinstance(select, Tensor) else graph.tensor(select)
-        choose(tensor, iteration)  # It refuses numbers for loops that the tensor is not in.
-        return cls(exact(tensor), _numbers(iteration))
-
-    @classmethod
-    def at_cause(cls, found: Diagnosis) -> Start:
-        name = "^" + found.tensor if found.tensor.startswith(("-", "^")) else found.tensor
-        numbers = found.iterations or None, found.shards or None, found.index
-        iteration, shard, element = map(_numbers, numbers)
-        return cls(name, iteration, shard, element, found.step)
-
-    def place(self) -> dict[str, list[int] | None]:
-        return {"iteration": self.iteration, "shard": self.shard, "element": self.element}
-
-
-def widget(debugger: Debugger, start: Start, preface: Document | None = None) -> Widget:
+def widget(debugger: BaseDebugger, start: Start, preface: Document | None = None) -> Widget:
     """With a `preface`, the widget shows that, and opens beneath it at the press of a button."""
     return Widget(Session(debugger, start, preface), (*SCRIPTS, *_SCRIPTS), STYLE)
 
@@ -75,7 +43,7 @@ class Panes:
     `epoch` is the number by which the page knows it.
     """
 
-    def __init__(self, debugger: Debugger, epoch: int) -> None:
+    def __init__(self, debugger: BaseDebugger, epoch: int) -> None:
         self.debugger, self.recording, self.epoch = debugger, debugger.recording, epoch
         self.graph, self.sources = self.recording.graph, debugger.sources
         self.list = TensorList(self.graph, debugger.replay)
@@ -116,7 +84,7 @@ class Session:
 
     panes: Panes
 
-    def __init__(self, debugger: Debugger, start: Start, preface: Document | None) -> None:
+    def __init__(self, debugger: BaseDebugger, start: Start, preface: Document | None) -> None:
         self._debugger, self._start, self._preface = debugger, start, preface
         self._steps: list[Panes] = []  # The debugger's own, and then the earlier one, if any.
         self._lock = threading.Lock()  # Commands and other requests run in threads of their own.
@@ -132,10 +100,10 @@ class Session:
                 self._steps = [self._new_panes(self._debugger)]
             return next((panes for panes in self._steps if panes.epoch == epoch), self._steps[0])
 
-    def _new_panes(self, debugger: Debugger) -> Panes:
+    def _new_panes(self, debugger: BaseDebugger) -> Panes:
         return Panes(debugger, self._steps[-1].epoch + 1 if self._steps else 0)
 
-    def _keep_earlier(self, debugger: Debugger) -> Panes:
+    def _keep_earlier(self, debugger: BaseDebugger) -> Panes:
         debugger.filters, debugger.budget = self._debugger.filters, self._debugger.budget
         with self._lock:
             self._steps[1:] = [self._new_panes(debugger)]
@@ -237,7 +205,7 @@ class Session:
             focus = list(map(exact, data.focus))
             return {"focus": focus} | ({"name": focus[-1]} if focus else {})
         if isinstance(data, Diagnosis):
-            cause = Start.at_cause(data)
+            cause = data.start
             return {"name": cause.name, **cause.place()}
         with contextlib.suppress(ToolkitError):
             first, *words = _commands.split(line) or _commands.split("help")
@@ -249,8 +217,8 @@ class Session:
                 return {
                     "name": name if cut is None else name.removesuffix(f"[{cut}]"),
                     "slice": cut,
-                    "iteration": _numbers(given.get("number")),
-                    "shard": _numbers(given.get("shard")),
+                    "iteration": as_numbers(given.get("number")),
+                    "shard": as_numbers(given.get("shard")),
                 }
         return {}
 
@@ -294,11 +262,3 @@ class Session:
 
     def close(self) -> None:
         self._debugger.release()
-
-
-def _numbers(iteration: Any) -> list[int] | None:
-    if iteration is None:
-        return None
-    return list(
-        map(operator.index, iteration if isinstance(iteration, tuple | list) else [iteration])
-    )

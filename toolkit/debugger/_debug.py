@@ -1,0 +1,140 @@
+"""`debug`, `why` and `load`: from a function, lazy arrays or a file to a debugger on that run."""
+
+from __future__ import annotations
+
+import dataclasses
+import inspect
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import numpy as np
+
+from .. import runtime
+from .._compat import PyTree, jaxprs, patches
+from .._source import is_user_file
+from .._values import has_inf_or_nan, snapshot
+from ..analysis import to_host
+from ..errors import ArgumentTypeError, UsageError
+from ..graph import Graph, Missing, flatten_arguments, without_callback_results
+from ..replay import Recording, replaying
+from ._debugger import Debugger
+from ._diagnosis import Diagnosis
+from ._generator import Stepper
+from ._saved import Path, read_run
+
+
+def debug(target: Any, /, *args: Any, **kwargs: Any) -> Debugger:
+    """A `Debugger` on one call, on the history of lazy arrays, or on a loop.
+
+    - `debug(fn, *args, **kwargs)` runs `fn`, a function or a `Graph`, once, with its effects.
+    - `debug(lazy_arrays, step=None)` opens their history, or an earlier step that is still kept.
+    - `debug(generator)` opens a loop that yields once a step. The `run` command advances it.
+    """
+    if inspect.isgeneratorfunction(target):
+        return Debugger(Stepper(target(*args, **kwargs)))
+    if isinstance(target, Graph):
+        return Debugger(_run_graph(target, args, kwargs))
+    if callable(target) and (args or set(kwargs) - {"step"} or not _holds_lazy_arrays(target)):
+        recording = runtime.record(target, *args, **kwargs)[1]
+        if (error := recording.error) is not None:
+            error.__dict__["debugger"] = Debugger(recording)
+            error.add_note("This error's `.debugger` is open on what ran before it was raised.")
+            raise error
+        return Debugger(recording)
+    if args or set(kwargs) - (set() if isinstance(target, Iterator) else {"step"}):
+        raise ArgumentTypeError(
+            f"`debug` got arguments for a {type(target).__name__}, which is not a function. Write "
+            "debug(fn, *args), debug(lazy_arrays, step=None) or debug(generator)."
+        )
+    if isinstance(target, Iterator):
+        return Debugger(Stepper(target))
+    return Debugger(runtime.recall(target, **kwargs))
+
+
+def _holds_lazy_arrays(tree: PyTree) -> bool:
+    """A model can be both a function and a tree of arrays."""
+    return any(map(runtime.is_lazy, jax.tree.leaves(tree)))
+
+
+def _run_graph(graph: Graph, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Recording:
+    """A graph keeps its own names. Given no arguments, it is opened and not run."""
+    if not args and not kwargs and (graph.inputs or graph.arguments is not None):
+        unknown = Missing("this graph holds no values. Give it inputs, with debug(graph, *args).")
+        graph = dataclasses.replace(
+            graph, arguments=graph.arguments or (unknown,) * len(graph.inputs)
+        )
+        return Recording(graph, (unknown,) * len(graph.outputs))
+    if any(jax.export.is_symbolic_dim(size) for tensor in graph.inputs for size in tensor.shape):
+        raise UsageError(
+            "This graph has symbolic sizes, and a debugger's tensors have fixed ones. "
+            "Give `debug` the function itself, with these arguments."
+        )
+    with jaxprs.eagerly():
+        leaves = flatten_arguments(graph, *runtime.materialize((args, kwargs)))
+        arguments = tuple(map(snapshot, leaves))
+        results = tuple(graph.compiled(*leaves))
+    graph = dataclasses.replace(without_callback_results(graph), arguments=arguments)
+    return Recording(graph, results)
+
+
+def why(target: Any, /, *args: Any, **kwargs: Any) -> Diagnosis | None:
+    """Where the NaN or inf in a result came from, or None when the result is finite.
+
+    `why(fn, *args, **kwargs)` calls `fn` once. `why(arrays)` looks at the history of lazy arrays,
+    and goes back to the step at which they went bad. When a `checkify.check` or an
+    `equinox.error_if` fails, the answer is about the values that failed it.
+    """
+    if isinstance(target, Debugger):
+        return target.why()
+    leaves = jax.tree.leaves(target)  # A model can be both a function and a tree of arrays.
+    if not callable(target) or (not args and not kwargs and any(map(runtime.is_lazy, leaves))):
+        if args or kwargs:
+            raise UsageError(
+                f"`why` takes a function and its arguments, or one tree of lazy arrays, but it was "
+                f"given a {type(target).__name__} and more. For several arrays, try `why((a, b))`."
+            )
+        return _why_arrays(target)
+    with (
+        jax.debug_nans(False),
+        jax.debug_infs(False),
+        patches.backward_rule_lines.applied(is_user_file),
+    ):
+        if any(map(_is_nan, jax.tree.leaves((args, kwargs)))):  # A number would be a literal.
+            args, kwargs = jax.tree.map(_nan_as_array, (args, kwargs))
+        recording = runtime.record(target, *args, **kwargs)[1]
+    diagnosis = Debugger(recording).why()
+    if diagnosis is None and recording.error is not None:
+        raise recording.error
+    return diagnosis
+
+
+def _is_nan(leaf: object) -> bool:
+    return isinstance(leaf, float | np.floating) and bool(np.isnan(leaf))
+
+
+def _nan_as_array(leaf: object) -> object:
+    with replaying():
+        return jax.numpy.asarray(leaf) if _is_nan(leaf) else leaf
+
+
+def _why_arrays(tree: PyTree) -> Diagnosis | None:
+    leaves = [leaf for leaf in jax.tree.leaves(tree) if isinstance(leaf, jax.Array | np.ndarray)]
+    pairs = zip(leaves, runtime.materialize(leaves))
+    spoiled = (x for x, value in pairs if has_inf_or_nan(None, value))
+    if (first := next(spoiled, None)) is None and leaves:
+        return None  # This needs no history.
+    if len(runtime.by_step(leaves)) > 1:  # Such as a list of losses: the first bad step is enough.
+        bad = [first, *spoiled]
+        nans = [x for x in bad if np.isnan(to_host(runtime.materialize(x))).any()]
+        tree = next(iter(runtime.by_step(nans or bad)), tree)
+    return Debugger(runtime.recall(tree)).why()
+
+
+def load(path: Path, *other_parts: Path) -> Graph | Debugger:
+    """Open what `graph.save` or `debugger.save` wrote. No code from the file is run.
+
+    For a run that spanned processes, give the file that each of them saved.
+    """
+    found = read_run([path, *other_parts])
+    return found if isinstance(found, Graph) else Debugger(found[0], sources=found[1])
