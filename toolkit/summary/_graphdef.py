@@ -4,10 +4,9 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from ..graph import CONSTANT, IDENTITY, INPUT, Branch, Call, Graph, Loop, Node, Tensor
+from ..graph import CONSTANT, IDENTITY, INPUT, Branch, Graph, Node, Tensor
 
 if TYPE_CHECKING:
     from tensorboardX.proto.graph_pb2 import GraphDef
@@ -30,7 +29,12 @@ def graph_def(graph: Graph) -> GraphDef:
     def source(tensor: Tensor) -> str:
         return names[tensor.node] + (f":{tensor.slot}" if tensor.slot else "")
 
-    feeds = {parameter: tensor for node in graph.nodes for parameter, tensor in _feeds(node)}
+    feeds = {
+        parameter: tensor
+        for node in filter(_is_open, graph.nodes)
+        for body in node.bodies
+        for parameter, tensor in zip(body.parameters, node.operands_for(body))
+    }
     proto = GraphDef(versions={"producer": 22})
     for node in graph.nodes:
         inputs = [feeds[node]] if node in feeds else list(node.inputs)
@@ -49,15 +53,4 @@ def graph_def(graph: Graph) -> GraphDef:
 
 
 def _is_open(node: Node) -> bool:
-    return node.inner is not None and not (isinstance(node.inner, Call) and node.inner.library)
-
-
-def _feeds(node: Node) -> Iterator[tuple[Node, Tensor]]:
-    """The parameters of a node's bodies, each with the tensor outside that it starts from."""
-    if isinstance(loop := node.inner, Loop):
-        test_consts, consts, carry, scanned = loop.split(node.inputs)
-        yield from zip(loop.body.parameters, [*consts, *carry, *scanned])
-        yield from zip(loop.test.parameters if loop.test else (), [*test_consts, *carry])
-    elif _is_open(node):
-        for body in node.bodies:
-            yield from zip(body.parameters, node.inputs[isinstance(node.inner, Branch) :])
+    return node.inner is not None and not node.is_library_call

@@ -14,6 +14,7 @@ from .. import runtime
 from .._compat import PyTree, Value, jaxprs
 from .._compat.tracing import RealArray
 from .._source import leaf_names
+from .._values import is_key
 from ..errors import ArgumentTypeError, UsageError
 
 PLAIN = (int, float, bool, type(None))
@@ -31,8 +32,7 @@ _copy = jax.jit(jnp.copy)
 def as_array(value: object, what: str) -> Array:
     """`value` as an array of numbers. One of JAX's is left where it is."""
     if isinstance(value, jax.Array):
-        keys = jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key)
-        return jax.random.key_data(value) if keys else value
+        return jax.random.key_data(value) if is_key(value) else value
     if isinstance(value, list | tuple) and any(isinstance(x, jax.Array) for x in value):
         return jnp.stack([jnp.asarray(x) for x in value])
     try:

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from .._values import health
 from ..errors import UsageError
 from ._held_values import Array
 
@@ -87,6 +88,7 @@ def _count(array: jax.Array, bins: Bins) -> Counts:
         index = jnp.searchsorted(edges[1:-1], x, side="right", method="scan_unrolled")
         below_top = x <= edges[-1] if edges[-1] == exact[-1] else x < edges[-1]
         index = jnp.where((x >= edges[0]) & below_top, index, size + 3)
+    # Four more buckets take NaN, -inf, +inf and what is outside the edges, so one pass counts all.
     index = jnp.where(finite, index, size + (x < 0) + 2 * (x > 0))
     counts = jnp.zeros(size + 4, np.int32).at[index].add(1)
     scale = jnp.clip(jnp.maximum(-low, high), 1e-30, 1e30)  # Squares must not overflow.
@@ -98,8 +100,10 @@ def _count(array: jax.Array, bins: Bins) -> Counts:
 
 def _count_on_host(array: np.ndarray, bins: Bins) -> Counts:
     x = array.astype(np.float64).ravel()
-    bad = np.array([np.isnan(x).sum(), np.isneginf(x).sum(), np.isposinf(x).sum()])
-    x = x[np.isfinite(x)].clip(-_LARGEST, _LARGEST)
+    finite, bad = x[np.isfinite(x)], np.zeros(3, int)
+    if finite.size < x.size and (found := health(x)):
+        bad[:] = found.nan, found.neg_inf, found.pos_inf
+    x = finite.clip(-_LARGEST, _LARGEST)
     low, high = x.min(initial=np.inf), x.max(initial=-np.inf)
     if isinstance(bins, tuple) or bins == "tensorflow":
         counts = np.histogram(x, _fixed_edges(bins))[0]

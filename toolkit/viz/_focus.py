@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Iterable, Sequence
 
 from ..errors import UsageError
 from ..graph import Body, Graph, Node, ancestors, operands_of
-from ._outline import Kept, is_literal, lineage
+from ._outline import Kept, is_literal
 
 _MOST_NEIGHBOURS = 24
 
@@ -36,7 +35,7 @@ def between(graph: Graph, first: Node, second: Node) -> Kept:
 
 
 def _paths(graph: Graph, source: Node, target: Node) -> Kept | None:
-    ups, downs = lineage(source), lineage(target)
+    ups, downs = [*source.enclosing(), source], [*target.enclosing(), target]
     shared = min(sum(a is b for a, b in zip(ups, downs)), len(ups) - 1, len(downs) - 1)
     start, end, body = ups[shared], downs[shared], _body_of(graph, ups[shared])
     nodes = _descendants(ancestors(body.nodes, end.outputs) or [end], [start])
@@ -72,7 +71,7 @@ def _body_of(graph: Graph, node: Node) -> Body:
 def _around(graph: Graph, node: Node) -> dict[Body, list[Node]]:
     """Only the loops, branches and calls that hold `node`."""
     kept = dict[Body, list[Node]]()
-    for outer, _ in itertools.pairwise(lineage(node)):
+    for outer in node.enclosing():
         kept[_body_of(graph, outer)] = [outer]
         kept.update({body: [] for body in outer.bodies})
     return kept

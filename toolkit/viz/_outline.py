@@ -11,7 +11,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Literal, TypeVar
 
 from .._source import Frame, is_user_file
-from ..graph import CONSTANT, Body, Branch, Call, Graph, Loop, Node, Sources
+from ..graph import CONSTANT, Body, Branch, Graph, Loop, Node, Sources
 from ._repeats import find_repeats
 
 Kind = Literal["scope", "statement", "range", "repeat", "copies", "body", "loop", "branch", "call"]
@@ -45,8 +45,7 @@ class Group:
     @property
     def starts_closed(self) -> bool:
         """Whether it stays closed until someone asks: it is library code, or more of the same."""
-        inner = self.owner and self.owner.inner
-        return self.kind == "copies" or (isinstance(inner, Call) and inner.library)
+        return self.kind == "copies" or bool(self.owner and self.owner.is_library_call)
 
     @functools.cached_property
     def parts(self) -> Sequence[Part]:
@@ -85,7 +84,7 @@ class Outline:
         """The groups to open to see `node`, or `into` it. There are none if it is out of focus."""
         if is_literal(node):
             node = next(iter(self.graph.readers.get(node.outputs[0], ())), node)
-        wanted, trail = set(lineage(node)), [self.root]
+        wanted, trail = {*node.enclosing(), node}, [self.root]
         while part := next(
             (p for p in trail[-1].parts if not wanted.isdisjoint(nodes_of(p))), None
         ):
@@ -218,14 +217,6 @@ class Outline:
 
 def is_literal(node: Node) -> bool:
     return node.op == CONSTANT and not node.outputs[0].shape
-
-
-def lineage(node: Node) -> list[Node]:
-    """The loops, branches and calls around a node, outermost first, and then the node."""
-    nodes = [node]
-    while parent := nodes[-1].parent:
-        nodes.append(parent)
-    return nodes[::-1]
 
 
 def shared_start(sequences: Sequence[_Path]) -> _Path:

@@ -74,9 +74,8 @@ class View:
 
     def showing(self, node: Node | None) -> Box | None:
         """The box that is `node`, or that has it inside."""
-        while node and node not in self.box_of:
-            node = node.parent
-        return self.box_of[node] if node else None
+        outward = [node, *reversed(node.enclosing())] if node else []
+        return next(filter(None, map(self.box_of.get, outward)), None)
 
 
 def fit(outline: Outline, max_boxes: int, opened: Collection[Group] = ()) -> set[Group]:
@@ -169,18 +168,17 @@ def lay_open(outline: Outline, opened: Collection[Group]) -> View:
 
 def _through(node: Node) -> Iterator[tuple[Tensor, Node, bool]]:
     """How values enter and leave an open node: each tensor, its reader, and if it is carried."""
-    inner, feeds = node.inner, [node.inputs]
+    inner = node.inner
     if isinstance(inner, Branch):
         yield node.inputs[0], node, False
-        feeds = [node.inputs[1:]] * len(inner.bodies)
     elif isinstance(inner, Loop):
-        test_consts, consts, carry, scanned = inner.split(node.inputs)
-        feeds = [(*test_consts, *carry), (*consts, *carry, *scanned)][-len(inner.bodies) :]
         carries = inner.body.parameters[inner.consts :][: inner.carries]
         for tensor, parameter in zip(inner.body.results, carries):
             yield tensor, parameter, True
-    for body, tensors in zip(node.bodies, feeds):
-        yield from ((tensor, p, False) for tensor, p in zip(tensors, body.parameters))
+    for body in node.bodies:
+        yield from (
+            (tensor, p, False) for tensor, p in zip(node.operands_for(body), body.parameters)
+        )
         yield from ((tensor, node, False) for tensor in body.results)
 
 

@@ -1,4 +1,4 @@
-"""Pictures of graphs, with the source text and health that the debugger can add to them."""
+"""Colouring a picture by health, which needs the values of a graph that has run."""
 
 from __future__ import annotations
 
@@ -6,11 +6,10 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
-
-from .._values import has_inf_or_nan, pieces
+from .._values import count_bad, has_inf_or_nan
 from ..graph import Graph, Missing, Node, Sources, Tensor
 from ..replay import Replay, passing
+from ._paint import HealthScan
 from ._picture import Picture
 
 
@@ -26,10 +25,13 @@ def bad_tensors(graph: Graph, replay: Replay) -> dict[Tensor, str]:
     """The tensors that hold "NaN" or "inf", and those whose values are "unknown"."""
     found = passing(replay, [t for node in graph.nodes for t in node.outputs], has_inf_or_nan)
     states = dict.fromkeys(found.untested, "unknown") | dict.fromkeys(found.passed, "inf")
-    return states | dict.fromkeys(passing(replay, found.passed, _has_nan).passed, "NaN")
+    with_nan = passing(replay, found.passed, lambda tensor, value: count_bad(value).nan)
+    return states | dict.fromkeys(with_nan.passed, "NaN")
 
 
-def node_health(scan: Callable[[], dict[Tensor, str]]) -> Callable[[], dict[Node, str]]:
+def node_health(scan: Callable[[], dict[Tensor, str]]) -> HealthScan:
+    """Each node gets the state of its worst output. Nothing is scanned until that is asked for."""
+
     def health() -> dict[Node, str]:
         worst_last = sorted(
             scan().items(), key=lambda item: ("unknown", "inf", "NaN").index(item[1])
@@ -37,7 +39,3 @@ def node_health(scan: Callable[[], dict[Tensor, str]]) -> Callable[[], dict[Node
         return {tensor.node: state for tensor, state in worst_last}
 
     return health
-
-
-def _has_nan(tensor: Tensor, value: Any) -> bool:
-    return any(np.isnan(np.asarray(piece.data)).any() for piece in pieces(value))
