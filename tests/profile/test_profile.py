@@ -93,6 +93,18 @@ def test_symbolic_sizes_are_asked_for():
     assert graph.profile({"b": 3}).flops == 6 * 2 * 3 * 64
 
 
+# FLOPs and transcendentals for each element. Older releases of JAX have only some of these.
+ELEMENTWISE = {"exp": (0, 1), "sinpi": (0, 1), "exp2m1": (0, 1), "fma": (2, 0)}
+
+
+@pytest.mark.parametrize("op", [op for op in ELEMENTWISE if hasattr(lax, op)])
+def test_elementwise_primitives_have_rules(op):
+    operands = [shaped(1)] * (3 if op == "fma" else 1)
+    profile = toolkit.trace(getattr(lax, op), *operands).profile()
+    assert (profile.flops, profile.total.transcendentals) == ELEMENTWISE[op]
+    assert profile.notes == []
+
+
 def test_peak_memory_names_its_tensors():
     def program(x):
         wide = jnp.broadcast_to(x, (100, 10))

@@ -5,7 +5,7 @@
 and the parameters that `_model` finds. Only `_timing` measures: it runs each node alone, for `lp`.
 """
 
-from ._cost import Cost
+from ._cost import Cost, shard_count
 from ._peak_memory import Peak
 from ._profile import Profile
 from ._timing import REPEATS, timings

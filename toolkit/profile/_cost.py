@@ -10,8 +10,9 @@ from typing import Any
 import numpy as np
 
 from .._compat import Params, shapes
+from .._compat.meshes import Manual
 from ..errors import UsageError
-from ..graph import CONSTANT, IDENTITY, INPUT, PARAMETER, Node, Tensor
+from ..graph import CONSTANT, IDENTITY, INPUT, PARAMETER, Node, Shards, Tensor, Trait, ops_with
 
 Shape = tuple[int, ...]
 
@@ -51,33 +52,27 @@ class Sizes:
         return math.prod(self.shape(tensor)) * getattr(tensor.dtype, "itemsize", 0)
 
 
+def shard_count(node: Node) -> int:
+    """How many copies of a node's body run side by side. It is 1 except for a `shard_map`."""
+    return Manual.of(node.params).size if isinstance(node.inner, Shards) else 1
+
+
 def _words(text: str) -> frozenset[str]:
     return frozenset(text.split())
 
 
 # These make no new array, and move no data.
-FREE = frozenset([INPUT, PARAMETER, CONSTANT, IDENTITY]) | _words(
-    "stop_gradient optimization_barrier pvary random_wrap random_unwrap reshape squeeze"
+FREE = ops_with(Trait.RESHAPES) | {INPUT, PARAMETER, CONSTANT, IDENTITY}
+FREE |= _words("stop_gradient optimization_barrier pvary random_wrap random_unwrap")
+_SELECTIONS = ops_with(Trait.INDEXES) | {"get"}  # They read only what they give.
+_NO_ARITHMETIC = ops_with(Trait.MOVES) | _words(
+    """all_gather all_gather_invariant all_to_all axis_index bitcast_convert_type dim_as_value empty
+    empty2 freeze get iota new_ref pbroadcast platform_index ppermute random_seed stage swap"""
 )
-_SELECTIONS = _words("slice dynamic_slice gather get")  # They read only what they give.
-_MOVES = _SELECTIONS | _words(
-    """all_gather all_gather_invariant all_to_all axis_index bitcast_convert_type broadcast_in_dim
-    concatenate copy device_put dim_as_value dynamic_update_slice empty empty2 freeze iota new_ref
-    pad platform_index ppermute random_seed reshard rev scatter sharding_constraint split stack
-    swap tile transpose unstack"""
-)
-_TRANSCENDENTALS = _words(
-    """acos acosh asin asinh atan atan2 atanh bessel_i0e bessel_i1e cbrt cos cosh digamma erf
-    erf_inv erfc exp exp2 expm1 igamma igammac lgamma log log1p log2 logistic polygamma pow
-    regularized_incomplete_beta rsqrt sin sinh sqrt tan tanh zeta"""
-)
-_ELEMENTWISE = _words(
-    """abs add add_any and ceil clamp clz complex conj convert_element_type div eq eq_to floor ge
-    gt imag is_finite le le_to lt lt_to max min mul ne neg nextafter not one_minus_square or
-    pmax pmin population_count psum psum_invariant real reduce_precision reduce_scatter rem round
-    select_n shift_left shift_right_arithmetic shift_right_logical sign square sub xor cumlogsumexp
-    cummax cummin cumprod cumsum"""
-)
+_TRANSCENDENTALS = ops_with(Trait.TRANSCENDENTAL)
+# A gamma sampler is elementwise, but loops for as long as it rejects samples.
+_ONE_FLOP = ops_with(Trait.ELEMENTWISE | Trait.ACCUMULATES | Trait.ALL_REDUCES) | {"reduce_scatter"}
+_ONE_FLOP -= {"random_gamma", "random_gamma_grad"}
 _THREEFRY = 60  # Operations for each 32-bit word: 20 rounds of add, rotate and xor, and the keys.
 
 Rule = Callable[[Params, list[Shape], Shape], float]  # Parameters, inputs, output.
@@ -159,12 +154,12 @@ _RULES: dict[str, Rule] = {
     "svd": _cubic(21),
     "eig": _cubic(25),
     **dict.fromkeys(_words("sort top_k"), _sort),
-    **dict.fromkeys(_words("argmax argmin reduce reduce_and reduce_max reduce_min"), _reduction),
-    **dict.fromkeys(_words("reduce_or reduce_prod reduce_sum reduce_xor"), _reduction),
+    **dict.fromkeys(_words("fma fmuladd"), lambda params, inputs, output: 2 * math.prod(output)),
+    **dict.fromkeys(ops_with(Trait.REDUCES), _reduction),
     **dict.fromkeys(_words("reduce_window reduce_window_max reduce_window_min"), _window),
     **dict.fromkeys(_words("reduce_window_sum select_and_scatter_add"), _window),
     **dict.fromkeys(
-        _words("scatter-add scatter-max scatter-min scatter-mul scatter-sub"),
+        ops_with(Trait.SCATTERS) - _NO_ARITHMETIC,
         lambda params, inputs, output: math.prod(inputs[2]),
     ),
     **dict.fromkeys(
@@ -175,7 +170,7 @@ _RULES: dict[str, Rule] = {
 
 
 def has_rule(node: Node) -> bool:
-    known = FREE, _MOVES, _TRANSCENDENTALS, _ELEMENTWISE, _RULES
+    known = FREE, _NO_ARITHMETIC, _TRANSCENDENTALS, _ONE_FLOP, _RULES
     return not node.outputs or any(node.op in ops for ops in known)
 
 
@@ -187,7 +182,7 @@ def cost_of(node: Node, sizes: Sizes) -> Cost:
     moved = written + (written if node.op in _SELECTIONS else sum(map(sizes.nbytes, node.inputs)))
     output = sizes.shape(node.outputs[0])
     same_type = node.op == "convert_element_type" and node.inputs[0].dtype == node.outputs[0].dtype
-    if node.op in _MOVES or same_type:
+    if node.op in _NO_ARITHMETIC or same_type:
         return Cost(bytes=moved)
     if node.op in _TRANSCENDENTALS:
         return Cost(0, math.prod(output), moved)

@@ -6,9 +6,8 @@ import dataclasses
 from collections import defaultdict
 from collections.abc import Container
 
-from .._compat.meshes import Manual
-from ..graph import PARAMETER, Body, Call, Loop, Node, Tensor
-from ._cost import FREE, Sizes
+from ..graph import PARAMETER, Body, Loop, Node, Tensor
+from ._cost import FREE, Sizes, shard_count
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,9 +40,8 @@ def peak_of(body: Body, sizes: Sizes, ran: Container[Node], copies: int = 1) -> 
     for position, node in enumerate(body.nodes):
         made = sum(nbytes.get(tensor, 0) for tensor in node.outputs)
         moments: list[tuple[int, Peak | None]] = [(live + made, None)]
-        shards = Manual.of(node.params).size if node.op == "shard_map" else 1
         for inner in (b for b in node.bodies if b.nodes and b.nodes[0] in ran):
-            peak = peak_of(inner, sizes, ran, copies * shards)
+            peak = peak_of(inner, sizes, ran, copies * shard_count(node))
             moments.append((live + made * _allocates_first(node) + peak.bytes, peak))
         height, inside = max(moments, key=lambda moment: moment[0])
         if height > most:
@@ -55,7 +53,7 @@ def peak_of(body: Body, sizes: Sizes, ran: Container[Node], copies: int = 1) -> 
     begun = set(body.nodes[: at + (within is None or _allocates_first(node))])
     found = {t: size for t, size in nbytes.items() if t.node in begun and last[t] >= at and size}
     found |= within.tensors if within else {}
-    if within and not (isinstance(node.inner, Call) and node.inner.library):
+    if within and not node.is_library_call:
         node = within.node or node
     return Peak(most, node, dict(sorted(found.items(), key=lambda item: -item[1])))
 

@@ -16,7 +16,7 @@ from .._compat import jaxprs
 from .._display import Document, Row, Table, Text, amount, size_text
 from .._source import cell_label
 from ..errors import UsageError
-from ..graph import Call, Graph, Node, Tensor, walk
+from ..graph import Graph, Node, Tensor, walk
 from ..replay import Replay
 from ._cost import Cost, Sizes, cost_of, has_rule
 from ._model import model_summary, parameters_of
@@ -113,7 +113,7 @@ class Profile:
     def _grouped(self, key: Callable[[Node], Key]) -> dict[Key, Cost]:
         found: defaultdict[Key, Cost] = defaultdict(Cost)
         for node in self.graph.nodes:
-            whole = not node.inner or (isinstance(node.inner, Call) and node.inner.library)
+            whole = not node.inner or node.is_library_call
             if whole and self.costs[node] != Cost():
                 found[key(node)] += self.costs[node]
         return dict(sorted(found.items(), key=lambda item: (-item[1].flops, -item[1].bytes)))

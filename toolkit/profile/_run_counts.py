@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import collections
 
-from .._compat.meshes import Manual
 from ..errors import ToolkitError
 from ..graph import Body, Branch, Loop, Node, walk
 from ..replay import Replay
-from ._cost import Sizes, cost_of
+from ._cost import Sizes, cost_of, shard_count
 
 _MOST_VISITS = 1000  # Iterations and branches that are replayed to see where the run went.
 
@@ -45,8 +44,7 @@ class RunCounts:
             self.notes[node] = "is counted by its costliest branch"
             return [(max(inner.bodies, key=self._weight), 1, None)]
         if not isinstance(inner, Loop):
-            shards = Manual.of(node.params).size if node.op == "shard_map" else 1
-            return [(node.bodies[0], shards, inside)]
+            return [(node.bodies[0], shard_count(node), inside)]
         if inner.test and not replay:
             self.notes[node] = "is counted as one trip, as only a run can tell how many it makes"
             return [(body, 1, None) for body in inner.bodies]
