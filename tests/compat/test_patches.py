@@ -13,7 +13,7 @@ import pytest
 import toolkit
 from toolkit import runtime
 from toolkit._compat import patches, private
-from toolkit._compat.patching import Kind, _locate
+from toolkit._compat.patching import Need, _locate
 
 VERSION = jax.__version_info__
 MESH = jax.sharding.Mesh(jax.devices()[:2], ("x",))
@@ -197,7 +197,7 @@ def test_each_patch_is_in_effect(row, monkeypatch):
 
 def test_unloading_restores_every_target():
     def current():
-        lasting = (row for row in patches.TABLE if row.kind is not Kind.TEMPORARY)
+        lasting = (row for row in patches.TABLE if row.need is not Need.TEMPORARY)
         return [found[2] for row in lasting for t in row.targets if (found := _locate(t))]
 
     runtime.reset()

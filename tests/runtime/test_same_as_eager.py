@@ -65,6 +65,7 @@ def run(program, a, b):
     return values[-1].sum() + values[-2].mean()
 
 
+@pytest.mark.filterwarnings("ignore::toolkit.RecompileWarning")
 @hypothesis.settings(max_examples=15)
 @hypothesis.given(programs)
 def test_random_programs_and_their_gradients(program):

@@ -14,6 +14,7 @@ from jax.extend import core
 from jax.interpreters import ad, batching, mlir
 
 from . import private, tracing
+from .aliases import Value
 
 Receiver = Callable[..., None]
 
@@ -21,7 +22,7 @@ _summary = core.Primitive("summary")
 _summary.multiple_results = True
 
 
-def send(receiver: Receiver, values: Sequence[Any]) -> None:
+def send(receiver: Receiver, values: Sequence[Value]) -> None:
     """Call `receiver(*values)` each time that the code being traced runs."""
     if not private.debug_effect:
         raise private.unsupported("Logging inside `jit`", [private.debug_effect.__name__])
@@ -33,14 +34,14 @@ def is_staging() -> bool:
     return tracing.state.trace is not tracing.eval_trace and private.under_jit()
 
 
-def concrete(value: Any) -> Any:
+def concrete(value: Value) -> Any:
     """The array behind a tracer of un-jitted differentiation. Anything else is left as it is."""
     found = tracing.concrete_value(value)
     return value if found is None else found
 
 
 @_summary.def_impl
-def _receive(*values: Any, receiver: Receiver) -> list[Any]:
+def _receive(*values: Value, receiver: Receiver) -> list[Value]:
     receiver(*values)
     return []
 
@@ -50,12 +51,14 @@ def _effects(*avals: Any, receiver: Receiver) -> tuple[list[Any], set[Any]]:
     return [], {private.debug_effect}
 
 
-def _jvp(primals: Any, tangents: Any, *, receiver: Receiver) -> tuple[list[Any], list[Any]]:
+def _jvp(
+    primals: Sequence[Value], tangents: Any, *, receiver: Receiver
+) -> tuple[list[Any], list[Any]]:
     send(receiver, primals)
     return [], []
 
 
-def _lower(ctx: Any, *operands: Any, receiver: Receiver) -> Any:
+def _lower(ctx: Any, *operands: Value, receiver: Receiver) -> Any:
     context = ctx.module_context.axis_context
     if not isinstance(context, mlir.ShardingContext) or context.num_devices > 1:
         gathered = mlir.lower_fun(lambda *xs: jax.debug.callback(receiver, *xs) or [])
@@ -66,7 +69,9 @@ def _lower(ctx: Any, *operands: Any, receiver: Receiver) -> Any:
     )[0]
 
 
-def _batch(values: Any, axes: Any, *, receiver: Receiver) -> tuple[list[Any], list[Any]]:
+def _batch(
+    values: Sequence[Value], axes: Any, *, receiver: Receiver
+) -> tuple[list[Any], list[Any]]:
     pairs = list(zip(values, axes))
     for i in range(next(x.shape[axis] for x, axis in pairs if axis is not None)):
         row = [x if axis is None else jax.lax.index_in_dim(x, i, axis, False) for x, axis in pairs]

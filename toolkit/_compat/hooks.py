@@ -10,8 +10,9 @@ from typing import Any
 from jax.interpreters import mlir
 
 from . import jaxprs, private
+from .aliases import Function, Value
 
-ARRAY_OPERATORS: dict[str, Callable[..., Any]] = private.array_operators
+ARRAY_OPERATORS: dict[str, Function] = private.array_operators
 At: Any = private.IndexUpdateHelper
 IndexUpdate: Any = private.IndexUpdateRef
 
@@ -27,13 +28,13 @@ def register_array(cls: Any, force: Callable[[Any], Any]) -> None:
     private.canonicalize_value_handlers[cls] = lambda x: x
     private.shard_arg_handlers[cls] = lambda xs, *rest: private.shard_args(*rest, [*map(force, xs)])
 
-    def constant(x: Any, *args: Any, **kwargs: Any) -> Any:
+    def constant(x: Value, *args: Any, **kwargs: Any) -> Any:
         return private.get_constant_handler(type(force(x)))(force(x), *args, **kwargs)
 
     mlir.register_constant_handler(cls, constant)  # type: ignore[arg-type]
     state, eager, absent = private.trace_ctx, private.eval_trace, ((_ABSENT,), None)
 
-    def flatten(x: Any) -> tuple[Any, None]:
+    def flatten(x: Value) -> tuple[Any, None]:
         """Lets jit's C++ dispatch see through an array that has its value, or give up early."""
         return absent if x._real is None or state.trace is not eager else ((x._real,), None)
 

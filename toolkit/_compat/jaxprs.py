@@ -12,6 +12,7 @@ import jax
 from jax.extend import core
 
 from . import private
+from .aliases import Aval, Eqn, Jaxpr, Params, Primitive, Value
 
 VERSION = jax.__version_info__
 JAX_DIR = os.path.dirname(jax.__file__) + os.sep
@@ -30,6 +31,8 @@ _TRACERS_FILE = os.path.join(JAX_DIR, "_src", "interpreters", "partial_eval.py")
 _TRACING_STARTS = {"trace_to_jaxpr_dynamic", "trace_to_jaxpr", "trace_to_jaxpr_nocache"}
 _CALLS = {"jit", "remat2", "shard_map", "closed_call", "call", "eval_jaxpr"}
 _CALLS |= {"custom_jvp_call", "custom_vjp_call"}
+# The parameters that hold a call's custom derivative. They never change its results.
+RULE_PARAMETERS = {"jvp_jaxpr_fun", "fwd_jaxpr_thunk", "bwd", "out_trees"}
 
 
 class LoopForm(NamedTuple):
@@ -44,17 +47,17 @@ class LoopForm(NamedTuple):
     reverse: bool
 
 
-def open_jaxpr(jaxpr: Any) -> tuple[Any, Sequence[Any]]:
+def open_jaxpr(jaxpr: Jaxpr) -> tuple[Any, Sequence[Any]]:
     """A jaxpr and its constants. Before jax 0.12 some primitives held closed ones, some open."""
     return getattr(jaxpr, "jaxpr", jaxpr), getattr(jaxpr, "consts", ())
 
 
-def call_body(op: str, params: Mapping[str, Any]) -> Any:
+def call_body(op: str, params: Params) -> Any:
     """The jaxpr that a call-like primitive runs once, or None for any other primitive."""
     return params.get("call_jaxpr", params.get("jaxpr")) if op in _CALLS else None
 
 
-def loop_form(op: str, params: Mapping[str, Any]) -> LoopForm | None:
+def loop_form(op: str, params: Params) -> LoopForm | None:
     """The parts of a loop, or None for any other primitive."""
     if op == "while":
         body, test = params["body_jaxpr"], params["cond_jaxpr"]
@@ -69,58 +72,78 @@ def loop_form(op: str, params: Mapping[str, Any]) -> LoopForm | None:
     return LoopForm(params["jaxpr"], None, 0, consts, carries, params["length"], params["reverse"])
 
 
-def is_inlined(params: Mapping[str, Any]) -> bool:
+def is_inlined(params: Params) -> bool:
     """Whether JAX dissolves this `jit` call when it traces it. `inline` is an enum in jax 0.12."""
     inline = params["inline"]
     return inline is True or getattr(inline, "name", "").startswith("JAX_")
 
 
-def without_compiler_options(params: Mapping[str, Any]) -> Mapping[str, Any]:
+def is_placed(params: Params) -> bool:
+    """Whether a `jit` call donates, or has options for the devices, layouts or compiler."""
+    names = "in_shardings", "out_shardings", "in_layouts", "out_layouts"
+    given = (x for name in names for x in params[name])
+    if not all(x is None or isinstance(x, private.UnspecifiedValue) for x in given):
+        return True
+    return any(params["donated_invars"]) or bool(params["compiler_options_kvs"])
+
+
+def donated(primitive: Primitive, params: Params) -> Sequence[bool]:
+    """Which of its arguments a call deletes."""
+    if primitive.name == "device_put":
+        return ["DONATE" in str(semantics) for semantics in params["copy_semantics"]]
+    return params.get("donated_invars", ())
+
+
+def only_marks_a_collective(effect: object) -> bool:
+    return isinstance(effect, private.NamedAxisEffect)
+
+
+def without_compiler_options(params: Params) -> Mapping[str, Any]:
     """A primitive's parameters, fit for use inside a `jit`. Only the outermost may have options."""
     return {**params, "compiler_options_kvs": ()} if params.get("compiler_options_kvs") else params
 
 
-def defined_in(jaxpr: Any) -> str:
+def defined_in(jaxpr: Jaxpr) -> str:
     """The file of the function that was traced, or "" when JAX does not know."""
     return open_jaxpr(jaxpr)[0].debug_info.func_filename or ""
 
 
-def function_name(jaxpr: Any) -> str:
+def function_name(jaxpr: Jaxpr) -> str:
     return open_jaxpr(jaxpr)[0].debug_info.func_name
 
 
-def parameter_names(jaxpr: Any) -> Sequence[str]:
+def parameter_names(jaxpr: Jaxpr) -> Sequence[str]:
     """Such as `carry/0`. One may be empty, and there are none after most transformations."""
     names = ["/".join(re.findall(r"\w+", name)) for name in jaxpr.debug_info.arg_names or ()]
     return names if len(names) == len(jaxpr.invars) else ()
 
 
-def is_jaxpr(value: Any) -> bool:
+def is_jaxpr(value: Value) -> bool:
     return isinstance(getattr(value, "jaxpr", value), core.Jaxpr)
 
 
-def jaxprs_in(params: Mapping[str, Any]) -> Iterator[Any]:
+def jaxprs_in(params: Params) -> Iterator[Any]:
     """The jaxprs among a primitive's parameters."""
     for value in params.values():
         yield from filter(is_jaxpr, value if isinstance(value, tuple) else (value,))
 
 
 def map_constants(
-    change: Callable[[Any], Any], params: Mapping[str, Any], done: MutableMapping[Any, Any]
+    change: Callable[[Any], Any], params: Params, done: MutableMapping[Any, Any]
 ) -> dict[str, Any]:
     """A primitive's parameters, with `change` applied to all that their jaxprs captured.
 
     `done` remembers what each jaxpr became.
     """
 
-    def atoms(items: Sequence[Any]) -> list[Any]:
+    def atoms(items: Sequence[Any]) -> list[Value]:
         return [Literal(change(x.val), x.aval) if isinstance(x, Literal) else x for x in items]
 
-    def equation(eqn: Any) -> Any:
+    def equation(eqn: Eqn) -> Any:
         inner = {name: rebuilt(value) for name, value in eqn.params.items()}
         return eqn.replace(invars=atoms(eqn.invars), params=inner)
 
-    def rebuilt(value: Any) -> Any:
+    def rebuilt(value: Value) -> Any:
         if isinstance(value, tuple) and any(map(is_jaxpr, value)):
             return getattr(value, "_make", tuple)(map(rebuilt, value))
         if not is_jaxpr(value):
@@ -136,26 +159,26 @@ def map_constants(
     return {name: rebuilt(value) for name, value in params.items()}
 
 
-def has_own_jvp_rule(params: Mapping[str, Any]) -> bool:
+def has_own_jvp_rule(params: Params) -> bool:
     """Whether a custom derivative is known to be JAX's. `defjvps` hides whose its rules are."""
     rule = params.get("jvp_jaxpr_fun")
     file = (rule and rule.debug_info.func_filename) or ""
     return file.startswith(JAX_DIR) and not file.endswith("custom_derivatives.py")
 
 
-def has_effects(eqn: Any) -> bool:
+def has_effects(eqn: Eqn) -> bool:
     """Whether a user could see an equation run. JAX calls some callbacks pure, but they count."""
     harmless = private.NamedAxisEffect | private.ShapeAssertionEffect
     return any(not isinstance(effect, harmless) for effect in eqn.effects) or _calls_back(eqn)
 
 
-def _calls_back(eqn: Any) -> bool:
+def _calls_back(eqn: Eqn) -> bool:
     """Nothing else inside an equation shows: a Pallas kernel writes to refs, but to its own."""
     inner = (inner for jaxpr in jaxprs_in(eqn.params) for inner in open_jaxpr(jaxpr)[0].eqns)
     return eqn.primitive.name.endswith(("_callback", "debug_print")) or any(map(_calls_back, inner))
 
 
-def jvp_rule(params: Mapping[str, Any], operands: int) -> tuple[list[Any], list[Any]]:
+def jvp_rule(params: Params, operands: int) -> tuple[list[Any], list[Any]]:
     """The equations of a `custom_jvp_call`'s rule that read no tangent, and those that do."""
     count = operands - params["num_consts"]
     try:
@@ -170,7 +193,7 @@ def jvp_rule(params: Mapping[str, Any], operands: int) -> tuple[list[Any], list[
     return parts
 
 
-def label(value: Any, name: str) -> Any:
+def label(value: Value, name: str) -> Any:
     """`value`, through the primitive behind `checkpoint_name`, which has every rule and no cost."""
     return private.name_p.bind(value, name=name)
 
@@ -199,7 +222,7 @@ def name_stack(stack: Any) -> tuple[tuple[str, ...], tuple[str, ...]]:
     return tuple(scopes), tuple(others)
 
 
-def bind(primitive: Any, args: Sequence[Any], params: Mapping[str, Any]) -> list[Any]:
+def bind(primitive: Primitive, args: Sequence[Value], params: Params) -> list[Value]:
     """Apply a primitive, given its parameters as a jaxpr holds them."""
     bound = primitive.get_bind_params(params)
     if isinstance(bound, tuple):  # Before jax 0.10, sub-functions came first, as arguments.
@@ -209,17 +232,17 @@ def bind(primitive: Any, args: Sequence[Any], params: Mapping[str, Any]) -> list
     return list(results) if primitive.multiple_results else [results]
 
 
-def compile_eager(primitive: Any, avals: Sequence[Any], params: Mapping[str, Any]) -> None:
+def compile_eager(primitive: Primitive, avals: Sequence[Aval], params: Params) -> None:
     """Compile the program that an eager `bind` on uncommitted arrays will run, if it has one."""
     if getattr(primitive.impl, "func", None) is private.apply_primitive:
         private.xla_primitive_callable(primitive, **params).lower(*specs_of(avals)).compile()
 
 
-def specs_of(avals: Sequence[Any]) -> list[jax.ShapeDtypeStruct]:
+def specs_of(avals: Sequence[Aval]) -> list[jax.ShapeDtypeStruct]:
     return [jax.ShapeDtypeStruct(x.shape, x.dtype, weak_type=x.weak_type) for x in avals]
 
 
-def with_weak_type(value: Any, aval: Any) -> Any:
+def with_weak_type(value: Value, aval: Aval) -> Any:
     """`value`, weakly typed exactly when `aval` is."""
     if getattr(typeof(value), "weak_type", False) == getattr(aval, "weak_type", False):
         return value

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -12,6 +11,7 @@ from jax.extend import core
 from jax.interpreters import mlir
 
 from . import private
+from .aliases import Function, Params, Value
 from .pretend_mesh import PretendMesh
 
 enable_x64 = private.enable_x64
@@ -32,7 +32,7 @@ class Manual(NamedTuple):
     axes: tuple[Any, ...]
 
     @classmethod
-    def of(cls, params: Mapping[str, Any]) -> Manual:
+    def of(cls, params: Params) -> Manual:
         names = params.get("newly_manual_axes", params.get("manual_axes", ()))  # Renamed in 0.10.
         return cls(params["mesh"], tuple(a for a in params["mesh"].axis_names if a in names))
 
@@ -40,9 +40,7 @@ class Manual(NamedTuple):
     def size(self) -> int:
         return math.prod(self.mesh.shape[axis] for axis in self.axes)
 
-    def map(
-        self, fn: Callable[..., Any], in_specs: Any, out_specs: Any, check_vma: bool = False
-    ) -> Callable[..., Any]:
+    def map(self, fn: Function, in_specs: Any, out_specs: Any, check_vma: bool = False) -> Function:
         """`shard_map` of `fn`. Only with `check_vma` do types say what varies between shards."""
         if isinstance(self.mesh, PretendMesh):
             return self.mesh.map(fn, self.axes, in_specs, out_specs)
@@ -56,12 +54,12 @@ class Manual(NamedTuple):
         )
 
 
-def forward_only(x: Any) -> Any:
+def forward_only(x: Value) -> Any:
     """`x` inside a jitted function, where its readers have no say in how it is sharded."""
     return _forward_only.bind(x) if jax.config.jax_use_shardy_partitioner else x
 
 
-def _lower_forward_only(_: Any, x: Any) -> Any:
+def _lower_forward_only(_: Any, x: Value) -> Any:
     from jax.extend.mlir import ir
     from jax.extend.mlir.dialects import sdy
 

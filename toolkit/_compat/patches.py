@@ -10,7 +10,7 @@ import contextlib
 import functools
 import sys
 import types
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -18,9 +18,8 @@ from jax.extend import source_info_util
 from jax.interpreters import ad
 
 from . import jaxprs, private, tracing
-from .patching import Installation, Kind, Patch
-
-Function = Callable[..., Any]
+from .aliases import Function, Params, Primitive, Value
+from .patching import Installation, Need, Patch
 
 TABLE: list[Patch] = []
 _lasting = Installation(TABLE)
@@ -52,10 +51,10 @@ class Hooks(NamedTuple):
 
 
 def _row(
-    kind: Kind, *targets: str, fixed_in: tuple[int, ...] | None = None
+    need: Need, *targets: str, fixed_in: tuple[int, ...] | None = None
 ) -> Callable[[Function], Patch]:
     def add(replace: Function) -> Patch:
-        TABLE.append(Patch(kind, targets, replace, fixed_in))
+        TABLE.append(Patch(need, targets, replace, fixed_in))
         return TABLE[-1]
 
     return add
@@ -65,7 +64,7 @@ def _after(original: Function, first: Function) -> Function:
     """`original`, called after `first` with the same arguments."""
 
     @functools.wraps(original, assigned=("__doc__",))
-    def patched(*args: Any, **kwargs: Any) -> Any:
+    def patched(*args: PyTree, **kwargs: PyTree) -> PyTree:
         first(*args, **kwargs)
         return original(*args, **kwargs)
 
@@ -74,13 +73,13 @@ def _after(original: Function, first: Function) -> Function:
 
 def _on_real_arrays(original: Function, hooks: Hooks) -> Function:
     @functools.wraps(original)
-    def patched(*args: Any, **kwargs: Any) -> Any:
+    def patched(*args: PyTree, **kwargs: PyTree) -> PyTree:
         return original(*hooks.materialize(args), **hooks.materialize(kwargs))
 
     return patched
 
 
-def _with(module: Any, **changed: object) -> types.ModuleType:
+def _with(module: types.ModuleType, **changed: object) -> types.ModuleType:
     """A module as one of its importers will see it, with some attributes changed."""
     view = types.ModuleType(module.__name__)
     vars(view).update(changed, __getattr__=functools.partial(getattr, module))
@@ -90,14 +89,14 @@ def _with(module: Any, **changed: object) -> types.ModuleType:
 # Pending work must run before one of its inputs disappears.
 
 
-@_row(Kind.REQUIRED, "jax._src.array:ArrayImpl.delete")
+@_row(Need.REQUIRED, "jax._src.array:ArrayImpl.delete")
 def delete(hooks: Hooks, original: Function) -> Function:
     return _after(original, lambda array: hooks.before_delete([array]))
 
 
-@_row(Kind.REQUIRED, "jax.stages:Compiled.__call__")
+@_row(Need.REQUIRED, "jax.stages:Compiled.__call__")
 def donate_ahead_of_time(hooks: Hooks, original: Function) -> Function:
-    def donating(compiled: Any, /, *args: Any, **kwargs: Any) -> None:
+    def donating(compiled: Any, /, *args: PyTree, **kwargs: PyTree) -> None:
         if hooks.is_lazy():
             infos, leaves = jax.tree.leaves(compiled.args_info), jax.tree.leaves((args, kwargs))
             hooks.before_delete([x for x, info in zip(leaves, infos) if info.donated])
@@ -108,7 +107,7 @@ def donate_ahead_of_time(hooks: Hooks, original: Function) -> Function:
 # Lazy mode must pass for eager execution.
 
 
-@_row(Kind.REQUIRED, "jax._src.core:OpaqueTraceState.__init__")
+@_row(Need.REQUIRED, "jax._src.core:OpaqueTraceState.__init__")
 def trace_state(hooks: Hooks, original: Function) -> Function:
     """Flax NNX lets a model change only under the trace that made it."""
 
@@ -119,20 +118,20 @@ def trace_state(hooks: Hooks, original: Function) -> Function:
     return init
 
 
-@_row(Kind.OPTIONAL, "jax._src.sharding_impls:core")
-def set_mesh(hooks: Hooks, core: Any) -> types.ModuleType:
+@_row(Need.OPTIONAL, "jax._src.sharding_impls:core")
+def set_mesh(hooks: Hooks, core: types.ModuleType) -> types.ModuleType:
     """`jax.set_mesh` refuses to run under any trace."""
     return _with(core, trace_state_clean=lambda: hooks.is_lazy() or core.trace_state_clean())
 
 
-@_row(Kind.OPTIONAL, "jax._src.config:no_tracing")
+@_row(Need.OPTIONAL, "jax._src.config:no_tracing")
 def no_tracing(hooks: Hooks, flag: Any) -> object:
     """To this flag, leaving `jit`'s C++ dispatch is tracing again, but lazy mode always does.
 
     So in lazy mode only the check that guards tracing itself applies.
     """
 
-    class Flag:
+    class NoTracing:
         __call__ = staticmethod(flag)
 
         @property
@@ -141,33 +140,33 @@ def no_tracing(hooks: Hooks, flag: Any) -> object:
                 return False
             return not (sys._getframe(1).f_code.co_name == "cache_miss" and hooks.is_lazy())
 
-    return Flag()
+    return NoTracing()
 
 
 # These take any class but JAX's own for a tracer, or for host data.
 
 
-@_row(Kind.REQUIRED, "jax._src.lax.lax:array", "jax.experimental.multihost_utils:array")
-def array_class(hooks: Hooks, *modules: Any) -> tuple[types.ModuleType, ...]:
+@_row(Need.REQUIRED, "jax._src.lax.lax:array", "jax.experimental.multihost_utils:array")
+def array_class(hooks: Hooks, *modules: types.ModuleType) -> tuple[types.ModuleType, ...]:
     """Or else `jnp.zeros(3, device=d)` would ignore its device."""
 
     class Either(type):
         def __instancecheck__(cls, value: object) -> bool:
             return isinstance(value, (private.ArrayImpl, hooks.array_type))
 
-        def __call__(cls, *args: Any, **kwargs: Any) -> Any:
+        def __call__(cls, *args: PyTree, **kwargs: PyTree) -> PyTree:
             return private.ArrayImpl(*args, **kwargs)
 
     return tuple(_with(module, ArrayImpl=Either("ArrayImpl", (), {})) for module in modules)
 
 
-@_row(Kind.REQUIRED, "jax._src.api:_device_get")
+@_row(Need.REQUIRED, "jax._src.api:_device_get")
 def device_get(hooks: Hooks, original: Function) -> Function:
     return _on_real_arrays(original, hooks)
 
 
 @_row(
-    Kind.OPTIONAL,
+    Need.OPTIONAL,
     "jax:make_array_from_single_device_arrays",
     "jax._src.array:make_array_from_single_device_arrays",
 )
@@ -175,11 +174,11 @@ def array_from_shards(hooks: Hooks, *originals: Function) -> tuple[Function, ...
     return tuple(_on_real_arrays(original, hooks) for original in originals)
 
 
-@_row(Kind.OPTIONAL, "jax._src.array:_validate_shape_and_dtype_for_per_device_arrays")
+@_row(Need.OPTIONAL, "jax._src.array:_validate_shape_and_dtype_for_per_device_arrays")
 def array_from_callback(hooks: Hooks, original: Function) -> Function:
     """`make_array_from_callback` passes it the list of shards that it goes on to use."""
 
-    def replace_shards(shards: list[Any], *_: object, **__: object) -> None:
+    def replace_shards(shards: list[Value], *_: object, **__: object) -> None:
         if any(type(x) is hooks.array_type for x in shards):
             shards[:] = hooks.materialize(shards)
 
@@ -197,12 +196,12 @@ def _type_of_real_array(hooks: Hooks, _: object) -> type:
     return AsType("type", (), {})
 
 
-@_row(Kind.LIBRARY, "equinox._serialisation:type")
+@_row(Need.LIBRARY, "equinox._serialisation:type")
 def equinox_checkpoints(hooks: Hooks, original: type) -> type:
     return _type_of_real_array(hooks, original)
 
 
-@_row(Kind.LIBRARY, "equinox._tree:type")
+@_row(Need.LIBRARY, "equinox._tree:type")
 def equinox_tree_equal(hooks: Hooks, original: type) -> type:
     return _type_of_real_array(hooks, original)
 
@@ -218,25 +217,25 @@ def _finished(result: object) -> tuple[object, ...]:
 
 
 def _jit_caller(infer: Function) -> Function:
-    def call(fun: Function, info: Any, args: Any, kwargs: Any) -> Any:
+    def call(fun: Function, info: object, args: PyTree, kwargs: PyTree) -> PyTree:
         found, flat = infer(fun, info, args, kwargs)
         return jax.tree.unflatten(found.out_tree, tracing.jit_primitive.bind(*flat, **found.params))
 
     return call
 
 
-@_row(Kind.OPTIONAL, "jax._src.pjit:_infer_params", "jax._src.pjit:_run_python_pjit")
+@_row(Need.OPTIONAL, "jax._src.pjit:_infer_params", "jax._src.pjit:_run_python_pjit")
 def jit(hooks: Hooks, infer: Function, run: Function) -> tuple[Function, Function]:
     shortcut, call, state = hooks.shortcut, _jit_caller(infer), tracing.state
 
-    def infer_params(fun: Function, info: Any, args: Any, kwargs: Any) -> Any:
+    def infer_params(fun: Function, info: object, args: PyTree, kwargs: PyTree) -> PyTree:
         if sys._getframe(1).f_code.co_name == "cache_miss":  # And not `lower` or `eval_shape`.
             result = shortcut(fun, info, call, args, kwargs)
             if result is not None:
                 return None, result
         return infer(fun, info, args, kwargs)
 
-    def run_pjit(found: Any, flat: Any, *rest: Any) -> Any:
+    def run_pjit(found: Any, flat: Any, *rest: object) -> PyTree:
         if found is None:
             return _finished(flat)
         if type(trace := state.trace) is hooks.trace_type:
@@ -251,7 +250,7 @@ def jit(hooks: Hooks, infer: Function, run: Function) -> tuple[Function, Functio
 
 
 @_row(
-    Kind.OPTIONAL,
+    Need.OPTIONAL,
     "jax._src.pjit:_python_pjit_helper",
     "jax._src.pjit:_get_fastpath_data",
     "jax._src.pjit:_infer_params",
@@ -262,20 +261,20 @@ def older_jit(
 ) -> tuple[Function, Function, Function]:
     call = _jit_caller(infer)
 
-    def pjit_helper(fun: Function, info: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def pjit_helper(fun: Function, info: object, /, *args: PyTree, **kwargs: PyTree) -> PyTree:
         result = hooks.shortcut(fun, info, call, args, kwargs)
         return helper(fun, info, *args, **kwargs) if result is None else _finished(result)
 
     return pjit_helper, lambda ran, *rest: None if ran is None else fast_path(ran, *rest), infer
 
 
-@_row(Kind.OPTIONAL, "jax._src.pjit:_infer_input_type")
+@_row(Need.OPTIONAL, "jax._src.pjit:_infer_input_type")
 def jit_input_types(hooks: Hooks, original: Function) -> Function:
     lazy: Any = hooks.array_type
     typeof = jax.typeof
     arrays = {lazy, private.ArrayImpl}
 
-    def input_types(fun: Function, debug: object, args: Sequence[Any]) -> Any:
+    def input_types(fun: Function, debug: object, args: Sequence[Value]) -> PyTree:
         if not arrays.issuperset(map(type, args)):
             return original(fun, debug, args)
         return tuple([x.aval if type(x) is lazy else typeof(x) for x in args])
@@ -283,34 +282,34 @@ def jit_input_types(hooks: Hooks, original: Function) -> Function:
     return input_types
 
 
-@_row(Kind.OPTIONAL, "jax:custom_jvp.__call__")
+@_row(Need.OPTIONAL, "jax:custom_jvp.__call__")
 def custom_jvp(hooks: Hooks, original: Function) -> Function:
     @functools.lru_cache(maxsize=256)
     def options(static: tuple[int, ...]) -> object:
         return types.SimpleNamespace(static_argnums=static, static_argnames=())
 
-    def call(fun: Function, _: object, args: Any, kwargs: Any) -> Any:
+    def call(fun: Function, _: object, args: PyTree, kwargs: PyTree) -> PyTree:
         return original(fun, *args, **kwargs)
 
     @functools.wraps(original)
-    def patched(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def patched(self: Any, /, *args: PyTree, **kwargs: PyTree) -> PyTree:
         result = hooks.shortcut(self, options(tuple(self.nondiff_argnums)), call, args, kwargs)
         return original(self, *args, **kwargs) if result is None else result
 
     return patched
 
 
-@_row(Kind.OPTIONAL, "jax._src.numpy.array_constructors:ArrayImpl")
+@_row(Need.OPTIONAL, "jax._src.numpy.array_constructors:ArrayImpl")
 def asarray(hooks: Hooks, original: type) -> tuple[type, ...]:
     """Since jax 0.12, `jnp.asarray` hands an instance of this class straight back."""
     return original, hooks.array_type, hooks.tracer_type
 
 
-@_row(Kind.LIBRARY, "flax.core.scope:jax")
-def flax_shape_check(hooks: Hooks, module: Any) -> types.ModuleType:
+@_row(Need.LIBRARY, "flax.core.scope:jax")
+def flax_shape_check(hooks: Hooks, module: types.ModuleType) -> types.ModuleType:
     """On every call of a model, Flax traces each parameter's initializer to check its shape."""
 
-    def eval_shape(fn: Function, *args: Any, **kwargs: Any) -> Any:
+    def eval_shape(fn: Function, *args: PyTree, **kwargs: PyTree) -> PyTree:
         if not (args or kwargs) and hooks.is_recording():
             with contextlib.suppress(Exception):  # JAX's own path raises the error that users know.
                 return tracing.shapes_of(fn)
@@ -320,7 +319,7 @@ def flax_shape_check(hooks: Hooks, module: Any) -> types.ModuleType:
 
 
 @_row(
-    Kind.OPTIONAL,
+    Need.OPTIONAL,
     "jax._src.api:_vjp" if jaxprs.VERSION < (0, 10) else "jax._src.api:vjp",
     "jax._src.custom_derivatives:_maybe_perturbed",
 )
@@ -328,7 +327,7 @@ def tape(hooks: Hooks, original: Function, perturbed: Function) -> tuple[Functio
     """`grad` runs on the tape, and `closure_convert` knows that its values are differentiated."""
 
     @functools.wraps(original)
-    def vjp(fun: Function, *primals: Any, **options: Any) -> Any:
+    def vjp(fun: Function, *primals: PyTree, **options: object) -> PyTree:
         caller, result = sys._getframe(1), None
         if caller.f_code.co_name == "value_and_grad_f" and not caller.f_locals.get("with_logs"):
             result = hooks.vjp(getattr(fun, "call_wrapped", fun), primals, **options)
@@ -340,11 +339,11 @@ def tape(hooks: Hooks, original: Function, perturbed: Function) -> tuple[Functio
 # These mend a rule of an older JAX, in a `with row.applied():` block.
 
 
-@_row(Kind.TEMPORARY, "jax._src.interpreters.ad:fancy_transposes[scan]", fixed_in=(0, 11))
+@_row(Need.TEMPORARY, "jax._src.interpreters.ad:fancy_transposes[scan]", fixed_in=(0, 11))
 def zeros_through_scan(_: None, original: Function) -> Function:
     """`scan` hands its body a symbolic zero that has the shape of the stacked result."""
 
-    def transpose(cotangents: Sequence[Any], /, *args: Any, **params: Any) -> Any:
+    def transpose(cotangents: Sequence[Value], /, *args: PyTree, **params: Any) -> PyTree:
         for_body = [
             ad.Zero(ct.aval.update(shape=aval.shape, sharding=aval.sharding))
             if type(ct) is ad.Zero and getattr(ct.aval, "ndim", 0) > getattr(aval, "ndim", 0)
@@ -356,21 +355,21 @@ def zeros_through_scan(_: None, original: Function) -> Function:
     return transpose
 
 
-@_row(Kind.TEMPORARY, "jax._src.core:Primitive._true_bind", fixed_in=(0, 10))
+@_row(Need.TEMPORARY, "jax._src.core:Primitive._true_bind", fixed_in=(0, 10))
 def converted_operands(convert: Function, original: Function) -> Function:
     """`bind` passes on its operands without the conversion that is registered for their class."""
 
-    def bind(primitive: Any, /, *args: Any, **params: Any) -> Any:
+    def bind(primitive: Primitive, /, *args: PyTree, **params: Any) -> PyTree:
         return original(primitive, *map(convert, args), **params)
 
     return bind
 
 
-@_row(Kind.TEMPORARY, "jax.interpreters.ad:primitive_transposes[custom_lin]", fixed_in=(0, 12))
+@_row(Need.TEMPORARY, "jax.interpreters.ad:primitive_transposes[custom_lin]", fixed_in=(0, 12))
 def backward_rule_lines(is_wanted: Callable[[str], bool], original: Function) -> Function:
     """A backward rule in a wanted file keeps its own lines, and not that of the forward call."""
 
-    def transpose(*args: Any, bwd: Any, **params: Any) -> Any:
+    def transpose(*args: PyTree, bwd: Any, **params: Any) -> PyTree:
         with source_info_util.user_context(None):  # It puts the context back afterwards.
             if (file := bwd.debug_info.func_filename) and is_wanted(file):
                 names = source_info_util.current_name_stack()
@@ -381,14 +380,14 @@ def backward_rule_lines(is_wanted: Callable[[str], bool], original: Function) ->
 
 
 @_row(
-    Kind.TEMPORARY,
+    Need.TEMPORARY,
     "jax._src.interpreters.partial_eval:custom_staging_rules[jit]",
     fixed_in=(0, 12, 2),
 )
 def nested_compiler_options(_: None, original: Function) -> Function:
     """A `jit` that has `compiler_options` can be traced."""
 
-    def stage(*args: Any, **params: Mapping[str, Any]) -> Any:
+    def stage(*args: PyTree, **params: Params) -> PyTree:
         return original(*args, **jaxprs.without_compiler_options(params))
 
     return stage

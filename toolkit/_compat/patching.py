@@ -19,7 +19,7 @@ from . import private
 _NOT_SET = object()
 
 
-class Kind(enum.Enum):
+class Need(enum.Enum):
     REQUIRED = enum.auto()  # Lazy mode would go wrong without it, and so refuses to start.
     OPTIONAL = enum.auto()  # Without it lazy mode is slower, or one call raises JAX's own error.
     LIBRARY = enum.auto()  # It waits until the program imports that library.
@@ -34,7 +34,7 @@ class Patch:
     caller's argument and the originals, and returns their replacement or a tuple of those.
     """
 
-    kind: Kind
+    need: Need
     targets: tuple[str, ...]
     replace: Callable[..., Any]
     fixed_in: tuple[int, ...] | None = None  # The release of JAX that has no need of it.
@@ -82,14 +82,14 @@ class Installation:
     def install(self, hooks: object) -> None:
         if self._hooks is None:
             private.require("lazy mode")
-            required = (row for row in self._table if row.kind is Kind.REQUIRED)
+            required = (row for row in self._table if row.need is Need.REQUIRED)
             if missing := [name.replace(":", ".") for row in required for name in row.missing()]:
                 raise private.unsupported("Lazy mode", missing)
             self._hooks = hooks
             for row in self._table:
-                if row.kind is Kind.LIBRARY:
+                if row.need is Need.LIBRARY:
                     self._waiting[row.targets[0].partition(":")[0]] = row
-                elif row.kind is not Kind.TEMPORARY:
+                elif row.need is not Need.TEMPORARY:
                     row.apply(hooks, self._undo)
         self.adapt_libraries()
 

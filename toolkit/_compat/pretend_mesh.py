@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+
+from .aliases import Function, PyTree, Value
 
 
 @dataclasses.dataclass(frozen=True)
@@ -22,9 +24,7 @@ class PretendMesh:
     def shape(self) -> dict[Any, int]:
         return dict(zip(self.axis_names, self.sizes))
 
-    def map(
-        self, fn: Callable[..., Any], axes: Sequence[Any], in_specs: Any, out_specs: Any
-    ) -> Callable[..., Any]:
+    def map(self, fn: Function, axes: Sequence[Any], in_specs: Any, out_specs: Any) -> Function:
         sizes = {axis: self.shape[axis] for axis in axes}
         for axis in reversed(axes):
             fn = jax.vmap(fn, axis_name=axis, axis_size=sizes[axis])
@@ -35,7 +35,7 @@ class PretendMesh:
         return mapped
 
 
-def _each(move: Callable[..., Any], sizes: dict[Any, int], specs: Any, tree: Any) -> Any:
+def _each(move: Function, sizes: dict[Any, int], specs: Any, tree: PyTree) -> Any:
     def under(spec: Any, part: Any) -> Any:
         return jax.tree.map(functools.partial(move, sizes, spec), part)
 
@@ -49,7 +49,7 @@ def _groups(sizes: dict[Any, int], spec: Any, rank: int) -> list[list[Any]]:
     return [[*(axis for axis in part if axis in sizes), [i]] for i, part in enumerate(parts)]
 
 
-def _split(sizes: dict[Any, int], spec: Any, x: Any) -> Any:
+def _split(sizes: dict[Any, int], spec: Any, x: Value) -> Any:
     """An array as its shards, with one leading dimension for each mesh axis."""
     groups, local = _groups(sizes, spec, jnp.ndim(x)), list(jnp.shape(x))
     labels = [label for group in groups for label in group]
@@ -64,7 +64,7 @@ def _split(sizes: dict[Any, int], spec: Any, x: Any) -> Any:
     return jnp.broadcast_to(x, (*sizes.values(), *local))
 
 
-def _join(sizes: dict[Any, int], spec: Any, x: Any) -> Any:
+def _join(sizes: dict[Any, int], spec: Any, x: Value) -> Any:
     groups, shape = _groups(sizes, spec, x.ndim - len(sizes)), list(x.shape[len(sizes) :])
     wanted = [label for group in groups for label in group]
     x = x[tuple(slice(None) if axis in wanted else 0 for axis in sizes)]

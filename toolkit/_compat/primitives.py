@@ -14,8 +14,7 @@ from jax import lax
 from jax.extend import core, random
 
 from . import jaxprs, private
-
-Primitive = core.Primitive
+from .aliases import Aval, Function, Params, Primitive, Value
 
 # Only these modules' primitives are ever bound by name. None of them calls out of XLA.
 _MODULES = tuple(
@@ -105,7 +104,7 @@ def by_name() -> dict[str, Any]:
     """The primitives of this JAX that compute with data alone."""
     modules = [module for name, module in list(sys.modules.items()) if name.startswith(_MODULES)]
     found = (value for module in modules for value in vars(module).values())
-    return {p.name: p for p in found if isinstance(p, Primitive) and p.name not in _NOT_DATA}
+    return {p.name: p for p in found if isinstance(p, core.Primitive) and p.name not in _NOT_DATA}
 
 
 @functools.cache
@@ -128,7 +127,7 @@ def _defaults(op: str) -> Mapping[str, Any] | None:
     return None
 
 
-def fit(op: str, params: Mapping[str, Any]) -> dict[str, Any]:
+def fit(op: str, params: Params) -> dict[str, Any]:
     """Parameters from another release, as this one takes them. It raises if meaning is lost."""
     if (defaults := _defaults(op)) is None:
         return dict(params)
@@ -138,18 +137,18 @@ def fit(op: str, params: Mapping[str, Any]) -> dict[str, Any]:
     return {name: params.get(name, default) for name, default in defaults.items()}
 
 
-def expansion(primitive: Any, params: Mapping[str, Any]) -> Callable[..., Any]:
+def expansion(primitive: Primitive, params: Params) -> Function:
     """What a primitive that is not in `by_name` computes, as a function that may be traceable."""
     rule = primitive.to_lojax if "_prim" in params else primitive.impl  # A hijax one, in jax 0.12.
     return functools.partial(rule, **params)
 
 
-def to_jaxpr(fn: Callable[..., Any], avals: Sequence[Any], closed: bool) -> Any:
+def to_jaxpr(fn: Function, avals: Sequence[Aval], closed: bool) -> Any:
     jaxpr = jax.make_jaxpr(fn)(*avals)
     return jaxpr if closed else jaxprs.open_jaxpr(jaxpr)[0]
 
 
-def key_impl_name(value: Any) -> str | None:
+def key_impl_name(value: Value) -> str | None:
     """The name of a generator of random numbers, given itself or its keys' dtype."""
     impl = getattr(value, "_impl", value)
     return impl.name if isinstance(impl, type(random.threefry_prng_impl)) else None
@@ -175,7 +174,7 @@ def settings(x64: bool, partitionable: bool) -> Iterator[None]:
         yield
 
 
-def devices(count: int) -> list[Any] | None:
+def devices(count: int) -> list[Value] | None:
     """`count` local devices, or None. Before JAX has started, that many CPUs are simulated."""
     if jax.config.jax_num_cpu_devices < 0:
         with contextlib.suppress(RuntimeError):  # JAX has started.

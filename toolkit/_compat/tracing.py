@@ -8,7 +8,7 @@ import operator
 import sys
 import types
 import weakref
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeAlias
 
 import jax
@@ -18,6 +18,7 @@ from jax.extend.core import primitives
 from jax.interpreters import ad
 
 from . import jaxprs, private
+from .aliases import Aval, Device, Eqn, Function, Jaxpr, Params, Primitive, Value
 from .jaxprs import ShapedArray
 
 Settings = tuple[Any, ...]  # Those that still matter once an operation has been traced.
@@ -76,7 +77,17 @@ def _context_reader() -> Callable[[], tuple[Any, ...]]:
 trace_context = _context_reader()
 
 
-def concrete_value(value: Any) -> Any:
+def belongs_to(value: Value, trace: object) -> bool:
+    """Whether `value` is a tracer of this very trace."""
+    return isinstance(value, Tracer) and value._trace is trace
+
+
+def is_static_roll(fun: Function) -> bool:
+    """Whether this is the jitted function behind `jnp.roll`, of an array, its shifts and axes."""
+    return getattr(fun, "__name__", "") == "_roll_static"
+
+
+def concrete_value(value: Value) -> Any:
     """The array behind a tracer, or None if it has none. Anything else is returned as it is."""
     return value.to_concrete_value() if isinstance(value, Tracer) else value
 
@@ -96,7 +107,7 @@ def current_device() -> Any:
     return default_device((jax.config.jax_default_device,))
 
 
-def on_mesh(aval: Any, inputs: Sequence[Any], settings: Settings) -> Any:
+def on_mesh(aval: Aval, inputs: Sequence[Value], settings: Settings) -> Any:
     """The type of an eager result, which names the mesh that it was computed on."""
     if type(aval) is not ShapedArray or not aval.sharding.mesh.empty:
         return aval
@@ -149,11 +160,11 @@ def share_cache_key(trace: Any) -> None:
     trace._weakref = weakref.ref(_representative(trace.__class__))
 
 
-def is_ref(value: Any) -> bool:
+def is_ref(value: Value) -> bool:
     return isinstance(value, jax.Ref)
 
 
-def is_array_type(aval: Any) -> bool:
+def is_array_type(aval: Aval) -> bool:
     """Whether values of this type are ordinary arrays in a device's own memory."""
     return (
         type(aval) is ShapedArray
@@ -162,21 +173,21 @@ def is_array_type(aval: Any) -> bool:
     )
 
 
-def is_high(primitive: Any, args: Sequence[Any], params: Mapping[str, Any]) -> bool:
+def is_high(primitive: Primitive, args: Sequence[Value], params: Params) -> bool:
     """Whether JAX must turn this call into ordinary primitives before it can run."""
     return primitive.is_high(*map(jax.typeof, args), **params)
 
 
-def can_lower(primitive: Any) -> bool:
+def can_lower(primitive: Primitive) -> bool:
     tables = private.lowerings, *private.platform_lowerings.values()
     return any(primitive in table for table in tables)
 
 
 def one_equation(
-    primitive: Any,
-    params: Mapping[str, Any],
-    ins: Sequence[Any],
-    outs: Sequence[Any],
+    primitive: Primitive,
+    params: Params,
+    ins: Sequence[Aval],
+    outs: Sequence[Aval],
     effects: Any = frozenset(),
 ) -> Any:
     """A jaxpr that applies one primitive."""
@@ -185,13 +196,13 @@ def one_equation(
     return closed((), invars, outvars, [eqn], ())
 
 
-def closed(constvars: Any, invars: Any, outvars: Any, eqns: Any, consts: Any) -> Any:
+def closed(constvars: Any, invars: Any, outvars: Any, eqns: Sequence[Eqn], consts: Any) -> Any:
     """A jaxpr with its constants. Since jax 0.12 one class serves with them and without."""
     jaxpr = core.Jaxpr(constvars, invars, outvars, eqns, debug_info=_debug_info())
     return getattr(core, "ClosedJaxpr", core.Jaxpr)(jaxpr, list(consts))
 
 
-def to_jaxpr(fn: Callable[..., Any], avals: Sequence[Any]) -> Any:
+def to_jaxpr(fn: Function, avals: Sequence[Aval]) -> Any:
     with using_trace(eval_trace), tracing_allowed():
         return jax.make_jaxpr(fn)(*avals)
 
@@ -207,12 +218,14 @@ def shapes_of(fn: Callable[[], Any]) -> Any:
     return jax.tree.map(lambda aval: jax.ShapeDtypeStruct(aval.shape, aval.dtype), types)
 
 
-def evaluate(closed: Any, args: Sequence[Any], apply: Callable[[Any, list[Any]], Any]) -> list[Any]:
+def evaluate(
+    closed: Jaxpr, args: Sequence[Value], apply: Callable[[Any, list[Any]], Any]
+) -> list[Value]:
     """The results of a jaxpr, where `apply(equation, operands)` gives those of each equation."""
     jaxpr, consts = jaxprs.open_jaxpr(closed)
     values = dict(zip((*jaxpr.constvars, *jaxpr.invars), (*consts, *args)))
 
-    def read(atoms: Sequence[Any]) -> list[Any]:
+    def read(atoms: Sequence[Any]) -> list[Value]:
         return [atom.val if isinstance(atom, core.Literal) else values[atom] for atom in atoms]
 
     for eqn in jaxpr.eqns:
@@ -221,13 +234,13 @@ def evaluate(closed: Any, args: Sequence[Any], apply: Callable[[Any, list[Any]],
     return read(jaxpr.outvars)
 
 
-def bind_equation(eqn: Any, operands: list[Any]) -> list[Any]:
+def bind_equation(eqn: Eqn, operands: list[Value]) -> list[Value]:
     return jaxprs.bind(eqn.primitive, operands, eqn.params)
 
 
 def run_now(
-    primitive: Any, args: list[Any], params: Mapping[str, Any], checked: bool = False
-) -> list[Any]:
+    primitive: Primitive, args: list[Value], params: Params, checked: bool = False
+) -> list[Value]:
     """Evaluate a primitive, whatever the trace. `checked` says that no value is a tracer."""
     with using_trace(eval_trace), tracing_allowed():
         if primitive.name in ("custom_jvp_call", "custom_vjp_call", "shard_map"):
@@ -239,14 +252,14 @@ def run_now(
     return list(results) if primitive.multiple_results else [results]
 
 
-def with_primal(rule_owner: Any, primal: Callable[..., Any]) -> Any:
+def with_primal(rule_owner: Any, primal: Function) -> Any:
     """`primal`, wrapped as JAX wraps the function of a custom derivative."""
     return linear_util.wrap_init(primal, debug_info=rule_owner.debug_info)
 
 
 def call_custom(
-    trace: Any, primitive: Any, functions: Sequence[Any], args: Sequence[Any], **params: Any
-) -> list[Any]:
+    trace: Any, primitive: Primitive, functions: Sequence[Any], args: Sequence[Value], **params: Any
+) -> list[Value]:
     """Hand a function and its custom derivative rules to `trace`."""
     forward = len(functions) == 2
     process = trace.process_custom_jvp_call if forward else trace.process_custom_vjp_call
@@ -254,7 +267,7 @@ def call_custom(
         return list(process(primitive, *functions, list(args), **params))
 
 
-def zero_cotangent(value: Any) -> Any:
+def zero_cotangent(value: Value) -> Any:
     return ad.zeros_like_aval(jax.typeof(value).to_tangent_aval())
 
 
@@ -263,7 +276,7 @@ def devices_of(sharding: Any) -> Devices:
     return devices[0] if type(sharding) is OneDevice else devices
 
 
-def uncommitted(replicated: Any, aval: Any, device: Any) -> Any:
+def uncommitted(replicated: Value, aval: Aval, device: Device) -> Any:
     """The copy that `device` holds of a replicated array, as an uncommitted array."""
     if jax.dtypes.issubdtype(aval.dtype, jax.dtypes.prng_key):
         data = uncommitted(replicated._base_array, private.physical_aval(aval), device)
@@ -273,7 +286,7 @@ def uncommitted(replicated: Any, aval: Any, device: Any) -> Any:
     return private.batched_device_put(aval, sharding, [shard], [device], committed=False)
 
 
-def host_copy(value: Any) -> Any:
+def host_copy(value: Value) -> Any:
     """A NumPy array's data, safe from later writes. Anything else is returned as it is."""
     if isinstance(value, np.ndarray):
         return value.copy()
@@ -281,7 +294,7 @@ def host_copy(value: Any) -> Any:
     return type(value)(held.copy(), value.weak_type) if isinstance(held, np.ndarray) else value
 
 
-def to_device(value: Any, aval: Any = None) -> Any:
+def to_device(value: Value, aval: Aval = None) -> Any:
     """NumPy data as an uncommitted array. Where it can, it launches no program for that."""
     now, aval = settings(), aval or jax.typeof(value)
     if mesh_devices(now) or not is_array_type(aval):  # Traces have had the method since jax 0.10.
@@ -290,7 +303,7 @@ def to_device(value: Any, aval: Any = None) -> Any:
     return private.batched_device_put(aval, OneDevice(device), [data], [device], committed=False)
 
 
-def repacked(packed: Any, results: list[Any]) -> Any:
+def repacked(packed: Any, results: list[Value]) -> Any:
     """`results` in the container that `shard_map` returned: a list before jax 0.10, then a tree."""
     return packed.update(results) if hasattr(packed, "update") else results
 

@@ -9,8 +9,7 @@ from typing import Any, TypeVar
 
 import jax
 
-from .._compat import hooks, jaxprs, tracing
-from .._compat.aliases import Aval, Value
+from .._compat import Aval, Function, Value, hooks, jaxprs, tracing
 from ..errors import ExecutionError
 from ._segment import Address, Segment
 from ._state import RUNTIME
@@ -34,7 +33,7 @@ class LazyArray(_Array):
     __array_priority__ = 100
     __hash__ = None  # type: ignore[assignment]
 
-    aval: Any
+    aval: Aval
     _segment: Segment
     _slot: int
     _real: Any  # None until its segment has been launched.
@@ -151,7 +150,7 @@ def address(x: Value) -> Address | int:
     return (x._segment, x._slot) if type(x) is LazyArray else id(x)
 
 
-def force(x: Any) -> Any:
+def force(x: Value) -> Any:
     """The real array behind a lazy one. Anything else is returned as it is."""
     if type(x) is not LazyArray:
         return x
@@ -160,7 +159,7 @@ def force(x: Any) -> Any:
     return x._real
 
 
-def force_all(values: Sequence[Any]) -> list[Any]:
+def force_all(values: Sequence[Value]) -> list[Value]:
     return [
         x if type(x) is not LazyArray else force(x) if x._real is None else x._real for x in values
     ]
@@ -174,7 +173,7 @@ def materialize(tree: T) -> T:
     return jax.tree.map(force, tree)
 
 
-def is_lazy(x: Any) -> bool:
+def is_lazy(x: Value) -> bool:
     """Whether `x` is an array that lazy mode made."""
     return type(x) is LazyArray
 
@@ -210,14 +209,14 @@ def raise_failure(x: LazyArray) -> None:
         raise ExecutionError(failure[0]) from failure[1]
 
 
-def wait_for(arrays: list[Any]) -> None:
+def wait_for(arrays: list[Value]) -> None:
     start = time.perf_counter()
     for array in arrays:
         array.block_until_ready()
     RUNTIME.totals.running_seconds += time.perf_counter() - start
 
 
-def _read(name: str) -> Callable[..., Any]:
+def _read(name: str) -> Function:
     listeners = RUNTIME.on_read if name in _NUMBERS_OUT else ()
 
     def method(self: LazyArray, *args: Any, **kwargs: Any) -> Any:

@@ -7,7 +7,7 @@ from typing import Any
 
 import jax
 
-from .._compat import tracing
+from .._compat import Device, Value, tracing
 from .._display import Document, Table
 from ..errors import ArgumentTypeError, DeviceError
 
@@ -15,18 +15,18 @@ _NAME = re.compile(r"(?:/?(?:device:)?)([a-z][a-z0-9_]*)(?::([0-9]{1,9}))?")
 _GPUS = {"gpu", "cuda", "rocm"}
 
 
-def _present() -> list[Any]:
+def _present() -> list[Value]:
     """This process's devices: those of the default backend, and then the CPU's."""
     backends = dict.fromkeys((jax.default_backend(), *tracing.backends()))
     return list(dict.fromkeys(d for name in backends for d in jax.local_devices(backend=name)))
 
 
-def _name(device: Any) -> str:
+def _name(device: Device) -> str:
     kin = [other for other in _present() if other.platform == device.platform]
     return f"{device.platform}:{kin.index(device)}"
 
 
-def find_device(device: Any) -> Any:
+def find_device(device: Device) -> Any:
     """The `jax.Device` for a name such as `cpu:1`, `GPU:0`, `cuda`, `tpu` or `/device:GPU:0`."""
     if isinstance(device, jax.Device):
         return device
@@ -67,7 +67,7 @@ def devices(cpus: int | None = None) -> Document:
     return Document(title, [Table(("Device", "Kind", "Memory", ""), rows)])
 
 
-def _memory(device: Any) -> str:
+def _memory(device: Device) -> str:
     if stats := device.memory_stats():
         return f"{stats['bytes_in_use'] / 2**20:,.0f} of {stats['bytes_limit'] / 2**20:,.0f} MiB"
     arrays = jax.live_arrays(device.platform)

@@ -7,8 +7,7 @@ from collections.abc import Hashable
 
 import jax
 
-from .._compat import tracing
-from .._compat.aliases import Function, PyTree, Value
+from .._compat import Function, PyTree, Value, tracing
 from ._metrics import Totals
 
 _ROUND_AS_EAGER = {"xla_allow_excess_precision": False}

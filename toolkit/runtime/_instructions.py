@@ -1,4 +1,4 @@
-"""The structure of a trace: what equal traces share, and so the key of the compile cache."""
+"""The structure of a segment: what equal segments share, and so the key of the compile cache."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import functools
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
-from .._compat.aliases import Aval, Value
+from .._compat import Aval, Value
 from ._op import Op
 
 # An operand is a number: a result's slot from 0 up, or an input or a scalar below 0.
@@ -74,7 +74,7 @@ class Pattern:
     def __init__(self, code: Sequence[Any], placement: Hashable = ()) -> None:
         self.key = placement, *code
         self.program: Runnable | None = None
-        self.token = object()  # Stands for it in traces that history has let go.
+        self.token = object()  # Stands for it in segments that history has let go.
         self.runs = self.failures = 0
         self.input_bytes: list[int] = []
         self._reads: dict[Sequence[int], frozenset[int]] = {}

@@ -14,7 +14,7 @@ MOST_ENTRIES = 256  # Places of cuts, and compiles, that are remembered. The tot
 
 
 class Cut(NamedTuple):
-    """How often a trace ended at one line for one reason."""
+    """How often a segment ended at one line for one reason."""
 
     reason: str
     where: str
@@ -22,7 +22,7 @@ class Cut(NamedTuple):
 
 
 class Compile(NamedTuple):
-    """One fused trace, and how it differed from the nearest earlier one."""
+    """One fused segment, and how it differed from the nearest earlier one."""
 
     where: str
     ops: int
@@ -52,7 +52,7 @@ class Metrics:
     compiles: int
     executions: int
     ops: int
-    recording_seconds: float  # While a trace was open, so it includes the user's own Python.
+    recording_seconds: float  # While a segment was open, so it includes the user's own Python.
     compiling_seconds: float
     running_seconds: float  # Launching programs, and waiting for them.
     cuts: tuple[Cut, ...]

@@ -6,11 +6,10 @@ import collections
 import contextlib
 import os
 from collections.abc import Iterator
-from typing import Any
 
 import jax
 
-from .._compat import patches, tracing
+from .._compat import Device, patches, tracing
 from ..errors import UsageError
 from . import _array, _call_sites, _record
 from ._devices import find_device
@@ -72,7 +71,9 @@ def recording(
                 later.cut(reason)
 
 
-def lazy(device: Any = None, history: int | None = None) -> contextlib.AbstractContextManager[None]:
+def lazy(
+    device: Device = None, history: int | None = None
+) -> contextlib.AbstractContextManager[None]:
     """Record JAX operations in this block, and run them fused. Leaving it is a barrier.
 
     `device` is a `jax.Device` or a name such as "cpu:1", and becomes JAX's default device.
@@ -84,14 +85,14 @@ def lazy(device: Any = None, history: int | None = None) -> contextlib.AbstractC
 
 
 def lazy_cell(
-    device: Any = None, history: int | None = None
+    device: Device = None, history: int | None = None
 ) -> contextlib.AbstractContextManager[None]:
     """`lazy` for a notebook's cell. Unlike a block that a loop repeats, each is a new place."""
     return _block(device, history, cell=True)
 
 
 @contextlib.contextmanager
-def _block(device: Any, history: int | None, cell: bool) -> Iterator[None]:
+def _block(device: Device, history: int | None, cell: bool) -> Iterator[None]:
     _install()
     outer, trace = _thread.session, tracing.state.trace
     with _thread.block() as block:

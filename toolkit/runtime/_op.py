@@ -6,8 +6,7 @@ import functools
 from collections.abc import Container, Hashable, Sequence
 from typing import Any
 
-from .._compat import jaxprs, tracing
-from .._compat.aliases import Aval, Jaxpr
+from .._compat import Aval, Jaxpr, jaxprs, tracing
 from ._executable import Executable
 from ._structure import Contents, is_users
 

@@ -11,8 +11,7 @@ from collections.abc import Callable, Mapping, Sequence
 from types import MappingProxyType
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
-from .._compat import tracing
-from .._compat.aliases import Jaxpr, Value
+from .._compat import Jaxpr, Value, tracing
 from .._source import Holder
 from ._call_sites import CallSite
 from ._instructions import Instruction, Pattern, decode

@@ -11,7 +11,7 @@ from typing import Protocol
 
 import jax
 
-from .._compat.aliases import Value
+from .._compat import Value
 from ._call_sites import CallSite, CallSites
 from ._compile import Compiler
 from ._contexts import Contexts

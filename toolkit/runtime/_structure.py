@@ -4,22 +4,25 @@ from __future__ import annotations
 
 import dataclasses
 import weakref
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Hashable, Iterable
 from typing import Any
 
 import jax
 import numpy as np
 
-from .._compat import jaxprs, primitives, tracing
+from .._compat import Device, Jaxpr, Params, Primitive, Value, jaxprs, primitives, tracing
 from .._source import is_user_file
+from .._values import snapshot
+from ..graph import Trait, ops_with
 
 _LARGEST_CONSTANT = 4096  # Elements. A function of JAX's that captured more runs as it is.
-_RULES = {"jvp_jaxpr_fun", "fwd_jaxpr_thunk", "bwd", "out_trees"}  # They never change a result.
-_CONTROL_FLOW = {"scan", "while", "cond", "shard_map", "remat2"}
-# With those, and JAX's primitives on data, these are all that lazy mode delays and fuses.
-_CALLS = {"jit", "closed_call", "eval_jaxpr", "custom_jvp_call", "custom_vjp_call"}
-_PLACEMENTS = {"sharding_constraint", "reshard", "pvary"}
-_FUSED = _CONTROL_FLOW | _CALLS | _PLACEMENTS
+_HOLD_BODIES = ops_with(Trait.CONTROL_FLOW) | {
+    "shard_map",
+    "remat2",
+}  # The tape leaves them to JAX.
+# With JAX's primitives on data, these are all that lazy mode delays and fuses.
+_FUSED = ops_with(Trait.CONTROL_FLOW | Trait.INLINED | Trait.CUSTOM_RULE | Trait.PLACES)
+_FUSED = (_FUSED | {"jit", "shard_map"}) - {"device_put", "layout_constraint"}
 
 
 @dataclasses.dataclass(eq=False)
@@ -31,7 +34,7 @@ class Contents:
     effectful: bool = False
     control_flow: bool = False
     users_code: bool = False  # The user's lines, or a derivative rule that may be the user's.
-    devices: tuple[Any, ...] | None = None  # Those that its parameters name.
+    devices: tuple[Device, ...] | None = None  # Those that its parameters name.
 
     def add(self, other: Contents) -> None:
         self.equations += other.equations
@@ -42,34 +45,36 @@ class Contents:
         self.devices = self.devices or other.devices
 
 
-_by_identity: weakref.WeakKeyDictionary[Any, Contents] = weakref.WeakKeyDictionary()
+_by_identity: weakref.WeakKeyDictionary[Jaxpr, Contents] = weakref.WeakKeyDictionary()
 _by_structure: weakref.WeakValueDictionary[Hashable, Contents] = weakref.WeakValueDictionary()
-_snapshots: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
+_snapshots: weakref.WeakKeyDictionary[Jaxpr, Jaxpr] = weakref.WeakKeyDictionary()
 
 
-def is_jax_own(jaxpr: Any) -> bool:
+def is_jax_own(jaxpr: Jaxpr) -> bool:
     return jaxprs.defined_in(jaxpr).startswith(jaxprs.JAX_DIR)
 
 
-def with_snapshots(params: Mapping[str, Any]) -> Mapping[str, Any]:
+def with_snapshots(params: Params) -> Params:
     """The parameters, with the NumPy data that their jaxprs captured as it was at first sight."""
     if all(map(is_jax_own, jaxprs.jaxprs_in(params))):
         return params
-    return jaxprs.map_constants(tracing.host_copy, params, _snapshots)
+    return jaxprs.map_constants(snapshot, params, _snapshots)
 
 
-def equation_key(primitive: Any, params: Mapping[str, Any], found: Contents) -> Hashable:
+def equation_key(primitive: Primitive, params: Params, found: Contents) -> Hashable:
     """The key of one equation. What it holds is added to `found`."""
     name = primitive.name
     found.equations += 1
     found.fusable &= name in _FUSED or primitives.by_name().get(name) is primitive
-    found.control_flow |= name in _CONTROL_FLOW
-    if not _RULES.isdisjoint(params):
+    found.control_flow |= name in _HOLD_BODIES
+    if not jaxprs.RULE_PARAMETERS.isdisjoint(params):
         found.users_code |= not jaxprs.has_own_jvp_rule(params)
-    return primitive, *[(k, _freeze(v, found)) for k, v in params.items() if k not in _RULES]
+    return primitive, *[
+        (k, _freeze(v, found)) for k, v in params.items() if k not in jaxprs.RULE_PARAMETERS
+    ]
 
 
-def _freeze(value: Any, found: Contents) -> Hashable:
+def _freeze(value: Value, found: Contents) -> Hashable:
     if isinstance(value, tuple | list):
         return tuple([_freeze(item, found) for item in value])
     if hasattr(value, "eqns"):
@@ -88,7 +93,7 @@ def _freeze(value: Any, found: Contents) -> Hashable:
     return value
 
 
-def contents(closed: Any, anonymous: bool = False) -> Contents:
+def contents(closed: Jaxpr, anonymous: bool = False) -> Contents:
     """What a jaxpr holds. Unless it is `anonymous`, the function that it came from counts too."""
     if (known := _by_identity.get(closed)) is not None:
         return known
@@ -113,7 +118,10 @@ def contents(closed: Any, anonymous: bool = False) -> Contents:
     ]
     parts += [_constant(value, found, jax_own) for value in consts]
     for eqn in jaxpr.eqns:
-        if any(map(_is_visible, eqn.effects)) or eqn.primitive.name == "pure_callback":
+        if (
+            not all(map(jaxprs.only_marks_a_collective, eqn.effects))
+            or eqn.primitive.name == "pure_callback"
+        ):
             found.fusable, found.effectful = False, True
         key = equation_key(eqn.primitive, eqn.params, found)
         parts.append((key, eqn.ctx, eqn.source_info.name_stack, atoms((*eqn.invars, *eqn.outvars))))
@@ -123,11 +131,7 @@ def contents(closed: Any, anonymous: bool = False) -> Contents:
     return found
 
 
-def _is_visible(effect: Any) -> bool:
-    return type(effect).__name__ != "NamedAxisEffect"  # That one only marks a collective.
-
-
-def _constant(value: Any, found: Contents, jax_own: bool) -> Hashable:
+def _constant(value: Value, found: Contents, jax_own: bool) -> Hashable:
     """An array that a user's code captured may have changed since JAX compiled it in."""
     if isinstance(value, jax.Array | jax.Ref) or np.size(value) > (
         _LARGEST_CONSTANT if jax_own else 1
@@ -137,6 +141,6 @@ def _constant(value: Any, found: Contents, jax_own: bool) -> Hashable:
     return np.asarray(value).tobytes()
 
 
-def is_users(params: Mapping[str, Any]) -> bool:
+def is_users(params: Params) -> bool:
     """Whether a `jit` call is one that a user or their framework asked for."""
     return not (is_jax_own(params["jaxpr"]) or jaxprs.is_inlined(params))

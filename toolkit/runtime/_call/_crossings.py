@@ -14,6 +14,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from ..._compat import Aval, Value
 from ..._values import is_inexact
 from ...graph import CONSTANT, Graph, Node, Tensor, is_float, set_fields
 from .._array import address
@@ -32,11 +33,11 @@ class Crossings:
         self._read: dict[Any, int] = {}
         self._shared: dict[Any, int] = {}
 
-    def read(self, x: Any) -> None:
+    def read(self, x: Value) -> None:
         """Note that Python has the numbers of `x`."""
         self._read.setdefault(address(x), self._session.recorded)
 
-    def share(self, x: Any) -> None:
+    def share(self, x: Value) -> None:
         """Note that NumPy has them, in a followed array, which `np.asarray` can take them from."""
         self._shared.setdefault(address(x), self._session.recorded)
 
@@ -121,5 +122,5 @@ def _takes_number(
     return False
 
 
-def _is_float_type(aval: Any) -> bool:
+def _is_float_type(aval: Aval) -> bool:
     return is_inexact(getattr(aval, "dtype", None))

@@ -10,16 +10,16 @@ from __future__ import annotations
 import operator
 import sys
 import weakref
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ..._compat import hooks, jaxprs, tracing
+from ..._compat import DType, Function, PyTree, Value, hooks, jaxprs, tracing
 from ..._source import is_user_file
-from ..._values import is_inexact
+from ..._values import close, is_inexact
 from .._array import force
 from .._record import Session
 from ._crossings import Crossings
@@ -35,7 +35,7 @@ _ARITHMETIC = "add sub mul truediv floordiv mod pow"
 class Shadow:
     """The JAX array that stands for a NumPy value, until something else writes to its memory."""
 
-    def __init__(self, follower: Follower, array: Any, writes: list[int], exact: bool) -> None:
+    def __init__(self, follower: Follower, array: Value, writes: list[int], exact: bool) -> None:
         self.follower, self.array = follower, array
         self.writes, self.seen = writes, writes[0]  # The views of one array share the count.
         self.exact = exact  # It is a copy of the value, and was not computed.
@@ -51,7 +51,7 @@ class Follower:
         session.shadow_of = self._shadow_of_data
         self.missed: str | None = None  # The first thing that could not be recorded.
 
-    def follow(self, value: Any, array: Any, writes: list[int], exact: bool = False) -> Any:
+    def follow(self, value: Value, array: Value, writes: list[int], exact: bool = False) -> PyTree:
         """`value`, as an object whose operations are recorded on `array`."""
         if isinstance(value, np.ndarray):
             followed = self._by_memory[_memory(value)] = value.view(Followed)
@@ -62,12 +62,12 @@ class Follower:
         followed._shadow = self._shadow(array, writes, exact)
         return followed
 
-    def _shadow(self, array: Any, writes: list[int], exact: bool = False) -> Shadow:
+    def _shadow(self, array: Value, writes: list[int], exact: bool = False) -> Shadow:
         self._shadows.add(shadow := Shadow(self, array, writes, exact))
         self._crossings.share(array)
         return shadow
 
-    def _shadow_of_data(self, data: Any) -> Any:
+    def _shadow_of_data(self, data: Value) -> PyTree:
         """JAX drops the class of an array in `jnp.asarray(x, dtype)`, but keeps its memory."""
         if isinstance(data, jax.Array) or not np.ndim(data):
             return None
@@ -81,8 +81,14 @@ class Follower:
             shadow.array = None
 
     def apply(
-        self, name: str, result: Any, record: Any, args: Any, kwargs: Any, written: Any
-    ) -> Any:
+        self,
+        name: str,
+        result: Value,
+        record: Function | None,
+        args: PyTree,
+        kwargs: PyTree,
+        written: Value,
+    ) -> PyTree:
         """Record an operation for which NumPy gave `result`, and wrote to the array `written`."""
         operands = [x for x in jax.tree.leaves((args, kwargs)) if _shadow_of(x)]
         values, tree = jax.tree.flatten(result if written is None else plain(written))
@@ -106,8 +112,10 @@ class Follower:
             followed.append(self.follow(value, array, next((x._shadow.writes for x in views), [0])))
         return jax.tree.unflatten(tree, followed)
 
-    def _record(self, record: Any, args: Any, kwargs: Any, values: list[Any]) -> list[Any] | None:
-        def shadowed(x: Any) -> Any:
+    def _record(
+        self, record: Function | None, args: PyTree, kwargs: PyTree, values: list[Value]
+    ) -> list[Value] | None:
+        def shadowed(x: Value) -> PyTree:
             return shadow.array if (shadow := _shadow_of(x)) else plain(x)
 
         args, kwargs = jax.tree.map(shadowed, (args, kwargs))
@@ -122,17 +130,17 @@ class Follower:
             except Exception:  # NumPy took these arguments, and JAX does not.
                 return None
 
-    def _lose(self, operands: list[Any], what: str | None) -> None:
+    def _lose(self, operands: list[Value], what: str | None) -> None:
         for x in operands:
             self._crossings.read(x._shadow.array)
         self.missed = self.missed or what
 
-    def drop(self, x: Any, what: str) -> None:
+    def drop(self, x: Value, what: str) -> None:
         """Stop following `x`."""
         self._lose([x], what)
         x._shadow.array = None
 
-    def checked(self, x: Any) -> Any:
+    def checked(self, x: Value) -> PyTree:
         """The shadow of `x` if it holds the same numbers, and else the NumPy value."""
         shadow, value = x._shadow, plain(x)
         if shadow.array.is_deleted():
@@ -146,55 +154,56 @@ def _memory(x: np.ndarray) -> Hashable:
     return x.ctypes.data, x.shape, x.strides, x.dtype
 
 
-def _agree(value: Any, array: jax.Array, exact: bool) -> bool:
+def _agree(value: Value, array: jax.Array, exact: bool) -> bool:
     if value.shape != array.shape:
         return False
     with np.errstate(all="ignore"), jax.transfer_guard("allow"):
         ours, theirs = np.asarray(array), np.asarray(value).astype(array.dtype)
         if exact or not is_inexact(array.dtype):
             return ours.tobytes() == theirs.tobytes()
-        wide = np.promote_types(np.float32, ours.dtype)
-        ours, theirs = ours.astype(wide), theirs.astype(wide)
-        largest = np.abs(theirs).max(initial=0, where=np.isfinite(theirs))
-        margin = float(jnp.finfo(array.dtype).eps) ** 0.6 * largest
-        return np.allclose(ours, theirs, 0, margin, equal_nan=True)
+        return bool(close(ours, theirs, float(jnp.finfo(array.dtype).eps) ** 0.6).all())
 
 
-def _canonical(kwargs: dict[str, Any]) -> dict[str, Any]:
+def _canonical(kwargs: dict[str, PyTree]) -> dict[str, PyTree]:
     """JAX warns when it is asked for 64 bits that it does not have."""
     if kwargs.get("dtype") is None:
         return kwargs
     return {**kwargs, "dtype": jax.dtypes.canonicalize_dtype(kwargs["dtype"])}
 
 
-def _shadow_of(x: Any) -> Shadow | None:
+def _shadow_of(x: Value) -> Shadow | None:
     shadow = x._shadow if type(x) in _PLAIN else None
     if shadow and shadow.array is not None and shadow.seen != shadow.writes[0]:
         shadow.follower.drop(x, "an array that was changed in place")
     return shadow if shadow and shadow.array is not None else None
 
 
-def plain(x: Any) -> Any:
+def plain(x: Value) -> PyTree:
     """The ordinary NumPy value behind a followed one. Anything else is returned as it is."""
     if type(x) is Followed:
         return np.asarray(x)
     return np.asarray(x)[()] if type(x) in _PLAIN else x
 
 
-def for_jax(x: Any) -> Any:
+def for_jax(x: Value) -> PyTree:
     """What JAX is to compute with in place of `x`."""
     return shadow.follower.checked(x) if (shadow := _shadow_of(x)) else plain(x)
 
 
-def _all_plain(x: Any) -> Any:
+def _all_plain(x: Value) -> PyTree:
     if type(x) in (list, tuple):
         return type(x)(map(_all_plain, x))
     return {k: _all_plain(v) for k, v in x.items()} if type(x) is dict else plain(x)
 
 
 def _apply(
-    name: str, compute: Any, record: Any, args: Any, kwargs: Any, written: Any = None
-) -> Any:
+    name: str,
+    compute: Function,
+    record: Function | None,
+    args: PyTree,
+    kwargs: PyTree,
+    written: Value = None,
+) -> PyTree:
     """What NumPy's `compute` gives. JAX's `record` is the same operation, if there is one."""
     result = compute(*_all_plain(args), **_all_plain(kwargs))
     shadow = next(filter(None, map(_shadow_of, jax.tree.leaves((args, kwargs)))), None)
@@ -220,16 +229,16 @@ def _is_jax_asking() -> bool:
     return False
 
 
-def _method(name: str) -> Callable[..., Any]:
-    def call(x: Any, *args: Any, **kwargs: Any) -> Any:
+def _method(name: str) -> Function:
+    def call(x: Value, *args: PyTree, **kwargs: PyTree) -> PyTree:
         return getattr(x, name)(*args, **kwargs)
 
-    def convert(x: Any, dtype: Any, **_: Any) -> Any:
+    def convert(x: Value, dtype: DType, **_: object) -> PyTree:
         return x.astype(jax.dtypes.canonicalize_dtype(dtype))
 
     record = None if name in _WRITING else convert if name == "astype" else call
 
-    def method(self: Any, *args: Any, **kwargs: Any) -> Any:
+    def method(self: Value, *args: PyTree, **kwargs: PyTree) -> PyTree:
         return _apply(name, call, record, (self, *args), kwargs, self if name in _WRITING else None)
 
     return method
@@ -238,13 +247,13 @@ def _method(name: str) -> Callable[..., Any]:
 def _attribute(name: str) -> property:
     get = operator.attrgetter(name)
 
-    def assign(self: Any, value: Any) -> None:
+    def assign(self: Value, value: Value) -> None:
         _apply(name, setattr, None, (self, name, value), {}, self)
 
     return property(lambda self: _apply(name, get, get, (self,), {}), assign)
 
 
-def _ufunc(_: Any, ufunc: np.ufunc, method: str, *args: Any, **kwargs: Any) -> Any:
+def _ufunc(_: Any, ufunc: np.ufunc, method: str, *args: PyTree, **kwargs: PyTree) -> PyTree:
     record = getattr(jnp, ufunc.__name__, None)
     record = record if method == "__call__" else getattr(record, method, None)
     if method == "at":
@@ -252,7 +261,7 @@ def _ufunc(_: Any, ufunc: np.ufunc, method: str, *args: Any, **kwargs: Any) -> A
     return _apply(ufunc.__name__, getattr(ufunc, method), record, args, kwargs)
 
 
-def _function(_: Any, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
+def _function(_: Any, function: Any, types: Any, args: PyTree, kwargs: PyTree) -> PyTree:
     name, module = function.__name__, function.__module__.partition(".")[2]
     if name in _WRITING and name not in ("sort", "partition") and args:
         return _apply(name, function, None, args, kwargs, args[0])
@@ -262,7 +271,7 @@ def _function(_: Any, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
     return _apply(name, compute, None if name.startswith("save") else record, args, kwargs)
 
 
-def _as_jax(x: Any) -> jax.Array:
+def _as_jax(x: Value) -> jax.Array:
     return jnp.asarray(for_jax(x))
 
 
@@ -283,23 +292,25 @@ class Followed(np.ndarray):
 
     _shadow: Shadow | None
 
-    def __setitem__(self, index: Any, value: Any) -> None:
-        def record(x: Any, index: Any, value: Any) -> Any:
+    def __setitem__(self, index: PyTree, value: Value) -> None:
+        def record(x: Value, index: PyTree, value: Value) -> PyTree:
             return x.at[index].set(jnp.asarray(value, x.dtype))
 
         _apply("[...] =", operator.setitem, record, (self, index, value), {}, self)
 
-    def __iter__(self) -> Any:
+    def __iter__(self) -> PyTree:
         return map(self.__getitem__, range(len(self)))
 
-    def __array_wrap__(self, array: Any, context: Any = None, return_scalar: bool = False) -> Any:
+    def __array_wrap__(
+        self, array: Value, context: Any = None, return_scalar: bool = False
+    ) -> PyTree:
         return array[()] if return_scalar else plain(array)
 
 
-def _arithmetic(name: str, reflected: bool) -> Callable[..., Any]:
+def _arithmetic(name: str, reflected: bool) -> Function:
     fn = getattr(operator, name)
 
-    def method(*args: Any) -> Any:
+    def method(*args: PyTree) -> PyTree:
         if any(isinstance(x, jax.Array) for x in args):
             return NotImplemented
         return _apply(name, fn, fn, args[::-1] if reflected else args, {})

@@ -6,20 +6,19 @@ import contextlib
 import warnings
 import weakref
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import numpy as np
 
-from ..._compat import jaxprs, patches, tracing
+from ..._compat import Function, PyTree, Value, jaxprs, patches, tracing
 from ..._source import Origin, argument_names
+from ..._values import snapshot
 from ...graph import Missing, set_fields
 from ...replay import Recording
 from .._array import force, is_lazy
 from .._history import History, unbox
 from .._mode import recording
 from .._recall import Assembly
-from .._record import snapshot
 from .._segment import Step
 from .._state import RUNTIME
 from ._crossings import Crossings
@@ -29,15 +28,15 @@ from ._stand_ins import StandIns
 _JITTED = type(jax.jit(lambda: None))
 
 
-def record(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> tuple[Any, Recording]:
+def record(fn: Function, /, *args: PyTree, **kwargs: PyTree) -> tuple[PyTree, Recording]:
     """Run `fn` once, with its effects, and keep every operation. An error is kept, not raised."""
     result, _, finish = _record(fn, args, kwargs, stand_in=True)
     return result, finish()
 
 
 def record_later(
-    fn: Callable[..., Any], /, *args: Any, **kwargs: Any
-) -> tuple[Any, Exception | None, Callable[[], Recording]]:
+    fn: Function, /, *args: PyTree, **kwargs: PyTree
+) -> tuple[PyTree, Exception | None, Callable[[], Recording]]:
     """As `record`, but it gives the error, and a function that builds the recording if asked.
 
     `fn` gets the very arrays that are given, so what NumPy computes from them is not recorded.
@@ -49,8 +48,8 @@ def record_later(
 
 
 def _record(
-    fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], stand_in: bool
-) -> tuple[Any, Exception | None, Callable[[], Recording]]:
+    fn: Function, args: tuple[Value, ...], kwargs: dict[str, PyTree], stand_in: bool
+) -> tuple[PyTree, Exception | None, Callable[[], Recording]]:
     history, result, error = History(bounded=False), None, None
     names, given = argument_names(fn, args, kwargs), jax.tree.leaves((args, kwargs))
     jitted = isinstance(fn, _JITTED)
@@ -65,7 +64,11 @@ def _record(
             args, kwargs = stand_ins.of((args, kwargs))
         with jaxprs.eagerly():
             named = zip(names, map(for_jax, jax.tree.leaves((args, kwargs))))
-            arguments = [(name, x, history.box(snapshot(x))) for name, x in named if _is_array(x)]
+            arguments = [
+                (name, x, history.box(snapshot(force(x), canonical=True)))
+                for name, x in named
+                if _is_array(x)
+            ]
         RUNTIME.on_read.append(crossings.read)
         afterwards.callback(RUNTIME.on_read.remove, crossings.read)
         try:
@@ -130,7 +133,7 @@ def _warn_of_gap(missed: str | None, unread: str | None) -> None:
         )
 
 
-def _is_array(x: Any) -> bool:
+def _is_array(x: Value) -> bool:
     return (
         isinstance(x, jax.Array | float)
         or tracing.is_ref(x)

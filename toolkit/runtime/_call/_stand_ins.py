@@ -10,14 +10,14 @@ import copy
 import dataclasses
 import functools
 import operator
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ..._compat import jaxprs, tracing
+from ..._compat import Function, PyTree, Value, jaxprs, tracing
 from ..._values import is_inexact
 from .._array import LazyArray, force, lazy_array
 from .._record import Session
@@ -42,7 +42,7 @@ class StandIns:
         self._originals: dict[int, tuple[Any, Any]] = {}  # Each stand-in and its original, by `id`.
         self._mutable: dict[int, Any] = {}
 
-    def of(self, node: Any) -> Any:
+    def of(self, node: PyTree) -> PyTree:
         """The stand-in of an argument, or of a part of one."""
         if id(node) in self._mutable:
             return node
@@ -63,13 +63,13 @@ class StandIns:
     def restore(self) -> None:
         """Put the originals back in the containers that were changed."""
 
-        def original(x: Any) -> Any:
+        def original(x: Value) -> PyTree:
             return self._originals[id(x)][1] if id(x) in self._originals else _numpy.plain(x)
 
         for container in self._mutable.values():
             _replace_children(container, original)
 
-    def _of_leaf(self, x: Any) -> Any:
+    def _of_leaf(self, x: Value) -> PyTree:
         if type(x) is float:
             # A new object can be told from equal ones, and `jit` keeps one that is converted.
             return tracing.canonical(x * 1.0) if self._jitted else x * 1.0
@@ -91,7 +91,7 @@ class StandIns:
         return lazy_array(real.aval, self._segment, len(self._seen), real)
 
 
-def _replace_children(node: Any, change: Callable[[Any], Any]) -> None:
+def _replace_children(node: PyTree, change: Function) -> None:
     children: Iterator[tuple[Any, Any]]
     if isinstance(node, dict | list):
         children = iter(list(node.items() if isinstance(node, dict) else enumerate(node)))

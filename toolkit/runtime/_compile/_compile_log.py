@@ -1,4 +1,4 @@
-"""Saying why a trace had to be compiled."""
+"""Saying why a segment had to be compiled."""
 
 from __future__ import annotations
 
@@ -13,11 +13,11 @@ from .._instructions import Pattern, index_of, is_scalar
 from .._metrics import Compile, Totals
 from .._segment import Segment
 
-NOTICE_AFTER = 4  # New traces in a row at one line.
+NOTICE_AFTER = 4  # New segments in a row at one line.
 
 
 class RecompileWarning(UserWarning):
-    """A loop's trace keeps changing, so lazy mode cannot reuse what it compiled."""
+    """A loop's segment keeps changing, so lazy mode cannot reuse what it compiled."""
 
 
 class _Earlier(NamedTuple):

@@ -8,8 +8,7 @@ from collections.abc import Hashable, Sequence
 from typing import Any
 
 from ..._cache import Cache
-from ..._compat import tracing
-from ..._compat.aliases import Value
+from ..._compat import Value, tracing
 from .._call_sites import CallSite
 from .._instructions import Pattern
 from .._metrics import Totals

@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 from collections.abc import Sequence
 
+from ...graph import Trait, ops_with
 from .._instructions import Instruction, is_scalar, needed
 from ._numerics import primitives
 
@@ -12,7 +13,7 @@ _LARGE = 4096  # Elements.
 _SHORT = 128  # Instructions. Each fence is one more kernel to compile.
 _SHIFTS = {"slice", "dynamic_slice", "pad", "concatenate", "rev", "gather", "split"}
 _DEEPEST, _SHIFT_DEPTH = 32, 6
-_FREE = {"broadcast_in_dim", "convert_element_type", "reshape", "squeeze", "copy"}
+_FREE = ops_with(Trait.COPIES | Trait.RESHAPES | Trait.BROADCASTS | Trait.CASTS)
 _ENDS_A_CHAIN = "dot_general", "conv_general", "reduce_", "scan", "while", "cond", "sort", "fft"
 _SLOW = {"tanh", "exp", "expm1", "log", "log1p", "logistic", "sin", "cos", "erf", "pow"}
 

@@ -8,8 +8,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from ..._compat import jaxprs, tracing
+from ..._compat import Jaxpr, Value, jaxprs, tracing
 from ..._values import is_inexact
+from ...graph import Trait, ops_with
 from .._instructions import Instruction
 from .._op import Op
 
@@ -17,17 +18,8 @@ from .._op import Op
 # a / b / c to a / (b * c), a * b - c to one instruction. That can hide an overflow, or make a NaN.
 _PRODUCTS = {"mul", "square", "integer_pow"}
 _POWERS = {"div", "exp", "exp2", "pow", "sqrt", "rsqrt", "log", "log1p", "convert_element_type"}
-_REWRITTEN = _PRODUCTS | _POWERS | {"add", "sub", "add_any"}
-_SEEN_THROUGH = {
-    "neg",
-    "abs",
-    "copy",
-    "name",
-    "reshape",
-    "squeeze",
-    "transpose",
-    "broadcast_in_dim",
-}
+_REWRITTEN = _PRODUCTS | _POWERS | ops_with(Trait.ADDS)
+_SEEN_THROUGH = ops_with(Trait.COPIES | Trait.SHAPES) | {"neg", "abs"}
 
 
 def primitives(op: Op) -> list[str]:
@@ -37,7 +29,7 @@ def primitives(op: Op) -> list[str]:
     return op.derived["primitives"]
 
 
-def _primitives(jaxpr: Any) -> list[str]:
+def _primitives(jaxpr: Jaxpr) -> list[str]:
     names: list[str] = []
     for eqn in jaxpr.eqns:
         body = jaxprs.call_body(eqn.primitive.name, eqn.params)
@@ -64,7 +56,7 @@ def sealed_slots(instructions: Sequence[Instruction]) -> set[int]:
     return sealed
 
 
-def seal(value: Any) -> Any:
+def seal(value: Value) -> Any:
     """`value`, in a form that neither XLA nor LLVM sees through, and that still fuses."""
     if not jnp.issubdtype(value.dtype, jnp.floating):
         return value
@@ -72,7 +64,7 @@ def seal(value: Any) -> Any:
     return jaxprs.with_weak_type(sealed, jaxprs.typeof(value))
 
 
-def apply(op: Op, args: Sequence[Any]) -> list[Any]:
+def apply(op: Op, args: Sequence[Value]) -> list[Value]:
     """The results of an operation, with the weak types that it was recorded with."""
     args = list(map(jaxprs.with_weak_type, args, op.ins))
     results = tracing.evaluate(op.jaxpr, args, tracing.bind_equation)

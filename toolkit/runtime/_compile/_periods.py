@@ -1,4 +1,4 @@
-"""Finding the loops that Python unrolled into a trace, and what compiling them would cost."""
+"""Finding the loops that Python unrolled into a segment, and what compiling them would cost."""
 
 from __future__ import annotations
 
@@ -6,25 +6,25 @@ import bisect
 import collections
 import itertools
 from collections.abc import Iterator, Sequence
-from typing import Any
 
-from ..._compat import jaxprs
+from ..._compat import Jaxpr, jaxprs
+from ...graph import Trait, ops_with
 from .._op import Op
 
 # Costs are in units of one plain operation, which XLA compiles in about a millisecond.
 _OF_A_PROGRAM, _PIECE = 20, 192
 _WORTH_SAVING = 1500
-_FEWEST_TURNS = 4
+_FEWEST_ITERATIONS = 4
 _LONGEST_PERIOD = 2048  # Operations.
 _STRIDE, _TRIES = 16, 64  # How often to look for a loop, and at how many periods.
 _CUTS = "unstack", "split"  # Each of their results costs as much as a slice.
 _COSTS = {
-    **dict.fromkeys(("broadcast_in_dim", "convert_element_type", "reshape", "squeeze", "jit"), 0),
+    **dict.fromkeys({"jit", *ops_with(Trait.RESHAPES | Trait.BROADCASTS | Trait.CASTS)}, 0),
     **dict.fromkeys(("random_bits", "random_split", "random_fold_in", "threefry2x32"), 60),
-    **dict.fromkeys(("while", "scan", "cond", "lu", "sort", "cumsum", "cumprod"), 20),
+    **dict.fromkeys(("lu", "sort", "cumsum", "cumprod"), 20),
     **dict.fromkeys(("lgamma", "digamma", "erf_inv", "erfc", "polygamma", "zeta"), 20),
     **dict.fromkeys(("igamma", "igammac", "regularized_incomplete_beta"), 100),
-    **dict.fromkeys(("scatter", "scatter-add", "scatter-mul", "scatter-min", "scatter-max"), 20),
+    **dict.fromkeys(ops_with(Trait.SCATTERS | Trait.CONTROL_FLOW), 20),
     **dict.fromkeys(("gather", "dynamic_slice", "dynamic_update_slice"), 5),
     "random_gamma": 600,
 }
@@ -37,7 +37,7 @@ def cost(op: Op) -> int:
     return op.derived["cost"]
 
 
-def _cost(jaxpr: Any) -> int:
+def _cost(jaxpr: Jaxpr) -> int:
     return sum(
         _COSTS.get(eqn.primitive.name, 1) * (len(eqn.outvars) if eqn.primitive.name in _CUTS else 1)
         + sum(map(_cost, jaxprs.jaxprs_in(eqn.params)))
@@ -76,7 +76,7 @@ def _loops(ops: Sequence[Op], spent: list[int]) -> Iterator[range]:
             continue
         while start > floor and ops[start - 1] is ops[start - 1 + length]:
             start -= 1
-        # Pieces begin at their rarest operation, so that other traces of this loop share them.
+        # Pieces begin at their rarest operation, so that other segments of this loop share them.
         counts = collections.Counter(ops[start : start + length])
         start = ops.index(min(counts, key=lambda op: (counts[op], op.label)), start)
         end, piece = start + length, ops[start : start + length]
@@ -91,7 +91,7 @@ def _period(ops: Sequence[Op], start: int, uses: list[int], spent: list[int]) ->
     first = bisect.bisect_left(uses, bisect.bisect_left(spent, spent[start] + _PIECE))
     for again in uses[first : first + _TRIES]:
         length = again - start
-        end = start + _FEWEST_TURNS * length
+        end = start + _FEWEST_ITERATIONS * length
         if length > _LONGEST_PERIOD or end > len(ops):
             break
         if ops[again - 1] is ops[end - 1] and ops[start : end - length] == ops[again:end]:

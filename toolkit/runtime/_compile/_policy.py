@@ -1,4 +1,4 @@
-"""When compiling a trace pays, and which of its results to keep."""
+"""When compiling a segment pays, and when recording does not."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ _OPS_PER_COMPILE = 8  # Compiling one operation alone takes about as long as fus
 
 
 def should_fuse(pattern: Pattern, site: CallSite, block: Any, follows_itself: bool) -> bool:
-    """Whether to compile a trace that has no program yet, which was cut at `site`."""
+    """Whether to compile a segment that has no program yet, which was cut at `site`."""
     if len(pattern.instructions) == 1 or pattern.failures > 1:
         return False
     if pattern.runs == 1 and is_costly_to_fuse([op for op, _, _ in pattern.instructions]):
@@ -35,7 +35,7 @@ def should_fuse(pattern: Pattern, site: CallSite, block: Any, follows_itself: bo
 
 
 def is_quick_to_run(pattern: Pattern) -> bool:
-    """Whether a long trace runs once without XLA's tuning in less time than that tuning takes."""
+    """Whether a long segment runs once without XLA's tuning in less time than that tuning takes."""
     ops = [op for op, _, _ in pattern.instructions]
     if len(ops) < 256 or any(op.contents.control_flow for op in ops):
         return False
@@ -67,7 +67,7 @@ def is_read_at_once(site: CallSite) -> bool:
 
 
 def note_keeps_changing(site: CallSite) -> None:
-    """The trace that began at `site` was yet another new one."""
+    """The segment that began at `site` was yet another new one."""
     site.keeps_changing = site.keeps_changing or Backoff(256)
     site.keeps_changing.extend()
 
@@ -82,7 +82,7 @@ def note_direct_run(pattern: Pattern, first: Sequence[CallSite]) -> None:
 
 
 def shared_outputs(pattern: Pattern, places: dict[int, Any], process: int) -> list[int]:
-    """Every result, if the trace spans processes: each of those frees arrays in its own time."""
+    """Every result, if the segment spans processes: each of those frees arrays in its own time."""
     spans = {place for place in places.values() if isinstance(place, tuple)}
     shared = {place for place in spans if any(device.process_index != process for device in place)}
     return list(pattern.producers) if shared else []

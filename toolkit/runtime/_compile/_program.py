@@ -8,8 +8,7 @@ from typing import NamedTuple
 
 import jax
 
-from ..._compat import meshes, tracing
-from ..._compat.aliases import Aval, Device, Value
+from ..._compat import Aval, Device, Value, meshes, tracing
 from .._executable import Executable
 from .._instructions import Instruction, is_scalar, needed
 from .._metrics import Totals

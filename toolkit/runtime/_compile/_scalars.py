@@ -9,6 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from ..._compat import DType, Value
 from .._executable import Resident
 from .._instructions import Instruction, index_of, is_scalar
 from ._fusion import window_scalars
@@ -28,7 +29,7 @@ class Pack:
     """
 
     def __init__(
-        self, dtype: Any, roles: dict[int, Hashable], baked: set[int], scalars: Sequence[Any]
+        self, dtype: DType, roles: dict[int, Hashable], baked: set[int], scalars: Sequence[Value]
     ) -> None:
         self._dtype, self._operands = dtype, list(roles)
         self._pick = operator.itemgetter(*map(index_of, roles))
@@ -41,7 +42,7 @@ class Pack:
         self._checked = b""
         self._resident = Resident()
 
-    def fill(self, scalars: Sequence[Any], placed: bool) -> Any:
+    def fill(self, scalars: Sequence[Value], placed: bool) -> Any:
         pack, baked = np.array(self._pick(scalars), self._dtype, ndmin=1), self._baked
         if (data := pack.tobytes()) != self._checked:
             if self._shares and pack[self._sources].tobytes() != data:
@@ -57,14 +58,14 @@ class Pack:
             i: jax.lax.index_in_dim(pack, i, keepdims=False)
             for i in sorted({*self._sources.tolist()})
         }
-        values: list[Any] = [read[i] for i in self._sources.tolist()]
+        values: list[Value] = [read[i] for i in self._sources.tolist()]
         for i in self._baked:
             values[i] = np.asarray(self._first[i])
         return dict(zip(self._operands, values))
 
 
 def packs_of(
-    instructions: Sequence[Instruction], scalars: Sequence[Any], guess: bool
+    instructions: Sequence[Instruction], scalars: Sequence[Value], guess: bool
 ) -> list[Pack]:
     share = guess and len(instructions) >= _SHARING_PAYS
     roles: dict[Any, dict[int, Hashable]] = {}

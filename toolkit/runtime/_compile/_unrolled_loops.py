@@ -1,6 +1,6 @@
-"""Running a long trace as several programs, of which those of a loop's turns are one.
+"""Running a long segment as several programs, of which those of a loop's iterations are one.
 
-XLA compiles each turn of an unrolled loop anew, in a time that grows faster than their number.
+XLA compiles each iteration of an unrolled loop anew, in a time that grows faster than their number.
 """
 
 from __future__ import annotations
@@ -9,7 +9,7 @@ import weakref
 from collections.abc import Collection, Hashable, Sequence
 from typing import NamedTuple
 
-from ..._compat.aliases import Value
+from ..._compat import Value
 from .._instructions import Instruction, index_of, input_operand, is_scalar, needed, scalar_operand
 from . import _periods
 from ._program import Program, Target
@@ -19,7 +19,7 @@ _SHARED: weakref.WeakValueDictionary[Hashable, Program] = weakref.WeakValueDicti
 
 class _Stretch(NamedTuple):
     program: Program
-    inputs: list[int]  # As operands of the whole trace.
+    inputs: list[int]  # As operands of the whole segment.
     scalars: list[int]  # As positions among its scalars.
     outputs: dict[int, int]  # Its slots, by those of the program.
     last_read: list[int]
@@ -62,7 +62,7 @@ def _piece(
     target: Target,
     scalars: Sequence[Value],
 ) -> _Stretch:
-    """Number a group's operands and results afresh, so that equal groups look the same."""
+    """Number a group's operands and results from 0, so that equal groups look the same."""
     own: dict[int, int] = {}
     inputs, numbers, instructions, count = list[int](), list[int](), list[Instruction](), 0
     for op, operands, slots in group:

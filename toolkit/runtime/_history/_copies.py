@@ -14,7 +14,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ..._compat import jaxprs, tracing
+from ..._compat import Aval, Value, jaxprs, tracing
 from ..._values import by_devices
 from .._executable import Executable
 from .._metrics import Totals
@@ -24,7 +24,7 @@ _MOST_JOINED = 1 << 26  # Elements in one array.
 
 
 @functools.lru_cache(maxsize=64)
-def _layout(avals: tuple[Any, ...]) -> list[tuple[int, slice | None]]:
+def _layout(avals: tuple[Aval, ...]) -> list[tuple[int, slice | None]]:
     """For each type, the array that holds its copy and, if it is shared, the part of it."""
     places: list[tuple[int, slice | None]] = []
     sizes, filling = list[int](), dict[Any, int]()
@@ -49,10 +49,10 @@ class Copies:
     """Copies of arrays on one set of devices. A jitted function can make and return them."""
 
     holders: list[Any]
-    avals: tuple[Any, ...] = dataclasses.field(metadata={"static": True})
+    avals: tuple[Aval, ...] = dataclasses.field(metadata={"static": True})
 
     @classmethod
-    def of(cls, *arrays: Any) -> Copies:
+    def of(cls, *arrays: Value) -> Copies:
         avals = tuple(map(jaxprs.typeof, arrays))
         holders: dict[int, Any] = {}
         for x, (at, part) in zip(arrays, _layout(avals)):
@@ -70,13 +70,13 @@ class Copies:
         )
 
     @functools.cached_property
-    def arrays(self) -> list[Any]:
+    def arrays(self) -> list[Value]:
         with jaxprs.eagerly():
             return _separated(self)
 
 
 @jax.jit
-def _separated(copies: Copies) -> list[Any]:
+def _separated(copies: Copies) -> list[Value]:
     return [
         jaxprs.with_weak_type(copies.holders[at][part].reshape(aval.shape), aval)
         if part
@@ -105,12 +105,12 @@ class Part:
     def is_ready(self) -> bool:
         return self._copies.holders[0].is_ready()
 
-    def __array__(self, *_: Any, **__: Any) -> np.ndarray:
+    def __array__(self, *_: object, **__: object) -> np.ndarray:
         at, part = _layout(self._copies.avals)[self._index]
         return np.asarray(self._copies.holders[at])[part]
 
 
-def whole(copy: Any) -> Any:
+def whole(copy: Value) -> Any:
     """The array that a `Part` stands for. Anything else is returned as it is."""
     return copy._copies.arrays[copy._index] if type(copy) is Part else copy
 
@@ -120,13 +120,13 @@ def _copier(types: tuple[Any, ...], totals: Totals) -> Executable:
     return Executable(Copies.of, totals, placed=True)
 
 
-def _copy(totals: Totals, arrays: list[Any]) -> list[Any]:
+def _copy(totals: Totals, arrays: list[Value]) -> list[Value]:
     copies = _copier(tuple([x.aval for x in arrays]), totals)(*arrays)
     places = enumerate(_layout(copies.avals))
     return [Part(copies, i) if part else copies.holders[at] for i, (at, part) in places]
 
 
-def copies_of(arrays: Sequence[Any], totals: Totals) -> dict[int, Any]:
+def copies_of(arrays: Sequence[Value], totals: Totals) -> dict[int, Any]:
     """Copies in new memory, by the `id` of their originals. `whole` gives each as an array."""
     arrays = [x for x in arrays if not x.is_deleted()]
     with tracing.using_trace(tracing.eval_trace):

@@ -7,7 +7,7 @@ import math
 import weakref
 from collections.abc import Mapping, Sequence
 
-from ..._compat.aliases import Value
+from ..._compat import Value
 from ...graph import Missing
 from .._instructions import Pattern
 from .._segment import Segment
@@ -15,7 +15,7 @@ from ._copies import whole
 from ._flight_recorder import FlightRecorder
 
 DEFAULT_BUDGET = 512 << 20
-MOST_REPEATS = 128  # Traces with one structure, which in a loop means steps.
+MOST_REPEATS = 128  # Segments with one structure, which in a loop means steps.
 # Under the default budget, large steps are kept in smaller numbers: new memory is slow memory.
 _FEWEST_REPEATS, _BYTES_FOR_REPEATS = 16, 64 << 20
 MOST_SEGMENTS = 2048
@@ -31,7 +31,7 @@ _DELETED = Missing(
 
 
 class KeptArray:
-    """One array that any number of remembered traces read."""
+    """One array that any number of remembered segments read."""
 
     __slots__ = ("key", "nbytes", "readers", "value")
 
@@ -40,7 +40,7 @@ class KeptArray:
 
 
 def unbox(item: Value) -> Value:
-    """The value of an input of a trace, or `Missing`."""
+    """The value of an input of a segment, or `Missing`."""
     return whole(_peek(item))
 
 
@@ -52,7 +52,7 @@ def _peek(item: Value) -> Value:
 
 
 class History:
-    """Launched traces and their inputs. The oldest go first."""
+    """Launched segments and their inputs. The oldest go first."""
 
     def __init__(self, bounded: bool = True) -> None:
         self.segments: collections.OrderedDict[Segment, None] = collections.OrderedDict()
@@ -63,7 +63,7 @@ class History:
         self._bounded = bounded
 
     def keep(self, segment: Segment, held: Sequence[int], budget: int, direct: bool) -> None:
-        """Remember a trace that was just launched, whose results in `held` are in use.
+        """Remember a segment that was just launched, whose results in `held` are in use.
 
         `direct` says that each of its operations ran as it was recorded.
         """
@@ -113,7 +113,7 @@ class History:
                 return
 
     def _retire(self, segment: Segment, budget: int) -> bool:
-        """Drop a trace, unless the flight recorder wants it. False while that cannot be told."""
+        """Drop a segment, unless the flight recorder wants it. False while that cannot be told."""
         alike = self._alike[segment.pattern]
         if not (segment.cleared or self.flight.examine(segment, alike, self.segments)):
             return False
@@ -144,7 +144,7 @@ class History:
         segment.release()
 
     def _shrink(self, segment: Segment, budget: int) -> None:
-        """The newest trace alone is too large. Its largest inputs last while others hold them."""
+        """The newest segment alone is too large. Its largest inputs last while others hold them."""
         boxes = {box for box in segment.inputs if type(box) is KeptArray and box.nbytes}
         for box in sorted(boxes, key=lambda box: -box.nbytes):
             if self.nbytes > budget:

@@ -11,4 +11,4 @@ from ._grad import Taped, vjp
 from ._lazy_trace import LazyTrace
 from ._operators import install_operators, record_call_of
 from ._session import Session
-from ._unfused import before_delete, copy_arrays, repeat_jit_call, snapshot
+from ._unfused import before_delete, copy_arrays, repeat_jit_call

@@ -11,14 +11,14 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from ..._compat import jaxprs, tracing
+from ..._compat import Params, Primitive, Value, jaxprs, tracing
 from ..._values import is_inexact
 from .._op import Op
 from .._state import RUNTIME
 from . import _interning
 from ._session import Session
 
-# How many different ones a site may bake into one trace. A stencil's windows gain from it.
+# How many different ones a site may bake into one segment. A stencil's windows gain from it.
 _MOST_VALUES, _MOST_WINDOWS = 4, 64
 _LARGEST_EXPONENT = 2**24  # float32 holds every integer up to here.
 
@@ -27,14 +27,14 @@ class General(NamedTuple):
     """An operation that takes such numbers as operands."""
 
     op: Op
-    operands: list[Any]
+    operands: list[Value]
     shown: Callable[[], Any]  # Makes the jaxpr that graphs show.
 
 
 def generalize(
-    session: Session, primitive: Any, args: Sequence[Any], params: Any
+    session: Session, primitive: Primitive, args: Sequence[Value], params: Params
 ) -> General | None:
-    """For a `slice` or `integer_pow` whose numbers vary from trace to trace."""
+    """For a `slice` or `integer_pow` whose numbers vary from segment to segment."""
     slicing = primitive.name == "slice"
     numbers = tuple(map(int, params["start_indices"])) if slicing else (params["y"],)
     sizes = tuple(map(int, map(operator.sub, params.get("limit_indices", ()), numbers)))
@@ -65,14 +65,14 @@ def generalize(
 
 
 def generalize_roll(
-    session: Session, x: Any, shifts: Sequence[int], axes: Sequence[int]
+    session: Session, x: Value, shifts: Sequence[int], axes: Sequence[int]
 ) -> General | None:
     """The same for `jnp.roll`."""
     fits = len(shifts) > 0 and max(map(abs, shifts)) < 2**31
     if not (fits and _varies(session, tuple(shifts), _MOST_WINDOWS)):
         return None
 
-    def roll(x: Any, *shifts: Any) -> list[Any]:
+    def roll(x: Value, *shifts: Value) -> list[Value]:
         return [jnp.roll(x, jnp.stack(shifts), axes)]
 
     if (op := _interning.memoized(("roll", axes), roll, (x, *shifts))) is None:
@@ -85,7 +85,7 @@ def generalize_roll(
 
 
 def _varies(session: Session, numbers: tuple[int, ...], most: int) -> bool:
-    """Whether the current site had other numbers here in an earlier trace, or has had `most`."""
+    """Whether the current site had other numbers here in an earlier segment, or has had `most`."""
     site = RUNTIME.sites.here()
     if site.statics is None:
         return True
@@ -106,14 +106,14 @@ def _fits(starts: Sequence[int], sizes: Sequence[int], strides: Any, shape: Sequ
     return inside and all(stride > 0 for stride in strides or ())
 
 
-def _slice(sizes: tuple[int, ...], strides: Any, x: Any, *starts: Any) -> list[Any]:
+def _slice(sizes: tuple[int, ...], strides: Any, x: Value, *starts: Value) -> list[Value]:
     window = jax.lax.dynamic_slice_p.bind(x, *starts, slice_sizes=sizes)
     if any(stride != 1 for stride in strides or ()):
         window = jax.lax.slice(window, (0,) * x.ndim, sizes, strides)
     return [window]
 
 
-def _power(x: Any, exponent: Any) -> list[Any]:
+def _power(x: Value, exponent: Value) -> list[Value]:
     if is_inexact(x.dtype):  # `pow` rounds the exponent to the base's dtype.
         wide = x if x.dtype.itemsize >= 4 else x.astype(jnp.float32)
         power = jax.lax.pow(wide, jnp.broadcast_to(exponent, x.shape)).astype(x.dtype)

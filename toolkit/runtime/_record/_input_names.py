@@ -1,4 +1,4 @@
-"""Naming the inputs of a trace after the variables that hold them in that very call.
+"""Naming the inputs of a segment after the variables that hold them in that very call.
 
 Searching all of the user's variables is slow, so each line remembers where it found its inputs
 before. That is only a guess: a name is given when its path is seen to lead to the array.
@@ -10,6 +10,7 @@ import weakref
 from collections.abc import Sequence
 from typing import Any
 
+from ..._compat import Value
 from ..._source import Holder, Seen, Variables
 from .._call_sites import CallSite, shared_depth
 
@@ -23,7 +24,7 @@ class InputNames:
         # By `id`, each array that was made from NumPy's: itself, the original and its holder.
         self._converted: dict[int, tuple[weakref.ref[Any], weakref.ref[Any], Holder]] = {}
 
-    def find(self, x: Any, site: CallSite, nth: int, variables: Seen) -> Holder | None:
+    def find(self, x: Value, site: CallSite, nth: int, variables: Seen) -> Holder | None:
         """What holds `x`, the `nth` input that `site` reads."""
         usual = site.holders.get(nth)
         if usual and usual[0].holds(x, variables):
@@ -38,7 +39,7 @@ class InputNames:
         others = (h for h in (*guesses, *(usual or ())) if h.holds(x, variables))
         return found[0] if found else next(others, None) or self._original_of(x, variables)
 
-    def _search(self, x: Any, site: CallSite, variables: Seen) -> Sequence[Holder]:
+    def _search(self, x: Value, site: CallSite, variables: Seen) -> Sequence[Holder]:
         if self._variables and variables.searched:
             return self._variables.holders_of(x)
         if len(site.searches) >= MOST_SEARCHES:
@@ -47,14 +48,14 @@ class InputNames:
         site.searches.append(self._variables.holders_of(x))
         return site.searches[-1]
 
-    def note_conversion(self, x: Any, array: Any, site: CallSite) -> None:
+    def note_conversion(self, x: Value, array: Value, site: CallSite) -> None:
         """`array` was made from the NumPy data `x`, whose name it takes if it has no other."""
         if holder := self.find(x, site, 0, variables := Seen()):
             key, table = id(array), self._converted
             forget = weakref.ref(array, lambda _: table.pop(key, None))
             table[key] = forget, weakref.ref(holder.value(variables)), holder
 
-    def _original_of(self, x: Any, variables: Seen) -> Holder | None:
+    def _original_of(self, x: Value, variables: Seen) -> Holder | None:
         if (known := self._converted.get(id(x))) is None or (original := known[1]()) is None:
             return None
         return known[2] if known[2].value(variables) is original else None

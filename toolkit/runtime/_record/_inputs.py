@@ -1,4 +1,4 @@
-"""Taking values from outside into a pending trace: arrays, NumPy data and Python's numbers."""
+"""Taking values from outside into a pending segment: arrays, NumPy data and Python's numbers."""
 
 from __future__ import annotations
 
@@ -7,8 +7,7 @@ from collections.abc import Sequence
 import jax
 import numpy as np
 
-from ..._compat import tracing
-from ..._compat.aliases import Aval, Value
+from ..._compat import Aval, Value, tracing
 from ..._source import Holder, Seen
 from .._array import LazyArray, force
 from .._call_sites import CallSite

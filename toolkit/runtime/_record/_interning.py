@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import Any
+from collections.abc import Collection, Hashable, Sequence
 
-from ..._compat import jaxprs, tracing
+from ..._compat import Aval, Function, Jaxpr, Params, Primitive, Value, jaxprs, tracing
 from .._contexts import Context
 from .._op import Op
 from .._state import RUNTIME
@@ -15,11 +14,9 @@ LIGHT_JIT = 40  # Equations. A user's `jit` call with more is dispatched as it i
 
 context = RUNTIME.contexts.current
 
-_FREE_OF_PLACEMENT = "in_shardings", "out_shardings", "in_layouts", "out_layouts"
-
 
 def for_primitive(
-    primitive: Any, args: Sequence[Any], params: Mapping[str, Any], outs: Any = None
+    primitive: Primitive, args: Sequence[Value], params: Params, outs: Sequence[Aval] = ()
 ) -> Op | None:
     """The operation that applies `primitive`, or None when it cannot be recorded.
 
@@ -58,25 +55,20 @@ def for_primitive(
     return op
 
 
-def _is_heavy(jaxpr: Any) -> bool:
+def _is_heavy(jaxpr: Jaxpr) -> bool:
     return len(jaxpr.eqns) > LIGHT_JIT and not is_jax_own(jaxpr)
 
 
-def can_inline(params: Mapping[str, Any]) -> bool:
-    if _is_heavy(jaxpr := params["jaxpr"]):
-        return False
-    kinds = {type(item).__name__ for name in _FREE_OF_PLACEMENT for item in params[name]}
-    if kinds - {"UnspecifiedValue", "NoneType"}:
-        return False
-    if any(params["donated_invars"]) or params["compiler_options_kvs"]:
+def can_inline(params: Params) -> bool:
+    if _is_heavy(jaxpr := params["jaxpr"]) or jaxprs.is_placed(params):
         return False
     found = contents(jaxpr)
     return is_jax_own(jaxpr) or (found.equations <= LIGHT_JIT and not found.control_flow)
 
 
 def result_types(
-    primitive: Any, params: Mapping[str, Any], avals: Sequence[Any]
-) -> tuple[Any, Any]:
+    primitive: Primitive, params: Params, avals: Sequence[Aval]
+) -> tuple[Sequence[Aval], Collection[object]]:
     """The types of a primitive's results, and its effects."""
     try:
         with jaxprs.eagerly():
@@ -86,14 +78,7 @@ def result_types(
     return outs if primitive.multiple_results else [outs], effects
 
 
-def donated(primitive: Any, params: Mapping[str, Any]) -> Sequence[bool]:
-    """Which of its arguments a call deletes."""
-    if primitive.name == "device_put":
-        return ["DONATE" in str(semantics) for semantics in params["copy_semantics"]]
-    return params.get("donated_invars", ())
-
-
-def for_function(fn: Callable[..., Any], avals: Sequence[Any], now: Context) -> Op | None:
+def for_function(fn: Function, avals: Sequence[Aval], now: Context) -> Op | None:
     """The operation that `fn`, which runs no code of the user's, performs on these types."""
     try:
         jaxpr = tracing.to_jaxpr(fn, avals)
@@ -110,7 +95,7 @@ def for_function(fn: Callable[..., Any], avals: Sequence[Any], now: Context) -> 
     return op
 
 
-def memoized(key: Hashable, fn: Callable[..., Any], args: Sequence[Any]) -> Op | None:
+def memoized(key: Hashable, fn: Function, args: Sequence[Value]) -> Op | None:
     """`for_function`, traced once for each `key` and the types of `args`."""
     if (now := context()) is None:
         return None

@@ -8,9 +8,11 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax.extend.linear_util import WrappedFun
 
-from ..._compat import jaxprs, patches, tracing
-from ..._values import is_inexact
+from ..._compat import Aval, Eqn, Jaxpr, Params, Primitive, PyTree, Value, jaxprs, patches, tracing
+from ..._values import is_inexact, snapshot
+from ...graph import Trait, ops_with
 from .._array import LazyArray, force
 from .._op import Op
 from .._segment import Shown
@@ -20,7 +22,7 @@ from . import _changing_statics, _interning
 from ._session import Session
 from ._unfused import dispatch
 
-_OPENED = {"remat2", "closed_call", "eval_jaxpr"}  # Eager JAX runs these one operation at a time.
+Special = Callable[..., Sequence[Value] | None]  # Handles one primitive, or returns None.
 
 
 class LazyTrace(tracing.Trace):
@@ -28,25 +30,27 @@ class LazyTrace(tracing.Trace):
         super().__init__()
         tracing.share_cache_key(self)
         self.session = session
-        self.record: Callable[..., list[Any] | None] = session.record
+        self.record: Callable[..., list[Value] | None] = session.record
 
-    def apply(self, op: Op, args: Sequence[Any], detail: Any = None) -> list[Any]:
+    def apply(self, op: Op, args: Sequence[Value], detail: object = None) -> list[Value]:
         """Record an operation, or run it as it is when its placement calls for that."""
         if (results := self.record(op, args, detail)) is not None:
             return results
         return tracing.evaluate(op.jaxpr, args, self._dispatch_equation)
 
-    def record_general(self, general: _changing_statics.General | None) -> list[Any] | None:
+    def record_general(self, general: _changing_statics.General | None) -> list[Value] | None:
         if general is None:
             return None
         return self.record(
             general.op, general.operands, Shown(tracing.source.context, general.shown)
         )
 
-    def _dispatch_equation(self, eqn: Any, args: list[Any]) -> list[Any]:
+    def _dispatch_equation(self, eqn: Eqn, args: list[Value]) -> list[Value]:
         return dispatch(self.session, eqn.primitive, args, eqn.params)
 
-    def process_primitive(self, primitive: Any, args: Sequence[Any], params: Any) -> Any:
+    def process_primitive(
+        self, primitive: Primitive, args: Sequence[Value], params: Params
+    ) -> PyTree:
         results = None
         if primitive.name in _SPECIAL:
             results = _SPECIAL[primitive.name](self, primitive, args, params)
@@ -59,7 +63,7 @@ class LazyTrace(tracing.Trace):
             results = self.run_as_it_is(primitive, args, params)
         return results if primitive.multiple_results else results[0]
 
-    def _fuse(self, op: Op, primitive: Any, args: Sequence[Any], params: Any) -> Any:
+    def _fuse(self, op: Op, primitive: Primitive, args: Sequence[Value], params: Params) -> PyTree:
         if op.users_jit and self.session.pending is None:
             return None  # With nothing to fuse it with, JAX's own program for it is the best.
         results = self.record(op, args, _as_called(op, primitive, params))
@@ -67,10 +71,12 @@ class LazyTrace(tracing.Trace):
             self.session.steps.heavy_work()
         return results
 
-    def run_as_it_is(self, primitive: Any, args: Sequence[Any], params: Any) -> list[Any]:
+    def run_as_it_is(
+        self, primitive: Primitive, args: Sequence[Value], params: Params
+    ) -> list[Value]:
         return dispatch(self.session, primitive, args, params)
 
-    def stage_value(self, x: Any) -> Any:
+    def stage_value(self, x: Value) -> PyTree:
         if isinstance(x, jax.Array):
             return x
         if (shadow := self.session.shadow_of(x)) is not None:
@@ -79,11 +85,13 @@ class LazyTrace(tracing.Trace):
             return self.from_host([x], lambda copy: [tracing.to_device(copy)])[0]
         return self.process_primitive(jax.lax.copy_p, [x], {})
 
-    def from_host(self, values: Sequence[Any], transfer: Callable[..., list[Any]]) -> list[Any]:
-        """Move NumPy data to a device. The results are ordinary arrays: inputs of the trace."""
+    def from_host(
+        self, values: Sequence[Value], transfer: Callable[..., list[Value]]
+    ) -> list[Value]:
+        """Move NumPy data to a device. The results are ordinary arrays: inputs of the segment."""
         patches.adapt_libraries()
         with jaxprs.eagerly():  # On a CPU an array may share the memory that it is given.
-            arrays = transfer(*map(tracing.host_copy, values))
+            arrays = transfer(*map(snapshot, values))
         for x, array in zip(values, arrays):
             if self.session.private and not isinstance(x, jax.Array) and is_inexact(array.dtype):
                 self.session.uploads.append(self.session.recorded)
@@ -91,24 +99,45 @@ class LazyTrace(tracing.Trace):
                 self.session.names.note_conversion(x, array, RUNTIME.sites.here())
         return arrays
 
-    def process_call(self, primitive: Any, fun: Any, args: Sequence[Any], params: Any) -> Any:
+    def process_call(
+        self, primitive: Primitive, fun: WrappedFun, args: Sequence[Value], params: Params
+    ) -> PyTree:
         with tracing.using_trace(self):
             return fun.call_wrapped(*args)
 
     def process_custom_jvp_call(
-        self, primitive: Any, fun: Any, jvp: Any, args: Any, **params: Any
-    ) -> Any:
+        self,
+        primitive: Primitive,
+        fun: WrappedFun,
+        jvp: WrappedFun,
+        args: Sequence[Value],
+        **params: Any,
+    ) -> PyTree:
         return self.custom_call(primitive, (fun, jvp), args, params)
 
     def process_custom_vjp_call(
-        self, primitive: Any, fun: Any, fwd: Any, bwd: Any, args: Any, **params: Any
-    ) -> Any:
+        self,
+        primitive: Primitive,
+        fun: WrappedFun,
+        fwd: WrappedFun,
+        bwd: WrappedFun,
+        args: Sequence[Value],
+        **params: Any,
+    ) -> PyTree:
         return self.custom_call(primitive, (fun, fwd, bwd), args, params)
 
-    def process_custom_transpose(self, primitive: Any, call: Any, args: Any, **_: Any) -> Any:
+    def process_custom_transpose(
+        self, primitive: Primitive, call: WrappedFun, args: Sequence[Value], **_: object
+    ) -> PyTree:
         return self.process_call(primitive, call, args, {})
 
-    def custom_call(self, primitive: Any, functions: Any, args: Sequence[Any], params: Any) -> Any:
+    def custom_call(
+        self,
+        primitive: Primitive,
+        functions: Sequence[WrappedFun],
+        args: Sequence[Value],
+        params: Params,
+    ) -> PyTree:
         """Run the function as eager JAX does, and keep its derivative rule for the graph."""
         results = self.process_call(primitive, functions[0], args, {})
         values, count = [*args, *results], len(args)
@@ -122,15 +151,15 @@ class LazyTrace(tracing.Trace):
         return [new if isinstance(x, jax.Array) else x for x, new in zip(results, recorded)]
 
     def process_shard_map(
-        self, primitive: Any, fun: Any, args: Sequence[Any], **params: Any
-    ) -> Any:
+        self, primitive: Primitive, fun: WrappedFun, args: Sequence[Value], **params: Any
+    ) -> PyTree:
         packed = []
 
-        def call(trace: Any, values: Sequence[Any]) -> list[Any]:
+        def call(trace: Any, values: Sequence[Value]) -> list[Value]:
             packed.append(trace.process_shard_map(primitive, fun, list(values), **params))
             return list(packed[-1])
 
-        def staged() -> list[Any]:
+        def staged() -> list[Value]:
             trace = tracing.state.trace
             with jaxprs.eagerly():
                 return call(trace, args)
@@ -146,7 +175,7 @@ class LazyTrace(tracing.Trace):
             results = tracing.evaluate(jaxpr, (), self._staged_equation)
         return tracing.repacked(packed[-1], results)
 
-    def _staged_equation(self, eqn: Any, args: list[Any]) -> list[Any]:
+    def _staged_equation(self, eqn: Eqn, args: list[Value]) -> list[Value]:
         if eqn.primitive.name != "shard_map":
             with tracing.using_trace(self):
                 return tracing.bind_equation(eqn, args)
@@ -156,12 +185,14 @@ class LazyTrace(tracing.Trace):
         results = op and self.record(op, args, _as_called(op, eqn.primitive, eqn.params))
         return results or self.run_as_it_is(eqn.primitive, args, eqn.params)
 
-    def process_map(self, primitive: Any, fun: Any, args: Sequence[Any], params: Any) -> Any:
+    def process_map(
+        self, primitive: Primitive, fun: WrappedFun, args: Sequence[Value], params: Params
+    ) -> PyTree:
         self.session.cut("`pmap` runs as it is")  # Since jax 0.8, `pmap` is a `shard_map`.
         return tracing.eval_trace.process_map(primitive, fun, list(map(force, args)), params)
 
 
-def _as_called(op: Op, primitive: Any, params: Any) -> Shown | None:
+def _as_called(op: Op, primitive: Primitive, params: Params) -> Shown | None:
     """Calls that differ only in their derivative rules share an `Op`. A graph needs this call's."""
     if not op.contents.users_code:
         return None
@@ -171,10 +202,16 @@ def _as_called(op: Op, primitive: Any, params: Any) -> Shown | None:
     return Shown(tracing.source.context, jaxpr)
 
 
-def _with_rule(primitive: Any, functions: Any, params: Any, avals: Any, count: int) -> Any:
+def _with_rule(
+    primitive: Primitive,
+    functions: Sequence[WrappedFun],
+    params: Params,
+    avals: Sequence[Aval],
+    count: int,
+) -> Jaxpr:
     """A jaxpr from the arguments and the results to the results, with the custom derivative."""
 
-    def call(*values: Any) -> list[Any]:
+    def call(*values: Value) -> list[Value]:
         results = list(map(jax.lax.stop_gradient, values[count:]))
         primal = tracing.with_primal(functions[0], lambda *_: results)
         rules = primal, *functions[1:]
@@ -183,17 +220,18 @@ def _with_rule(primitive: Any, functions: Any, params: Any, avals: Any, count: i
     return tracing.to_jaxpr(call, avals)
 
 
-def _open(trace: LazyTrace, primitive: Any, args: Sequence[Any], params: Any) -> Any:
+def _open(trace: LazyTrace, primitive: Primitive, args: Sequence[Value], params: Params) -> PyTree:
+    """Eager JAX runs these calls one operation at a time."""
     if type(trace) is not LazyTrace:
         return None
     with tracing.using_trace(trace):
         return primitive.impl(*args, **params)
 
 
-def _device_put(trace: LazyTrace, primitive: Any, args: Sequence[Any], params: Any) -> Any:
-    if any(_interning.donated(primitive, params)) or any(
-        isinstance(x, tracing.Tracer) for x in args
-    ):
+def _device_put(
+    trace: LazyTrace, primitive: Primitive, args: Sequence[Value], params: Params
+) -> PyTree:
+    if any(jaxprs.donated(primitive, params)) or any(isinstance(x, tracing.Tracer) for x in args):
         return None
     shadows = list(map(trace.session.shadow_of, args))
     if not any(params["devices"]) and all(x is not None for x in shadows):
@@ -207,11 +245,13 @@ def _device_put(trace: LazyTrace, primitive: Any, args: Sequence[Any], params: A
     return trace.from_host(args, lambda *copies: tracing.run_now(primitive, [*copies], params))
 
 
-def _is_number(x: Any) -> bool:
+def _is_number(x: Value) -> bool:
     return not (isinstance(x, jax.Array) or np.ndim(x))
 
 
-def _convert(trace: LazyTrace, primitive: Any, args: Sequence[Any], params: Any) -> Any:
+def _convert(
+    trace: LazyTrace, primitive: Primitive, args: Sequence[Value], params: Params
+) -> PyTree:
     """This is how JAX moves NumPy data, and under `grad` it converts values to their own type."""
     (x,) = args
     if not (isinstance(x, tracing.Tracer) or (not isinstance(x, jax.Array) and np.ndim(x))):
@@ -219,20 +259,22 @@ def _convert(trace: LazyTrace, primitive: Any, args: Sequence[Any], params: Any)
     aval, wanted = jaxprs.typeof(x), (params["new_dtype"], params["weak_type"], params["sharding"])
     unchanged = (aval.dtype, aval.weak_type, None) == wanted
     if isinstance(x, tracing.Tracer):
-        return args if unchanged and x._trace is trace else None
+        return args if unchanged and tracing.belongs_to(x, trace) else None
     if unchanged and not tracing.mesh_devices(tracing.settings()):
         return [trace.stage_value(x)]
     return trace.from_host(args, lambda copy: tracing.run_now(primitive, [copy], params))
 
 
-def _generalize(trace: LazyTrace, primitive: Any, args: Sequence[Any], params: Any) -> Any:
+def _generalize(
+    trace: LazyTrace, primitive: Primitive, args: Sequence[Value], params: Params
+) -> PyTree:
     return trace.record_general(
         _changing_statics.generalize(trace.session, primitive, args, params)
     )
 
 
-_SPECIAL: dict[str, Callable[..., Any]] = {
-    **dict.fromkeys(_OPENED, _open),
+_SPECIAL: dict[str, Special] = {
+    **dict.fromkeys(ops_with(Trait.INLINED), _open),
     "device_put": _device_put,
     "stage": lambda trace, _, args, __: [trace.stage_value(args[0])],
     "convert_element_type": _convert,

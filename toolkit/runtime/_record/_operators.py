@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import sys
 import types
-from collections.abc import Callable
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 
-from ..._compat import hooks, jaxprs, tracing
+from ..._compat import Function, Value, hooks, jaxprs, tracing
 from .._array import LazyArray
 from .._contexts import Context
 from . import _changing_statics, _interning, _quick
@@ -28,11 +28,11 @@ _context, _traceback = _interning.context, tracing.traceback_here
 _record_unary = _quick.recorder(None, False, lambda *_: None)
 
 
-def _operator(name: str, reflected: bool) -> Callable[..., Any]:
+def _operator(name: str, reflected: bool) -> Function:
     fn = hooks.ARRAY_OPERATORS[name]
     in_order = (lambda y, x: fn(x, y)) if reflected else fn
 
-    def operator(x: Any, y: Any, traceback: Any = None) -> Any:
+    def operator(x: Value, y: Value, traceback: object = None) -> Any:
         trace, kind = _state.trace, type(y)
         if type(trace) in _TRACES and (now := _context()) is not None:
             key: Any = name, x.aval, y.aval if kind in _ARRAYS else kind
@@ -76,7 +76,7 @@ def _fixed(index: Any) -> tuple[Any, ...] | None:
     return tuple(key)
 
 
-def _indexed(name: str, index: Any, fn: Callable[..., Any], *args: Any) -> Any:
+def _indexed(name: str, index: Any, fn: Function, *args: Any) -> Any:
     trace = _state.trace
     if type(trace) is LazyTrace and _ARRAYS.issuperset(map(type, args)):
         op = (key := _fixed(index)) and _interning.memoized((name, key), fn, args)
@@ -85,15 +85,15 @@ def _indexed(name: str, index: Any, fn: Callable[..., Any], *args: Any) -> Any:
     return fn(*args)
 
 
-def _getitem(x: Any, index: Any) -> Any:
+def _getitem(x: Value, index: Any) -> Any:
     return _indexed("get", index, lambda x: hooks.ARRAY_OPERATORS["getitem"](x, index), x)
 
 
 class _Update(hooks.IndexUpdate):
     __slots__ = ()
 
-    def set(self, values: Any, **options: Any) -> Any:
-        def update(x: Any, values: Any) -> Any:
+    def set(self, values: Sequence[Value], **options: Any) -> Any:
+        def update(x: Value, values: Sequence[Value]) -> Any:
             return hooks.IndexUpdate(x, self.index).set(values, **options)
 
         if options:
@@ -108,7 +108,7 @@ class _At(hooks.At):
         return _Update(self.array, index)
 
 
-def record_call_of(fun: Any, info: Any, run: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+def record_call_of(fun: Function, info: Any, run: Function, args: Any, kwargs: Any) -> Any:
     """The result of calling one of JAX's own functions, or None to leave the call to JAX."""
     trace = _state.trace
     if type(trace) not in _TRACES:
@@ -119,7 +119,7 @@ def record_call_of(fun: Any, info: Any, run: Callable[..., Any], args: Any, kwar
         return result
     if (now := _context()) is None:
         return None
-    if info.static_argnums and getattr(fun, "__name__", "") == "_roll_static" and len(args) == 3:
+    if info.static_argnums and tracing.is_static_roll(fun) and len(args) == 3:
         general = (
             _changing_statics.generalize_roll(trace.session, *args) if _is_jax_own(fun) else None
         )
@@ -163,7 +163,7 @@ def _signature(name: Any, info: Any, args: Any, kwargs: Any) -> tuple[Any, Any]:
     return tuple(key), operands
 
 
-def _is_jax_own(fun: Any) -> bool:
+def _is_jax_own(fun: Function) -> bool:
     """Whether it is defined at the top of one of JAX's modules. A wrapper only has such a name."""
     if isinstance(fun, types.FunctionType):
         code = fun.__code__
@@ -174,11 +174,17 @@ def _is_jax_own(fun: Any) -> bool:
 
 
 def _trace_call(
-    fun: Any, info: Any, run: Any, args: Any, kwargs: Any, operands: Any, now: Context
+    fun: Function,
+    info: Any,
+    run: Any,
+    args: Any,
+    kwargs: Any,
+    operands: Sequence[Value],
+    now: Context,
 ) -> tuple[Any, Any, Any]:
     trees: list[Any] = []
 
-    def flat(*values: Any) -> list[Any]:
+    def flat(*values: Value) -> list[Value]:
         given = iter(values)
         static = info.static_argnums
         filled = [x if x is None or i in static else next(given) for i, x in enumerate(args)]

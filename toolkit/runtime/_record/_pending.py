@@ -10,8 +10,7 @@ from typing import Any
 
 import jax
 
-from ..._compat import tracing
-from ..._compat.aliases import Value
+from ..._compat import Value, tracing
 from ..._source import Holder, Seen
 from .. import _call_sites, _compile
 from .._array import LazyArray

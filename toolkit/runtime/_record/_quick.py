@@ -1,4 +1,4 @@
-"""The commonest case of recording, written out: an operation seen before extends the trace.
+"""The commonest case of recording, written out: an operation seen before extends the segment.
 
 It does what `Session.append` does. A call or a loop more would each add a twentieth to its time.
 """
@@ -6,10 +6,10 @@ It does what `Session.append` does. A call or a loop more would each add a twent
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 from typing import Any
 
-from ..._compat import tracing
+from ..._compat import Function, Value, tracing
 from .._array import LazyArray
 from .._state import RUNTIME
 
@@ -19,14 +19,14 @@ _traceback, _ref = tracing.traceback_here, weakref.ref
 _acquire, _release = RUNTIME.lock.acquire, RUNTIME.lock.release  # Twice as quick as `with`.
 
 
-def recorder(name: Hashable, reflected: bool, otherwise: Callable[..., Any]) -> Callable[..., Any]:
+def recorder(name: Hashable, reflected: bool, otherwise: Function) -> Function:
     """A function that records the operation `name` on a lazy array and on `y`, unless that is None.
 
     The operation's key is `(name, x.aval, y.aval or type(y))`. Any other case is handed to
     `otherwise(x, y, traceback)`, so that a line has one site whichever way it is recorded.
     """
 
-    def record(x: LazyArray, y: Any, name: Hashable = name, traceback: Any = None) -> Any:
+    def record(x: LazyArray, y: Value, name: Hashable = name, traceback: object = None) -> Any:
         segment, kind, traceback = x._segment, type(y), traceback or _traceback()
         pending: Any = segment.pending
         if (
@@ -85,5 +85,5 @@ def recorder(name: Hashable, reflected: bool, otherwise: Callable[..., Any]) -> 
     return record
 
 
-def _operands(x: Any, y: Any, reflected: bool) -> tuple[Any, ...]:
+def _operands(x: Value, y: Value, reflected: bool) -> tuple[Any, ...]:
     return (x,) if y is None else (y, x) if reflected else (x, y)

@@ -7,8 +7,7 @@ import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from ..._compat import jaxprs, tracing
-from ..._compat.aliases import Value
+from ..._compat import Value, jaxprs, tracing
 from .. import _compile
 from .._array import LazyArray, lazy_array
 from .._call_sites import CallSite
@@ -129,12 +128,15 @@ class Session:
         if move is not None:
             with _lock:
                 size = self.pending.segment.size if self.pending else 0
-                turned = move[0] if isinstance(move, tuple) else move
-                if self.steps.move(site, turned, self.position + size, size) or self._ended:
+                repeated = move[0] if isinstance(move, tuple) else move
+                if self.steps.move(site, repeated, self.position + size, size) or self._ended:
                     self.cut("a step of a loop ended", site)
                     self._report()
                 elif (
-                    turned and self.pending and self.pending.carriers and self.steps.may_be_steps()
+                    repeated
+                    and self.pending
+                    and self.pending.carriers
+                    and self.steps.may_be_steps()
                 ):
                     self.pending.note_carried()
 

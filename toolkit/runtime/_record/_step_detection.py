@@ -11,19 +11,20 @@ from .._segment import Segment, Step
 BATCH = 256  # Small steps run together until they have this many operations.
 MOST_SEGMENTS = 512  # Of one step, that history can find again.
 # A loop that neither differentiates nor calls a jitted function may just be walking over layers.
-# It counts as steps after this many turns, in the block itself and in a function that it calls.
-_TURNS_IN_BLOCK, _TURNS_IN_FUNCTION, _TURNS_WHEN_NESTED, _TURNS_WHEN_BUSY = 32, 64, 128, 4
+# It counts as steps after this many iterations:
+_ITERATIONS_IN_BLOCK, _ITERATIONS_IN_FUNCTION = 32, 64
+_ITERATIONS_WHEN_NESTED, _ITERATIONS_WHEN_BUSY = 128, 4
 
 
 class LoopVisit:
     """One pass through a loop, from entering it to leaving it."""
 
-    __slots__ = ("barriers", "counted", "heavy", "loop", "read", "start", "turns")
+    __slots__ = ("barriers", "counted", "heavy", "iterations", "loop", "read", "start")
 
     def __init__(self, loop: PythonLoop, start: int, barriers: int) -> None:
         self.loop, self.start = loop, start
-        self.barriers = barriers  # How many there had been when this turn began.
-        self.turns: list[int] = []  # Where it turned, until it is known to be counted.
+        self.barriers = barriers  # How many there had been when this iteration began.
+        self.iterations: list[int] = []  # Where each began, until it is known to be counted.
         self.counted = self.heavy = self.read = False
 
 
@@ -45,7 +46,7 @@ class Steps:
         self._runs: list[LoopVisit] = []
         self._with_barrier: set[PythonLoop] = set()
         self._has_barrier = False  # Whether one of the running loops is among those.
-        self.idle: PythonLoop | None = None  # The innermost loop, if its turns change nothing.
+        self.idle: PythonLoop | None = None  # The innermost loop, if its iterations change nothing.
         self._recent: collections.deque[Step] = collections.deque(maxlen=MOST_SEGMENTS)
         self._depth = 0
 
@@ -54,25 +55,27 @@ class Steps:
         looped = any(run.counted for run in self._runs) or self._has_barrier
         return Step(self.number, self._start, end, looped, None, list(self.open))
 
-    def move(self, site: CallSite, turned: PythonLoop | None, position: int, pending: int) -> bool:
-        """Follow the program to `site`. Returns whether to cut the trace before it."""
+    def move(
+        self, site: CallSite, repeated: PythonLoop | None, position: int, pending: int
+    ) -> bool:
+        """Follow the program to `site`. Returns whether to cut the segment before it."""
         runs = self._runs
-        if runs and turned is runs[-1].loop and site.loops[-1] is turned:
-            return self._turn(runs[-1], position, pending)
+        if runs and repeated is runs[-1].loop and site.loops[-1] is repeated:
+            return self._iterate(runs[-1], position, pending)
         self._depth = _block_depth(self._entry, site)
         loops = [loop for loop in site.loops if loop not in self._entry.loops]
         same = 0
         while same < min(len(runs), len(loops)) and runs[same].loop is loops[same]:
             same += 1
-            if loops[same - 1] is turned:
+            if loops[same - 1] is repeated:
                 break
         cut = False
         while len(runs) > same:
             if (left := runs.pop()).counted:
                 self._end(position, True, None)
                 cut |= left.heavy
-        if runs and runs[-1].loop is turned:
-            cut |= self._turn(runs[-1], position, pending)
+        if runs and runs[-1].loop is repeated:
+            cut |= self._iterate(runs[-1], position, pending)
         runs += [LoopVisit(loop, position, self._barriers) for loop in loops[same:]]
         self._note_barriers()
         return cut
@@ -82,33 +85,33 @@ class Steps:
         self._has_barrier = any(run.loop in self._with_barrier for run in runs)
         self.idle = runs[-1].loop if self._has_barrier and not runs[-1].heavy else None
 
-    def _turn(self, run: LoopVisit, position: int, pending: int) -> bool:
+    def _iterate(self, run: LoopVisit, position: int, pending: int) -> bool:
         fenced, run.barriers = run.barriers != self._barriers, self._barriers
         if self._has_barrier:
             return run.heavy and not fenced
         if not run.counted:
-            run.turns.append(position)
+            run.iterations.append(position)
             if not self._is_steps(run, position):
                 return False
             run.counted = True
-            for earlier in run.turns[:-1]:
+            for earlier in run.iterations[:-1]:
                 self._end(earlier, True, None)
         self._end(position, True, None)
         return run.heavy or pending >= BATCH
 
     def _is_steps(self, run: LoopVisit, position: int) -> bool:
-        turns, outermost = len(run.turns), run is self._runs[0]
+        iterations, outermost = len(run.iterations), run is self._runs[0]
         if run.heavy:
             return True
         if not outermost:
             if any(outer.heavy for outer in self._runs):
-                run.turns.clear()
-            return turns >= _TURNS_WHEN_NESTED
-        if turns < _TURNS_WHEN_BUSY:
+                run.iterations.clear()
+            return iterations >= _ITERATIONS_WHEN_NESTED
+        if iterations < _ITERATIONS_WHEN_BUSY:
             return False
         if run.loop.depth > self._depth:
-            return turns >= _TURNS_IN_FUNCTION or position - run.start >= 16 * BATCH
-        return turns >= _TURNS_IN_BLOCK or run.read or position - run.start >= BATCH
+            return iterations >= _ITERATIONS_IN_FUNCTION or position - run.start >= 16 * BATCH
+        return iterations >= _ITERATIONS_IN_BLOCK or run.read or position - run.start >= BATCH
 
     def may_be_steps(self) -> bool:
         """Whether the innermost running loop is known to have steps, or is the outermost."""
@@ -136,11 +139,11 @@ class Steps:
         self._barriers += 1
         self._end(position, looped, site, even_if_empty=True)
         for run in self._runs:
-            run.turns.clear()
+            run.iterations.clear()
             run.counted = False
 
     def _renumber(self, loop: PythonLoop) -> None:
-        """This loop has a barrier after all, so the turns before it were not steps."""
+        """This loop has a barrier after all, so the iterations before it were not steps."""
         start = next(run.start for run in self._runs if run.loop is loop)
         for step in reversed(self._recent):
             if step.end > start:

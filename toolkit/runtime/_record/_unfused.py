@@ -9,10 +9,10 @@ from typing import Any
 import jax
 import numpy as np
 
-from ..._compat import jaxprs, tracing
-from ..._compat.aliases import Aval, Params, Value
-from .. import _call_sites
-from .._array import LazyArray, force, force_all, lazy_array
+from ..._compat import Aval, Params, Primitive, Value, jaxprs, tracing
+from ..._values import snapshot
+from .._array import LazyArray, force_all, lazy_array
+from .._call_sites import CallSite
 from .._history import Part, copies_of
 from .._instructions import Pattern
 from .._op import Op
@@ -30,12 +30,12 @@ _ON_HOST = np.ndarray, np.generic, *NUMBERS
 class _UnfusedCall:
     """What follows from a primitive and its parameters alone."""
 
-    def __init__(self, primitive: Any, params: Any) -> None:
+    def __init__(self, primitive: Primitive, params: Params) -> None:
         self.primitive, self.params = primitive, params
         self.reason = f"`{params.get('name') or primitive.name}` runs as it is"
         self.users_jit = primitive.name == "jit" and is_users(params)
         self.fusable = self.users_jit and _interning.can_inline(params)
-        self.donated = _interning.donated(primitive, params)
+        self.donated = jaxprs.donated(primitive, params)
         constants = getattr(jaxprs.call_body(primitive.name, params), "consts", ())
         self.captured = [x for x in constants if isinstance(x, jax.Array)]
 
@@ -51,11 +51,8 @@ class _UnfusedOp(Op):
 def _op_of(
     call: _UnfusedCall, avals: tuple[Aval, ...], results: Sequence[Value] = ()
 ) -> _UnfusedOp:
-    primitive, params, now = (
-        call.primitive,
-        call.params,
-        RUNTIME.contexts.of(tracing.trace_context()),
-    )
+    primitive, params = call.primitive, call.params
+    now = RUNTIME.contexts.of(tracing.trace_context())
     key = primitive, avals, *[(k, _identity(v)) for k, v in params.items()]
     if not isinstance(op := now.unfused.get(key), _UnfusedOp):
         outs, effects = _interning.result_types(primitive, params, avals)
@@ -74,12 +71,14 @@ def _identity(value: object) -> Hashable:
     return value
 
 
-def dispatch(session: Session, primitive: Any, args: Sequence[Any], params: Any) -> list[Any]:
+def dispatch(
+    session: Session, primitive: Primitive, args: Sequence[Value], params: Params
+) -> list[Value]:
     """Run a primitive at once, as eager JAX would, and remember the call."""
     return _run(session, _UnfusedCall(primitive, params), None, args, RUNTIME.sites.here())
 
 
-def repeat_jit_call(trace: Any, args: Sequence[Any], params: Any) -> list[Any] | None:
+def repeat_jit_call(trace: Any, args: Sequence[Value], params: Params) -> list[Value] | None:
     """`dispatch` for a user's jitted function, without the work that its last call has done.
 
     JAX keeps one `params` for each signature of a function, so its identity tells the types too.
@@ -108,9 +107,9 @@ def _run(
     session: Session,
     call: _UnfusedCall,
     op: _UnfusedOp | None,
-    args: Sequence[Any],
-    site: _call_sites.CallSite,
-) -> list[Any]:
+    args: Sequence[Value],
+    site: CallSite,
+) -> list[Value]:
     if not session.differentiating:
         session.visit(site)
         if call.users_jit:
@@ -123,7 +122,7 @@ def _run(
         copies = before_delete(donated, copy=session.remembers)
         inputs = [copies.get(id(x), x) for x in values]
     if session.remembers:
-        inputs = [x if type(x) in _FIXED else snapshot(x) for x in inputs]
+        inputs = [x if type(x) in _FIXED else snapshot(x, canonical=True) for x in inputs]
     try:
         results = tracing.run_now(call.primitive, values, call.params, checked=op is not None)
     except Exception:
@@ -136,25 +135,15 @@ def _run(
     return _remember(session, call, op, args, inputs, results, site)
 
 
-def snapshot(x: Any) -> Any:
-    """What history keeps of an argument that the call, or later code, may change."""
-    if tracing.is_ref(x):
-        with jaxprs.eagerly():
-            return jax.new_ref(x[...])
-    if isinstance(x, (jax.Array, *NUMBERS)) or not tracing.is_array_type(aval := jaxprs.typeof(x)):
-        return force(x)
-    return np.array(x, aval.dtype)
-
-
 def _remember(
     session: Session,
     call: _UnfusedCall,
     op: _UnfusedOp,
-    args: Sequence[Any],
-    inputs: Any,
-    results: Any,
-    site: _call_sites.CallSite,
-) -> list[Any]:
+    args: Sequence[Value],
+    inputs: Sequence[Value],
+    results: Sequence[Value],
+    site: CallSite,
+) -> list[Value]:
     with RUNTIME.lock:
         segment = session.open_segment(op.settings)
         values = [*inputs, *force_all(call.captured)]  # History holds those too, so they count.
@@ -181,7 +170,7 @@ def _remember(
         return wrapped
 
 
-def before_delete(arrays: Sequence[Any], copy: bool = False) -> dict[int, Any]:
+def before_delete(arrays: Sequence[Value], copy: bool = False) -> dict[int, Value]:
     """Run the pending work that reads these arrays. With `copy`, give history copies, by `id`."""
     arrays = force_all([x for x in arrays if type(x) in _PLAIN or isinstance(x, jax.Array)])
     with RUNTIME.lock:

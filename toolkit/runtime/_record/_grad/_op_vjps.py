@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple, TypeVar
 
 import jax
 
-from ...._compat import jaxprs, tracing
+from ...._compat import Eqn, Function, PyTree, Value, jaxprs, tracing
 from ...._values import is_inexact
 from ..._op import Op
+
+T = TypeVar("T")
 
 
 class OpVjp(NamedTuple):
@@ -20,27 +22,26 @@ class OpVjp(NamedTuple):
     reached: tuple[int, ...]  # The operands that get a cotangent. The rest get a symbolic zero.
 
 
-def pick(items: Sequence[Any], mask: Sequence[Any]) -> list[Any]:
+def pick(items: Sequence[T], mask: Sequence[bool]) -> list[T]:
     return [item for item, on in zip(items, mask) if on]
 
 
-def restrict(fn: Callable[..., Any], primals: Sequence[Any], active: Sequence[Any]) -> Any:
+def restrict(fn: Function, primals: Sequence[Value], active: Sequence[bool]) -> Function:
     """`fn` as a function of its active operands alone."""
 
-    def restricted(*values: Any) -> Any:
+    def restricted(*values: Value) -> PyTree:
         given = iter(values)
         return fn([next(given) if on else x for x, on in zip(primals, active)])
 
     return restricted
 
 
-def varies(result: Any) -> bool:
+def varies(result: Value) -> bool:
     """Whether a result depends on what the current `jax.vjp` differentiates."""
-    current = isinstance(result, tracing.Tracer) and result._trace is tracing.state.trace
-    return current and is_inexact(result.dtype)
+    return tracing.belongs_to(result, tracing.state.trace) and is_inexact(result.dtype)
 
 
-def _opened(eqn: Any, operands: list[Any]) -> list[Any]:
+def _opened(eqn: Eqn, operands: list[Value]) -> list[Value]:
     if eqn.primitive.name == "jit":
         return tracing.evaluate(eqn.params["jaxpr"], operands, _opened)
     return tracing.bind_equation(eqn, operands)
@@ -56,22 +57,24 @@ def varying_results(op: Op, active: tuple[bool, ...]) -> tuple[bool, ...] | None
     return op.derived[active]
 
 
-def pullback(op: Op, active: tuple[bool, ...], used: tuple[bool, ...]) -> OpVjp:
+def vjp_of(op: Op, active: tuple[bool, ...], used: tuple[bool, ...]) -> OpVjp:
     if (active, used) not in op.derived:
         _derive(op, active, used)
     return op.derived[active, used]
 
 
-def _derive(op: Op, active: Any, used: Any) -> tuple[tuple[bool, ...], OpVjp]:
+def _derive(
+    op: Op, active: tuple[bool, ...], used: tuple[bool, ...] | None
+) -> tuple[tuple[bool, ...], OpVjp]:
     """Differentiate for the cotangents in `used`, or else for those of all varying results."""
     count, chosen = len(op.ins), list[bool]()
 
-    def forward(values: list[Any]) -> Any:
+    def forward(values: list[Value]) -> PyTree:
         results = tracing.evaluate(op.jaxpr, values, _opened)
         chosen.extend(used or map(varies, results))
         return pick(results, chosen), results
 
-    def both(*values: Any) -> list[Any]:
+    def both(*values: Value) -> list[Value]:
         primals, cotangents = values[:count], values[count:]
         _, back, results = jax.vjp(
             restrict(forward, primals, active), *pick(primals, active), has_aux=True
@@ -89,7 +92,7 @@ def _derive(op: Op, active: Any, used: Any) -> tuple[tuple[bool, ...], OpVjp]:
         if not flows.isdisjoint(map(id, eqn.invars)):
             flows.update(map(id, eqn.outvars))
     reached = [id(part) in flows for part in parts]
-    # The results are handed in, so the equations that only made them can go.
+    # The results are given, so the equations that only made them can go.
     made = {id(var): eqn for eqn in jaxpr.eqns for var in eqn.outvars}
     given = [
         var
@@ -108,7 +111,7 @@ def _derive(op: Op, active: Any, used: Any) -> tuple[tuple[bool, ...], OpVjp]:
     return tuple(chosen), found
 
 
-def _behind(eqns: Sequence[Any], roots: Sequence[Any], known: Sequence[Any]) -> list[Any]:
+def _behind(eqns: Sequence[Eqn], roots: Sequence[object], known: Sequence[object]) -> list[Eqn]:
     stops, found = set(map(id, known)), []
     wanted = set(map(id, roots)) - stops
     for eqn in reversed(eqns):

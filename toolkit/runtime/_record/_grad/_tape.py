@@ -1,15 +1,16 @@
-"""A cheap `jax.grad`: a tape of remembered pullbacks, where JAX would linearize each operation."""
+"""A cheap `jax.grad`: a tape of remembered VJPs, where JAX would linearize each operation."""
 
 from __future__ import annotations
 
 import collections
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Iterable, Sequence
 
 import jax
 import numpy as np
+from jax.extend.linear_util import WrappedFun
 
-from ...._compat import jaxprs, tracing
+from ...._compat import Function, Params, Primitive, PyTree, Value, jaxprs, tracing
+from ...._values import snapshot
 from ..._array import LazyArray, address, lazy_array
 from ..._history import whole
 from ..._op import Op
@@ -18,7 +19,12 @@ from ..._state import RUNTIME
 from .. import _interning
 from .._lazy_trace import LazyTrace
 from . import _op_vjps
-from ._jax_vjp import JaxVjp
+from ._jax_vjp import Call, JaxVjp
+
+# What differentiates one call: JAX, or an operation with its active operands and their values.
+_How = JaxVjp | tuple[Op, tuple[bool, ...], list[Value]]
+# That, the places on the tape of its operands and results, and those results.
+_Entry = tuple[_How, list[int], list[int], list[Value]]
 
 
 class Taped(tracing.Tracer):
@@ -26,12 +32,12 @@ class Taped(tracing.Tracer):
 
     __slots__ = ("aval", "index", "primal")
 
-    def __init__(self, tape: Tape, primal: Any) -> None:
+    def __init__(self, tape: Tape, primal: Value) -> None:
         self._trace = tape  # type: ignore[misc]
         self.primal, self.aval = primal, jaxprs.typeof(primal)
         self.index = tape.size = tape.size + 1
 
-    def to_concrete_value(self) -> Any:
+    def to_concrete_value(self) -> PyTree:
         return tracing.concrete_value(self.primal)
 
     def _short_repr(self) -> str:
@@ -47,13 +53,13 @@ class Tape(LazyTrace):
         super().__init__(parent.session)
         self.parent, self.size = parent, 0
         self.record = self._record
-        self.requires_low = (
-            False  # Lowering one of JAX's high-level primitives would lose its rule.
-        )
-        self._entries: list[tuple[Any, ...]] = []
-        self._refs: dict[int, tuple[Any, Any]] = {}  # By `id`: each ref made here, and its value.
+        self.requires_low = False  # Lowering a high-level primitive would lose its rule.
+        self._entries: list[_Entry] = []
+        self._refs: dict[
+            int, tuple[jax.Ref, Value]
+        ] = {}  # By `id`: each ref made here, and its value.
 
-    def split(self, args: Sequence[Any]) -> tuple[list[Any], list[int]]:
+    def split(self, args: Sequence[Value]) -> tuple[list[Value], list[int]]:
         """The primal values, and their places on the tape or 0."""
         primals, indices = [], []
         for x in args:
@@ -63,8 +69,8 @@ class Tape(LazyTrace):
         return primals, indices
 
     def _record(
-        self, op: Op, args: Sequence[Any], detail: Any = None, traceback: Any = None
-    ) -> list[Any] | None:
+        self, op: Op, args: Sequence[Value], detail: object = None, traceback: object = None
+    ) -> list[Value] | None:
         primals, indices = self.split(args)
         if not any(indices):
             return self.parent.record(op, primals, detail, traceback)
@@ -77,16 +83,18 @@ class Tape(LazyTrace):
             return None
         if True not in varying:
             return results
-        primals = [x if isinstance(x, _IMMUTABLE) else tracing.host_copy(x) for x in primals]
+        primals = [x if isinstance(x, _IMMUTABLE) else snapshot(x) for x in primals]
         return self._note((op, active, primals), indices, results, varying)
 
-    def _note(self, how: Any, indices: list[int], results: Any, varying: Any) -> list[Any]:
+    def _note(
+        self, how: _How, indices: list[int], results: list[Value], varying: Sequence[bool]
+    ) -> list[Value]:
         taped = [Taped(self, x) if on else x for x, on in zip(results, varying)]
         outs = [x.index if on else 0 for x, on in zip(taped, varying)]
         self._entries.append((how, indices, outs, results))
         return taped
 
-    def _by_jax(self, args: Sequence[Any], call: Callable[[list[Any]], Any]) -> list[Any]:
+    def _by_jax(self, args: Sequence[Value], call: Call) -> list[Value]:
         if self._refs and any(id(x) in self._refs for x in args):
             return self._through_refs(args, call)
         primals, indices = self.split(args)
@@ -96,13 +104,17 @@ class Tape(LazyTrace):
             by_jax = JaxVjp(call, primals, list(map(bool, indices)))
         return self._note(by_jax, indices, by_jax.results, by_jax.varying)
 
-    def process_primitive(self, primitive: Any, args: Sequence[Any], params: Any) -> Any:
+    def process_primitive(
+        self, primitive: Primitive, args: Sequence[Value], params: Params
+    ) -> PyTree:
         if not tracing.is_high(primitive, args, params):
             return super().process_primitive(primitive, args, params)
         results = self._by_jax(args, lambda xs: jaxprs.bind(primitive, xs, params))
         return results if primitive.multiple_results else results[0]
 
-    def run_as_it_is(self, primitive: Any, args: Sequence[Any], params: Any) -> list[Any]:
+    def run_as_it_is(
+        self, primitive: Primitive, args: Sequence[Value], params: Params
+    ) -> list[Value]:
         body = jaxprs.call_body(primitive.name, params)
         if any(id(x) in self._refs for x in getattr(body, "consts", ())):
             with tracing.using_trace(self):
@@ -111,7 +123,9 @@ class Tape(LazyTrace):
             return self._make_or_free_ref(primitive, args, params)
         return self._by_jax(args, lambda xs: jaxprs.bind(primitive, xs, params))
 
-    def _make_or_free_ref(self, primitive: Any, args: Sequence[Any], params: Any) -> list[Any]:
+    def _make_or_free_ref(
+        self, primitive: Primitive, args: Sequence[Value], params: Params
+    ) -> list[Value]:
         """As in JAX, derivatives go through the refs that are made under `grad`, and no others."""
         with tracing.using_trace(self.parent):
             results = jaxprs.bind(primitive, self.split(args)[0], params)
@@ -121,11 +135,11 @@ class Tape(LazyTrace):
                 return [self._refs.pop(id(args[0]))[1]][: len(results)]
         return results
 
-    def _through_refs(self, args: Sequence[Any], call: Callable[[list[Any]], Any]) -> list[Any]:
+    def _through_refs(self, args: Sequence[Value], call: Call) -> list[Value]:
         """Have JAX differentiate a call on fresh refs, from their old values to their new ones."""
         held = {id(x): self._refs[id(x)] for x in args if id(x) in self._refs}
 
-        def pure(values: list[Any]) -> list[Any]:
+        def pure(values: list[Value]) -> list[Value]:
             fresh = dict(zip(held, map(jax.new_ref, values[len(args) :])))
             results = call([fresh.get(id(arg), x) for arg, x in zip(args, values)])
             return [*results, *(ref[...] for ref in fresh.values())]
@@ -139,19 +153,25 @@ class Tape(LazyTrace):
                 self._refs[id(ref)] = ref, value
         return results[:count]
 
-    def stage_value(self, x: Any) -> Any:
+    def stage_value(self, x: Value) -> PyTree:
         return x if type(x) is Taped else self.parent.stage_value(x)
 
-    def custom_call(self, primitive: Any, functions: Any, args: Sequence[Any], params: Any) -> Any:
+    def custom_call(
+        self,
+        primitive: Primitive,
+        functions: Sequence[WrappedFun],
+        args: Sequence[Value],
+        params: Params,
+    ) -> PyTree:
         if not any(self.split(args)[1]) and self._refs.keys().isdisjoint(map(id, args)):
             return self.parent.custom_call(primitive, functions, args, params)
 
-        def call(values: list[Any]) -> list[Any]:
+        def call(values: list[Value]) -> list[Value]:
             return tracing.call_custom(tracing.state.trace, primitive, functions, values, **params)
 
         return self._by_jax(args, call)
 
-    def backward(self, loss: Any, seed: Any, inputs: Sequence[Taped]) -> list[Any]:
+    def backward(self, loss: Value, seed: Value, inputs: Sequence[Taped]) -> list[Value]:
         """The cotangents of `inputs`."""
         totals = {loss.index: seed} if type(loss) is Taped else {}
         apply, pairs = self.parent.apply, []
@@ -169,11 +189,12 @@ class Tape(LazyTrace):
             ]
             first = results[0]
             detail = Derivative(first._segment, first._slot) if type(first) is LazyArray else None
-            if type(how) is JaxVjp:
-                parts: Any = how.pull_back(cotangents)
+            parts: Iterable[tuple[int, Value]]
+            if isinstance(how, JaxVjp):
+                parts = how.pull_back(cotangents)
             else:
                 op, active, primals = how
-                back = _op_vjps.pullback(op, active, tuple([ct is not None for ct in cotangents]))
+                back = _op_vjps.vjp_of(op, active, tuple([ct is not None for ct in cotangents]))
                 if not back.reached:
                     continue
                 operands = [*primals, *results, *present]
@@ -195,14 +216,14 @@ class Tape(LazyTrace):
             self.session.pending.segment.notes.append(Links(address(loss.primal), pairs))
         return found
 
-    def _undeleted(self, x: Any) -> Any:
+    def _undeleted(self, x: Value) -> PyTree:
         """JAX keeps only what a derivative needs, so a program may delete what the tape holds."""
         lazy = type(x) is LazyArray
         if (pair := self.session.rescued.get(id(x._real if lazy else x))) is None:
             return x
         return lazy_array(x.aval, x._segment, x._slot, whole(pair[1])) if lazy else whole(pair[1])
 
-    def _add(self, a: Any, b: Any, detail: Any) -> Any:
+    def _add(self, a: Value, b: Value, detail: object) -> PyTree:
         op = _interning.for_primitive(tracing.add_cotangents, (a, b), {})
         return self.parent.apply(op, (a, b), detail)[0] if op else tracing.add_cotangents.bind(a, b)
 
@@ -210,7 +231,7 @@ class Tape(LazyTrace):
 _IMMUTABLE = LazyArray, float, int, jax.Array
 
 
-def vjp(fun: Callable[..., Any], primals: Any, has_aux: bool = False, **options: Any) -> Any:
+def vjp(fun: Function, primals: PyTree, has_aux: bool = False, **options: object) -> PyTree:
     """What `jax.vjp` gives `jax.grad`, or None when the call is better left to JAX."""
     parent = tracing.state.trace
     if type(parent) is not LazyTrace or options or _interning.context() is None:
@@ -240,7 +261,7 @@ def vjp(fun: Callable[..., Any], primals: Any, has_aux: bool = False, **options:
         )
     loss = out[0] if has_aux else out
 
-    def pullback(seed: Any) -> Any:
+    def pullback(seed: Value) -> PyTree:
         session.differentiating += 1
         try:
             return jax.tree.unflatten(tree, tape.backward(loss, seed, inputs))
