@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 from jax import export, lax
 
 import toolkit
-from toolkit.debugger._commands._registry import COMMANDS
+from toolkit.debugger._commands import COMMANDS
 from toolkit.graph import _store, walk
 
 from ..summary.processes import run_on_two_processes

@@ -15,7 +15,7 @@ from numpy.testing import assert_array_equal
 import toolkit
 from toolkit import name
 from toolkit.debugger import is_command
-from toolkit.debugger._commands._registry import COMMANDS
+from toolkit.debugger._commands import COMMANDS
 
 A = np.array([[-1, 0, 1], [2, 3, 4]], np.float32)
 

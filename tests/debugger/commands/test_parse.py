@@ -10,8 +10,7 @@ from hypothesis import strategies as st
 
 import toolkit
 from toolkit._display import Document
-from toolkit.debugger._commands._registry import COMMANDS
-from toolkit.debugger._commands._syntax import split
+from toolkit.debugger._commands import COMMANDS, split
 
 NAMES = ["<script>", "it's", 'a "b"', "c\\d", "e:f", "名前", "-r", "g[0]", "h > i", "(", "j`k"]
 

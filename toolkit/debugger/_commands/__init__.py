@@ -1,7 +1,20 @@
-"""The debugger's commands. Importing a file registers those in it."""
+"""The debugger's commands. Importing a file registers those in it.
+
+A command is a function from a `BaseDebugger` and its options to a `Document`. It neither prints nor
+writes markup, so the terminal, the magics and the widget all share it. `_parsing` turns a line into
+a call. `_array_text` and `_shared` have what several commands need, and each other file has one
+command, or a few that belong together.
+"""
 
 from . import _grad, _graph, _help, _info, _list, _list_profile, _print, _run, _source, _trees, _why
-from ._line import complete, run_line
-from ._print import _find
-from ._registry import COMMANDS, find_command, is_command
-from ._syntax import index, split
+from ._parsing import (
+    COMMANDS,
+    Index,
+    complete,
+    find_command,
+    is_command,
+    read_index,
+    run_line,
+    split,
+)
+from ._shared import find_sliced

@@ -1,17 +1,21 @@
-"""An array as rows: its elements, its summary and its shards."""
+"""An array as a document, for `pt`, `ev` and `grad`: its elements, summary and shards."""
 
 from __future__ import annotations
 
+import dataclasses
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
-from ..._display import Row, Span, Table, Text
-from ..._values import KINDS, Health, as_real, health, is_numeric, is_spread, pieces
+from ..._compat import Device, Value
+from ..._display import Document, Row, Span, Table, Text
+from ..._values import KINDS, Health, as_real, health, is_key, is_numeric, is_spread, pieces, take
 from ...errors import UsageError
+from ._parsing import Index, Option, writing
+from ._shared import sharding_text
 
 Ranges = Sequence[tuple[float, float]]
 
@@ -19,6 +23,74 @@ MOST_ELEMENTS = 2000
 _MOST_WITH_ALL = 5_000_000
 _EDGE = 3  # Elements shown at each end of an axis that is cut.
 _WIDTH = 100
+
+ALL = Option("-a", "--all", "Print every element, however many.")
+WRITE = Option("-w", "--write_path", "Save the value in .npy format at exactly this path.", "PATH")
+
+
+@dataclasses.dataclass(frozen=True)
+class PrintOptions:
+    """The values of the flags that say how to print an array."""
+
+    all: bool
+    write_path: str | None
+    ranges: Ranges | None = None
+    numeric_summary: bool = False
+    number: tuple[int, ...] | None = None
+    shard: tuple[int, ...] | None = None
+
+
+def array_document(title: str, value: Value, index: Index, options: PrintOptions) -> Document:
+    if not hasattr(value, "dtype"):
+        return Document(title, [Row(line) for line in repr(value).splitlines()], value)
+    if (
+        not index
+        and not getattr(value, "is_fully_addressable", True)
+        and not value.is_fully_replicated
+    ):
+        note = Row("Other processes hold the rest. A slice of these shards can be printed.")
+        return Document(title, [*shard_table(value), note])
+    array = take(value, index)
+    shape = array.shape[: array.ndim - is_key(value)]
+    blocks: list[Row | Table] = [
+        Row(f"dtype: {value.dtype}", depth=1),
+        Row(f"shape: {shape}", depth=1),
+    ]
+    if sharding := sharding_text(getattr(value, "sharding", None)):
+        blocks.append(Row(f"sharding: {sharding}", depth=1))
+    blocks += [*shard_table(None if index else value), *extra_blocks(value, array, options), Row()]
+    if is_key(value):
+        blocks.append(Row(Text("The words of each key:", "dim")))
+    return Document(
+        title, [*blocks, *element_rows(array, options.ranges or (), options.all)], array
+    )
+
+
+def extra_blocks(value: Value, array: np.ndarray, options: PrintOptions) -> list[Row | Table]:
+    """What -r, -s and -w add."""
+    blocks: list[Row | Table] = []
+    if options.ranges:
+        if not is_numeric(value.dtype):
+            raise UsageError(f"-r needs numbers, and the elements are {value.dtype}.")
+        count = np.count_nonzero(_in_ranges(array, options.ranges))
+        spans = " or ".join(f"[{low:g}, {high:g}]" for low, high in options.ranges)
+        share = f" ({count / array.size:.2%})" if array.size else ""
+        words = f"Highlighted (*): {count} of {array.size} elements{share} lie in {spans}."
+        blocks += [Row(), Row(Text(words, "strong"))]
+    if options.numeric_summary:
+        blocks += _summary_blocks(value if is_key(value) else array)
+    if options.write_path is not None:
+        if array.dtype.hasobject:
+            raise UsageError("Only an array of numbers can be saved, so nothing was.")
+        saved = array
+        if array.dtype.isbuiltin != 1 and is_numeric(array.dtype):  # The format lacks bfloat16.
+            saved = array.astype(
+                np.int8 if jnp.issubdtype(array.dtype, jnp.integer) else np.float32
+            )
+        with writing(options.write_path) as file:
+            np.save(file, saved)
+        blocks += [Row(), Row(f"Saved the value to {options.write_path}, as {saved.dtype}.")]
+    return blocks
 
 
 def element_rows(array: np.ndarray, ranges: Ranges = (), everything: bool = False) -> list[Row]:
@@ -55,7 +127,7 @@ def _elements(array: np.ndarray, ranges: Ranges) -> list[Span]:
         return ["0"] * flat.size
     if not is_numeric(flat.dtype):
         return list(map(str, flat))
-    bad, marked = ~np.isfinite(as_real(flat)), in_ranges(flat, ranges)
+    bad, marked = ~np.isfinite(as_real(flat)), _in_ranges(flat, ranges)
     gap = " " * bool(marked.any())
     return [
         Text(f"{x!s}*", "mark") if mark else Text(f"{x!s}{gap}", "bad") if wrong else f"{x!s}{gap}"
@@ -63,7 +135,7 @@ def _elements(array: np.ndarray, ranges: Ranges) -> list[Span]:
     ]
 
 
-def in_ranges(array: np.ndarray, ranges: Ranges) -> np.ndarray:
+def _in_ranges(array: np.ndarray, ranges: Ranges) -> np.ndarray:
     """Ends are included, and are rounded as the elements were, so that 0.1 is in [0, 0.1]."""
     found = np.zeros(array.shape, bool)
     values = as_real(array) if ranges else found
@@ -84,7 +156,7 @@ def _text(span: Span) -> str:
 
 def _block(
     spans: Iterator[Span],
-    axes: Sequence[Sequence[Any]],
+    axes: Sequence[Sequence[int | None]],
     width: int,
     before: str,
     after: str,
@@ -118,7 +190,7 @@ def health_cell(found: Health | None) -> Span:
     return Text(str(found), "bad" if found.bad else "") if found else Text("not numbers", "dim")
 
 
-def summary_blocks(value: Any) -> list[Row | Table]:
+def _summary_blocks(value: Value) -> list[Row | Table]:
     if not (found := health(value)):
         return [Row(), Row("There is no numeric summary, since the elements are not numbers.")]
     of = " of the magnitudes" if np.iscomplexobj(value) else ""
@@ -133,17 +205,17 @@ def summary_blocks(value: Any) -> list[Row | Table]:
     ]
 
 
-def shard_table(value: Any) -> list[Row | Table]:
+def shard_table(value: Value) -> list[Row | Table]:
     """The health of each shard, for an array that lies on several devices."""
     if not is_spread(value):
         return []
     rows = [
-        [str(i), piece.where, devices_text(piece.devices), health_cell(health(piece.data))]
+        [str(i), piece.where, _devices_text(piece.devices), health_cell(health(piece.data))]
         for i, piece in enumerate(pieces(value))
     ]
     return [Row(), Table(("Shard", "Elements", "Devices", "Health"), rows)]
 
 
-def devices_text(devices: Sequence[Any]) -> str:
+def _devices_text(devices: Sequence[Device]) -> str:
     names = [f"{device.platform}:{device.id}" for device in devices]
     return ", ".join(names if len(names) <= 4 else [*names[:2], "…", names[-1]])

@@ -10,18 +10,19 @@ from typing import Any
 
 import numpy as np
 
+from ..._compat import Value
 from ..._display import Cell, Document, Link, Row, Table, Text, counted
 from ..._progress import report
 from ..._values import as_real, to_numpy
 from ...analysis import gradients, lifted, loss_for, original
 from ...errors import UnavailableError, UsageError
 from ...graph import CONSTANT, INPUT, PARAMETER, Graph, Tensor, ancestors, is_float
-from ...replay import choose, enclosing, repeats
+from ...replay import choose, repeats
 from .._base import BaseDebugger
 from .._links import exact
-from . import _syntax
-from ._print import _ALL, _WRITE, _array, _find, _Options
-from ._registry import Argument, Flag, command
+from ._array_text import ALL, WRITE, PrintOptions, array_document
+from ._parsing import Argument, Option, command, integers, pattern, read_index
+from ._shared import find_sliced
 
 _MOST_ROWS = 200  # Without -a.
 _FAR = 1e4  # A gradient this many times from the typical one has vanished or exploded.
@@ -39,7 +40,7 @@ class Size:
     bad: int  # The number that are NaN or infinite.
 
     @classmethod
-    def of(cls, gradient: Any) -> Size:
+    def of(cls, gradient: Value) -> Size:
         values = np.abs(as_real(to_numpy(gradient))).ravel()
         finite = values[np.isfinite(values)]
         largest = float(finite.max(initial=0))
@@ -52,12 +53,12 @@ class Size:
     "gradient",
     "grad",
     Argument("name", "A tensor, or a slice of one.", required=False),
-    Flag("-o", "--of", "The tensor to differentiate, summed if need be.", "NAME"),
-    Flag("-n", "--number", "The iteration, or K,K for nested loops.", "K", _syntax.integers),
-    Flag("-t", "--tensors", "With no NAME, list the tensors that match.", "RE", _syntax.pattern),
-    Flag("-s", "--numeric_summary", "Count each kind of number, and give statistics."),
-    _ALL,
-    _WRITE,
+    Option("-o", "--of", "The tensor to differentiate, summed if need be.", "NAME"),
+    Option("-n", "--number", "The iteration, or K,K for nested loops.", "K", integers),
+    Option("-t", "--tensors", "With no NAME, list the tensors that match.", "RE", pattern),
+    Option("-s", "--numeric_summary", "Count each kind of number, and give statistics."),
+    ALL,
+    WRITE,
 )
 def gradient(
     debugger: BaseDebugger,
@@ -71,31 +72,34 @@ def gradient(
     It is the gradient of what the step differentiated, or else of the step's scalar result.
     Inside a loop it lists the size at each iteration, and -n picks one.
     """
-    graph, options = debugger.graph, _Options(**flags)
+    graph, options = debugger.graph, PrintOptions(**flags)
     if name is None:
         if options.number or options.write_path or options.numeric_summary:
             raise UsageError("-n, -s and -w need a tensor, as in `grad h -s`.")
         loss = graph.tensor(of) if of else loss_for(graph, None)
         return _by_layer(debugger, loss, tensors, options.all)
-    node, slot, cut = _find(debugger, name)
+    node, slot, cut = find_sliced(debugger, name)
     tensor = original(graph.tensor(f"^{node.name}:{slot or 0}"))
     loss = graph.tensor(of) if of else loss_for(graph, tensor)
     choice = choose(tensor, options.number)
     (value,) = gradients(graph, debugger.replay, [tensor], loss, choice)
-    index = () if cut is None else _syntax.index(cut, tensor.shape)
+    index = () if cut is None else read_index(cut, tensor.shape)
     title = f"Gradient of {loss.name} with respect to {tensor.name}" + f"[{cut}]" * bool(cut)
     title += "".join(f", iteration {number}" for number in choice.values())
-    free = sum(repeats(outer) and outer not in choice for outer in enclosing(tensor.node))
+    free = sum(repeats(outer) and outer not in choice for outer in tensor.node.enclosing())
     index = (*[slice(None)] * free, *index)
     if not free or options.write_path or options.numeric_summary:
-        return _array(title, value, index, options)
+        return array_document(title, value, index, options)
     array = to_numpy(value)[index]
-    trips = list(np.ndindex(array.shape[:free]))
-    trips = trips if options.all else trips[:: -(-len(trips) // _MOST_ROWS) or 1]
-    numbers = [",".join(map(str, (*choice.values(), *trip))) for trip in trips]
+    iterations = list(np.ndindex(array.shape[:free]))
+    iterations = (
+        iterations if options.all else iterations[:: -(-len(iterations) // _MOST_ROWS) or 1]
+    )
+    numbers = [",".join(map(str, (*choice.values(), *at))) for at in iterations]
     links = [Link(number, (*_words(tensor, loss), "-n", number)) for number in numbers]
     rows = [
-        [link, *cells] for link, cells in zip(links, _cells([Size.of(array[t]) for t in trips]))
+        [link, *cells]
+        for link, cells in zip(links, _cells([Size.of(array[t]) for t in iterations]))
     ]
     return Document(title, [Table(("Iteration", *_HEADER), rows)], array)
 
@@ -126,7 +130,7 @@ def _layers(graph: Graph, loss: Tensor, pattern: re.Pattern[str] | None) -> Iter
     outer = set(ancestors(graph.body.nodes, lifted(loss, graph.body).outputs))
     aliased, seen = set(graph.aliases.values()), set[Tensor]()
     for node in graph.nodes:
-        top = (enclosing(node) or [node])[0]
+        top = (node.enclosing() or [node])[0]
         if node.phase != "forward" or top not in outer:
             continue
         inputs = [tensor for tensor in top.inputs if tensor.node.op == INPUT]

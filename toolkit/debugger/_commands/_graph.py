@@ -11,8 +11,7 @@ from ...errors import LayoutError
 from ...viz import Picture
 from .._base import BaseDebugger
 from .._links import exact
-from ._registry import Argument, Flag, command
-from ._syntax import count
+from ._parsing import Argument, Option, command, count
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -31,9 +30,9 @@ class Drawing(Document):
 @command(
     "graph",
     Argument("name", "The node in the middle. Without one, the whole graph.", required=False),
-    Flag("-d", "--depth", "How many steps away to go.", "N", count, 2),
-    Flag("-t", "--to", "Draw the paths to this node instead.", "NAME"),
-    Flag("-w", "--write_path", "Save the drawing as .svg, .png, .pdf or .dot.", "PATH"),
+    Option("-d", "--depth", "How many steps away to go.", "N", count, 2),
+    Option("-t", "--to", "Draw the paths to this node instead.", "NAME"),
+    Option("-w", "--write_path", "Save the drawing as .svg, .png, .pdf or .dot.", "PATH"),
 )
 def graph(
     debugger: BaseDebugger, name: str | None, depth: int, to: str | None, write_path: str | None

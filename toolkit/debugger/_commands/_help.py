@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from ..._display import Cell, Document, Link, Row, Table
 from .._base import BaseDebugger
-from ._registry import COMMANDS, Argument, command, find_command
+from ._parsing import COMMANDS, Argument, command, find_command
 
 
 @command("help", "h", Argument("command", "The command to explain.", "command", required=False))

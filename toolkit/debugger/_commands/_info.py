@@ -3,17 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
 from ..._display import Cell, Document, Row, Table, Text, counted
 from ..._values import health
 from ...errors import UnavailableError
 from ...graph import Loop, Node, Tensor, inputs_across
-from ...replay import enclosing
 from .._base import BaseDebugger
 from .._links import node_link, source_link, tensor_link
 from ._array_text import health_cell, shard_table
-from ._registry import Argument, Flag, command
+from ._parsing import Argument, Option, command
 from ._shared import placement
 
 _LONGEST_ATTRIBUTE = 200
@@ -23,9 +21,9 @@ _LONGEST_ATTRIBUTE = 200
     "node_info",
     "ni",
     Argument("name", "A node, or a tensor such as x:1."),
-    Flag("-a", "--attributes", "Add the operation's parameters."),
-    Flag("-d", "--dumps", "Add the health of each output, and of each of its shards."),
-    Flag("-t", "--traceback", "Add the stack that made the node."),
+    Option("-a", "--attributes", "Add the operation's parameters."),
+    Option("-d", "--dumps", "Add the health of each output, and of each of its shards."),
+    Option("-t", "--traceback", "Add the stack that made the node."),
 )
 def node_info(
     debugger: BaseDebugger, name: str, attributes: bool, dumps: bool, traceback: bool
@@ -72,13 +70,13 @@ def _facts(debugger: BaseDebugger, node: Node) -> list[list[Cell]]:
         facts.append(["Iterations:", str(node.inner.length)])
     if node.differentiates:
         facts.append(["Differentiates:", node_link(node.differentiates)])
-    facts += [["Inside:", Row(node_link(outer), f"  {outer.op}")] for outer in enclosing(node)]
+    facts += [["Inside:", Row(node_link(outer), f"  {outer.op}")] for outer in node.enclosing()]
     if not node.inputs:
         facts += [["Takes:", node_link(tensor)] for tensor in inputs_across(node)]
     return facts
 
 
-def _attribute(value: Any) -> str:
+def _attribute(value: object) -> str:
     parts = value if isinstance(value, tuple) else (value,)
     if any(hasattr(part, "eqns") for part in parts):
         return counted(len(parts), "jaxpr")

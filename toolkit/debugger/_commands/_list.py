@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -13,13 +12,10 @@ from ...graph import Graph, Tensor
 from ...replay import Filter, Findings, passing
 from .._base import BaseDebugger
 from .._links import node_link, tensor_link
-from ._registry import Flag, command, suggestion
+from ._parsing import Option, Pattern, command, pattern, suggestion
 from ._shared import departure_rows, placement
-from ._syntax import pattern
 
-Pattern = re.Pattern[str] | None
-
-EXCLUDE = Flag(
+EXCLUDE = Option(
     "-fenn", "--filter_exclude_node_names", "Keep these nodes from passing -f.", "RE", pattern
 )
 _ORDERS: dict[str, Callable[[Tensor], Any]] = {
@@ -33,12 +29,12 @@ _ORDERS: dict[str, Callable[[Tensor], Any]] = {
 @command(
     "list_tensors",
     "lt",
-    Flag("-f", "--tensor_filter", "Only tensors that pass, such as has_inf_or_nan.", "FILTER"),
+    Option("-f", "--tensor_filter", "Only tensors that pass, such as has_inf_or_nan.", "FILTER"),
     EXCLUDE,
-    Flag("-n", "--node_name_filter", "Only nodes whose names start with a match.", "RE", pattern),
-    Flag("-t", "--op_type_filter", "Only operations that start with a match.", "RE", pattern),
-    Flag("-s", "--sort_by", "The order.", "KEY", default="timestamp", choices=tuple(_ORDERS)),
-    Flag("-r", "--reverse", "Reverse the order."),
+    Option("-n", "--node_name_filter", "Only nodes whose names start with a match.", "RE", pattern),
+    Option("-t", "--op_type_filter", "Only operations that start with a match.", "RE", pattern),
+    Option("-s", "--sort_by", "The order.", "KEY", default="timestamp", choices=tuple(_ORDERS)),
+    Option("-r", "--reverse", "Reverse the order."),
 )
 def list_tensors(
     debugger: BaseDebugger,

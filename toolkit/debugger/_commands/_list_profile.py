@@ -9,16 +9,13 @@ from typing import Any, NamedTuple
 
 import jax
 
-from ..._compat.meshes import Manual
 from ..._display import Cell, Document, Row, Table, Text, amount, counted, size_text
 from ...errors import UsageError
 from ...graph import Node
-from ...profile import REPEATS, timings
-from ...replay import enclosing
+from ...profile import REPEATS, shard_count, timings
 from .._base import BaseDebugger
 from .._links import node_link, source_link
-from ._registry import Flag, command
-from ._syntax import pattern
+from ._parsing import Option, Pattern, command, pattern
 
 _UNITS = {"us": 1e-6, "µs": 1e-6, "ms": 1e-3, "s": 1.0}
 _TIME = r"([0-9]*\.?[0-9]+(?:e[-+]?[0-9]+)?|inf)(us|µs|ms|s)?"
@@ -31,7 +28,7 @@ _METHOD = (
 )
 
 
-class Line(NamedTuple):
+class TimedNode(NamedTuple):
     """One row, with times in seconds. `start_time` is the sum of the times before it."""
 
     node: Node
@@ -62,7 +59,7 @@ def interval(text: str) -> Callable[[float], bool]:
     return lambda time: low < time < high or time in ends
 
 
-_ORDERS: dict[str, Callable[[Line], Any]] = {
+_ORDERS: dict[str, Callable[[TimedNode], Any]] = {
     "node": lambda line: line.node.name,
     "op_type": lambda line: line.node.op,
     "start_time": lambda line: line.start_time,
@@ -77,13 +74,13 @@ _ORDERS: dict[str, Callable[[Line], Any]] = {
 @command(
     "list_profile",
     "lp",
-    Flag("-n", "--node_name_filter", "Only nodes whose name matches.", "RE", pattern),
-    Flag("-t", "--op_type_filter", "Only nodes whose operation matches.", "RE", pattern),
-    Flag("-d", "--device_name_filter", "Only nodes on a device that matches.", "RE", pattern),
-    Flag("-f", "--file_path_filter", "Only nodes from a source that matches.", "RE", pattern),
-    Flag("-o", "--op_time", "Only op times such as >100us or [1ms,1s).", "INTERVAL", interval),
-    Flag("-e", "--execution_time", "The same for execution times.", "INTERVAL", interval),
-    Flag(
+    Option("-n", "--node_name_filter", "Only nodes whose name matches.", "RE", pattern),
+    Option("-t", "--op_type_filter", "Only nodes whose operation matches.", "RE", pattern),
+    Option("-d", "--device_name_filter", "Only nodes on a device that matches.", "RE", pattern),
+    Option("-f", "--file_path_filter", "Only nodes from a source that matches.", "RE", pattern),
+    Option("-o", "--op_time", "Only op times such as >100us or [1ms,1s).", "INTERVAL", interval),
+    Option("-e", "--execution_time", "The same for execution times.", "INTERVAL", interval),
+    Option(
         "-s",
         "--sort_by",
         "The order. Costs go from the largest.",
@@ -92,15 +89,15 @@ _ORDERS: dict[str, Callable[[Line], Any]] = {
         "exec_time",
         [*_ORDERS],
     ),
-    Flag("-r", "--reverse", "Reverse the order."),
-    Flag("", "--time_unit", "The unit of times.", "UNIT", str, "us", ("us", "ms", "s")),
+    Option("-r", "--reverse", "Reverse the order."),
+    Option("", "--time_unit", "The unit of times.", "UNIT", str, "us", ("us", "ms", "s")),
 )
 def list_profile(
     debugger: BaseDebugger,
-    node_name_filter: re.Pattern[str] | None = None,
-    op_type_filter: re.Pattern[str] | None = None,
-    device_name_filter: re.Pattern[str] | None = None,
-    file_path_filter: re.Pattern[str] | None = None,
+    node_name_filter: Pattern = None,
+    op_type_filter: Pattern = None,
+    device_name_filter: Pattern = None,
+    file_path_filter: Pattern = None,
     op_time: Callable[[float], bool] | None = None,
     execution_time: Callable[[float], bool] | None = None,
     sort_by: str = "exec_time",
@@ -130,13 +127,13 @@ def list_profile(
         runs, cost = profile.runs.get(node, 1), profile.costs[node]
         whole, own = (seconds * runs / _shards(node) for seconds in measured[node])
         if (not op_time or op_time(own)) and (not execution_time or execution_time(whole)):
-            lines.append(Line(node, clock, own, whole, runs, cost.flops, cost.bytes))
+            lines.append(TimedNode(node, clock, own, whole, runs, cost.flops, cost.bytes))
         clock += whole * (node.parent is None)
     lines.sort(key=_ORDERS[sort_by], reverse=reverse)
     listed = {line.node for line in lines}
-    outermost = [line for line in lines if listed.isdisjoint(enclosing(line.node))]
+    outermost = [line for line in lines if listed.isdisjoint(line.node.enclosing())]
 
-    def cells(group: list[Line]) -> list[str]:
+    def cells(group: list[TimedNode]) -> list[str]:
         own, whole = sum(x.op_time for x in group), sum(x.exec_time for x in group)
         flops, nbytes = sum(x.flops for x in group), sum(x.bytes for x in group)
         places = {"us": 1, "ms": 3, "s": 6}[time_unit]
@@ -163,4 +160,4 @@ def list_profile(
 
 def _shards(node: Node) -> int:
     """Shards run side by side, and are timed together."""
-    return math.prod(Manual.of(n.params).size for n in enclosing(node) if n.op == "shard_map")
+    return math.prod(map(shard_count, node.enclosing()))

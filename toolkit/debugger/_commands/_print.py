@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import itertools
 import re
 from collections.abc import Iterable
@@ -12,43 +11,36 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from ..._compat import Value
 from ..._display import Cell, Document, Link, Row, Table, Text, counted, plain
 from ..._values import health, is_key, is_numeric, take
-from ...errors import ToolkitError, UnknownNameError, UsageError
+from ...errors import ToolkitError, UsageError
 from ...graph import Loop, Node, Tensor
-from ...replay import Choice, StackError, choose, enclosing, repeats, runs, value_at
+from ...replay import Choice, StackError, choose, repeats, runs, value_at
 from .._base import BaseDebugger
 from .._links import exact, tensor_link
-from . import _syntax
-from ._array_text import Ranges, element_rows, health_cell, in_ranges, shard_table, summary_blocks
-from ._line import writing
-from ._registry import Argument, Flag, command
-from ._shared import departure_rows, sharding_text
+from ._array_text import (
+    ALL,
+    WRITE,
+    PrintOptions,
+    array_document,
+    element_rows,
+    extra_blocks,
+    health_cell,
+)
+from ._parsing import Argument, Index, Option, command, integers, ranges, read_index
+from ._shared import departure_rows, find_sliced
 
-_ALL = Flag("-a", "--all", "Print every element, however many.")
-_WRITE = Flag("-w", "--write_path", "Save the value in .npy format at exactly this path.", "PATH")
 _PRINTING = (
-    Flag("-n", "--number", "The iteration, or K,K for nested loops.", "K", _syntax.integers),
-    Flag("", "--shard", "The shard, inside a shard_map.", "K", _syntax.integers),
-    Flag(
-        "-r", "--ranges", 'Mark and count "[low,high]", or a list.', "RANGES", _syntax.ranges, None
-    ),
-    _ALL,
-    Flag("-s", "--numeric_summary", "Count each kind of number, and give statistics."),
-    _WRITE,
+    Option("-n", "--number", "The iteration, or K,K for nested loops.", "K", integers),
+    Option("", "--shard", "The shard, inside a shard_map.", "K", integers),
+    Option("-r", "--ranges", 'Mark and count "[low,high]", or a list.', "RANGES", ranges, None),
+    ALL,
+    Option("-s", "--numeric_summary", "Count each kind of number, and give statistics."),
+    WRITE,
 )
 _MOST_RUNS = 200  # Listed without -a.
 _MOST_INLINE = 8
-
-
-@dataclasses.dataclass(frozen=True)
-class _Options:
-    all: bool
-    write_path: str | None
-    ranges: Ranges | None = None
-    numeric_summary: bool = False
-    number: tuple[int, ...] | None = None
-    shard: tuple[int, ...] | None = None
 
 
 @command("print_tensor", "pt", Argument("name", "A tensor, or a slice: x:1[0, :5]."), *_PRINTING)
@@ -58,33 +50,22 @@ def print_tensor(debugger: BaseDebugger, name: str, **options: Any) -> Document:
     A slice is NumPy's basic indexing. Past 2,000 elements, only the edges are printed.
     Inside a loop it lists the value of each iteration, and -n picks one.
     """
-    return _print(debugger, *_find(debugger, name), _Options(**options))
+    return _print(debugger, *find_sliced(debugger, name), PrintOptions(**options))
 
 
 @command("print_feed", "pf", Argument("name", "An input, or a slice of one.", "input"), *_PRINTING)
 def print_feed(debugger: BaseDebugger, name: str, **options: Any) -> Document:
     """Print an input of the step, as `pt` does."""
-    node, slot, cut = _find(debugger, name)
+    node, slot, cut = find_sliced(debugger, name)
     if node not in debugger.graph.body.parameters:
         raise UsageError(
             f"{node.name} is not an input of the step. `ri` lists those; `pt` prints any tensor."
         )
-    return _print(debugger, node, slot, cut, _Options(**options))
-
-
-def _find(debugger: BaseDebugger, text: str) -> tuple[Node, int | None, str | None]:
-    """The node, the slot and the slice. A name may itself hold brackets."""
-    try:
-        return *debugger.graph.directory.find(text), None
-    except UnknownNameError:
-        if "[" not in text:
-            raise
-    name, cut = _syntax.name_and_slice(text)
-    return *debugger.graph.directory.find(name), cut
+    return _print(debugger, node, slot, cut, PrintOptions(**options))
 
 
 def _print(
-    debugger: BaseDebugger, node: Node, slot: int | None, cut: str | None, options: _Options
+    debugger: BaseDebugger, node: Node, slot: int | None, cut: str | None, options: PrintOptions
 ) -> Document:
     if slot is None and len(node.outputs) != 1:
         title = f"{node.name} has {counted(len(node.outputs), 'output')}"
@@ -93,72 +74,19 @@ def _print(
         rows: list[list[Cell]] = [[tensor_link(tensor), tensor.type] for tensor in node.outputs]
         return Document(title + ". Pick one:" * bool(rows), [Table((), rows)], list(node.outputs))
     tensor = node.outputs[slot or 0]
-    index = () if cut is None else _syntax.index(cut, tensor.shape)
+    index = () if cut is None else read_index(cut, tensor.shape)
     choice = choose(tensor, options.number, options.shard)
     title = f"Tensor {tensor.name}" + ("" if cut is None else f"[{cut}]")
     title += "".join(f", {_kind(outer)} {number}" for outer, number in choice.items())
-    if free := [n for n in enclosing(node) if repeats(n) and n not in choice]:
+    if free := [n for n in node.enclosing() if repeats(n) and n not in choice]:
         document = _listing(debugger, title, tensor, choice, free, index, options)
     else:
-        document = _array(title, value_at(debugger.replay, tensor, choice), index, options)
+        document = array_document(title, value_at(debugger.replay, tensor, choice), index, options)
     return Document(document.title, [*document.blocks, *departure_rows(debugger)], document.data)
 
 
 def _kind(node: Node) -> str:
     return "iteration" if isinstance(node.inner, Loop) else "shard"
-
-
-def _array(title: str, value: Any, index: tuple[Any, ...], options: _Options) -> Document:
-    if not hasattr(value, "dtype"):
-        return Document(title, [Row(line) for line in repr(value).splitlines()], value)
-    if (
-        not index
-        and not getattr(value, "is_fully_addressable", True)
-        and not value.is_fully_replicated
-    ):
-        note = Row("Other processes hold the rest. A slice of these shards can be printed.")
-        return Document(title, [*shard_table(value), note])
-    array = take(value, index)
-    shape = array.shape[: array.ndim - is_key(value)]
-    blocks: list[Row | Table] = [
-        Row(f"dtype: {value.dtype}", depth=1),
-        Row(f"shape: {shape}", depth=1),
-    ]
-    if sharding := sharding_text(getattr(value, "sharding", None)):
-        blocks.append(Row(f"sharding: {sharding}", depth=1))
-    blocks += [*shard_table(None if index else value), *_extras(value, array, options), Row()]
-    if is_key(value):
-        blocks.append(Row(Text("The words of each key:", "dim")))
-    return Document(
-        title, [*blocks, *element_rows(array, options.ranges or (), options.all)], array
-    )
-
-
-def _extras(value: Any, array: np.ndarray, options: _Options) -> list[Row | Table]:
-    """What -r, -s and -w add."""
-    blocks: list[Row | Table] = []
-    if options.ranges:
-        if not is_numeric(value.dtype):
-            raise UsageError(f"-r needs numbers, and the elements are {value.dtype}.")
-        count = np.count_nonzero(in_ranges(array, options.ranges))
-        spans = " or ".join(f"[{low:g}, {high:g}]" for low, high in options.ranges)
-        share = f" ({count / array.size:.2%})" if array.size else ""
-        words = f"Highlighted (*): {count} of {array.size} elements{share} lie in {spans}."
-        blocks += [Row(), Row(Text(words, "strong"))]
-    if options.numeric_summary:
-        blocks += summary_blocks(value if is_key(value) else array)
-    if options.write_path is not None:
-        if array.dtype.hasobject:
-            raise UsageError("Only an array of numbers can be saved, so nothing was.")
-        saved = array
-        if array.dtype.isbuiltin != 1 and is_numeric(array.dtype):  # The format lacks bfloat16.
-            saved = array.astype(
-                np.int8 if jnp.issubdtype(array.dtype, jnp.integer) else np.float32
-            )
-        with writing(options.write_path) as file:
-            np.save(file, saved)
-        blocks += [Row(), Row(f"Saved the value to {options.write_path}, as {saved.dtype}.")]
-    return blocks
 
 
 def _listing(
@@ -167,8 +95,8 @@ def _listing(
     tensor: Tensor,
     choice: Choice,
     free: list[Node],
-    index: tuple[Any, ...],
-    options: _Options,
+    index: Index,
+    options: PrintOptions,
 ) -> Document:
     """A row for each iteration or shard. -r, -s and -w take them all together."""
     found: Iterable[tuple[Choice, np.ndarray]]
@@ -179,7 +107,7 @@ def _listing(
     else:
         array = take(stacked, (*[slice(None)] * len(free), *index))
         counts = array.shape[: len(free)]
-        total, extras = int(np.prod(counts)), _extras(stacked, array, options)
+        total, extras = int(np.prod(counts)), extra_blocks(stacked, array, options)
         found = (
             ({**choice, **dict(zip(free, at))}, array[(*at, ...)]) for at in np.ndindex(counts)
         )
@@ -198,8 +126,8 @@ def _listing(
 
 
 def _stacked(
-    debugger: BaseDebugger, tensor: Tensor, choice: Choice, free: list[Node], options: _Options
-) -> Any:
+    debugger: BaseDebugger, tensor: Tensor, choice: Choice, free: list[Node], options: PrintOptions
+) -> Value:
     """All the values, or None if they do not stack, or if that is slow and nothing needs it."""
     needed = options.write_path or options.ranges or options.numeric_summary
     if not needed and free != [tensor.node.parent]:
@@ -215,11 +143,11 @@ def _stacked(
 
 
 def _run_row(
-    tensor: Tensor, made: Choice, free: list[Node], part: np.ndarray, options: _Options
+    tensor: Tensor, made: Choice, free: list[Node], part: np.ndarray, options: PrintOptions
 ) -> list[Cell]:
     words = ["pt", exact(tensor)]
     for flag, kind in ("-n", "iteration"), ("--shard", "shard"):
-        numbers = [str(made[n]) for n in enclosing(tensor.node) if n in made and _kind(n) == kind]
+        numbers = [str(made[n]) for n in tensor.node.enclosing() if n in made and _kind(n) == kind]
         words += [flag, ",".join(numbers)] if numbers else []
     link = Link(", ".join(str(made[node]) for node in free), tuple(words))
     small = part if part.size <= _MOST_INLINE else part.reshape(-1)[:_MOST_INLINE]
@@ -233,21 +161,21 @@ def _run_row(
     "eval",
     "ev",
     Argument("expression", "Python, in which `x:1` in backticks is a tensor.", "expression"),
-    _ALL,
-    _WRITE,
+    ALL,
+    WRITE,
 )
 def evaluate(debugger: BaseDebugger, expression: str, **options: Any) -> Document:
     """Evaluate Python, with np, jnp and jax in scope, and tensors in backticks.
 
     A tensor is a NumPy array. One inside a loop has a leading axis of iterations.
     """
-    scope: dict[str, Any] = {"np": np, "jnp": jnp, "jax": jax}
+    scope: dict[str, object] = {"np": np, "jnp": jnp, "jax": jax}
 
     def variable(match: re.Match[str]) -> str:
-        node, slot, cut = _find(debugger, match[1].strip())
+        node, slot, cut = find_sliced(debugger, match[1].strip())
         value = debugger.value(f"^{node.name}:{slot or 0}")
         if cut is not None or not is_key(value):
-            value = take(value, () if cut is None else _syntax.index(cut, value.shape))
+            value = take(value, () if cut is None else read_index(cut, value.shape))
         scope[name := f"_tensor_{len(scope)}"] = value
         return name
 
@@ -267,11 +195,11 @@ def evaluate(debugger: BaseDebugger, expression: str, **options: Any) -> Documen
         value = _as_array(value)
     elif not isinstance(value, np.ndarray | np.generic | jax.Array):
         return Document(expression, [Row(line) for line in repr(value).splitlines()], value)
-    document = _array(expression, value, (), _Options(**options))
+    document = array_document(expression, value, (), PrintOptions(**options))
     return Document(document.title, [*document.blocks, *departure_rows(debugger)], document.data)
 
 
-def _as_array(value: Any) -> np.ndarray:
+def _as_array(value: object) -> np.ndarray:
     try:
         return np.asarray(value)
     except ValueError as error:

@@ -14,23 +14,22 @@ from ...replay import Findings, passing
 from .._base import BaseDebugger
 from .._generator import Stepper, Taken
 from .._links import exact, tensor_link
-from ._list import EXCLUDE, Pattern, check_exclusion, find_filter, select, tensor_list
-from ._registry import Flag, command
+from ._list import EXCLUDE, check_exclusion, find_filter, select, tensor_list
+from ._parsing import Option, Pattern, command, count, pattern
 from ._shared import departure_rows
-from ._syntax import count, pattern
 
 
 @command(
     "run",
     "r",
-    Flag("-t", "--times", "Take this many steps or, with -f, at most this many.", "N", count),
-    Flag("-n", "--no_debug", "Take the steps without recording them."),
-    Flag("-f", "--till_filter_pass", "Go on until some tensor passes.", "FILTER"),
+    Option("-t", "--times", "Take this many steps or, with -f, at most this many.", "N", count),
+    Option("-n", "--no_debug", "Take the steps without recording them."),
+    Option("-f", "--till_filter_pass", "Go on until some tensor passes.", "FILTER"),
     EXCLUDE,
-    Flag("-p", "--profile", "Show the step's profile, as `lp` does."),
-    Flag("", "--node_name_filter", "Test and list only these nodes.", "RE", pattern),
-    Flag("", "--op_type_filter", "Test and list only these operations.", "RE", pattern),
-    Flag("", "--tensor_dtype_filter", "Test and list only these dtypes.", "RE", pattern),
+    Option("-p", "--profile", "Show the step's profile, as `lp` does."),
+    Option("", "--node_name_filter", "Test and list only these nodes.", "RE", pattern),
+    Option("", "--op_type_filter", "Test and list only these operations.", "RE", pattern),
+    Option("", "--tensor_dtype_filter", "Test and list only these dtypes.", "RE", pattern),
 )
 def run(
     debugger: BaseDebugger,
@@ -123,7 +122,7 @@ def _ended(stepper: Stepper) -> str:
     return f"The loop has ended, after {counted(stepper.count, 'step')}."
 
 
-@command("run_info", "ri", Flag("-c", "--check", "Replay the step, and compare the results."))
+@command("run_info", "ri", Option("-c", "--check", "Replay the step, and compare the results."))
 def run_info(debugger: BaseDebugger, check: bool) -> Document:
     """Show the step's number, its feeds and fetches, and the known filters."""
     recording, graph = debugger.recording, debugger.graph

@@ -1,13 +1,26 @@
-"""Phrases that several commands show."""
+"""Lookups and phrases that several commands need."""
 
 from __future__ import annotations
 
 from typing import Any
 
 from ..._display import Row, Text, counted
-from ...graph import INPUT, Tensor
+from ...errors import UnknownNameError
+from ...graph import INPUT, Node, Tensor
 from .._base import BaseDebugger
 from .._links import tensor_link
+from ._parsing import name_and_slice
+
+
+def find_sliced(debugger: BaseDebugger, text: str) -> tuple[Node, int | None, str | None]:
+    """The node, the slot and the slice in `x:1[0, :]`. A name may itself hold brackets."""
+    try:
+        return *debugger.graph.directory.find(text), None
+    except UnknownNameError:
+        if "[" not in text:
+            raise
+    name, cut = name_and_slice(text)
+    return *debugger.graph.directory.find(name), cut
 
 
 def sharding_text(sharding: Any) -> str:

@@ -10,9 +10,7 @@ from ...errors import UsageError
 from ...graph import Node
 from .._base import BaseDebugger
 from .._links import node_link, tensor_link
-from ._list import Pattern
-from ._registry import Argument, Flag, command
-from ._syntax import count, pattern
+from ._parsing import Argument, Option, Pattern, command, count, pattern
 
 
 @command(
@@ -20,9 +18,9 @@ from ._syntax import count, pattern
     "ps",
     Argument("path", 'A file, the end of its path, or a cell: "cell 4" or 4.', "source"),
     Argument("cell", "The number, after the word cell.", "", required=False),
-    Flag("-t", "--tensors", "List tensors, in place of nodes."),
-    Flag("-b", "--line_begin", "The line to start at.", "N", count, 1),
-    Flag("-m", "--max_elements_per_line", "The most to list under one line.", "N", count, 10),
+    Option("-t", "--tensors", "List tensors, in place of nodes."),
+    Option("-b", "--line_begin", "The line to start at.", "N", count, 1),
+    Option("-m", "--max_elements_per_line", "The most to list under one line.", "N", count, 10),
 )
 def print_source(
     debugger: BaseDebugger,
@@ -61,8 +59,8 @@ def print_source(
 @command(
     "list_source",
     "ls",
-    Flag("-p", "--path_filter", "Only sources whose paths start with a match.", "RE", pattern),
-    Flag("-n", "--node_name_filter", "Only nodes whose names start with a match.", "RE", pattern),
+    Option("-p", "--path_filter", "Only sources whose paths start with a match.", "RE", pattern),
+    Option("-n", "--node_name_filter", "Only nodes whose names start with a match.", "RE", pattern),
 )
 def list_source(
     debugger: BaseDebugger, path_filter: Pattern, node_name_filter: Pattern

@@ -8,24 +8,26 @@ from typing import Any, NamedTuple
 
 from ..._display import Document, Link, Row, Span, Table, Text, counted
 from ...graph import IDENTITY, Graph, Node, Tensor, effect_order, flows, inputs_across, operands_of
-from ...replay import enclosing
 from .._base import BaseDebugger
 from .._links import exact, node_link, source_link
-from ._registry import Argument, Flag, command
-from ._syntax import count
+from ._parsing import Argument, Option, command, count
 
 _TREE = (
     Argument("name", "A node, or a tensor such as x:1."),
-    Flag("-r", "--recursive", "Go on past the nearest ones."),
-    Flag("-d", "--depth", "How far -r goes.", "N", count, 20),
-    Flag("-c", "--control", "Add the edges that keep effects in order."),
-    Flag("-t", "--op_type", "Show each node's operation."),
+    Option("-r", "--recursive", "Go on past the nearest ones."),
+    Option("-d", "--depth", "How far -r goes.", "N", count, 20),
+    Option("-c", "--control", "Add the edges that keep effects in order."),
+    Option("-t", "--op_type", "Show each node's operation."),
 )
 _DEEPEST_INDENT = 40  # Each row states its depth, so the text need not grow with its square.
 
 
-class Edge(NamedTuple):
-    """One row of a tree. Of a `name`'s independent slots, only `slots` lead on."""
+class Neighbour(NamedTuple):
+    """One row of a tree.
+
+    A `toolkit.name` node passes each input through to the output in the same slot, so from one of
+    those the tree follows only `slots`.
+    """
 
     part: Node | Tensor
     slots: tuple[int, ...] = ()
@@ -51,17 +53,17 @@ def list_inputs(debugger: BaseDebugger, name: str, control: bool, **options: Any
     node, slot = debugger.graph.directory.find(name)
     before = {after: first for first, after in effect_order(debugger.graph)} if control else {}
 
-    def inputs(edge: Edge) -> list[Edge]:
+    def inputs(edge: Neighbour) -> list[Neighbour]:
         tensors = [edge.node.inputs[slot] for slot in edge.slots] or inputs_across(edge.node)
         edges = list(map(_feeder, tensors))
-        return edges + ([Edge(before[edge.node], control=True)] if edge.node in before else [])
+        return edges + ([Neighbour(before[edge.node], control=True)] if edge.node in before else [])
 
-    root = Edge(node) if slot is None else _feeder(node.outputs[slot])
+    root = Neighbour(node) if slot is None else _feeder(node.outputs[slot])
     return _tree(f"Inputs to {root.part.name}", "li", root, inputs, **options)
 
 
-def _feeder(tensor: Tensor) -> Edge:
-    return Edge(tensor, (tensor.slot,) if tensor.node.op == IDENTITY else ())
+def _feeder(tensor: Tensor) -> Neighbour:
+    return Neighbour(tensor, (tensor.slot,) if tensor.node.op == IDENTITY else ())
 
 
 @command("list_outputs", "lo", *_TREE)
@@ -73,18 +75,18 @@ def list_outputs(debugger: BaseDebugger, name: str, control: bool, **options: An
     graph = debugger.graph
     node, slot = graph.directory.find(name)
     after = dict(effect_order(graph)) if control else {}
-    results = {t for n in (*graph.nodes, *enclosing(node)) for b in n.bodies for t in b.results}
+    results = {t for n in (*graph.nodes, *node.enclosing()) for b in n.bodies for t in b.results}
 
-    def outputs(edge: Edge) -> list[Edge]:
+    def outputs(edge: Neighbour) -> list[Neighbour]:
         source = edge.node
         tensors = [source.outputs[slot] for slot in edge.slots] or source.outputs
         readers = dict.fromkeys(reader for t in tensors for reader in graph.readers.get(t, ()))
-        edges = [Edge(reader, _slots_fed(reader, tensors)) for reader in readers]
+        edges = [Neighbour(reader, _slots_fed(reader, tensors)) for reader in readers]
         if source.parent and not results.isdisjoint(tensors):
-            edges.append(Edge(source.parent))
-        return edges + ([Edge(after[source], control=True)] if source in after else [])
+            edges.append(Neighbour(source.parent))
+        return edges + ([Neighbour(after[source], control=True)] if source in after else [])
 
-    root = Edge(node) if slot is None else Edge(node.outputs[slot], (slot,))
+    root = Neighbour(node) if slot is None else Neighbour(node.outputs[slot], (slot,))
     return _tree(f"Recipients of {root.part.name}", "lo", root, outputs, **options)
 
 
@@ -96,8 +98,8 @@ def _slots_fed(reader: Node, tensors: Sequence[Tensor]) -> tuple[int, ...]:
 def _tree(
     title: str,
     word: str,
-    root: Edge,
-    children: Callable[[Edge], list[Edge]],
+    root: Neighbour,
+    children: Callable[[Neighbour], list[Neighbour]],
     recursive: bool,
     depth: int,
     op_type: bool,
@@ -130,7 +132,7 @@ def _tree(
 
 
 def _distances(
-    root: Edge, children: Callable[[Edge], list[Edge]], limit: int
+    root: Neighbour, children: Callable[[Neighbour], list[Neighbour]], limit: int
 ) -> dict[tuple[Node, tuple[int, ...]], int]:
     """A node is expanded where it is nearest, so that the limit on depth hides nothing nearer."""
     found, layer = {(root.node, root.slots): 0}, [root]
@@ -151,7 +153,7 @@ def find_path(debugger: BaseDebugger, start: str, end: str) -> Document:
     graph = debugger.graph
     first, last = (graph.directory.find(name) for name in (start, end))
     sources, targets = (n.outputs if i is None else n.outputs[i : i + 1] for n, i in (first, last))
-    sources_of = _edges(graph, [*enclosing(first[0]), *enclosing(last[0])])
+    sources_of = _edges(graph, [*first[0].enclosing(), *last[0].enclosing()])
     if not (chain := _shortest(sources_of, sources, targets or last[0].inputs)):
         rows = [Row(f"{end} is not computed from {start}.")]
         if _shortest(sources_of, targets, sources):
@@ -166,7 +168,7 @@ def find_path(debugger: BaseDebugger, start: str, end: str) -> Document:
 def _edges(graph: Graph, opened: Sequence[Node]) -> Callable[[Tensor], Sequence[Tensor]]:
     across = collections.defaultdict[Tensor, list[Tensor]](list)
     for node in (*graph.nodes, *opened):
-        if node.inner and (node in opened or not getattr(node.inner, "library", False)):
+        if node.inner and (node in opened or not node.is_library_call):
             for source, target in flows(node):
                 across[target].append(source)
     return lambda tensor: across.get(tensor) or operands_of(tensor)

@@ -5,15 +5,14 @@ from __future__ import annotations
 from ..._display import Document, Row, Table, plain
 from .._base import BaseDebugger
 from .._why import why_run, why_tensor
-from . import _syntax
-from ._print import _find
-from ._registry import Argument, Flag, command
+from ._parsing import Argument, Option, command, integers, read_index
+from ._shared import find_sliced
 
 
 @command(
     "why",
     Argument("name", "A tensor to start from, or a slice of one.", required=False),
-    Flag("-n", "--number", "The iteration, or K,K for nested loops.", "K", _syntax.integers),
+    Option("-n", "--number", "The iteration, or K,K for nested loops.", "K", integers),
 )
 def why(debugger: BaseDebugger, name: str | None, number: tuple[int, ...] | None) -> Document:
     """Follow a NaN or inf back to its cause.
@@ -23,9 +22,9 @@ def why(debugger: BaseDebugger, name: str | None, number: tuple[int, ...] | None
     if name is None:
         found, clean = why_run(debugger), "The results hold no NaN or inf."
     else:
-        node, slot, cut = _find(debugger, name)
+        node, slot, cut = find_sliced(debugger, name)
         tensor = debugger.graph.tensor(f"{node.name}:{slot or 0}")
-        part = ... if cut is None else _syntax.index(cut, tensor.shape)
+        part = ... if cut is None else read_index(cut, tensor.shape)
         found, clean = why_tensor(debugger, tensor, number, part), f"{name} holds no NaN or inf."
     if found is None:
         return Document(clean)

@@ -1,3 +1,8 @@
-"""The debugger's widget. Only `_session` imports anywidget, and nothing imports that early."""
+"""The debugger's widget. It imports anywidget, so it is imported only to show one.
+
+`_requests` answers the page, whose side is in `web/`. It runs commands, keeps track of the step
+that each view is on, and passes the rest to the panes: `_list_pane`, `_node_pane`, `_value_pane`,
+and the graph viewer from `viz`. Each sends only what is in view.
+"""
 
 from ._requests import widget

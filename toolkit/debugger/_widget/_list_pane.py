@@ -12,8 +12,9 @@ from ... import _progress
 from ..._values import health
 from ...errors import UnavailableError
 from ...graph import CONSTANT, Graph, Loop, Tensor
-from ...replay import Replay, enclosing, value_at
+from ...replay import Replay, value_at
 from ...viz import bad_tensors
+from ...viz.widgets import Reply
 
 MOST_ROWS = 200
 _MOST_STACKED = 1 << 24  # Elements over all iterations, past which a row's health is left out.
@@ -33,10 +34,10 @@ class TensorList:
         self._graph, self._replay = graph, replay
         self.tensors = [tensor for node in graph.nodes for tensor in node.outputs]
         self._numbers = {tensor: number for number, tensor in enumerate(self.tensors)}
-        self._query: tuple[Any, ...] | None = None
+        self._query: tuple[str, str, bool, bool] | None = None
         self._matches = self.tensors
         self._bad: dict[Tensor, str] | None = None
-        self._health: dict[Tensor, dict[str, Any]] = {}
+        self._health: dict[Tensor, Reply] = {}
 
     def rows(
         self,
@@ -47,7 +48,7 @@ class TensorList:
         reverse: bool = False,
         bad: bool = False,
         around: str | None = None,
-    ) -> dict[str, Any]:
+    ) -> Reply:
         """Rows from `start` on, or with the tensor `around` in their middle if it is listed.
 
         Each word of `text` must be somewhere in a row. `bad` needs a `scan` first. Scalar constants
@@ -58,10 +59,8 @@ class TensorList:
             found = [t for t in found if text or t.shape or t.node.op != CONSTANT]
             for word in text.casefold().split():
                 found = [t for t in found if word in f"{t.name} {t.node.op} {t.type}".casefold()]
-            self._query, self._matches = (
-                query,
-                sorted(found, key=_ORDERS[sort])[:: -1 if reverse else 1],
-            )
+            self._matches = sorted(found, key=_ORDERS[sort])[:: -1 if reverse else 1]
+            self._query = query
         at = None
         with contextlib.suppress(ValueError):
             at = self._matches.index(self._graph.tensor(around)) if around else None
@@ -77,7 +76,7 @@ class TensorList:
             "of": len(self.tensors),
         }
 
-    def _row(self, tensor: Tensor) -> dict[str, Any]:
+    def _row(self, tensor: Tensor) -> Reply:
         return {
             "number": self._numbers[tensor],
             "name": tensor.name,
@@ -91,7 +90,7 @@ class TensorList:
             self._bad = bad_tensors(self._graph, self._replay)
         return self._bad
 
-    def health(self, numbers: list[int]) -> list[dict[str, Any]]:
+    def health(self, numbers: list[int]) -> list[Reply]:
         """The counts for these rows, over all iterations, or the reason that there are none."""
         tensors = [self.tensors[number] for number in numbers[:MOST_ROWS]]
         for done, tensor in enumerate(tensors):
@@ -100,10 +99,10 @@ class TensorList:
                 self._health[tensor] = self._measure(tensor)
         return [self._health[tensor] for tensor in tensors]
 
-    def _measure(self, tensor: Tensor) -> dict[str, Any]:
-        loops = [node.inner for node in enclosing(tensor.node) if isinstance(node.inner, Loop)]
-        trips = math.prod(_MOST_STACKED >> 12 if x.length is None else x.length for x in loops)
-        if len(loops) > 1 or (loops and trips * math.prod(tensor.shape) > _MOST_STACKED):
+    def _measure(self, tensor: Tensor) -> Reply:
+        loops = [node.inner for node in tensor.node.enclosing() if isinstance(node.inner, Loop)]
+        count = math.prod(_MOST_STACKED >> 12 if x.length is None else x.length for x in loops)
+        if len(loops) > 1 or (loops and count * math.prod(tensor.shape) > _MOST_STACKED):
             return {"reason": "It is inside a long loop. Select it to see each iteration."}
         try:
             found = health(value_at(self._replay, tensor, {}))

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Iterator
-from typing import Any
 
-from ..._display import Document, Link, Table, Text
+from ..._display import Cell, Document, Link, Table, Text
 from ...graph import IDENTITY, Graph, Node, Sources, Tensor, flows, operands_of
 from ...viz import literal_text
+from ...viz.widgets import Reply
 from .._links import exact, node_link
 
 _MOST_LISTED = 40
@@ -23,16 +23,16 @@ def connections(graph: Graph, subject: Node | Tensor) -> Document:
     """
     node, tensor = (subject.node, subject) if isinstance(subject, Tensor) else (subject, None)
     results = [source for source, to in flows(node) if to is tensor and source.node.parent is node]
-    groups: dict[str, list[Any]] = {
+    groups: dict[str, list[Node | Tensor]] = {
         "inputs": [*(operands_of(tensor) if tensor else node.inputs)],
         "outputs": [*node.outputs],
         "read by": [*_readers(graph, tensor)] if tensor else [],
         "gradient": [tensor.cotangent] if tensor and tensor.cotangent else [],
         "derivative of": [node.differentiates] if node.differentiates else [],
         "inside": [node.parent] if node.parent else [],
-        "body gives": results,
+        "body gives": [*results],
     }
-    rows: list[list[Any]] = []
+    rows: list[list[Cell]] = []
     for word, parts in groups.items():
         for i, part in enumerate(parts[:_MOST_LISTED]):
             rows.append(
@@ -73,7 +73,7 @@ class SourcePane:
             for frame in stack
         }
 
-    def around(self, node: Node) -> dict[str, Any] | None:
+    def around(self, node: Node) -> Reply | None:
         """The lines round a node's own. Each names a node made there, in this phase if it can."""
         if (frame := node.frame) is None:
             return None

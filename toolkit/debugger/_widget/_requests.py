@@ -6,17 +6,17 @@ import contextlib
 import pathlib
 import threading
 from collections.abc import Callable, Mapping
-from typing import Any
 
+from ..._cache import Cache
 from ..._display import STYLE, Document, Row, Table, Text, counted, to_html
 from ..._values import is_inexact
 from ...errors import ToolkitError, UsageError
 from ...graph import Node, Tensor
 from ...viz import Picture, node_health
-from ...viz.widgets import SCRIPTS, STATIC_NOTE, Handler, Viewer, Widget
+from ...viz.widgets import SCRIPTS, STATIC_NOTE, Handler, Reply, Viewer, Widget
 from .. import _commands
 from .._base import BaseDebugger, Start
-from .._commands import COMMANDS, _find, find_command
+from .._commands import COMMANDS, find_command, find_sliced
 from .._diagnosis import Diagnosis
 from .._links import as_numbers, exact, source_link
 from . import _node_pane
@@ -34,7 +34,7 @@ _SCRIPTS = [
 
 def widget(debugger: BaseDebugger, start: Start, preface: Document | None = None) -> Widget:
     """With a `preface`, the widget shows that, and opens beneath it at the press of a button."""
-    return Widget(Session(debugger, start, preface), (*SCRIPTS, *_SCRIPTS), STYLE)
+    return Widget(DebuggerBackend(debugger, start, preface), (*SCRIPTS, *_SCRIPTS), STYLE)
 
 
 class Panes:
@@ -76,7 +76,7 @@ class Panes:
         return tensors if step is None else f"Step {step:,} · {tensors}"
 
 
-class Session:
+class DebuggerBackend:
     """One view of a debugger. It is on the debugger's step, or on an earlier one that `why` named.
 
     Only `open` changes the step that the panes answer for, so the page always knows which it is.
@@ -88,10 +88,10 @@ class Session:
         self._debugger, self._start, self._preface = debugger, start, preface
         self._steps: list[Panes] = []  # The debugger's own, and then the earlier one, if any.
         self._lock = threading.Lock()  # Commands and other requests run in threads of their own.
-        self._outputs: dict[int, Document] = {}
+        self._outputs = Cache[int, Document](_KEPT_OUTPUTS)
 
-    def fork(self) -> Session:
-        return Session(self._debugger, self._start, self._preface)
+    def fork(self) -> DebuggerBackend:
+        return DebuggerBackend(self._debugger, self._start, self._preface)
 
     def _step(self, epoch: int | None = None) -> Panes:
         """The step with that number, or else the debugger's own, which `run` may have moved."""
@@ -114,7 +114,7 @@ class Session:
         return self._step(self.panes.epoch).epoch
 
     def handlers(self) -> Mapping[str, Handler]:
-        def late(path: str) -> Callable[..., Any]:  # The panes may be replaced while it waits.
+        def late(path: str) -> Callable[..., object]:  # The panes may be replaced while it waits.
             pane, method = path.split(".")
             return lambda **args: getattr(getattr(self.panes, pane), method)(**args)
 
@@ -137,8 +137,8 @@ class Session:
             "command": Handler(self.command, "values", newest_only=False),
         }
 
-    def open(self, name: str | None = None, epoch: int | None = None) -> dict[str, Any]:
-        """Turn the panes to a step, and say where to start: on `name`, if that step has it too."""
+    def open(self, name: str | None = None, epoch: int | None = None) -> Reply:
+        """Move the panes to a step, and say where to start: on `name`, if that step has it too."""
         panes, start = self._step(epoch), self._start
         name = panes.selection(name, start.name)
         panes.draw_around(name)
@@ -156,7 +156,7 @@ class Session:
             **start.place(),
         }
 
-    def node(self, name: str) -> dict[str, Any]:
+    def node(self, name: str) -> Reply:
         panes = self.panes
         if (epoch := self.epoch()) != panes.epoch:
             return {"epoch": epoch}
@@ -174,7 +174,7 @@ class Session:
             "source": panes.source.around(node),
         }
 
-    def complete(self, line: str) -> dict[str, Any]:
+    def complete(self, line: str) -> Reply:
         """The words for the end of a line, and the part of the line that stays."""
         words = self.panes.debugger.complete(line)
         return {
@@ -182,7 +182,7 @@ class Session:
             "head": line[: _commands.split(line + "\0")[-1].start] if words else line,
         }
 
-    def command(self, line: str) -> dict[str, Any]:
+    def command(self, line: str) -> Reply:
         """The first page of a command's output, and the step and tensor that it is about."""
         first, *_ = _commands.split(line) or _commands.split("help")
         advances = COMMANDS.get(first.text) is COMMANDS["run"]  # Only the debugger has the loop.
@@ -194,16 +194,15 @@ class Session:
             note = Text("The panes have moved to that earlier step. ← goes back.", "dim")
             document = Document(document.title, [Row(note), *found.document.blocks])
         number = max(self._outputs, default=0) + 1
-        self._outputs[number] = Document(document.title, document.blocks)  # Without its arrays.
-        self._outputs.pop(number - _KEPT_OUTPUTS, None)
+        self._outputs.put(number, Document(document.title, document.blocks))  # Without its arrays.
         epoch = self._step(panes.epoch).epoch
         return self.page(number, 0) | self.subject(line, found) | {"epoch": epoch}
 
-    def subject(self, line: str, data: Any = None) -> dict[str, Any]:
+    def subject(self, line: str, data: object = None) -> Reply:
         """The tensor, iteration and slice that a command is about, if any, without running it."""
         if isinstance(data, Picture):
             focus = list(map(exact, data.focus))
-            return {"focus": focus} | ({"name": focus[-1]} if focus else {})
+            return {"focus": focus, **({"name": focus[-1]} if focus else {})}
         if isinstance(data, Diagnosis):
             cause = data.start
             return {"name": cause.name, **cause.place()}
@@ -213,7 +212,7 @@ class Session:
             if command.arguments and command.arguments[0].kind in ("node", "input"):
                 given = command.parse(words)
                 name = given[command.arguments[0].name] or ""
-                *_, cut = _find(self._step(self.panes.epoch).debugger, name)
+                *_, cut = find_sliced(self._step(self.panes.epoch).debugger, name)
                 return {
                     "name": name if cut is None else name.removesuffix(f"[{cut}]"),
                     "slice": cut,
@@ -222,7 +221,7 @@ class Session:
                 }
         return {}
 
-    def page(self, output: int, start: int) -> dict[str, Any]:
+    def page(self, output: int, start: int) -> Reply:
         if (document := self._outputs.get(output)) is None:
             raise UsageError("That output is no longer kept. Run its command again.")
         return {

@@ -5,16 +5,15 @@ from __future__ import annotations
 import base64
 import math
 from collections.abc import Sequence
-from types import EllipsisType
-from typing import Any
 
 import numpy as np
 
-from ..._values import Health, as_real, health, take
+from ..._values import NON_FINITE, Health, as_real, health, take
 from ...errors import UnavailableError, UsageError
 from ...graph import Graph, Loop, Node, Tensor
-from ...replay import Replay, count_runs, enclosing, repeats, value_at
-from .. import _commands
+from ...replay import Replay, count_runs, repeats, value_at
+from ...viz.widgets import Reply
+from .._commands import Index, read_index
 
 MOST_PIXELS = 128  # Along each side of a heat map.
 MOST_CELLS = 64  # Along each side of a window of numbers.
@@ -37,7 +36,7 @@ class ValuePane:
         leading: Sequence[int] | None = None,
         element: Sequence[int] | None = None,
         inherited: Sequence[str] = (),
-    ) -> dict[str, Any]:
+    ) -> Reply:
         """Describe `name[slice]`, and show its last two axes at the index `leading` of the others.
 
         With no `leading`, that is the plane of `element`, or else of the first NaN or inf.
@@ -45,7 +44,7 @@ class ValuePane:
         An iteration or shard that the tensor lacks is an error, unless its word is in `inherited`:
         then it was chosen for something else, and the nearest will do.
         """
-        tensor, loops = self._graph.tensor(name), list[dict[str, Any]]()
+        tensor, loops = self._graph.tensor(name), list[Reply]()
         try:
             wanted = {"iteration": iteration, "shard": shard}
             choice = self._choose(tensor, wanted, inherited, loops)
@@ -53,7 +52,7 @@ class ValuePane:
             if not hasattr(value, "shape"):
                 raise UnavailableError(f"{tensor.name} is a {tensor.type}, which has no elements.")
             text = slice.strip().removeprefix("[").removesuffix("]")
-            index = _commands.index(text, value.shape) if text else ()
+            index = read_index(text, value.shape) if text else ()
             array = take(value, index)
         except (UnavailableError, UsageError) as error:
             return {"loops": loops, "reason": str(error)}
@@ -65,7 +64,7 @@ class ValuePane:
             leading = first[: len(outer)]
         at = [min(i, size - 1) for i, size in zip([*(leading or ()), *[0] * len(outer)], outer)]
         self._plane = np.atleast_2d(array[tuple(at)]) if array.size else np.empty((0, 0))
-        reply = {
+        reply: Reply = {
             "loops": loops,
             "shape": array.shape,
             "axes": _axes(value.shape, index, array.shape),
@@ -90,11 +89,11 @@ class ValuePane:
         tensor: Tensor,
         wanted: dict[str, Sequence[int]],
         inherited: Sequence[str],
-        loops: list[dict[str, Any]],
+        loops: list[Reply],
     ) -> dict[Node, int]:
         """A number for each loop and `shard_map` around it, each described in `loops` too."""
         numbers, choice = {word: iter(given) for word, given in wanted.items()}, dict[Node, int]()
-        for node in filter(repeats, enclosing(tensor.node)):
+        for node in filter(repeats, tensor.node.enclosing()):
             if not (count := count_runs(self._replay, tensor, node, choice)):
                 raise UnavailableError(f"{tensor.name} has no value: {node.name} did not run it.")
             word = "iteration" if isinstance(node.inner, Loop) else "shard"
@@ -109,15 +108,13 @@ class ValuePane:
             choice[node] = loops[-1]["at"] = at % count
         return choice
 
-    def numbers(self, top: int = 0, left: int = 0, rows: int = 16, columns: int = 10) -> Any:
+    def numbers(self, top: int = 0, left: int = 0, rows: int = 16, columns: int = 10) -> Reply:
         """A window of the plane that was last shown."""
         window = self._plane[top:, left:][: min(rows, MOST_CELLS), : min(columns, MOST_CELLS)]
         return {"top": top, "left": left, "cells": [list(map(_number, row)) for row in window]}
 
 
-def _axes(
-    shape: Sequence[int], index: Sequence[int | slice | EllipsisType | None], sliced: Sequence[int]
-) -> list[dict[str, int | None]]:
+def _axes(shape: Sequence[int], index: Index, sliced: Sequence[int]) -> list[dict[str, int | None]]:
     """Where each axis of `x[index]` lies in `x`, so that labels give the tensor's own indices.
 
     For `x[0, 5::2]`, the first is axis 1, from 5 in steps of 2. An axis that `x` lacks, such as
@@ -135,7 +132,7 @@ def _axes(
     return found + [{"axis": None, "start": 0, "step": 1, "size": n} for n in sliced[len(found) :]]
 
 
-def _number(x: Any) -> str:
+def _number(x: np.generic) -> str:
     if x.dtype.names is not None:  # float0, the tangent of an integer.
         return "0"
     if np.iscomplexobj(x):
@@ -152,12 +149,11 @@ def _statistics(found: Health) -> dict[str, str]:
 
 def _first_bad(array: np.ndarray) -> list[int]:
     """The index of the first NaN or, with none, of the first inf."""
-    bad = np.isnan(array)
-    position = np.argmax(bad if bad.any() else ~np.isfinite(array))
+    position = np.argmax(NON_FINITE.worst_elements(array))
     return [int(i) for i in np.unravel_index(position, array.shape)]
 
 
-def heat_map(plane: np.ndarray, found: Health) -> dict[str, Any]:
+def heat_map(plane: np.ndarray, found: Health) -> Reply:
     """A byte a pixel, with 0 in the middle. Where a pixel has many elements, the worst wins."""
     steps = [-(-size // MOST_PIXELS) for size in plane.shape]
     starts = np.arange(0, plane.shape[1], steps[1])
@@ -175,7 +171,7 @@ def heat_map(plane: np.ndarray, found: Health) -> dict[str, Any]:
     return {"pixels": encoded, "size": pixels.shape, "steps": steps, "reach": f"{reach:.3g}"}
 
 
-def histogram(array: np.ndarray, found: Health) -> dict[str, Any] | None:
+def histogram(array: np.ndarray, found: Health) -> Reply | None:
     """Of the finite elements. It is binned by hand, as NumPy refuses very wide or narrow ranges."""
     if found.min is None or found.max is None:
         return None

@@ -42,8 +42,8 @@ class DebuggerView {
     });
   }
 
-  /** Turns the panes to a step: the debugger's own, or the one that `epoch` names. */
-  async turn({ name, epoch }) {
+  /** Moves the panes to a step: the debugger's own, or the one that `epoch` names. */
+  async moveTo({ name, epoch }) {
     const step = await this.shell.ask("open", { name: name ?? this.name, epoch });
     if (!step) return null;
     this.epoch = step.epoch;
@@ -64,7 +64,7 @@ class DebuggerView {
   /** Starts on a step: the first, or one that `run` or `why` moved to. */
   async open(visit = {}) {
     const first = this.epoch === undefined;
-    const step = await this.turn(visit);
+    const step = await this.moveTo(visit);
     if (!step) return;
     const { name, iteration, shard, element } = step;
     if (!name) this.list.load();
@@ -106,7 +106,7 @@ class DebuggerView {
     const visit = this.visits[this.at + by];
     if (!visit) return;
     this.at += by;
-    if (visit.epoch !== this.epoch && !(await this.turn(visit))) return;
+    if (visit.epoch !== this.epoch && !(await this.moveTo(visit))) return;
     if (visit.epoch !== this.epoch) return this.visit({ name: visit.name }); // That step is gone.
     this.back.disabled = this.at === 0;
     this.forward.disabled = this.at === this.visits.length - 1;

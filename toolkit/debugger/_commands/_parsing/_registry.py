@@ -8,11 +8,11 @@ import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
-from ..._display import Document, close_matches, did_you_mean
-from ...errors import UsageError
+from ...._display import Document, close_matches, did_you_mean
+from ....errors import UsageError
 from ._syntax import Word
 
-Handler = TypeVar("Handler", bound=Callable[..., Document])
+Run = TypeVar("Run", bound=Callable[..., Document])
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,22 +26,22 @@ class Argument:
 
 
 @dataclasses.dataclass(frozen=True)
-class Flag:
-    """An option. One with a `takes`, such as "N", has a value, and any other is true or false."""
+class Option:
+    """A flag of a command. One with a `takes`, such as "N", has a value. Any other is a switch."""
 
     short: str  # Such as "-d", or "".
     long: str  # Such as "--depth". The command's function gets it as `depth`.
     help: str
     takes: str = ""  # "FILTER" and "NAME" complete filters and nodes.
-    convert: Callable[[str], Any] = str  # It raises `UsageError`.
-    default: Any = None
+    convert: Callable[[str], object] = str  # It raises `UsageError`.
+    default: object = None
     choices: Sequence[str] = ()
 
     @property
     def name(self) -> str:
         return self.long.removeprefix("--")
 
-    def read(self, text: str) -> Any:
+    def read(self, text: str) -> object:
         if self.choices and text not in self.choices:
             raise UsageError(f"{self.long} is one of {', '.join(self.choices)}, not {text[:80]!r}.")
         try:
@@ -54,7 +54,7 @@ class Flag:
 class Command:
     names: tuple[str, ...]  # The long name first.
     arguments: tuple[Argument, ...]
-    flags: tuple[Flag, ...]
+    flags: tuple[Option, ...]
     run: Callable[..., Document]
 
     @property
@@ -71,7 +71,7 @@ class Command:
     def takes_expression(self) -> bool:
         return any(argument.kind == "expression" for argument in self.arguments)
 
-    def flag(self, text: str) -> Flag | None:
+    def flag(self, text: str) -> Option | None:
         """The flag that `text` spells. The start of a long flag is enough, if it is unique."""
         text = "--" + text[2:].replace("-", "_") if text.startswith("--") else text
         found = [flag for flag in self.flags if text and text in (flag.short, flag.long)]
@@ -89,11 +89,11 @@ class Command:
                 values.update(self._read_flags(word.text, rest))
             else:
                 plain.append(word)
-        texts: list[Any] = [word.text for word in plain]
+        texts: list[str | None] = [word.text for word in plain]
         if self.takes_expression and plain:
             texts = [expression_of(plain)]
         if len(texts) > len(self.arguments):
-            extra = texts[len(self.arguments)]
+            extra = plain[len(self.arguments)].text
             raise UsageError(f"{extra[:80]!r} is one word too many. Usage: {self.usage}")
         for argument in self.arguments[len(texts) :]:
             if argument.required:
@@ -101,7 +101,7 @@ class Command:
             texts.append(None)
         return values | {argument.name: text for argument, text in zip(self.arguments, texts)}
 
-    def _read_flags(self, text: str, rest: Iterator[Word]) -> Iterator[tuple[str, Any]]:
+    def _read_flags(self, text: str, rest: Iterator[Word]) -> Iterator[tuple[str, object]]:
         """Read `-d 5`, `-d5`, `--depth=5` or `-rd 5`."""
         typed = text
         while text:
@@ -125,16 +125,16 @@ class Command:
 COMMANDS: dict[str, Command] = {}
 
 
-def command(*parts: str | Argument | Flag) -> Callable[[Handler], Handler]:
+def command(*parts: str | Argument | Option) -> Callable[[Run], Run]:
     """Register a function under these names. It gets the debugger, and its docstring is its help.
 
     Each argument and flag reaches it as a keyword argument.
     """
 
-    def register(run: Handler) -> Handler:
+    def register(run: Run) -> Run:
         names = tuple(part for part in parts if isinstance(part, str))
         arguments = tuple(part for part in parts if isinstance(part, Argument))
-        flags = tuple(part for part in parts if isinstance(part, Flag))
+        flags = tuple(part for part in parts if isinstance(part, Option))
         COMMANDS.update(dict.fromkeys(names, Command(names, arguments, flags, run)))
         return run
 

@@ -10,10 +10,10 @@ import shlex
 from collections.abc import Iterable, Iterator
 from typing import IO
 
-from ..._display import Document, Row, Text
-from ..._values import reading
-from ...errors import ArgumentTypeError, UsageError
-from .._base import BaseDebugger
+from ...._display import Document, Row, Text
+from ...._values import reading
+from ....errors import ArgumentTypeError, UsageError
+from ..._base import BaseDebugger
 from ._registry import COMMANDS, Command, find_command
 from ._syntax import Word, split
 

@@ -4,9 +4,13 @@ from __future__ import annotations
 
 import re
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from types import EllipsisType
+from typing import NamedTuple
 
-from ...errors import UsageError
+from ....errors import UsageError
+
+Index = tuple[int | slice | EllipsisType | None, ...]
+Pattern = re.Pattern[str] | None  # The value of an option that takes a regular expression.
 
 LONGEST_LINE = 100_000
 
@@ -111,7 +115,7 @@ def name_and_slice(text: str) -> tuple[str, str | None]:
     return name, rest[:-1]
 
 
-def index(text: str, shape: Sequence[int]) -> tuple[Any, ...]:
+def read_index(text: str, shape: Sequence[int]) -> Index:
     """NumPy's basic indexing, such as `-1, ..., None, ::2`, checked against a shape."""
     items = text.strip().removesuffix(",").split(",")
     parts = () if text.strip() == "()" else tuple(_index_part(item.strip()) for item in items)
@@ -128,7 +132,7 @@ def index(text: str, shape: Sequence[int]) -> tuple[Any, ...]:
     return parts
 
 
-def _index_part(text: str) -> Any:
+def _index_part(text: str) -> int | slice | EllipsisType | None:
     if text in ("None", "np.newaxis", "jnp.newaxis", "newaxis"):
         return None
     if text in ("...", "…", "Ellipsis"):
