@@ -18,7 +18,7 @@ from jax.extend import source_info_util
 from jax.interpreters import ad
 
 from . import jaxprs, private, tracing
-from .aliases import Function, Params, Primitive, Value
+from .aliases import Function, Params, Primitive, PyTree, Value
 from .patching import Installation, Need, Patch
 
 TABLE: list[Patch] = []

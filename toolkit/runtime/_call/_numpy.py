@@ -113,7 +113,7 @@ class Follower:
         return jax.tree.unflatten(tree, followed)
 
     def _record(
-        self, record: Function | None, args: PyTree, kwargs: PyTree, values: list[Value]
+        self, record: Function, args: PyTree, kwargs: PyTree, values: list[Value]
     ) -> list[Value] | None:
         def shadowed(x: Value) -> PyTree:
             return shadow.array if (shadow := _shadow_of(x)) else plain(x)
