@@ -47,6 +47,15 @@ def test_typing_li_and_clicking_an_input_shows_that_node(panes):
     expect(panes.numbers.nth(5)).to_have_text("10")
 
 
+def test_the_graph_command_sets_the_radius_of_the_pane(panes):
+    bad = panes.graph.locator('[data-name="bad"]')
+    panes.type("graph a -d 1")
+    expect(panes.graph.locator(".box")).to_have_count(3)
+    expect(bad).to_have_count(0)
+    panes.type("graph a -d 5")
+    expect(bad).to_have_count(1)
+
+
 def test_selecting_in_one_pane_selects_in_all(panes):
     panes.list.get_by_role("textbox").fill("tanh")
     expect(panes.list.get_by_role("option")).to_have_count(1)

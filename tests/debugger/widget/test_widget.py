@@ -1,6 +1,7 @@
 """The data that the debugger's widget is sent, and the `graph` command."""
 
 import base64
+import functools
 import json
 import re
 
@@ -293,6 +294,15 @@ def test_a_command_moves_the_selection(page):
     assert page.value(name="logs", element=[0, 1])["bad"] == [0, 1]
     assert page.command(line="graph a -t logs")["focus"] == ["a", "logs"]
     assert page.complete(line="li -r doub") == {"words": ["doubled"], "head": "li -r "}
+
+
+@pytest.mark.parametrize("depth", [0, 1, 5])
+def test_the_pane_draws_as_far_as_the_graph_command_says(depth):
+    negate = lambda x: functools.reduce(lambda y, _: -y, range(8), x)  # noqa: E731
+    page = Page(toolkit.debug(negate, jnp.ones(2)))
+    reply = page.command(line=f"graph x -d {depth}")
+    drawn = page.draw(focus=reply["focus"], radius=reply["radius"], reveal=reply["name"])
+    assert len(drawn["boxes"]) == 1 + depth
 
 
 def test_long_output_comes_a_page_at_a_time():

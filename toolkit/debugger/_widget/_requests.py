@@ -202,7 +202,8 @@ class DebuggerBackend:
         """The tensor, iteration and slice that a command is about, if any, without running it."""
         if isinstance(data, Picture):
             focus = list(map(exact, data.focus))
-            return {"focus": focus, **({"name": focus[-1]} if focus else {})}
+            selected = {"name": focus[-1]} if focus else {}
+            return {"focus": focus, "radius": data.radius, **selected}
         if isinstance(data, Diagnosis):
             cause = data.start
             return {"name": cause.name, **cause.place()}

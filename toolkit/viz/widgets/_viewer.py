@@ -40,6 +40,7 @@ class Viewer:
         version: int | None = None,
         toggle: str | None = None,
         focus: list[str] | None = None,
+        radius: int | None = None,
         color: str | None = None,
         reveal: str | None = None,
         selected: str | None = None,
@@ -49,6 +50,8 @@ class Viewer:
         if toggle and version == self._version:
             anchor = _groups(scene)[toggle]
             scene.toggle(anchor)
+        if radius is not None:
+            scene.radius = radius
         if focus is not None:
             scene.look_at(list(map(scene.graph.node, focus)))
         if color:

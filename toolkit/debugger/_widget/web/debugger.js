@@ -89,8 +89,9 @@ class DebuggerView {
       const epoch = await this.shell.ask("epoch");
       return epoch !== null && epoch !== this.epoch && this.open({ shown: failure });
     }
-    const { name, slice, iteration, shard, element, focus, epoch = this.epoch, ...page } = reply;
-    const visit = { name, slice, iteration, shard, element, focus, ...(page.html && { shown: { line, ...page } }) };
+    const { name, slice, iteration, shard, element, focus, radius, epoch = this.epoch, ...page } = reply;
+    const shown = page.html && { shown: { line, ...page } };
+    const visit = { name, slice, iteration, shard, element, focus, radius, ...shown };
     await (epoch === this.epoch ? this.visit(visit) : this.open({ ...visit, epoch }));
   }
 
@@ -125,7 +126,7 @@ class DebuggerView {
     const blamed = this.cause?.epoch === this.epoch && this.cause.name === node.name;
     this.value.select(node.tensor && node.name, { ...visit, element: blamed ? this.cause.element : null });
     this.list.select(node.tensor && node.name, node.title);
-    this.graph.select(node.name, { focus: visit.focus });
+    this.graph.select(node.name, { focus: visit.focus, radius: visit.radius });
   }
 
   showSource(source) {
