@@ -191,6 +191,13 @@ def test_why_moves_one_view_to_the_step_it_names():
     assert page.open(epoch=page.start["epoch"])["title"] == page.start["title"]
 
 
+def test_why_says_that_it_saved_its_output_when_it_moves_to_an_earlier_step(tmp_path):
+    page = Page(toolkit.debug(train(STEP_FORMS["jitted"], -1, True)[1]))
+    html = page.command(line=f"why > '{tmp_path / 'why.txt'}'")["html"]
+    assert "have moved to that earlier step" in html and "Saved this output to" in html
+    assert "NaN" in (tmp_path / "why.txt").read_text(encoding="utf-8")
+
+
 def test_a_diagnosis_opens_at_its_iterations_and_element():
     def nested(grid):
         def inner(total, x):

@@ -10,6 +10,7 @@ from . import _grad, _graph, _help, _info, _list, _list_profile, _print, _run, _
 from ._parsing import (
     COMMANDS,
     Index,
+    SavedNote,
     complete,
     find_command,
     is_command,

@@ -16,7 +16,7 @@ from ...viz import Picture, node_health
 from ...viz.widgets import SCRIPTS, STATIC_NOTE, Handler, Reply, Viewer, Widget
 from .. import _commands
 from .._base import BaseDebugger, Start
-from .._commands import COMMANDS, find_command, find_sliced
+from .._commands import COMMANDS, SavedNote, find_command, find_sliced
 from .._diagnosis import Diagnosis
 from .._links import as_numbers, exact, source_link
 from . import _node_pane
@@ -192,7 +192,8 @@ class DebuggerBackend:
         if isinstance(found, Diagnosis) and found.debugger is not panes.debugger:
             panes = self._keep_earlier(found.debugger)
             note = Text("The panes have moved to that earlier step. ← goes back.", "dim")
-            document = Document(document.title, [Row(note), *found.document.blocks])
+            saved = [row for row in document.blocks if isinstance(row, SavedNote)]
+            document = Document(document.title, [Row(note), *found.document.blocks, *saved])
         number = max(self._outputs, default=0) + 1
         self._outputs.put(number, Document(document.title, document.blocks))  # Without its arrays.
         epoch = self._step(panes.epoch).epoch

@@ -23,6 +23,10 @@ MOST_COMPLETIONS = 200
 _OPERAND = re.compile(r"=.*|[-+]?[0-9.]+(e[-+]?[0-9]+)?|.*[`(].*|-?j?np\.\w+", re.DOTALL)
 
 
+class SavedNote(Row):
+    """The row that `> FILE` adds to a command's output."""
+
+
 def run_line(debugger: BaseDebugger, line: str) -> Document:
     if not isinstance(line, str):
         raise ArgumentTypeError(f"A command is a string such as 'lt', not {type(line).__name__}.")
@@ -38,7 +42,7 @@ def run_line(debugger: BaseDebugger, line: str) -> Document:
         return document
     with writing(path) as file:
         file.write(f"{document}\n".encode())
-    saved = Row(Text(f"Saved this output to {path}.", "dim"))
+    saved = SavedNote(Text(f"Saved this output to {path}.", "dim"))
     return Document(document.title, [*document.blocks, saved], document.data)
 
 
