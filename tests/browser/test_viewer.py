@@ -83,3 +83,12 @@ def test_it_follows_the_theme(notebook, viewer):
     notebook.theme("Dark")
     expect(name).to_have_css("fill", "rgb(255, 255, 255)")
     notebook.theme("Light")
+
+
+def test_a_reload_frees_the_state_of_the_old_view(notebook):
+    output = notebook.run("w = graph.widget(); w")
+    expect(output.locator(".tk-viewer .box").first).to_be_visible()
+    notebook.run("[old] = w._views")
+    notebook.page.reload()
+    notebook.connect()
+    expect(notebook.run("print('kept' if old in w._views else 'freed')")).to_have_text("freed")

@@ -19,6 +19,7 @@ from toolkit import _progress, viz
 from toolkit.errors import LayoutError, UsageError
 from toolkit.viz import _cells, _scene
 from toolkit.viz.widgets import Handler, Widget
+from toolkit.viz.widgets._widget import MOST_VIEWS
 
 WIDGET = "application/vnd.jupyter.widget-view+json"
 
@@ -79,8 +80,9 @@ class Page:
         self.widget, self.replies = Widget(backend, ()), queue.Queue()
         self.widget.send = self.replies.put
 
-    def ask(self, id, kind, view="first", **args):
-        self.widget._handle_custom_msg({"id": id, "view": view, "kind": kind, "args": args}, [])
+    def ask(self, id, kind, view="first", known=False, **args):
+        request = {"id": id, "view": view, "kind": kind, "args": args, "known": known}
+        self.widget._handle_custom_msg(request, [])
 
     def reply(self, progress=False):
         while ("progress" in (message := self.replies.get(timeout=60))) != progress:
@@ -115,6 +117,22 @@ def test_a_view_cancels_only_its_own_work():
     go.set()
     assert [page.reply().get("cancelled") for _ in range(3)] == [None, True, True]
     assert list(page.widget._views) == ["first", "second"]
+
+
+def test_views_that_never_leave_are_dropped_with_their_work():
+    page = Page(slow=Handler(endless, "a"), quick=Handler(lambda: 1, "b"))
+    page.ask("lost", "slow", view="reloaded")
+    replies = []
+    for number in range(2 * MOST_VIEWS):
+        for view in "in use", str(number):
+            page.ask(f"{view} {number}", "quick", view=view, known=view == "in use" and number > 0)
+            while (reply := page.reply())["id"] == "lost":
+                replies.append(reply)
+            assert reply["result"] == 1
+    assert (replies or [page.reply()]) == [{"id": "lost", "cancelled": True}]
+    assert len(page.widget._views) == MOST_VIEWS
+    page.ask("late", "quick", view="reloaded", known=True)
+    assert "Run the cell again" in page.reply()["error"]
 
 
 def test_each_view_of_a_graph_has_its_own_picture():

@@ -69,12 +69,15 @@ export class Shell {
       comm_live_update: () => this.ask("ping"), // JupyterLab fires it when the kernel restarts.
     };
     for (const [event, listener] of Object.entries(this.listeners)) model.on(event, listener);
+    // A reload disposes of no view. A page that is `persisted` may come back.
+    this.onhide = ({ persisted }) => persisted || this.send({ kind: "leave" });
+    window.addEventListener("pagehide", this.onhide);
     this.ask("ping");
   }
 
   send(message) {
     try {
-      this.model.send({ ...message, view: this.view });
+      this.model.send({ ...message, view: this.view, known: this.known });
     } catch { // The widget's comm was disposed of with its kernel.
       this.gone = true;
       this.showStatic(GONE);
@@ -119,6 +122,7 @@ export class Shell {
   receive({ id, progress, result, error }) {
     const request = this.waiting.get(id);
     if (!request) return; // Another view of this widget asked.
+    this.known ||= request.kind !== "ping"; // The kernel now holds state for this view.
     this.showLive();
     if (progress) return this.showProgress(...progress);
     this.waiting.delete(id);
@@ -157,6 +161,7 @@ export class Shell {
     clearTimeout(this.timer);
     clearTimeout(this.silence);
     for (const [event, listener] of Object.entries(this.listeners)) this.model.off(event, listener);
+    window.removeEventListener("pagehide", this.onhide);
     this.send({ kind: "leave" });
   }
 }

@@ -11,13 +11,14 @@ import threading
 import time
 import traceback
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple, Protocol, TypedDict
+from typing import Any, NamedTuple, NotRequired, Protocol, TypedDict
 
 import anywidget
 import traitlets
 from IPython.display import display
 
 from ... import _progress
+from ..._cache import Cache
 from ...errors import ToolkitError
 from .. import _cells
 
@@ -26,6 +27,8 @@ STATIC_NOTE = (
     "This is a static view. For the interactive one, run the cell in a Jupyter whose "
     "server has anywidget (pip install anywidget)."
 )
+MOST_VIEWS = 8  # A page that crashes or loses its connection never says that its views have left.
+_DROPPED = "This view was idle while newer ones were opened, so it was closed. Run the cell again."
 _REPORT_SECONDS = 0.15
 
 Reply = dict[str, object]  # It goes to the page as JSON.
@@ -47,6 +50,7 @@ class _Request(TypedDict):
     view: str
     id: str
     args: dict[str, object]
+    known: NotRequired[bool]  # The view has had answers, so it relies on its state in the kernel.
 
 
 class _Job(NamedTuple):
@@ -95,7 +99,7 @@ class Widget(anywidget.AnyWidget):
     def __init__(self, backend: Backend, scripts: Sequence[pathlib.Path], css: str = "") -> None:
         self.backend: Backend | None = backend
         self._lanes: dict[str, concurrent.futures.ThreadPoolExecutor] = {}
-        self._views: dict[str, Backend] = {}
+        self._views = Cache[str, Backend](MOST_VIEWS)
         self._running: dict[str, _Job] = {}
         styles = [s.with_suffix(".css") for s in scripts if s.with_suffix(".css").exists()]
         super().__init__(_esm=bundle(*scripts), _css=css + bundle(*styles))
@@ -136,7 +140,7 @@ class Widget(anywidget.AnyWidget):
 
     def _leave(self, view: str) -> None:
         self._stop(view)
-        self._views.pop(view, None)
+        self._views.discard(view)
 
     def _on_request(self, _widget: object, request: _Request, _buffers: object) -> None:
         kind, view = request["kind"], request["view"]
@@ -148,9 +152,13 @@ class Widget(anywidget.AnyWidget):
             return self._stop(view)
         if kind == "leave":
             return self._leave(view)
-        if view not in self._views:
-            self._views[view] = self.backend.fork()
-        handlers = self._views[view].handlers()
+        if (backend := self._views.use(view)) is None:
+            if request.get("known"):
+                return self.send({"id": request["id"], "error": _DROPPED})
+            backend = self._views.put(view, self.backend.fork())
+            for dropped in {job.view for job in list(self._running.values())} - self._views.keys():
+                self._stop(dropped)
+        handlers = backend.handlers()
         handler = handlers[kind]
         self._stop(view, lambda other: other == kind and handler.newest_only)
         self._stop(view, lambda k: handlers[k].yields and handlers[k].lane == handler.lane)
