@@ -1,21 +1,20 @@
-"""analysis"""
+"""Questions about a run that take more than one tensor's value. None of it knows a `Debugger`.
+
+Each part works by itself, on a `Graph` or a `Recording` and its `Replay`. `_blame` finds where a
+NaN or an infinity came from. `_gradient` gives the gradient of any tensor. `_match` pairs the nodes
+of two graphs, for `diff`. `_excerpts` finds the arrays of which a saved run needs only a part.
+"""
 
 from ._blame import (
-    PASSING,
     Finding,
     Hop,
     Index,
     Kind,
-    Position,
+    Search,
     Shard,
-    Suspects,
     explain,
-    failed_check,
-    is_library,
     label,
     number,
-    search,
-    search_from,
     shard_of,
     to_host,
     visible,

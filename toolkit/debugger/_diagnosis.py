@@ -18,14 +18,12 @@ from ..analysis import (
     Kind,
     Shard,
     explain,
-    is_library,
     label,
     number,
     shard_of,
     visible,
 )
 from ..graph import CONSTANT, INPUT, PARAMETER, Node, Phase
-from ..replay import enclosing
 from ._base import BaseDebugger, Start
 from ._links import escaped, source_link, tensor_link
 
@@ -72,9 +70,11 @@ class Diagnosis:
         return self.debugger.widget_at(self.start, self.document)._repr_mimebundle_()
 
 
-def diagnose(finding: Finding) -> Diagnosis:
-    """Put a finding into words."""
-    cause, debugger = finding.cause, finding.debugger
+def diagnose(finding: Finding, debugger: BaseDebugger) -> Diagnosis:
+    """Put a finding into words. The search began in `debugger`, and may have left its step."""
+    cause = finding.cause
+    if finding.replay is not debugger.replay:
+        debugger = type(debugger)(finding.recording)
     hop = visible(cause)
     is_input = cause.kind == Kind.INPUT or hop.tensor.node.op == INPUT
     frame = None if is_input else hop.tensor.node.frame
@@ -102,15 +102,15 @@ def diagnose(finding: Finding) -> Diagnosis:
 
 
 def _document(diagnosis: Diagnosis, finding: Finding, hop: Hop) -> Document:
-    debugger, cause = finding.debugger, finding.cause
+    debugger, cause = diagnosis.debugger, finding.cause
     blocks: list[Row | Table] = []
     if diagnosis.phase != "input":
         blocks += _source_rows(debugger, hop)
-    blocks += [Row(), *_prose(diagnosis.reason), *_notes(finding), Row()]
+    blocks += [Row(), *_prose(diagnosis.reason), *_notes(debugger, finding), Row()]
     blocks += [Row(Text("On its way to the result", "strong")), _path_table(debugger, hop)]
     for later in finding.later:
         *_, result = later.cause.hop.path()
-        step, given = later.debugger.recording.step, label(later.cause.hop.tensor)
+        step, given = later.recording.step, label(later.cause.hop.tensor)
         blocks += _prose(
             f"{'A later step' if step is None else f'Step {step}'} is given it in `{given}`, "
             f"and passes it on to `{label(result.tensor)}`."
@@ -155,14 +155,14 @@ def _guess(finding: Finding) -> Node | None:
     return next(filter(None, (f.cause.hop.guess for f in (finding, *finding.later))), None)
 
 
-def _notes(finding: Finding) -> list[Row]:
+def _notes(debugger: BaseDebugger, finding: Finding) -> list[Row]:
     notes, cause = [], finding.cause
     if cause.kind == Kind.TURNED and finding.mask:
-        place = _place(finding.debugger, visible(finding.mask))
+        place = _place(debugger, visible(finding.mask))
         notes.append(f"The {number(finding.mask.hop.value)} was put there on purpose, {place}.")
     turning = (hop for hop in cause.hop.path() if np.isnan(hop.value))
     if np.isinf(cause.hop.value) and (hop := next(turning, None)):
-        place = _place(finding.debugger, hop)
+        place = _place(debugger, hop)
         notes.append(f"It turns into NaN in `{hop.tensor.node.op}`, {place}.")
     if (guess := _guess(finding)) and not finding.problem:
         notes.append(
@@ -186,7 +186,7 @@ def _landmarks(start: Hop) -> list[Hop]:
 
     def is_shown(hop: Hop) -> bool:
         node = hop.tensor.node
-        hidden = (is_library(outer) and outer.frame == node.frame for outer in enclosing(node))
+        hidden = (outer.is_library_call and outer.frame == node.frame for outer in node.enclosing())
         return node.op not in (PARAMETER, CONSTANT) and not any(hidden)
 
     def key(hop: Hop) -> Any:

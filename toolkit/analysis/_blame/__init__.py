@@ -1,8 +1,16 @@
-"""analysis._blame"""
+"""The search behind `why`: from bad elements of a result back to the operation that made them.
 
-from ._checks import failed_check
+`_search` picks the result to start from and the one cause to blame, and goes to an earlier step
+when the cause is an input. For each start, `_backtrack` follows a mask of suspect elements through
+the nodes, last first, keeping the records of `_trail`. At each operation `_element_rules` says
+which elements were read, and `_non_finite` says which of those explain the NaN or infinity.
+`_through_loops` and `_through_shards` take the masks through those bodies. `_checks` finds the flag
+to start from when a check failed, and `_compiled_only` takes over when the replay is finite though
+the run was not. `_explain` puts the cause in words, from the phrases in `_faults`.
+"""
+
 from ._elements import Index, to_host
 from ._explain import explain, label, number, visible
-from ._search import Finding, search, search_from
+from ._search import Finding, Search
 from ._through_shards import Shard, shard_of
-from ._trail import PASSING, Hop, Kind, Position, Suspects, is_library
+from ._trail import Hop, Kind

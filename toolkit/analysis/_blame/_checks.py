@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import Any
 
+import jax
 import numpy as np
 from jax.experimental import checkify
 
@@ -17,24 +17,25 @@ from ._trail import Position
 Flag = tuple[Position, Tensor]
 
 
-def failed_check(scope: Position, recording: Recording) -> Flag | None:
+def failed_check(position: Position, recording: Recording) -> Flag | None:
     """The flag of the check that made the run raise, or that set an error among its results."""
     graph = recording.graph
     if recording.error is not None:
         try:
-            return next(_raised(scope), None)
+            return next(_raised(position), None)
         except UnavailableError:
             return None
-    flags = (graph.outputs[position] for position in _error_leaves(graph.out_tree))
-    return next(((scope, flag) for flag in flags if _is_set(scope, flag)), None)
+    flags = (graph.outputs[slot] for slot in _error_leaves(graph.out_tree))
+    return next(((position, flag) for flag in flags if _is_set(position, flag)), None)
 
 
-def _is_set(scope: Position, tensor: Tensor) -> bool:
-    return tensor.dtype == np.bool_ and bool(scope.array(tensor).any())
+def _is_set(position: Position, tensor: Tensor) -> bool:
+    return tensor.dtype == np.bool_ and bool(position.array(tensor).any())
 
 
-def _error_leaves(tree: Any, start: int = 0) -> Iterator[int]:
-    if tree.node_data() and tree.node_data()[0] is checkify.Error:
+def _error_leaves(tree: jax.tree_util.PyTreeDef, start: int = 0) -> Iterator[int]:
+    """The numbers of the leaves that belong to a `checkify.Error`."""
+    if (data := tree.node_data()) and data[0] is checkify.Error:
         yield from range(start, start + tree.num_leaves)
         return
     for child in tree.children():
@@ -46,16 +47,17 @@ def _is_check(node: Node) -> bool:
     return node.op == "check" or is_error_if(node)
 
 
-def _raised(scope: Position) -> Iterator[Flag]:
-    for node in scope.replay.body.nodes:
+def _raised(position: Position) -> Iterator[Flag]:
+    """The flags that are set, of the checks at any depth, in the order in which they ran."""
+    for node in position.replay.body.nodes:
         if _is_check(node):
             flags = node.inputs
             if node.inner:  # `error_if` branches on its flag, as a number.
                 flags = flags[:1]
                 while flags[0].dtype != np.bool_ and len(flags[0].node.inputs) == 1:
                     flags = flags[0].node.inputs
-            yield from ((scope, flag) for flag in flags if _is_set(scope, flag))
+            yield from ((position, flag) for flag in flags if _is_set(position, flag))
         elif any(_is_check(child) for body in node.bodies for child in walk(body)):
-            for trip in range(scope.replay.iterations(node) if repeats(node) else 1):
-                _progress.report("Looking for the check that failed", trip)
-                yield from _raised(scope.enter(node, trip))
+            for number in range(position.replay.iterations(node) if repeats(node) else 1):
+                _progress.report("Looking for the check that failed", number)
+                yield from _raised(position.enter(node, number))

@@ -5,17 +5,18 @@ from __future__ import annotations
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from ..._compat import Function, Value
 from ..._values import is_inexact
-from ...graph import IDENTITY, Node, apply_node
+from ...graph import IDENTITY, Node, Tensor, Trait, apply_node, ops_with
 from ._elements import to_host, unbroadcast
 
 Reads = dict[int, np.ndarray]  # A mask for each operand that is read, by its position.
+Programs = dict[Tensor, Function]  # Kept so that each iteration of a loop need not compile again.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,7 +27,7 @@ class Question:
     slot: int
     mask: np.ndarray
     operand: Callable[[int], np.ndarray]
-    programs: dict[Any, Any]  # So that each trip round a loop need not compile again.
+    programs: Programs
 
     @property
     def shapes(self) -> list[tuple[int, ...]]:
@@ -51,24 +52,17 @@ def _rule_of(node: Node) -> Rule | None:
     return None if node.inner else _RULES.get(node.op)  # A call's `op` is only a function's name.
 
 
-def _rule(ops: str) -> Callable[[Rule], Rule]:
+def _rule(ops: str | Trait) -> Callable[[Rule], Rule]:
+    """Give a rule to some primitives, by name or by family. A later rule replaces an earlier."""
+
     def register(rule: Rule) -> Rule:
-        _RULES.update(dict.fromkeys(ops.split(), rule))
+        _RULES.update(dict.fromkeys(ops.split() if isinstance(ops, str) else ops_with(ops), rule))
         return rule
 
     return register
 
 
-@_rule("""
-    abs acos acosh acospi add add_any and asin asinh asinpi atan atan2 atan2pi atanh atanpi
-    bessel_i0e bessel_i1e cbrt ceil clamp complex conj convert_element_type copy cos cosh cospi
-    digamma div eq eq_to erf erf_inv erfc exp exp2 exp2m1 expm1 floor fma fmuladd ge gt igamma
-    igamma_grad_a igammac imag integer_pow is_finite layout_constraint le le_to lgamma log log1p
-    log2 log2p1 logistic lt lt_to max min mul name ne neg nextafter not one_minus_square or
-    pbroadcast polygamma polynomial pow pvary random_gamma random_gamma_grad real reduce_precision
-    regularized_incomplete_beta rem reshard round rsqrt sharding_constraint sign sin sinh sinpi
-    sqrt square stage stop_gradient sub tan tanh tanpi xor zeta
-""")
+@_rule(Trait.ELEMENTWISE)
 def _elementwise(q: Question) -> Reads:
     return {i: unbroadcast(q.mask, shape) for i, shape in enumerate(q.shapes)}
 
@@ -96,20 +90,20 @@ def _everything(q: Question) -> Reads:
     return {i: np.broadcast_to(True, shape) for i, shape in enumerate(q.shapes)}
 
 
-@_rule("select_n")
+@_rule(Trait.SELECTS)
 def _select(q: Question) -> Reads:
     taken = q.operand(0)
     return {i: q.mask & (taken == i - 1) for i in range(1, len(q.shapes))}
 
 
-@_rule("broadcast_in_dim")
+@_rule(Trait.BROADCASTS)
 def _broadcast(q: Question) -> Reads:
     kept = q.node.params["broadcast_dimensions"]
     mask = np.asarray(q.mask.any(axis=tuple(set(range(q.mask.ndim)) - set(kept))))
     return {0: unbroadcast(mask.transpose(np.argsort(np.argsort(kept))), q.shapes[0])}
 
 
-@_rule("reshape squeeze")
+@_rule(Trait.RESHAPES)
 def _reshape(q: Question) -> Reads:
     order = q.node.params.get("dimensions") if q.node.op == "reshape" else None
     if order is None:
@@ -117,9 +111,17 @@ def _reshape(q: Question) -> Reads:
     return {0: q.mask.reshape([q.shapes[0][axis] for axis in order]).transpose(np.argsort(order))}
 
 
-@_rule("transpose")
+@_rule(Trait.TRANSPOSES)
 def _transpose(q: Question) -> Reads:
     return {0: q.mask.transpose(np.argsort(q.node.params["permutation"]))}
+
+
+@_rule(Trait.INDEXES | Trait.UPDATES | Trait.SCATTERS | Trait.REARRANGES)
+@_rule("conv_general_dilated ragged_dot_general reduce_window_sum")
+def _linear(q: Question) -> Reads:
+    """An element is read where the derivative at all ones is not zero."""
+    positions = [i for i, tensor in enumerate(q.node.inputs) if is_inexact(tensor.dtype)]
+    return _pull_back(q, {i: np.ones(q.shapes[i]) for i in positions})
 
 
 @_rule("slice")
@@ -137,13 +139,13 @@ def _concatenate(q: Question) -> Reads:
     return dict(enumerate(np.split(q.mask, ends[:-1], axis)))
 
 
-@_rule("reduce reduce_and reduce_max reduce_min reduce_or reduce_prod reduce_sum")
+@_rule(Trait.REDUCES)
 def _reduce(q: Question) -> Reads:
     axes = tuple(q.node.params["dimensions" if q.node.op == "reduce" else "axes"])
     return {i: _spread(np.expand_dims(q.mask, axes), shape) for i, shape in enumerate(q.shapes)}
 
 
-@_rule("cumlogsumexp cummax cummin cumprod cumsum")
+@_rule(Trait.ACCUMULATES)
 def _cumulative(q: Question) -> Reads:
     axis = q.node.params["axis"]
     flipped = () if q.node.params["reverse"] else (axis,)
@@ -193,17 +195,6 @@ def _triangular_solve(q: Question) -> Reads:
     return {0: matrix, 1: np.broadcast_to(sides, q.shapes[1])}
 
 
-@_rule("""
-    conv_general_dilated dynamic_slice dynamic_update_slice gather pad
-    ragged_dot_general reduce_window_sum rev scatter scatter-add scatter-max scatter-min
-    scatter-mul scatter-sub split stack tile unstack
-""")
-def _linear(q: Question) -> Reads:
-    """An element is read where the derivative at all ones is not zero."""
-    positions = [i for i, tensor in enumerate(q.node.inputs) if is_inexact(tensor.dtype)]
-    return _pull_back(q, {i: np.ones(q.shapes[i]) for i in positions})
-
-
 @_rule("approx_top_k sort top_k")
 def _reordering(q: Question) -> Reads:
     position = q.slot if q.node.op == "sort" else 0
@@ -239,8 +230,10 @@ def _pull_back(q: Question, at: dict[int, np.ndarray]) -> Reads:
     return jax.tree.map(to_host, q.programs[tensor](at, fixed, q.mask))
 
 
-def _landing(node: Node, slot: int, at: dict[int, Any], fixed: dict[int, Any], mask: Any) -> Any:
-    def run(at: dict[int, Any]) -> Any:
+def _landing(
+    node: Node, slot: int, at: dict[int, Value], fixed: dict[int, Value], mask: Value
+) -> dict[int, Value]:
+    def run(at: dict[int, Value]) -> Value:
         args = {**at, **fixed}
         typed = [args[i].astype(tensor.dtype) for i, tensor in enumerate(node.inputs)]
         return apply_node(node, typed)[slot]

@@ -2,33 +2,23 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import jax
 import numpy as np
 from jax.experimental import multihost_utils
 
+from ..._compat import Value
 from ..._values import is_inexact
 
 Index = tuple[int, ...]
 
 
-def to_host(value: Any) -> np.ndarray:
+def to_host(value: Value) -> np.ndarray:
     """The whole of an array. When it spans processes, every one of them must ask."""
     if isinstance(value, jax.Array) and not value.is_fully_addressable:
         value = multihost_utils.process_allgather(value, tiled=True)
     array = np.asarray(value)
     narrow = is_inexact(array.dtype) and array.itemsize < 4
     return array.astype(np.float32) if narrow else array
-
-
-def kinds(array: np.ndarray, mask: np.ndarray) -> list[np.ndarray]:
-    """The NaN, +inf and -inf elements among `mask`, leaving out any kind that is absent."""
-    nan = mask & np.isnan(array)
-    found = [nan]
-    if (inf := mask & np.isinf(array) & ~nan).any():
-        found += [inf & (array.real >= 0), inf & (array.real < 0)]
-    return [np.asarray(kind) for kind in found if kind.any()]
 
 
 def first(mask: np.ndarray) -> Index:

@@ -4,24 +4,23 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-from typing import Any
 
 import numpy as np
 
-from ..._values import is_inexact, is_numeric
+from ..._compat import Value
+from ..._values import NON_FINITE, is_inexact, is_numeric
 from ...errors import UnavailableError
-from ...graph import CONSTANT, INPUT, Node, Tensor
-from ...replay import enclosing, loops_around, repeats
+from ...graph import CONSTANT, INPUT, Node, Tensor, Trait, ops_with
+from ...replay import choose, loops_around, repeats, value_at
 from .._match import is_chosen
-from . import _non_finite
-from ._backtrack import ask
+from . import _faults
 from ._element_rules import is_elementwise
 from ._elements import Index, first, only, to_host
 from ._search import Finding, loss_is_finite
-from ._trail import PASSING, Cause, Hop, Kind, Position, is_library
+from ._trail import PASSING, Cause, Hop, Kind, Position
 
 _DECOMPOSITIONS = {"eig", "eigh", "svd"}
-_MOVES = {"broadcast_in_dim", "reshape", "select_n", "slice", "squeeze", "transpose"}
+_MOVES = ops_with(Trait.SHAPES | Trait.SELECTS) | {"slice"}
 _MOST_OPERANDS = 2
 
 
@@ -53,7 +52,7 @@ def element(tensor: Tensor, index: Index) -> str:
     return f"`{label(tensor)}{list(index) if index else ''}`"
 
 
-def number(value: Any) -> str:
+def number(value: Value) -> str:
     value = np.asarray(value).item()
     if isinstance(value, int):
         return str(value)
@@ -73,66 +72,64 @@ def explain(finding: Finding) -> tuple[str, str]:
             "",
         )
     if cause.kind == Kind.INPUT:
-        array = cause.scope.known_elements(hop.tensor)
-        kind = "saved elements" if cause.scope.excerpt(hop.tensor) else "elements"
-        count = f"{np.count_nonzero(~np.isfinite(array)):,} of its {array.size:,} {kind}"
+        array = cause.position.known_elements(hop.tensor)
+        kind = "saved elements" if cause.position.excerpt(hop.tensor) else "elements"
+        count = f"{NON_FINITE.count(array).bad:,} of its {array.size:,} {kind}"
         more = f" Not finite: {count}." if array.size > 1 else ""
-        return f"{made} as it comes in.{more}", _non_finite.BAD_INPUT
+        return f"{made} as it comes in.{more}", _faults.BAD_INPUT
     if cause.kind == Kind.WRITTEN:
         if hop.tensor.node.op == INPUT:
-            return f"{made} as it comes in, and it reaches the result.", _non_finite.WRITTEN
+            return f"{made} as it comes in, and it reaches the result.", _faults.WRITTEN
         subject = "This line, or a function that it calls,"
         return (
             f"{subject} writes {number(hop.value)}, which reaches the result.",
-            _non_finite.WRITTEN,
+            _faults.WRITTEN,
         )
     if cause.kind == Kind.MADE and cause.node.op == "select_n":
         name = label(visible(cause).tensor)
         return (
             f"The function behind `{name}` gives {number(hop.value)} for these operands, "
             "which lie at a pole or outside its domain."
-        ), _non_finite.SPECIAL_CASE
-    op, operands = f"`{cause.node.op}`", _operands(cause.scope, hop)
+        ), _faults.SPECIAL_CASE
+    op, operands = f"`{cause.node.op}`", _operands(cause.position, hop)
     values = " and ".join(list(dict.fromkeys(map(str, operands)))[:_MOST_OPERANDS])
     if cause.kind == Kind.COMPARED:
         return f"The check compares with {op}, where {values or made}.", ""
     if cause.kind == Kind.TURNED:
-        return f"{op} turns an infinity into NaN: {values}.", _non_finite.MASK_MET
-    fault = _non_finite.fault_of(hop.tensor, hop.value, [operand.values for operand in operands])
+        return f"{op} turns an infinity into NaN: {values}.", _faults.MASK_MET
+    fault = _faults.fault_of(hop.tensor, hop.value, [operand.values for operand in operands])
     reason = f"{op} {fault.what}: {values}." if values else f"{op} {fault.what}."
     if cause.kind == Kind.FUSED:
         return (
             f"It happens only when the program is compiled as a whole. {reason}",
-            _non_finite.FUSED,
+            _faults.FUSED,
         )
     if hop.tensor.phase == "backward":
         return _derivative(finding, fault, reason)
-    if any(h.tensor.phase == "backward" for h in hop.path()) and loss_is_finite(finding.debugger):
+    if any(h.tensor.phase == "backward" for h in hop.path()) and loss_is_finite(finding.replay):
         return f"{reason} The loss stays finite, but its gradient does not.", (
-            fault.repair if fault.overflow else _non_finite.GUARD
+            fault.repair if fault.overflow else _faults.GUARD
         )
     return reason, fault.repair
 
 
-def _derivative(finding: Finding, fault: _non_finite.Fault, reason: str) -> tuple[str, str]:
+def _derivative(finding: Finding, fault: _faults.Fault, reason: str) -> tuple[str, str]:
     cause, hop = finding.cause, finding.cause.hop
     forward = cause.node.differentiates
     if fault.overflow:
-        return f"In the derivative, {reason}", _non_finite.EXPLODING
+        return f"In the derivative, {reason}", _faults.EXPLODING
     if forward is None or forward.frame != cause.node.frame:  # A rule that the user wrote.
         if _is_slope_of_root(cause.node):  # Such a rule may differentiate the user's code again.
-            return "`sqrt` has an infinite derivative at 0.", _non_finite.SINGULAR_DERIVATIVE
+            return "`sqrt` has an infinite derivative at 0.", _faults.SINGULAR_DERIVATIVE
         return f"In the derivative, {reason}", fault.repair
     subject = f"`{forward.op}` has {'no' if np.isnan(hop.value) else 'an infinite'} derivative"
     if at := _forward_operands(finding, forward):
         point = ", ".join(number(operand.values[0]) for operand in at)
         values = " and ".join(map(str, at))
         point = f"({point})" if len(at) > 1 else point
-        return f"{subject} at {point}, and {values}.", _non_finite.SINGULAR_DERIVATIVE
+        return f"{subject} at {point}, and {values}.", _faults.SINGULAR_DERIVATIVE
     inside = {forward.op, *(node.op for body in forward.bodies for node in body.nodes)}
-    repair = (
-        _non_finite.REPEATED_VALUES if inside & _DECOMPOSITIONS else _non_finite.SINGULAR_DERIVATIVE
-    )
+    repair = _faults.REPEATED_VALUES if inside & _DECOMPOSITIONS else _faults.SINGULAR_DERIVATIVE
     return f"{subject} here. In working it out, {reason}", repair
 
 
@@ -153,58 +150,56 @@ def _forward_operands(finding: Finding, forward: Node) -> list[Operand]:
         return []
     found = []
     for tensor in forward.inputs:
-        index = tuple(
-            np.minimum(hop.index[::-1][: len(tensor.shape)][::-1], _last(tensor)).tolist()
-        )
+        trailing = hop.index[len(hop.index) - len(tensor.shape) :]
+        index = tuple(min(i, size - 1) for i, size in zip(trailing, tensor.shape))
         try:
-            value = to_host(finding.debugger.value(tensor, hop.loops, hop.shards))[index]
+            choice = choose(tensor, hop.loops, hop.shards)
+            value = to_host(value_at(finding.replay, tensor, choice))[index]
         except UnavailableError:
             return []
         found.append(Operand(tensor, index, np.atleast_1d(value)))
     return found
 
 
-def _last(tensor: Tensor) -> np.ndarray:
-    return np.array(tensor.shape, int) - 1
-
-
-def _operands(scope: Position, hop: Hop) -> list[Operand]:
+def _operands(position: Position, hop: Hop) -> list[Operand]:
+    """What the bad element was computed from."""
     node, found = hop.tensor.node, []
-    read, _ = ask(scope, hop.tensor, only(hop.index, hop.tensor.shape))
+    read, _ = position.reads(hop.tensor, only(hop.index, hop.tensor.shape))
     if node.op == "gather":
-        read = {1: _stray_indices(scope, node)}
-    for position, mask in read.items():
-        tensor = node.inputs[position]
+        read = {1: _stray_indices(position, node)}
+    for i, mask in read.items():
+        tensor = node.inputs[i]
         if mask.any() and is_numeric(tensor.dtype):
             with contextlib.suppress(UnavailableError):
-                values = scope.array(tensor)[mask]
-                if node.op == "gather" or not np.isfinite(values).all():
+                values = position.array(tensor)[mask]
+                if node.op == "gather" or NON_FINITE.count(values):
                     worst = int(np.argmax(_extremity(values)))
                     mask = only(tuple(np.argwhere(mask)[worst]), mask.shape)
                     values = values[worst : worst + 1]
-                found.append(Operand(*_familiar(scope, tensor, first(mask)), values))
+                found.append(Operand(*_familiar(position, tensor, first(mask)), values))
     return found
 
 
-def _familiar(scope: Position, tensor: Tensor, index: Index) -> tuple[Tensor, Index]:
+def _familiar(position: Position, tensor: Tensor, index: Index) -> tuple[Tensor, Index]:
     """The same element under the name that the user knows it by, before it was moved about."""
     while True:
-        scope, tensor = scope.source(tensor)
+        position, tensor = position.source(tensor)
         node = tensor.node
-        hidden = any(map(is_library, enclosing(node)[-1:]))
-        if hidden and is_library(node):
-            scope = scope.enter(node)
-            tensor = scope.replay.body.results[tensor.slot]
+        hidden = node.parent is not None and node.parent.is_library_call
+        if hidden and node.is_library_call:
+            position = position.enter(node)
+            tensor = position.replay.body.results[tensor.slot]
             continue
         if node.inner or node.op not in _MOVES or (is_chosen(node) and not hidden):
             return tensor, index
-        read = ask(scope, tensor, only(index, tensor.shape))[0]
-        position = next(position for position, mask in read.items() if mask.any())
-        tensor, index = node.inputs[position], first(read[position])
+        read = position.reads(tensor, only(index, tensor.shape))[0]
+        i = next(i for i, mask in read.items() if mask.any())
+        tensor, index = node.inputs[i], first(read[i])
 
 
-def _stray_indices(scope: Position, node: Node) -> np.ndarray:
-    indices = scope.array(node.inputs[1])
+def _stray_indices(position: Position, node: Node) -> np.ndarray:
+    """A mask of the indices of a `gather` that are out of bounds."""
+    indices = position.array(node.inputs[1])
     axes = list(node.params["dimension_numbers"].start_index_map)
     last = np.subtract(node.inputs[0].shape, node.params["slice_sizes"])[axes]
     return (indices < 0) | (indices > last)
@@ -222,10 +217,10 @@ def visible(cause: Cause) -> Hop:
     ):
         return best
     calls = []
-    for outer in reversed(enclosing(cause.node)):
+    for outer in reversed(cause.node.enclosing()):
         if repeats(outer) or outer.frame != cause.node.frame:
             break
-        calls += [outer] if is_library(outer) else []
+        calls += [outer] if outer.is_library_call else []
     for hop in cause.hop.path():
         node = hop.tensor.node
         if cause.kind == Kind.WRITTEN:

@@ -1,131 +1,174 @@
-"""The kinds of fault in words: what went wrong, and the usual repair."""
+"""What the search knows about NaN and inf: how they pass an operation, and when they are meant.
+
+`log(0)` makes an infinity, `inf - inf` turns one into NaN, and `x + NaN` only passes one on. The
+-inf of an attention mask is no fault at all. The walk itself knows none of this.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
-import jax.numpy as jnp
 import numpy as np
 
-from ...graph import Tensor
+from ..._values import NON_FINITE, is_inexact
+from ...errors import UnavailableError
+from ...graph import CONSTANT, INPUT, Node, Tensor, Trait, ops_with
+from ._element_rules import Reads
+from ._trail import PASSING, Cause, Hop, Kind, Position, hidden_in_library
+
+_EXTREMES = {"max", "min", "reduce_max", "reduce_min", "cummax", "cummin", "clamp"}
+_MONOTONE = {"and", "or", "reduce_and", "reduce_or"}  # Flags with the result's value decide it.
+_KEEPING_ZERO = ops_with(Trait.BROADCASTS | Trait.CASTS) | {"abs", "reduce_sum", "reshape"}
+_UPDATES = ops_with(Trait.UPDATES)
+_CARRYING = PASSING | _UPDATES | ops_with(Trait.SELECTS) | {"device_put", "max", "min"}
+_MOST_FLAGS = 64
+
+Elements = tuple[Tensor, np.ndarray]  # A tensor, and a mask of some of its elements.
 
 
-class Fault(NamedTuple):
-    what: str  # It follows the operation's name.
-    repair: str
-    overflow: bool = False
+class Verdict(NamedTuple):
+    """What one operation had to do with some bad elements of its result."""
+
+    kind: Kind | None  # None if it only passed them on.
+    sources: Sequence[Elements] = ()  # What to follow further back.
 
 
-GUARD = (
-    "Guard the operand as well as the result: `safe = jnp.where(ok, x, 1.0)`, and then "
-    "`jnp.where(ok, f(safe), 0.0)`. A `where` on the result alone sends back a zero, and zero "
-    "times inf or NaN is NaN."
-)
-SINGULAR_DERIVATIVE = f"Keep the operand away from that point, say with a small epsilon. {GUARD}"
-REPEATED_VALUES = (
-    "The derivative divides by the gaps between eigenvalues or singular values. Perturb the "
-    "matrix so that they differ, or write a `jax.custom_vjp` that ignores tiny gaps."
-)
-EXPLODING = (
-    "The gradient explodes on its way back. Shorten the chain, normalise the layers, scale the "
-    "loss down, or compute the gradient in a wider dtype."
-)
-MASK_MET = (
-    "Keep at least one entry of each row unmasked, apply the mask with `jnp.where` and not by "
-    "multiplying or subtracting, or use a large finite number such as `jnp.finfo(dtype).min / 2`."
-)
-WRITTEN = (
-    "Check why this element is chosen, or is never overwritten. A library writes such values for "
-    "operands outside its domain, as a density does outside its support."
-)
-SPECIAL_CASE = (
-    "Keep the operands strictly inside the domain: clip a probability away from 0 and 1, or add a "
-    "little to a matrix's diagonal."
-)
-BAD_INPUT = (
-    "Replace the bad elements before any arithmetic, as in `jnp.where(jnp.isfinite(x), x, 0)`. "
-    "Masking them out of the loss afterwards does not protect the gradient."
-)
-FUSED = (
-    "The operands are within rounding error of the edge of the domain. Clamp them, or put a "
-    "`jax.lax.optimization_barrier` on the terms that should cancel."
-)
-
-_CLAMP = "Clamp the operand if rounding took it there, as in `jnp.maximum(x, 1e-12)`."
-_LOG_ZERO = Fault(
-    "takes the logarithm of zero",
-    "Stay in log space (`jax.nn.log_softmax`, `jax.nn.log_sigmoid`, `jax.nn.logsumexp`), use "
-    "`jax.scipy.special.xlogy` for x·log(y), or add a small epsilon.",
-)
-_ZERO_DIVISOR = (
-    "Keep the divisor from being zero, as in `x / jnp.where(d == 0, 1, d)`, or add an epsilon "
-    "that the dtype can hold: 1e-8 is 0 in float16."
-)
-_SINGULAR = Fault(
-    "is given a singular matrix",
-    "Add a little to the diagonal, or use `jnp.linalg.lstsq` or `jnp.linalg.pinv`.",
-)
-_POLE = Fault("is at a pole", "Keep the operand strictly inside the function's domain.")
-_OUTSIDE = Fault(
-    "is outside its domain",
-    "Clip the operand to just inside the domain, as in `jnp.clip(x, -1 + 1e-6, 1 - 1e-6)`.",
-)
-_CALLBACK = Fault("gets it back from the host", "Look in the Python function that is called.")
-_DIVIDING = Fault("divides by zero", _ZERO_DIVISOR)
-
-# For each operation, the fault when it gives NaN, and when it gives an infinity.
-_FAULTS: dict[str, tuple[Fault | None, Fault | None]] = {
-    "log log1p log2 log2p1": (Fault("takes the logarithm of a negative number", _CLAMP), _LOG_ZERO),
-    "sqrt rsqrt": (Fault("takes the root of a negative number", _CLAMP), _DIVIDING),
-    "pow": (
-        Fault(
-            "raises a negative number to a fractional power",
-            "Clamp the base at 0, or use `jnp.sign(x) * jnp.abs(x) ** p`.",
-        ),
-        None,
-    ),
-    "div rem": (Fault("divides zero by zero", _ZERO_DIVISOR), None),
-    "acos acosh asin atanh erf_inv": (_OUTSIDE, _POLE),
-    "digamma lgamma polygamma zeta": (_POLE, _POLE),
-    "gather": (
-        Fault(
-            "reads out of bounds, which JAX fills with NaN",
-            "Check the indices: labels must count from 0, and padding needs a valid index.",
-        ),
-        None,
-    ),
-    "cholesky": (
-        Fault(
-            "is given a matrix that is not positive definite",
-            "Symmetrise the matrix and add a little to its diagonal, or carry its factor instead.",
-        ),
-        None,
-    ),
-    "custom_linear_solve triangular_solve tridiagonal_solve": (_SINGULAR, _SINGULAR),
-    "io_callback pure_callback": (_CALLBACK, _CALLBACK),
-}
-_BY_OP = {op: faults for ops, faults in _FAULTS.items() for op in ops.split()}
+def bad_elements(array: np.ndarray) -> np.ndarray:
+    return ~np.isfinite(array)
 
 
-def fault_of(tensor: Tensor, value: Any, operands: Sequence[np.ndarray]) -> Fault:
-    """Why an operation made this NaN or infinity from these finite elements of its operands."""
-    op, is_nan = tensor.node.op, bool(np.isnan(value))
-    divisor = {"div": 1, "rem": 1, "pow": 0, "integer_pow": 0}.get(op)
-    by_zero = divisor is not None and len(operands) > divisor and not operands[divisor].any()
-    if by_zero and not (is_nan and op == "div"):
-        return _DIVIDING
-    if fault := _BY_OP.get(op, (None, None))[not is_nan]:
-        return fault
-    if is_nan and op not in ("convert_element_type", "dot_general", "reduce_sum"):
-        return Fault("is not defined there", "Keep the operands inside the operation's domain.")
-    repair = (
-        "Subtract the maximum first, or use `jax.nn.softmax`, `jax.nn.logsumexp` or "
-        "`jax.nn.softplus`, which do."
-        if op in ("exp", "exp2", "expm1")
-        else "Find what makes the values grow: a step size or learning rate may be too large."
+def by_value(array: np.ndarray, mask: np.ndarray) -> list[np.ndarray]:
+    """The NaN, the +inf and the -inf elements among `mask`, leaving out any that are absent."""
+    nan = mask & np.isnan(array)
+    found = [nan]
+    if (inf := mask & np.isinf(array) & ~nan).any():
+        found += [inf & (array.real >= 0), inf & (array.real < 0)]
+    return [np.asarray(part) for part in found if part.any()]
+
+
+def judge_leaf(node: Node, array: np.ndarray) -> Kind:
+    """An input or a constant is meant if it is a literal, a filler, or a mask of 0 and -inf."""
+    if node.op == CONSTANT and (count := NON_FINITE.count(array)).bad == array.size:
+        meant = array.size == 1 or not count.nan
+    else:
+        zero = array == 0
+        meant = bool(zero.any() and (zero | (array == -np.inf)).all())
+    return Kind.WRITTEN if meant else Kind.INPUT
+
+
+def judge(position: Position, hop: Hop, mask: np.ndarray, read: Reads) -> Verdict:
+    """Why the elements under `mask` have the value of `hop`, given the elements that they read."""
+    node = hop.tensor.node
+    arrays = _float_operands(position, node, read)
+    if not is_inexact(hop.tensor.dtype):
+        return _judge_flag(position, hop, read, arrays)
+
+    def predicate() -> Reads:
+        return {0: mask if node.inputs[0].shape else np.asarray(True)}
+
+    is_nan = np.isnan(hop.value)
+    found = _where(read, {i: np.isnan(x) for i, x in arrays.items()})
+    if found and is_nan:
+        if node.op == "select_n" and all(position.is_literal(node.inputs[i]) for i in found):
+            # Code that tests for NaN and then writes one, as `median` does, only passes it on.
+            found |= predicate()
+        return Verdict(None, _operands(node, found))
+    same_sign = node.op in _EXTREMES
+    infs = {i: x == hop.value if same_sign else np.isinf(x) for i, x in arrays.items()}
+    if found := _where(read, infs) or found:
+        if not is_nan and _is_special_case(position, node, found):
+            return Verdict(Kind.MADE, _operands(node, predicate()))
+        return Verdict(Kind.TURNED if is_nan else None, _operands(node, found))
+    if node.op != "log" or is_nan:
+        return Verdict(Kind.MADE)
+    if masked := _exp_of_minus_inf(position, node.inputs[0], mask):
+        return Verdict(None, [masked])
+    of_flags = all(t.dtype == np.bool_ for t in position.maker(node.inputs[0]).outputs)
+    return Verdict(Kind.WRITTEN if of_flags else Kind.MADE)  # `log(flags)` makes a mask.
+
+
+def is_harmless(cause: Cause) -> bool:
+    """Whether it is an infinity that was meant, or a NaN that only holds a place."""
+    hops = list(cause.hop.path())
+    return cause.kind == Kind.WRITTEN and (
+        not np.isnan(hops[-1].value)
+        or all(hop.tensor.node.op in (CONSTANT, *PASSING) for hop in hops)
     )
-    if tensor.dtype.itemsize < 4:
-        repair += " Or compute this part in float32."
-    largest = float(jnp.finfo(tensor.dtype).max)
-    return Fault(f"overflows {tensor.dtype}, whose largest number is {largest:.5g}", repair, True)
+
+
+def is_mask(earlier: Cause, given: Cause) -> bool:
+    """Whether an input's infinity was written on purpose by an earlier step.
+
+    One +inf that is set among data is a bad element, and no mask.
+    """
+    ops = {hop.tensor.node.op for hop in earlier.hop.path()}
+    stray = given.hop.value == np.inf and not ops.isdisjoint(_UPDATES)
+    return earlier.kind == Kind.WRITTEN and not np.isnan(given.hop.value) and not stray
+
+
+def is_carried_infinity(cause: Cause) -> bool:
+    """Whether an infinity goes from an input to the result with no arithmetic on the way."""
+    hops = list(cause.hop.path())
+    carried = all(hop.tensor.node.inner or hop.tensor.node.op in _CARRYING for hop in hops[1:])
+    return cause.node.op == INPUT and bool(np.isinf(hops[-1].value)) and carried
+
+
+def _judge_flag(
+    position: Position, hop: Hop, read: Reads, arrays: Mapping[int, np.ndarray]
+) -> Verdict:
+    """Follow the flags that decided a flag, and the bad numbers that a comparison saw."""
+    node = hop.tensor.node
+    test = bad_elements if node.op == "is_finite" else np.isnan
+    tests = {i: test(x) for i, x in arrays.items()}
+    for i, mask in read.items():
+        if (tensor := node.inputs[i]).dtype == np.bool_:
+            deciding = node.op in _MONOTONE or mask.shape != node.outputs[0].shape
+            tests[i] = position.array(tensor) == hop.value if deciding else mask
+    found = _where(read, tests)
+    return Verdict(None if found else Kind.COMPARED, _operands(node, found))
+
+
+def _float_operands(position: Position, node: Node, read: Reads) -> dict[int, np.ndarray]:
+    arrays = {}
+    for i, mask in read.items():
+        if is_inexact(node.inputs[i].dtype) and mask.any():
+            try:
+                arrays[i] = position.array(node.inputs[i])
+            except UnavailableError:
+                if not node.is_callback:  # A callback's result can outlive its operands.
+                    raise
+    return arrays
+
+
+def _where(read: Reads, tests: Mapping[int, np.ndarray]) -> Reads:
+    return {i: mask for i, test in tests.items() if (mask := np.asarray(read[i] & test)).any()}
+
+
+def _operands(node: Node, read: Reads) -> list[Elements]:
+    return [(node.inputs[i], mask) for i, mask in read.items()]
+
+
+def _is_special_case(position: Position, node: Node, found: Reads) -> bool:
+    """Whether a library chose an infinity of its own for these numbers, as `slogdet` does for 0."""
+    makers = [position.maker(node.inputs[i]) for i in found] if node.op == "select_n" else []
+    if not makers or not all(n.op == CONSTANT and hidden_in_library(n, node) for n in makers):
+        return False
+    flags = [(position, node.inputs[0])]
+    for inner, flag in flags:  # Does the library's predicate come from testing numbers?
+        inner, flag = inner.source(flag)
+        if hidden_in_library(flag.node, node) and len(flags) < _MOST_FLAGS:
+            if any(is_inexact(tensor.dtype) for tensor in flag.node.inputs):
+                return True
+            flags += [(inner, tensor) for tensor in flag.node.inputs if tensor.dtype == np.bool_]
+    return False
+
+
+def _exp_of_minus_inf(position: Position, tensor: Tensor, mask: np.ndarray) -> Elements | None:
+    """The -inf elements behind zeros that `exp` made of them. `log` only brings those back."""
+    while not tensor.node.inner and tensor.node.op in (*_KEEPING_ZERO, "exp"):
+        node, mask = tensor.node, position.reads(tensor, mask)[0][0]
+        tensor = node.inputs[0]
+        if node.op == "exp":
+            return (tensor, mask) if (position.array(tensor)[mask] == -np.inf).all() else None
+    return None

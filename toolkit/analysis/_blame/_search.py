@@ -5,22 +5,22 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import math
-from collections.abc import Iterator
-from typing import TYPE_CHECKING
+from collections.abc import Iterator, Sequence
 
 import jax
 import numpy as np
 
-from ..._values import is_inexact
-from ...errors import UnavailableError
-from ...graph import CONSTANT, INPUT, Loop, Missing, Node, Tensor, ancestors, is_callback
+from ..._compat import Value
+from ..._values import NON_FINITE, close, is_inexact
+from ...errors import UnavailableError, UsageError
+from ...graph import CONSTANT, INPUT, Loop, Missing, Node, Tensor, ancestors
+from ...replay import Choice, Recording, Replay, available, renumber, runs
+from . import _non_finite
 from ._backtrack import Backtrack
+from ._checks import failed_check
 from ._compiled_only import narrow
 from ._elements import only, to_host
-from ._trail import PASSING, Cause, Hop, Kind, Position, Suspects
-
-if TYPE_CHECKING:
-    from ...debugger._base import BaseDebugger as Debugger
+from ._trail import Cause, Hop, Kind, Position, Suspects
 
 _NO_HISTORY = (
     "It was captured, or made by code that leaves no history, such as NumPy's or a function "
@@ -30,9 +30,10 @@ _NO_HISTORY = (
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Finding:
-    """The cause to blame, and what else the explanation needs."""
+    """The cause to blame, the step that holds it, and what else the explanation needs."""
 
-    debugger: Debugger
+    recording: Recording
+    replay: Replay
     cause: Cause
     mask: Cause | None = None  # For an infinity that turned into NaN: where it was written.
     later: tuple[Finding, ...] = ()  # The later steps that were given the bad value.
@@ -40,185 +41,202 @@ class Finding:
 
     @property
     def is_harmless(self) -> bool:
-        """Whether it is an infinity that was meant, or a NaN that only holds a place."""
-        hops = list(self.cause.hop.path())
-        return self.cause.kind == Kind.WRITTEN and (
-            not np.isnan(hops[-1].value)
-            or all(hop.tensor.node.op in (CONSTANT, *PASSING) for hop in hops)
-        )
+        return _non_finite.is_harmless(self.cause)
 
 
-def search(debugger: Debugger, slots: slice = slice(None)) -> Finding | None:
-    """What to blame for these of a run's results, or None when they are finite."""
-    fallback = None
-    for tensor, array in _bad_results(debugger, slots):
-        nan = np.isnan(array)
-        finding = _from_result(debugger, tensor, array, nan if nan.any() else np.isinf(array))
-        if not finding.is_harmless and not finding.problem:
-            return finding
-        fallback = (
-            finding if not fallback or fallback.is_harmless > finding.is_harmless else fallback
-        )
-    return fallback
+class Search:
+    """The search in one step. It starts another for an earlier step that made a bad input."""
 
+    def __init__(self, recording: Recording, replay: Replay | None = None) -> None:
+        graph = recording.graph
+        self._recording, self._graph = recording, graph
+        self._replay = replay or Replay(graph.body, graph.arguments or (), None, recording.results)
 
-def search_from(
-    debugger: Debugger, scope: Position, tensor: Tensor, flow: Suspects
-) -> Finding | None:
-    """What to blame for some elements of a tensor, or None when the replay has them finite."""
-    causes = Backtrack(scope, tensor, flow).causes
-    if is_inexact(tensor.dtype):
-        causes = [cause for cause in causes if cause.kind != Kind.COMPARED]
-    inputs = [cause for cause in causes if cause.node.op == INPUT and cause.kind == Kind.INPUT]
-    meant = []
-    for cause in sorted(inputs, key=lambda cause: not np.isnan(cause.hop.value)):
-        if (earlier := _earlier(debugger, cause)) is None:
-            continue
-        if earlier.cause.kind == Kind.WRITTEN and _is_mask(earlier, cause):
-            meant.append(cause)
-        elif not _prepares_data(earlier, debugger):
-            return dataclasses.replace(earlier, later=(*earlier.later, Finding(debugger, cause)))
-    causes = [dataclasses.replace(c, kind=Kind.WRITTEN) if c in meant else c for c in causes]
-    causes.sort(key=lambda cause: cause.kind)
-    if not causes:
+    def of_run(self) -> Finding | None:
+        """What to blame for a failed check, or else for the results. None when all is well."""
+        if failed := failed_check(Position(self._replay), self._recording):
+            position, flag = failed
+            return self._of_elements(position, flag, Suspects(position.array(flag)))
+        return self._of_results(slice(None)) if self._recording.error is None else None
+
+    def of_tensor(self, tensor: Tensor, choice: Choice, mask: np.ndarray) -> Finding | None:
+        """What to blame for some elements of a tensor, in the first run in which any is bad."""
+        for numbers, _ in runs(self._replay, tensor, choice):
+            position = Position(self._replay)
+            for outer in tensor.node.enclosing():
+                position = position.enter(outer, renumber(outer, numbers.get(outer, 0)))
+            if tensor.node not in position.replay.body.nodes:
+                raise UsageError(f"{tensor.name} is in a loop's test. Ask about the loop's carry.")
+            if excerpt := position.excerpt(tensor):
+                available(tensor.name, excerpt)
+            worst = NON_FINITE.worst_elements(np.where(mask, position.array(tensor), 0))
+            if finding := self._of_elements(position, tensor, Suspects(worst)):
+                return finding
         return None
-    mask = next((cause for cause in causes if cause.kind == Kind.WRITTEN), None)
-    return Finding(debugger, _prefer_derivative(debugger, causes), mask)
+
+    def passes_infinity_on(self, slot: int) -> bool:
+        """Whether a result's only bad elements are infinities that come straight from an input."""
+        finding = self._of_results(slice(slot, slot + 1))
+        return finding is not None and _non_finite.is_carried_infinity(finding.cause)
+
+    def _finding(
+        self, cause: Cause, mask: Cause | None = None, problem: str | None = None
+    ) -> Finding:
+        return Finding(self._recording, self._replay, cause, mask, problem=problem)
+
+    def _of_results(self, slots: slice) -> Finding | None:
+        """The first real fault. With none, a walk that got stuck, or else a harmless infinity."""
+        fallback = None
+        for tensor, array in self._bad_results(slots):
+            finding = self._of_result(tensor, array)
+            if not finding.is_harmless and not finding.problem:
+                return finding
+            if not fallback or (fallback.is_harmless and not finding.is_harmless):
+                fallback = finding
+        return fallback
+
+    def _of_result(self, tensor: Tensor, array: np.ndarray) -> Finding:
+        top, suspects = Position(self._replay), Suspects(NON_FINITE.worst_elements(array))
+        try:
+            finding = self._of_elements(top, tensor, suspects)
+            if finding and finding.cause.kind == Kind.INPUT and tensor.node.op == CONSTANT:
+                return dataclasses.replace(finding, problem=_NO_HISTORY)
+            if finding and finding.cause.kind == Kind.MADE:
+                there = Search(finding.recording, finding.replay)
+                return there._behind_a_loops_test(finding.cause) or finding
+            return finding or self._finding(narrow(top, suspects.hop(top, tensor, array)))
+        except UnavailableError as error:
+            hop = suspects.over(suspects.mask, tensor.node).hop(top, tensor, array)
+            stuck = self._finding(Cause(Kind.MADE, top, hop), problem=str(error))
+            return self._behind_callbacks(hop) or stuck
+
+    def _of_elements(
+        self, position: Position, tensor: Tensor, suspects: Suspects
+    ) -> Finding | None:
+        """What to blame for some elements of a tensor, or None when the replay has them finite."""
+        causes = Backtrack(position, tensor, suspects).causes
+        if is_inexact(tensor.dtype):
+            causes = [cause for cause in causes if cause.kind != Kind.COMPARED]
+        inputs = [cause for cause in causes if cause.node.op == INPUT and cause.kind == Kind.INPUT]
+        meant = []
+        for cause in sorted(inputs, key=lambda cause: not np.isnan(cause.hop.value)):
+            if (earlier := self._earlier(cause)) is None:
+                continue
+            if _non_finite.is_mask(earlier.cause, cause):
+                meant.append(cause)
+            elif not self._prepares_data(earlier):
+                return dataclasses.replace(earlier, later=(*earlier.later, self._finding(cause)))
+        causes = [dataclasses.replace(c, kind=Kind.WRITTEN) if c in meant else c for c in causes]
+        causes.sort(key=lambda cause: cause.kind)
+        if not causes:
+            return None
+        mask = next((cause for cause in causes if cause.kind == Kind.WRITTEN), None)
+        return self._finding(self._prefer_derivative(causes), mask)
+
+    def _prefer_derivative(self, causes: Sequence[Cause]) -> Cause:
+        """The first cause, unless the loss discards it and the same line's derivative fails too."""
+        best = causes[0]
+        if best.kind == Kind.MADE and best.hop.tensor.phase == "forward":
+            for other in causes[1:]:
+                same = other.kind == best.kind and other.node.frame == best.node.frame
+                if same and loss_is_finite(self._replay):
+                    return other
+        return best
+
+    def _earlier(self, cause: Cause) -> Finding | None:
+        """The cause in the step at which an input's element went bad, or else its array did."""
+        tensor, index, gone_bad = cause.hop.tensor, cause.hop.index, self._recording.gone_bad
+        if math.prod(tensor.shape) > 1 and (recording := gone_bad(tensor, index)):
+            alone = Search(dataclasses.replace(recording, gone_bad=lambda *_: None))
+            top, suspects = Position(alone._replay), Suspects(only(index, tensor.shape))
+            with contextlib.suppress(UnavailableError):
+                finding = alone._of_elements(top, recording.graph.outputs[0], suspects)
+                if finding and finding.cause.kind == Kind.MADE:  # It did not merely spread.
+                    return finding
+        recording = gone_bad(tensor, None)
+        return Search(recording)._of_results(slice(1)) if recording else None
+
+    def _prepares_data(self, earlier: Finding) -> bool:
+        """Whether code outside this step only passed a bad value on, which makes it a bad batch."""
+        if earlier.cause.kind not in (Kind.INPUT, Kind.WRITTEN) or earlier.later:
+            return False
+        path = [hop.tensor for hop in earlier.cause.hop.path() if hop.tensor.node.inputs]
+        lines = {node.frame for node in self._graph.nodes if node.inputs}
+        return all(tensor.phase != "backward" and tensor.node.frame not in lines for tensor in path)
+
+    def _behind_a_loops_test(self, cause: Cause) -> Finding | None:
+        """What made a NaN that ended an earlier `while_loop`, and left its results unfinished."""
+        tensors = [cause.hop.tensor]
+        for position in cause.position.outward():
+            for node in ancestors(position.replay.body.nodes, tensors):
+                for tensor in _tested_carry(node) if node is not tensors[0].node else ():
+                    if (nan := np.asarray(np.isnan(position.array(tensor)))).any():
+                        return self._of_elements(position, tensor, Suspects(nan, cause.hop, node))
+            tensors = list(position.node.outputs) if position.node else []
+        return None
+
+    def _behind_callbacks(self, result: Hop) -> Finding | None:
+        """What spoiled an operand of a callback that the result needs, and that cannot be rerun."""
+        needed = ancestors(self._graph.body.nodes, [result.tensor])
+        for node in (node for node in needed if node.is_callback):
+            for operand in (tensor for tensor in node.inputs if is_inexact(tensor.dtype)):
+                suspects = Suspects(np.ones(operand.shape, bool), result, node)
+                with contextlib.suppress(UnavailableError):
+                    if finding := self._of_elements(Position(self._replay), operand, suspects):
+                        return finding
+        return None
+
+    def _bad_results(self, slots: slice) -> Iterator[tuple[Tensor, np.ndarray]]:
+        """Those of the forward pass first, since its faults spoil the gradients too. Then NaN."""
+        found: list[tuple[tuple[bool, bool, int], Tensor, Value]] = []
+        order = _order(self._graph.body.nodes)
+        for tensor, value in list(zip(self._graph.outputs, self._recording.results))[slots]:
+            if not is_inexact(tensor.dtype):
+                continue
+            if isinstance(value, Missing) or (isinstance(value, jax.Array) and value.is_deleted()):
+                value = self._replay.value(tensor)
+            if count := NON_FINITE.count(array := to_host(value)):
+                if tensor.node.op == CONSTANT:
+                    tensor = self._read_by_host(array) or tensor
+                after_backward, place = order[tensor.node]
+                found.append(((after_backward, not count.nan, place), tensor, value))
+        found.sort(key=lambda entry: entry[0])
+        return ((tensor, to_host(value)) for _, tensor, value in found)
+
+    def _read_by_host(self, array: np.ndarray) -> Tensor | None:
+        """The tensor behind a result such as `float(loss)`: the last that has the same values."""
+        nodes = reversed(self._graph.body.nodes)
+        for tensor in (tensor for node in nodes if node.inputs for tensor in node.outputs):
+            if is_inexact(tensor.dtype) and tensor.shape == array.shape:
+                with contextlib.suppress(UnavailableError):
+                    if close(to_host(self._replay.value(tensor)), array, 1e-5, 1e-8).all():
+                        return tensor
+        return None
 
 
-def loss_is_finite(debugger: Debugger) -> bool:
+def loss_is_finite(replay: Replay) -> bool:
     """Whether the run differentiated something, and all that it differentiated was finite."""
-    losses = {t.loss for node in debugger.graph.body.nodes for t in node.outputs if t.loss}
+    losses = {t.loss for node in replay.body.nodes for t in node.outputs if t.loss}
     try:
-        values = [debugger.replay.value(loss) for loss in losses if not loss.node.parent]
+        values = [replay.value(loss) for loss in losses if not loss.node.parent]
     except UnavailableError:
         return False
-    return bool(values) and all(np.isfinite(to_host(value)).all() for value in values)
+    return bool(values) and not any(NON_FINITE.count(to_host(value)) for value in values)
 
 
-def _prefer_derivative(debugger: Debugger, causes: list[Cause]) -> Cause:
-    """The first cause, unless the loss discards it and the same line's derivative fails too."""
-    best = causes[0]
-    if best.kind == Kind.MADE and best.hop.tensor.phase == "forward":
-        for other in causes[1:]:
-            same = other.kind == best.kind and other.node.frame == best.node.frame
-            if same and loss_is_finite(debugger):
-                return other
-    return best
+def _tested_carry(node: Node) -> list[Tensor]:
+    """The floating-point results of a `while_loop` that its test reads."""
+    if not (isinstance(loop := node.inner, Loop) and loop.test):
+        return []
+    tested = set(ancestors(loop.test.nodes, loop.test.results))
+    pairs = zip(loop.test.parameters[loop.test_consts :], node.outputs)
+    return [t for parameter, t in pairs if parameter in tested and is_inexact(t.dtype)]
 
 
-def _earlier(debugger: Debugger, cause: Cause) -> Finding | None:
-    """The cause in the step at which the element went bad or, if it spread, its array did."""
-    tensor, index = cause.hop.tensor, cause.hop.index
-    if math.prod(tensor.shape) > 1 and (recording := debugger.recording.gone_bad(tensor, index)):
-        alone = type(debugger)(dataclasses.replace(recording, gone_bad=lambda *_: None))
-        scope, flow = Position(alone.replay), Suspects(only(index, tensor.shape))
-        with contextlib.suppress(UnavailableError):
-            finding = search_from(alone, scope, alone.graph.outputs[0], flow)
-            if finding and finding.cause.kind == Kind.MADE:
-                return finding
-    recording = debugger.recording.gone_bad(tensor, None)
-    return search(type(debugger)(recording), slice(1)) if recording else None
-
-
-def _is_mask(earlier: Finding, given: Cause) -> bool:
-    """Whether a written infinity was meant. One +inf that is set among data is a bad element."""
-    ops = {hop.tensor.node.op for hop in earlier.cause.hop.path()}
-    stray = given.hop.value == np.inf and not ops.isdisjoint(("scatter", "dynamic_update_slice"))
-    return not np.isnan(given.hop.value) and not stray
-
-
-def _prepares_data(earlier: Finding, later: Debugger) -> bool:
-    """Whether other code than the loop's only handed on a bad value, which makes it a bad batch."""
-    if earlier.cause.kind not in (Kind.INPUT, Kind.WRITTEN) or earlier.later:
-        return False
-    hops = [hop.tensor for hop in earlier.cause.hop.path() if hop.tensor.node.inputs]
-    lines = {node.frame for node in later.graph.nodes if node.inputs}
-    return all(tensor.phase != "backward" and tensor.node.frame not in lines for tensor in hops)
-
-
-def _from_result(
-    debugger: Debugger, tensor: Tensor, array: np.ndarray, mask: np.ndarray
-) -> Finding:
-    scope, flow = Position(debugger.replay), Suspects(np.asarray(mask))
-    try:
-        finding = search_from(debugger, scope, tensor, flow)
-        if finding and finding.cause.kind == Kind.INPUT and tensor.node.op == CONSTANT:
-            return dataclasses.replace(finding, problem=_NO_HISTORY)
-        if finding and finding.cause.kind == Kind.MADE:
-            return _behind_a_loops_test(finding) or finding
-        return finding or Finding(debugger, narrow(scope, flow.hop(scope, tensor, array)))
-    except UnavailableError as error:
-        hop = flow.over(mask, tensor.node).hop(scope, tensor, array)
-        stuck = Finding(debugger, Cause(Kind.MADE, scope, hop), problem=str(error))
-        return _behind_callbacks(debugger, hop) or stuck
-
-
-def _behind_a_loops_test(finding: Finding) -> Finding | None:
-    """What made a NaN that ended an earlier `while_loop`, and so left its results unfinished."""
-    cause = finding.cause
-    tensors = [cause.hop.tensor]
-    for scope in cause.scope.outward():
-        for node in ancestors(scope.replay.body.nodes, tensors):
-            if not (isinstance(loop := node.inner, Loop) and loop.test) or node is tensors[0].node:
-                continue
-            tested = set(ancestors(loop.test.nodes, loop.test.results))
-            for parameter, tensor in zip(loop.test.parameters[loop.test_consts :], node.outputs):
-                if parameter in tested and is_inexact(tensor.dtype):
-                    flow = Suspects(np.asarray(np.isnan(scope.array(tensor))), cause.hop, node)
-                    if flow.mask.any():
-                        return search_from(finding.debugger, scope, tensor, flow)
-        tensors = list(scope.node.outputs) if scope.node else []
-    return None
-
-
-def _behind_callbacks(debugger: Debugger, result: Hop) -> Finding | None:
-    """What spoiled an operand of a callback that the result needs, and that cannot be rerun."""
-    for node in filter(is_callback, ancestors(debugger.graph.body.nodes, [result.tensor])):
-        for operand in (tensor for tensor in node.inputs if is_inexact(tensor.dtype)):
-            flow = Suspects(np.ones(operand.shape, bool), result, node)
-            with contextlib.suppress(UnavailableError):
-                if finding := search_from(debugger, Position(debugger.replay), operand, flow):
-                    return finding
-    return None
-
-
-def _bad_results(debugger: Debugger, slots: slice) -> Iterator[tuple[Tensor, np.ndarray]]:
-    """Those of the forward pass first, since its faults spoil the gradients too. Then NaN."""
-    graph, found = debugger.graph, []
-    order = _order(graph.body.nodes)
-    for tensor, value in list(zip(graph.outputs, debugger.recording.results))[slots]:
-        if not is_inexact(tensor.dtype):
-            continue
-        if isinstance(value, Missing) or (isinstance(value, jax.Array) and value.is_deleted()):
-            value = debugger.replay.value(tensor)
-        if not np.isfinite(array := to_host(value)).all():
-            if tensor.node.op == CONSTANT:
-                tensor = _read_by_host(debugger, array) or tensor
-            late, position = order[tensor.node]
-            found.append(((late, not np.isnan(array).any(), position), tensor, value))
-    found.sort(key=lambda entry: entry[0])
-    return ((tensor, to_host(value)) for _, tensor, value in found)
-
-
-def _read_by_host(debugger: Debugger, array: np.ndarray) -> Tensor | None:
-    """The tensor behind a result such as `float(loss)`: the last that has the same values."""
-    tensors = (
-        t for node in reversed(debugger.graph.body.nodes) if node.inputs for t in node.outputs
-    )
-    for tensor in tensors:
-        if is_inexact(tensor.dtype) and tensor.shape == array.shape:
-            with contextlib.suppress(UnavailableError):
-                values = to_host(debugger.replay.value(tensor))
-                if np.allclose(values, array, equal_nan=True):
-                    return tensor
-    return None
-
-
-def _order(nodes: tuple[Node, ...]) -> dict[Node, tuple[bool, int]]:
-    """For each node, whether it depends on derivative code, and its position."""
+def _order(nodes: Sequence[Node]) -> dict[Node, tuple[bool, int]]:
+    """For each node, whether it depends on derivative code, and its place among `nodes`."""
     order: dict[Node, tuple[bool, int]] = {}
-    for position, node in enumerate(nodes):
+    for place, node in enumerate(nodes):
         late = node.phase == "backward" or any(order[tensor.node][0] for tensor in node.inputs)
-        order[node] = late, position
+        order[node] = late, place
     return order

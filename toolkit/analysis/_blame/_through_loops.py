@@ -14,7 +14,7 @@ from ..._values import is_inexact
 from ...graph import Loop, Loss, Missing, Node, missing_outputs, reached_by, uses_refs, walk
 from ._compiled_only import run_quietly
 from ._elements import to_host
-from ._trail import Flows, Follow, Position, Suspects
+from ._trail import Follow, Position, SuspectMap, Suspects
 
 _AS_IN_REPLAY = {"xla_allow_excess_precision": False}
 _HIDING_CODE = "custom_linear_solve", "linear_solve", "pallas_call"
@@ -22,28 +22,30 @@ _MOST_VISITS = 600  # A loop that runs no more operations than this is followed 
 _MOST_JUMPS = 6  # After so many, the bad elements must be moving about in the carry.
 
 
-def through_loop(scope: Position, node: Node, flows: Flows, follow: Follow) -> Flows:
+def through_loop(
+    scope: Position, node: Node, flows: SuspectMap[int], follow: Follow
+) -> SuspectMap[int]:
     """The flows of a loop's operands, given those of its outputs."""
     rewind = _Rewind(scope, node, flows, follow)
     return rewind.run(rewind.trips - 1)
 
 
-def out_of_loop(inside: Position, flows: Flows, follow: Follow) -> Flows:
+def out_of_loop(inside: Position, flows: SuspectMap[int], follow: Follow) -> SuspectMap[int]:
     """The flows of a loop's operands, given those of its body's parameters on one trip."""
     assert inside.parent and inside.node
-    rewind = _Rewind(inside.parent, inside.node, Flows(), follow)
-    rewind.hand_on(inside.trip, flows)
-    return rewind.run(inside.trip - 1)
+    rewind = _Rewind(inside.parent, inside.node, SuspectMap(), follow)
+    rewind.hand_on(inside.number, flows)
+    return rewind.run(inside.number - 1)
 
 
 class _Rewind:
-    def __init__(self, scope: Position, node: Node, flows: Flows, follow: Follow) -> None:
+    def __init__(self, scope: Position, node: Node, flows: SuspectMap[int], follow: Follow) -> None:
         assert isinstance(node.inner, Loop)
         self.scope, self.node, self.loop, self.follow = scope, node, node.inner, follow
-        self.carry = Flows({k: flow for k, flow in flows.items() if k < self.loop.carries})
+        self.carry = SuspectMap({k: flow for k, flow in flows.items() if k < self.loop.carries})
         self.stacked = {k: flow for k, flow in flows.items() if k >= self.loop.carries}
         self._step = scope.replay.plan.of_node[node]
-        self.leaving = Flows()
+        self.leaving = SuspectMap()
         self.rows: dict[
             int, Suspects
         ] = {}  # Of the scanned arrays. These masks are written in place.
@@ -52,13 +54,13 @@ class _Rewind:
     def trips(self) -> int:
         return self.scope.replay.iterations(self.node)
 
-    def run(self, trip: int) -> Flows:
+    def run(self, trip: int) -> SuspectMap[int]:
         is_long = trip > 2 and trip * _size(self.loop) > _MOST_VISITS
         carry, stacked = self.carry, self.stacked
         for start in self._telling_trips() if is_long and stacked else [trip]:
-            self.carry, self.stacked = carry if start == trip else Flows(), stacked
+            self.carry, self.stacked = carry if start == trip else SuspectMap(), stacked
             self._rewind(start, is_long)
-        return Flows({**self.leaving, **self.rows})
+        return SuspectMap({**self.leaving, **self.rows})
 
     def _telling_trips(self) -> list[int]:
         """Where to look at the stacked results, last first. The trouble began at the first bad row.
@@ -88,7 +90,7 @@ class _Rewind:
             self.leaving.add(self.loop.test_consts + self.loop.consts + k, flow)
 
     def _visit(self, trip: int) -> None:
-        loop, flows, self.carry = self.loop, self.carry, Flows()
+        loop, flows, self.carry = self.loop, self.carry, SuspectMap()
         for k, flow in self.stacked.items():
             flows.add(k, flow.over(flow.mask[_row(loop, trip)]))
         if not flows:
@@ -104,7 +106,7 @@ class _Rewind:
                 flows[k] = flow.over(flow.mask & _leading(running, flow.mask))
         self.hand_on(trip, self.follow(inside, flows))
 
-    def hand_on(self, trip: int, flows: Flows) -> None:
+    def hand_on(self, trip: int, flows: SuspectMap[int]) -> None:
         """Pass the flows of the body's parameters to the operands, or to the trip before."""
         loop = self.loop
         for position, flow in flows.items():
@@ -133,7 +135,7 @@ class _Rewind:
 
         since, grown = ages(start)
         if roughly:
-            flow, self.carry = next(iter(self.carry.values())), Flows()
+            flow, self.carry = next(iter(self.carry.values())), SuspectMap()
             for k, tensor in enumerate(self.node.outputs[: self.loop.carries]):
                 if is_inexact(tensor.dtype):
                     self.carry.add(k, flow.over(np.ones(tensor.shape, bool), self.node))
@@ -153,7 +155,7 @@ class _Rewind:
         later = times[times >= 0]
         if not later.size:
             return -1
-        target, carry, self.carry = min(int(later.min()), trip), self.carry, Flows()
+        target, carry, self.carry = min(int(later.min()), trip), self.carry, SuspectMap()
         for k, flow in carry.items():
             self.carry.add(k, flow.over(flow.mask & (np.minimum(since[k], trip) == target)))
             always = flow.over(flow.mask & (since[k] < 0))

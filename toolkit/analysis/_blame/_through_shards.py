@@ -2,20 +2,18 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import numpy as np
+from jax.sharding import PartitionSpec
 
+from ..._compat import Device
 from ..._compat.meshes import Manual
 from ..._values import is_spread
-from ...graph import Node
+from ...graph import Node, Trait, traits
 from ._element_rules import Reads
-from ._trail import Cause, Flows, Follow, Hop, Position, Suspects
-
-_SUMS = {"pmax", "pmin", "psum", "psum_invariant", "unreduced_psum"}
-_EXCHANGES = {"all_gather", "all_gather_invariant", "all_to_all", "reduce_scatter"}
-COLLECTIVES = {"ppermute", *_SUMS, *_EXCHANGES}
+from ._trail import Cause, Follow, Hop, Position, SuspectMap, Suspects
 
 
 class Shard(NamedTuple):
@@ -23,7 +21,7 @@ class Shard(NamedTuple):
 
     number: int
     total: int
-    device: Any
+    device: Device
 
     def __str__(self) -> str:
         process = f" of process {self.device.process_index}" * (jax.process_count() > 1)
@@ -33,13 +31,12 @@ class Shard(NamedTuple):
 
 def shard_of(cause: Cause) -> Shard | None:
     """The shard that holds the bad element, when its tensor is split between devices."""
-    value = cause.scope.replay.fetch([cause.hop.tensor])[0]
+    value = cause.position.replay.fetch([cause.hop.tensor])[0]
     if not is_spread(value):
         return None
-    index = (
-        cause.scope.shards or cause.hop.index
-    )  # In a `shard_map`, a value's first axes are shards.
-    holders: dict[tuple[range, ...], Any] = {}
+    # In a `shard_map`, a value's first axes are shards.
+    index = cause.position.shards or cause.hop.index
+    holders: dict[tuple[range, ...], Device] = {}
     for device, parts in value.sharding.devices_indices_map(value.shape).items():
         spans = tuple(range(size)[part] for size, part in zip(value.shape, parts))
         holders.setdefault(spans[: len(index)], device)
@@ -50,42 +47,44 @@ def shard_of(cause: Cause) -> Shard | None:
     return Shard(number, len(ordered), holders[ordered[number]]) if len(ordered) > 1 else None
 
 
-def through_shard_map(scope: Position, node: Node, flows: Flows, follow: Follow) -> Flows:
-    """The flows of a `shard_map`'s operands, by way of the first shard that has any."""
+def through_shard_map(
+    position: Position, node: Node, given: SuspectMap[int], follow: Follow
+) -> SuspectMap[int]:
+    """The suspects of a `shard_map`'s operands, by way of the first shard that has any."""
     for shard in range(Manual.of(node.params).size):
-        local = Flows()
-        for slot, flow in flows.items():
-            block = _block(node, node.params["out_specs"][slot], flow.mask.shape, shard)
-            local.add(slot, flow.over(flow.mask[block]))
+        local = SuspectMap[int]()
+        for slot, suspects in given.items():
+            block = _block(node, node.params["out_specs"][slot], suspects.mask.shape, shard)
+            local.add(slot, suspects.over(suspects.mask[block]))
         if local:
-            inside = scope.enter(node, shard)
+            inside = position.enter(node, shard)
             return out_of_shard(inside, follow(inside, local))
-    return Flows()
+    return SuspectMap()
 
 
-def out_of_shard(inside: Position, flows: Flows) -> Flows:
-    """The flows of a `shard_map`'s operands, given those of one shard's parameters."""
-    node, leaving = inside.node, Flows()
+def out_of_shard(inside: Position, given: SuspectMap[int]) -> SuspectMap[int]:
+    """The suspects of a `shard_map`'s operands, given those of one shard's parameters."""
+    node, leaving = inside.node, SuspectMap[int]()
     assert node
-    for position, flow in flows.items():
-        mask = np.zeros(node.inputs[position].shape, bool)
-        mask[_block(node, node.params["in_specs"][position], mask.shape, inside.trip)] = flow.mask
-        leaving.add(position, flow.over(mask))
+    for i, suspects in given.items():
+        mask = np.zeros(node.inputs[i].shape, bool)
+        mask[_block(node, node.params["in_specs"][i], mask.shape, inside.number)] = suspects.mask
+        leaving.add(i, suspects.over(mask))
     return leaving
 
 
-def across_shards(scope: Position, hop: Hop, flow: Suspects) -> tuple[Reads, bool]:
-    """What a collective reads. This moves `scope` to a shard that sent something bad."""
+def across_shards(position: Position, hop: Hop, suspects: Suspects) -> tuple[Reads, bool]:
+    """What a collective reads. This moves `position` to a shard that sent something bad."""
     node, slot = hop.tensor.node, hop.tensor.slot
-    exact = node.op not in _EXCHANGES
-    mask = flow.mask if exact else np.ones(node.inputs[slot].shape, bool)
-    mapped = next(outer for outer in scope.outward() if outer.node and outer.node.op == "shard_map")
+    exact = Trait.ALL_REDUCES in traits(node) or node.op == "ppermute"
+    mask = suspects.mask if exact else np.ones(node.inputs[slot].shape, bool)
+    mapped = position.shard_maps[-1]
     senders = _senders(node, mapped)
-    sent = scope.on_all_shards(node.inputs[slot])[scope.shards[:-1]]
+    sent = position.on_all_shards(node.inputs[slot])[position.shards[:-1]]
     for test in np.isnan, np.isinf:
         for sender in senders:
             if (test(sent[sender]) & mask).any():
-                scope.move(mapped, sender)
+                position.move(mapped, sender)
                 return {slot: mask}, exact
     return {slot: mask}, exact
 
@@ -99,13 +98,15 @@ def _senders(node: Node, mapped: Position) -> list[int]:
     numbers = np.arange(manual.size).reshape([manual.mesh.shape[axis] for axis in manual.axes])
     numbers = np.moveaxis(numbers, [manual.axes.index(n) for n in names], range(len(names)))
     groups = numbers.reshape(np.prod(numbers.shape[: len(names)], dtype=int), -1).T.tolist()
-    group = next(group for group in groups if mapped.trip in group)
+    group = next(group for group in groups if mapped.number in group)
     if node.op == "ppermute":
-        return [group[i] for i, j in node.params["perm"] if group[j] == mapped.trip]
+        return [group[i] for i, j in node.params["perm"] if group[j] == mapped.number]
     return group
 
 
-def _block(node: Node, spec: Any, shape: tuple[int, ...], shard: int) -> tuple[slice, ...]:
+def _block(
+    node: Node, spec: PartitionSpec, shape: tuple[int, ...], shard: int
+) -> tuple[slice, ...]:
     """The part of an array that a shard has, under a `PartitionSpec`."""
     manual, block = Manual.of(node.params), []
     sizes = manual.mesh.shape

@@ -5,33 +5,48 @@ from __future__ import annotations
 import dataclasses
 import enum
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import TypeVar
 
 import numpy as np
 
+from ..._compat import Value
 from ...errors import UnavailableError
-from ...graph import CONSTANT, IDENTITY, PARAMETER, Branch, Call, Excerpt, Loop, Node, Tensor
+from ...graph import (
+    CONSTANT,
+    PARAMETER,
+    Excerpt,
+    Loop,
+    Node,
+    Shards,
+    Tensor,
+    Trait,
+    ops_with,
+)
 from ...replay import Replay, available, renumber
+from ._element_rules import Programs, Question, Reads, reads
 from ._elements import Index, first, to_host
 
-# Operations that only hand a value on.
-PASSING = {IDENTITY, PARAMETER, "broadcast_in_dim", "convert_element_type", "copy", "neg", "pvary"}
+_Key = TypeVar("_Key", Tensor, int)
+
+# Operations that pass a value through, so that a literal is still a literal after them.
+PASSING = ops_with(Trait.COPIES | Trait.BROADCASTS | Trait.CASTS) | {PARAMETER, "neg", "pvary"}
 
 
 @dataclasses.dataclass(eq=False)
 class Position:
-    """One run of one body, inside the runs around it."""
+    """One run of one body, such as the third iteration of a loop, inside the runs around it."""
 
     replay: Replay
     parent: Position | None = None
-    node: Node | None = None  # The call, loop or branch that was entered.
-    trip: int = 0  # Round a loop, or the shard of a `shard_map`.
-    programs: dict[Any, Any] = dataclasses.field(default_factory=dict)  # What rules have compiled.
+    node: Node | None = None  # The node whose body this is.
+    number: int = 0  # The shard, or the iteration, counted in the order in which they ran.
+    programs: Programs = dataclasses.field(default_factory=dict)
 
-    def enter(self, node: Node, trip: int = 0) -> Position:
-        return Position(self.replay.enter(node, trip), self, node, trip, self.programs)
+    def enter(self, node: Node, number: int = 0) -> Position:
+        return Position(self.replay.enter(node, number), self, node, number, self.programs)
 
     def array(self, tensor: Tensor) -> np.ndarray:
+        """A tensor of this body, on the host."""
         if self.shards:
             return np.asarray(self.on_all_shards(tensor)[self.shards])
         try:
@@ -53,49 +68,58 @@ class Position:
         """A tensor inside `shard_map`s, with a leading axis for each of them."""
         return to_host(available(tensor.name, self.replay.fetch([tensor])[0]))
 
-    @property
-    def shards(self) -> tuple[int, ...]:
-        return tuple(s.trip for s in self.outward() if s.node and s.node.op == "shard_map")[::-1]
-
-    def move(self, mapped: Position, shard: int) -> None:
-        """Look at another shard of a `shard_map` around this scope, from now on."""
-        mapped.trip, chain = shard, list(self.outward())
-        for scope in chain[chain.index(mapped) :: -1]:
-            assert scope.parent and scope.node
-            scope.replay = scope.parent.replay.enter(scope.node, scope.trip)
+    def reads(self, tensor: Tensor, mask: np.ndarray) -> tuple[Reads, bool]:
+        """The elements of each operand that these elements read, and whether that is exact."""
+        node = tensor.node
+        return reads(
+            Question(node, tensor.slot, mask, lambda i: self.array(node.inputs[i]), self.programs)
+        )
 
     def outward(self) -> Iterator[Position]:
-        scope: Position | None = self
-        while scope:
-            yield scope
-            scope = scope.parent
+        """This position, and then each one around it."""
+        position: Position | None = self
+        while position:
+            yield position
+            position = position.parent
+
+    @property
+    def shard_maps(self) -> list[Position]:
+        """The position just inside each `shard_map` around this one, outermost first."""
+        return [p for p in self.outward() if p.node and isinstance(p.node.inner, Shards)][::-1]
+
+    @property
+    def shards(self) -> tuple[int, ...]:
+        return tuple(position.number for position in self.shard_maps)
 
     @property
     def loops(self) -> tuple[int, ...]:
-        """The iteration of each loop around it, outermost first."""
-        around = [(s.node, s.trip) for s in self.outward() if s.node]
-        return tuple(renumber(*run) for run in around[::-1] if isinstance(run[0].inner, Loop))
+        """The iteration of each loop around it, outermost first, as the forward pass counts."""
+        around = [(p.node, p.number) for p in self.outward() if p.node]
+        return tuple(renumber(node, n) for node, n in around[::-1] if isinstance(node.inner, Loop))
+
+    def move(self, mapped: Position, shard: int) -> None:
+        """From now on, look at another shard of one of `shard_maps`."""
+        mapped.number, chain = shard, list(self.outward())
+        for position in chain[chain.index(mapped) :: -1]:
+            assert position.parent and position.node
+            position.replay = position.parent.replay.enter(position.node, position.number)
 
     def source(self, tensor: Tensor) -> tuple[Position, Tensor]:
-        """The tensor outside that a body's parameter stands for, or else the tensor itself."""
-        scope = self
-        while tensor.node.op == PARAMETER and scope.node and scope.parent:
-            inner, position = scope.node.inner, scope.replay.body.parameters.index(tensor.node)
-            if isinstance(inner, Loop) and position < inner.consts:
-                position += inner.test_consts
-            elif isinstance(inner, Branch):
-                position += 1
-            elif not isinstance(inner, Call):
+        """The tensor outside that has the same value as a body's parameter, or else the tensor."""
+        position = self
+        while tensor.node.op == PARAMETER and position.node and position.parent:
+            inner, body = position.node.inner, position.replay.body
+            i = body.parameters.index(tensor.node)
+            if isinstance(inner, Shards) or (isinstance(inner, Loop) and i >= inner.consts):
                 break
-            tensor = scope.node.inputs[position]
-            scope = scope.parent
-        return scope, tensor
+            position, tensor = position.parent, position.node.operands_for(body)[i]
+        return position, tensor
 
     def maker(self, tensor: Tensor) -> Node:
-        """The node that makes a tensor's values, before any that only hand them on."""
-        scope, tensor = self.source(tensor)
+        """The node that makes a tensor's values, before any that only pass them through."""
+        position, tensor = self.source(tensor)
         while tensor.node.op in PASSING and tensor.node.inputs and not tensor.node.inner:
-            scope, tensor = scope.source(tensor.node.inputs[tensor.slot])
+            position, tensor = position.source(tensor.node.inputs[tensor.slot])
         return tensor.node
 
     def is_literal(self, tensor: Tensor) -> bool:
@@ -110,7 +134,7 @@ class Hop:
     loops: tuple[int, ...]
     shards: tuple[int, ...]
     index: Index
-    value: Any
+    value: Value
     toward: Hop | None  # The next, on the way to the result.
     guess: Node | None  # A node between here and the result for which there is no exact rule.
 
@@ -123,32 +147,37 @@ class Hop:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Suspects:
-    """Elements of some tensor that reach the result."""
+    """Elements of some tensor that reach the result. The other fields are as in `Hop`."""
 
     mask: np.ndarray
     toward: Hop | None = None
     guess: Node | None = None
 
     def over(self, mask: np.ndarray, guess: Node | None = None) -> Suspects:
+        """Other elements, which reach the result by the same path."""
         return Suspects(np.asarray(mask), self.toward, self.guess or guess)
 
-    def hop(self, scope: Position, tensor: Tensor, array: np.ndarray) -> Hop:
-        index = first(self.mask)
-        return Hop(tensor, scope.loops, scope.shards, index, array[index], self.toward, self.guess)
+    def hop(self, position: Position, tensor: Tensor, array: np.ndarray) -> Hop:
+        """The first of these elements, given the tensor that they are of and its value."""
+        index, loops, shards = first(self.mask), position.loops, position.shards
+        return Hop(tensor, loops, shards, index, array[index], self.toward, self.guess)
 
 
-class Flows(dict[Any, Suspects]):
-    """At most one flow for each tensor, slot or position."""
+class SuspectMap(dict[_Key, Suspects]):
+    """The suspects of each tensor, or of each numbered operand, parameter or result."""
 
-    def add(self, key: Any, flow: Suspects) -> None:
-        if not flow.mask.any():
+    def add(self, key: _Key, suspects: Suspects) -> None:
+        """Join the masks, and keep the path that has no guess in it, or else the older."""
+        if not suspects.mask.any():
             return
         if known := self.get(key):
-            flow = (flow if known.guess and not flow.guess else known).over(known.mask | flow.mask)
-        self[key] = flow
+            surer = suspects if known.guess and not suspects.guess else known
+            suspects = surer.over(known.mask | suspects.mask)
+        self[key] = suspects
 
 
-Follow = Callable[[Position, Flows], Flows]  # From a body's results to its parameters.
+# From the suspects among a body's results to those among its parameters.
+Follow = Callable[[Position, SuspectMap[int]], SuspectMap[int]]
 
 
 class Kind(enum.IntEnum):
@@ -168,7 +197,7 @@ class Cause:
     """A place where the walk could go no further, or where it saw an infinity become NaN."""
 
     kind: Kind
-    scope: Position
+    position: Position
     hop: Hop
 
     @property
@@ -176,5 +205,6 @@ class Cause:
         return self.hop.tensor.node
 
 
-def is_library(node: Node) -> bool:
-    return isinstance(node.inner, Call) and node.inner.library
+def hidden_in_library(node: Node, caller: Node) -> bool:
+    """Whether `node` is inside a library's function that is called on the line of `caller`."""
+    return any(outer.is_library_call and outer.frame == caller.frame for outer in node.enclosing())
