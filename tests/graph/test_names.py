@@ -311,7 +311,7 @@ def test_a_long_chain():
 
 def test_the_value_of_a_differentiated_library_function_is_not_the_first_cotangent():
     steps, w = [], jnp.full(3, 2.0)
-    stop = toolkit.runtime.on_step(lambda step: steps.append(step.recording().graph))
+    stop = toolkit.runtime.on_step(lambda timeline, n: steps.append(timeline.recording(n).graph))
     with toolkit.lazy():
         loss, slope = jax.value_and_grad(jnp.sum)(w)
     stop()

@@ -11,9 +11,10 @@ from typing import Any
 import jax
 
 from .. import runtime
+from .._compat import Value
 from .._source import leaf_names
-from .._values import Health, has_inf_or_nan, health
-from ..replay import Recording
+from .._values import NON_FINITE, BadCount, count_bad, has_inf_or_nan, is_numeric
+from ..replay import Recording, RunningLoop
 
 _END = object()
 
@@ -23,8 +24,8 @@ class Taken:
     """One step that has run. Its graph is built only if someone looks."""
 
     number: int
-    yielded: list[Any]  # The leaves.
-    assigned: dict[str, Any]  # The arrays that it left in the generator's variables, by path.
+    yielded: list[Value]  # The leaves.
+    assigned: dict[str, Value]  # The arrays that it left in the generator's variables, by path.
     error: Exception | None
     finish: Callable[[], Recording]
 
@@ -33,13 +34,12 @@ class Taken:
         return self.finish()
 
     @functools.cached_property
-    def _before(self) -> dict[str, Any]:
+    def _before(self) -> dict[str, Value]:
         """What the carried variables held. Those are the ones that the step read and assigned."""
         graph = self._whole.graph
         inputs = zip((tensor.node.name for tensor in graph.inputs), graph.arguments or ())
         return {name: value for name, value in inputs if name in self.assigned}
 
-    @functools.cached_property
     def recording(self) -> Recording:
         """Its results are what it yielded and carried or, with no array yielded, all it set."""
         whole, count = self._whole, len(_arrays(self.yielded))
@@ -48,10 +48,9 @@ class Taken:
         body = dataclasses.replace(whole.graph.body, results=tuple(results))
         out_tree = jax.tree.structure((0,) * len(results))
         graph = dataclasses.replace(whole.graph, body=body, out_tree=out_tree)
-        values = tuple(results.values())
-        return dataclasses.replace(whole, graph=graph, results=values, step=self.number)
+        return dataclasses.replace(whole, graph=graph, results=tuple(results.values()))
 
-    def went_bad(self, harmless: dict[str, Health]) -> bool:
+    def went_bad(self, harmless: dict[str, BadCount]) -> bool:
         """Whether it yielded NaN or inf, or a carried array gained some. A mask does neither.
 
         `harmless` remembers what each variable has held, so that a mask is looked into only once.
@@ -59,51 +58,52 @@ class Taken:
         if any(has_inf_or_nan(None, leaf) for leaf in self.yielded):
             return True
         for name, value in self.assigned.items():
-            now = health(value) if has_inf_or_nan(None, value) else None
-            if now and _gained(harmless.get(name, Health()), now):
-                before = health(self._before.get(name))
-                if _gained(before, now) if before else now.nan and not self.yielded:
+            if not NON_FINITE.got_worse(harmless.get(name, BadCount()), now := count_bad(value)):
+                continue
+            if is_numeric(getattr(before := self._before.get(name), "dtype", None)):
+                if NON_FINITE.got_worse(count_bad(before), now):
                     return True
-                harmless[name] = now
+            elif now.nan and not self.yielded:  # It is not carried, but it is all there is to test.
+                return True
+            harmless[name] = now
         return False
 
 
-def _gained(before: Health, now: Health) -> bool:
-    return now.nan > before.nan or now.bad > before.bad
+class Stepper(RunningLoop):
+    """A generator's timeline. It holds the last step that was recorded."""
 
-
-class Stepper:
-    """A generator, and how far it has come."""
-
-    def __init__(self, steps: Iterator[Any]) -> None:
-        self._steps = steps
-        self._seen: dict[str, weakref.ref[Any]] = {}
-        self.count = 0
+    def __init__(self, steps: Iterator[object]) -> None:
+        super().__init__()
+        self._generator = steps
+        self._seen: dict[str, weakref.ref[Value]] = {}
 
     def skip(self) -> bool:
         """Take a step without recording it. False when there are no more."""
-        more = next(self._steps, _END) is not _END
+        more = next(self._generator, _END) is not _END
         self.count += more
         return more
 
     def take(self) -> Taken | None:
         """Take a step in lazy mode. None when there are no more."""
-        yielded, assigned = list[Any](), dict[str, Any]()
+        yielded, assigned = list[Value](), dict[str, Value]()
 
-        def step() -> list[Any]:
-            yielded.extend(jax.tree.leaves(next(self._steps, _END)))
+        def step() -> list[Value]:
+            yielded.extend(jax.tree.leaves(next(self._generator, _END)))
             assigned.update(self._assigned())
             return [*_arrays(yielded), *assigned.values()]
 
         _, error, finish = runtime.record_later(step)
         if yielded and yielded[0] is _END:
             return None
-        self.count += 1
-        return Taken(self.count - 1, yielded, assigned, error, finish)
+        taken = Taken(self.next_number(), yielded, assigned, error, finish)
+        self.hold(taken.number, taken.recording)
+        for earlier in self.steps()[:-1]:
+            self.forget(earlier)
+        return taken
 
-    def _assigned(self) -> dict[str, Any]:
-        held: dict[str, Any] = {}
-        steps: Any = self._steps
+    def _assigned(self) -> dict[str, Value]:
+        held: dict[str, Value] = {}
+        steps: Any = self._generator
         while frame := getattr(steps, "gi_frame", None):
             for variable, tree in frame.f_locals.items():
                 held.update(_lazy_leaves(variable, tree))
@@ -112,7 +112,7 @@ class Stepper:
         return {name: x for name, x in held.items() if name not in seen or seen[name]() is not x}
 
 
-def _lazy_leaves(variable: str, tree: Any) -> list[tuple[str, Any]]:
+def _lazy_leaves(variable: str, tree: Any) -> list[tuple[str, Value]]:
     try:
         leaves = jax.tree.leaves(tree)
     except (TypeError, ValueError, RecursionError):  # Not every dict or list is a tree.
@@ -123,5 +123,5 @@ def _lazy_leaves(variable: str, tree: Any) -> list[tuple[str, Any]]:
     return [(name, x) for name, x in pairs if runtime.is_lazy(x) and not x.is_deleted()]
 
 
-def _arrays(leaves: list[Any]) -> list[Any]:
+def _arrays(leaves: list[Value]) -> list[Value]:
     return [leaf for leaf in leaves if isinstance(leaf, jax.Array)]

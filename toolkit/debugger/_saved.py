@@ -1,4 +1,4 @@
-"""`Debugger.save`, `Graph.save` and `load`."""
+"""What goes into the file of a saved run, and what a debugger gets from one."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from collections.abc import Sequence
 
 import jax
 
-from .._values import has_inf_or_nan
+from .._values import NON_FINITE, has_inf_or_nan
 from ..analysis import excerpts
 from ..errors import ExecutionError, ToolkitError
 from ..graph import (
@@ -26,7 +26,7 @@ from ..graph import (
     unstorable,
     write,
 )
-from ..replay import Recording, Replay
+from ..replay import Recording, Replay, Timeline, Version, first_bad_step
 from ._base import BaseDebugger
 from ._why import why_run
 
@@ -58,53 +58,85 @@ def _replay_of(graph: Graph) -> Replay:
 def _runs(debugger: BaseDebugger) -> list[Run]:
     """The run, and the earlier steps that `why` goes back to. Only it knows which those are."""
     runs: list[Run] = []
-
-    def noted(recording: Recording) -> Recording:
-        graph, error, links = recording.graph, recording.error, dict[int, int]()
-        text = None if error is None else f"{type(error).__name__}: {error}"
-        runs.append(Run(graph, recording.results, recording.step, text, links))
-
-        @functools.cache
-        def gone_bad(tensor: Tensor, index: tuple[int, ...] | None) -> Recording | None:
-            if (earlier := recording.gone_bad(tensor, index)) is None:
-                return None
-            links[graph.inputs.index(tensor)] = len(runs)  # `why` uses the last that it asks for.
-            return noted(earlier)
-
-        return dataclasses.replace(recording, gone_bad=gone_bad)
-
-    recording = debugger.recording
-    watched, graph = noted(recording), recording.graph
+    recording, graph = debugger.recording, debugger.graph
+    noted = _noted(recording, runs)
     given = zip(graph.inputs, graph.arguments or ())
     arrays = {t: x for t, x in given if isinstance(x, jax.Array) and not is_ref(t)}
     # Reading an array that spans processes would need all of them to be saving.
     local = all(x.is_fully_addressable for x in arrays.values())
-    if local and any(
-        has_inf_or_nan(t, x) and recording.gone_bad(t, None) for t, x in arrays.items()
-    ):
+    bad = (tensor for tensor, x in arrays.items() if has_inf_or_nan(tensor, x))
+    if local and any(first_bad_step(recording, tensor, NON_FINITE) for tensor in bad):
         with contextlib.suppress(ToolkitError):
-            why_run(type(debugger)(watched))
+            why_run(type(debugger)(noted))
     return runs
+
+
+def _noted(recording: Recording, runs: list[Run]) -> Recording:
+    """Add a recording to `runs`. The result also adds each earlier step that is reached from it."""
+    error, links = recording.error, dict[int, int]()
+    text = None if error is None else f"{type(error).__name__}: {error}"
+    runs.append(Run(recording.graph, recording.results, recording.step, text, links))
+    timeline = recording.timeline and _Noting(recording.timeline, runs, links)
+    return dataclasses.replace(recording, timeline=timeline)
+
+
+class _Noting(Timeline):
+    """One recording's timeline, which notes the steps that a search opens, and their `links`."""
+
+    def __init__(self, timeline: Timeline, runs: list[Run], links: dict[int, int]) -> None:
+        self._timeline, self._runs, self._links = timeline, runs, links
+        self._opened: dict[tuple[int, int], tuple[int, Recording]] = {}
+
+    def steps(self) -> Sequence[int]:
+        return self._timeline.steps()
+
+    def recording(self, step: int) -> Recording:
+        return self._timeline.recording(step)
+
+    def versions(self, recording: Recording, input: Tensor) -> list[Version]:
+        versions = self._timeline.versions(recording, input)
+        position = recording.graph.inputs.index(input)
+
+        def made_by(i: int) -> Recording | None:
+            if (position, i) not in self._opened:
+                if (earlier := versions[i].made_by()) is None:
+                    return None
+                self._opened[position, i] = len(self._runs), _noted(earlier, self._runs)
+            # A file has one link for each input, and `why` uses the last step that it asks for.
+            self._links[position], found = self._opened[position, i]
+            return found
+
+        return [v._replace(made_by=functools.partial(made_by, i)) for i, v in enumerate(versions)]
+
+
+class _SavedSteps(Timeline):
+    """A file's steps: the one that was saved, and those in which its inputs went bad."""
+
+    def __init__(self, runs: Sequence[Run]) -> None:
+        self._runs = runs
+
+    def steps(self) -> list[int]:
+        return sorted({run.step for run in self._runs if run.step is not None})
+
+    def recording(self, step: int) -> Recording:
+        self.require(step)
+        return self.open(next(run for run in self._runs if run.step == step))
+
+    def versions(self, recording: Recording, input: Tensor) -> list[Version]:
+        links = next(run.gone_bad for run in self._runs if run.graph is recording.graph)
+        if (link := links.get(recording.graph.inputs.index(input))) is None:
+            return []
+        earlier = self.open(self._runs[link])
+        return [Version(lambda: earlier.results[0], lambda: earlier)]
+
+    def open(self, run: Run) -> Recording:
+        error = None if run.error is None else ExecutionError(run.error)
+        return Recording(run.graph, run.results or (), run.step, error, self)
 
 
 def read_run(paths: Sequence[Path]) -> Graph | tuple[Recording, Sources]:
     """What `save_graph` or `save` wrote."""
     saved = read(paths)
-    if saved.runs[0].results is None:
-        return saved.runs[0].graph
-    recordings: dict[int, Recording] = {}
-    for position, run in reversed(list(enumerate(saved.runs))):
-        earlier = {
-            t: recordings[run.gone_bad[i]]
-            for i, t in enumerate(run.graph.inputs)
-            if i in run.gone_bad
-        }
-        error = None if run.error is None else ExecutionError(run.error)
-        recordings[position] = Recording(
-            run.graph, run.results or (), run.step, error, functools.partial(_linked, earlier)
-        )
-    return recordings[0], Sources(recordings[0].graph, labels=saved.labels)
-
-
-def _linked(earlier: dict[Tensor, Recording], tensor: Tensor, _: object) -> Recording | None:
-    return earlier.get(tensor)
+    if (run := saved.runs[0]).results is None:
+        return run.graph
+    return _SavedSteps(saved.runs).open(run), Sources(run.graph, labels=saved.labels)

@@ -37,10 +37,10 @@ def why_tensor(
         return diagnose(finding, debugger) if finding else None
 
 
-def passes_infinity_on(debugger: BaseDebugger, slot: int) -> bool:
+def passes_infinity_through(debugger: BaseDebugger, slot: int) -> bool:
     """Whether a result's only bad elements are infinities that it takes straight from an input."""
     with _looking():
-        return Search(debugger.recording, debugger.replay).passes_infinity_on(slot)
+        return Search(debugger.recording, debugger.replay).passes_infinity_through(slot)
 
 
 @contextlib.contextmanager

@@ -17,6 +17,6 @@ from ._position import (
     value_at,
 )
 from ._programs import run_step, run_steps
-from ._recording import Recording
+from ._recording import Recording, RunningLoop, Timeline, Version, first_bad_step
 from ._replay import Replay, available
 from ._settings import replaying

@@ -14,5 +14,5 @@ from ._devices import devices, find_device
 from ._history import Copies, whole
 from ._metrics import Metrics
 from ._mode import barrier, is_active, lazy, lazy_cell, metrics, reset, wait_for_pending
-from ._recall import FinishedStep, by_step, graph_of, on_step, recall
+from ._recall import by_step, graph_of, on_step, recall
 from ._record import copy_arrays

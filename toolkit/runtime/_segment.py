@@ -13,6 +13,7 @@ from typing import Any, NamedTuple, Protocol, TypeAlias
 
 from .._compat import Jaxpr, Value, tracing
 from .._source import Holder
+from .._values import BadCount
 from ._call_sites import CallSite
 from ._instructions import Instruction, Pattern, decode
 
@@ -91,7 +92,7 @@ class Segment:
     errors: Mapping[int, tuple[str, Exception]] = MappingProxyType({})
     stored: Sequence[Value] | None = None  # Results that a replay cannot produce.
     kept = True  # False once history has let go of its inputs and its trail.
-    health: Any = None  # The flight recorder's counts of NaN and inf in its inputs.
+    health: list[BadCount] | None = None  # The flight recorder's counts for its inputs.
     cleared = False  # The flight recorder knows that nothing went bad here.
 
     def __init__(self, session: Owner, settings: tracing.Settings, start: int) -> None:

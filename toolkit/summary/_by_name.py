@@ -6,13 +6,15 @@ import contextlib
 import os
 import re
 import warnings
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Sequence
 from typing import NamedTuple, Self
 
 from .. import runtime
+from .._cache import Cache
+from .._compat import Value
 from ..errors import ExecutionError, StorageError, UsageError
 from ..graph import Missing, Tensor
-from ..replay import Fetcher
+from ..replay import Fetcher, Timeline
 from ._choose import choose, named_tensors, suggestions
 from ._writer import SummaryWriter
 
@@ -20,6 +22,8 @@ _MOST_PLANS = 32
 
 
 class _Plan(NamedTuple):
+    """What to write for the steps of one structure, and the program that computes it."""
+
     tags: dict[str, Tensor]
     fetcher: Fetcher
 
@@ -44,7 +48,7 @@ class Summaries:
             ) from None
         self.writer = logdir if isinstance(logdir, SummaryWriter) else SummaryWriter(logdir)
         self._every = every
-        self._plans: dict[Hashable, _Plan] = {}
+        self._plans: Cache[Hashable, _Plan] = Cache(_MOST_PLANS)
         self._told: set[str] = set()
         self._names: list[str] = []  # To suggest, as long as nothing has matched.
         self._matched = self._graphed = self._closed = False
@@ -98,31 +102,29 @@ class Summaries:
         what = repr(self._pattern.pattern) if self._pattern else "losses and named numbers"
         return f"<Summaries of {what} in {self.writer.logdir}, every {self._every}>"
 
-    def _on_step(self, step: runtime.FinishedStep) -> None:
-        if not step.key:  # A barrier with nothing before it.
-            return
-        if step.number <= self._last:  # A new cell or block carries on the same curves.
+    def _on_step(self, timeline: Timeline, step: int) -> None:
+        if step <= self._last:  # A new cell or block carries on the same curves.
             self._first += (self._last + 1) * self._block_matched
             self._block_matched = False
-        self._last, number = step.number, self._first + step.number
+        self._last, number = step, self._first + step
         if number % self._every and self._block_matched:
             return
-        plan = self._plans.get(step.key) or self._plan(step)
+        plan = self._plans.get(timeline.structure(step)) or self._plan(timeline, step)
         if plan.tags:
             self._matched = self._block_matched = True
             if number % self._every == 0:
                 with self._warning_of_failed_writes(), self.writer._outbox.batch():
-                    self._write(plan, step, number)
-        elif step.number > 1 and not self._matched:  # Earlier ones may only be setting up.
+                    self._write(plan, timeline.arguments(step), number)
+        elif step > 1 and not self._matched:  # Earlier ones may only be setting up.
             self._warn_unmatched()
 
-    def _plan(self, step: runtime.FinishedStep) -> _Plan:
-        graph = step.recording().graph
+    def _plan(self, timeline: Timeline, step: int) -> _Plan:
+        graph = timeline.recording(step).graph
         tensors = named_tensors(graph)
         tags = choose(tensors, self._pattern)
         if not tags and not self._matched:
             self._names = suggestions(tensors, self._pattern)
-        if tags and (not self._graphed or step.number == 1):  # Step 0 may hold the set-up too.
+        if tags and (not self._graphed or step == 1):  # Step 0 may hold the set-up too.
             self._graphed = True
             with self._warning_of_failed_writes():
                 self.writer.add_graph(graph)
@@ -130,12 +132,9 @@ class Summaries:
         for tag, tensor in tags.items():
             if reason := fetcher.refused.get(tensor):
                 self._warn(f"{tag} is not written: {reason}.", once=reason)
-        if len(self._plans) >= _MOST_PLANS:
-            del self._plans[next(iter(self._plans))]
-        return self._plans.setdefault(step.key, _Plan(tags, fetcher))
+        return self._plans.put(timeline.structure(step), _Plan(tags, fetcher))
 
-    def _write(self, plan: _Plan, step: runtime.FinishedStep, number: int) -> None:
-        arguments = step.arguments()
+    def _write(self, plan: _Plan, arguments: Sequence[Value], number: int) -> None:
         needed = [arguments[i] for i in plan.fetcher.positions]
         if missing := next((x for x in needed if isinstance(x, Missing)), None):
             self._warn(f"Step {number} is not written: {missing.reason}", once=missing.reason)

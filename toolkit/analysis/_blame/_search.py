@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import math
 from collections.abc import Iterator, Sequence
 
@@ -14,7 +15,7 @@ from ..._compat import Value
 from ..._values import NON_FINITE, close, is_inexact
 from ...errors import UnavailableError, UsageError
 from ...graph import CONSTANT, INPUT, Loop, Missing, Node, Tensor, ancestors
-from ...replay import Choice, Recording, Replay, available, renumber, runs
+from ...replay import Choice, Recording, Replay, available, first_bad_step, renumber, runs
 from . import _non_finite
 from ._backtrack import Backtrack
 from ._checks import failed_check
@@ -74,7 +75,7 @@ class Search:
                 return finding
         return None
 
-    def passes_infinity_on(self, slot: int) -> bool:
+    def passes_infinity_through(self, slot: int) -> bool:
         """Whether a result's only bad elements are infinities that come straight from an input."""
         finding = self._of_results(slice(slot, slot + 1))
         return finding is not None and _non_finite.is_carried_infinity(finding.cause)
@@ -145,15 +146,16 @@ class Search:
 
     def _earlier(self, cause: Cause) -> Finding | None:
         """The cause in the step at which an input's element went bad, or else its array did."""
-        tensor, index, gone_bad = cause.hop.tensor, cause.hop.index, self._recording.gone_bad
-        if math.prod(tensor.shape) > 1 and (recording := gone_bad(tensor, index)):
-            alone = Search(dataclasses.replace(recording, gone_bad=lambda *_: None))
+        tensor, index = cause.hop.tensor, cause.hop.index
+        went_bad = functools.partial(first_bad_step, self._recording, tensor, NON_FINITE)
+        if math.prod(tensor.shape) > 1 and (recording := went_bad(index)):
+            alone = Search(dataclasses.replace(recording, timeline=None))
             top, suspects = Position(alone._replay), Suspects(only(index, tensor.shape))
             with contextlib.suppress(UnavailableError):
                 finding = alone._of_elements(top, recording.graph.outputs[0], suspects)
                 if finding and finding.cause.kind == Kind.MADE:  # It did not merely spread.
                     return finding
-        recording = gone_bad(tensor, None)
+        recording = went_bad()
         return Search(recording)._of_results(slice(1)) if recording else None
 
     def _prepares_data(self, earlier: Finding) -> bool:

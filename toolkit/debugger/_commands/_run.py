@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 from ..._display import Cell, Document, Link, Row, Table, Text, counted
 from ..._progress import report
-from ..._values import Health, has_inf_or_nan
+from ..._values import BadCount, has_inf_or_nan
 from ...errors import ExecutionError, UsageError
 from ...graph import Missing, Tensor
 from ...replay import Findings, passing
@@ -59,13 +59,13 @@ def run(
         return _skip(stepper, times or 1)
     predicate = None if till_filter_pass is None else find_filter(debugger, till_filter_pass)
     patterns = node_name_filter, op_type_filter, filter_exclude_node_names, tensor_dtype_filter
-    harmless, found = dict[str, Health](), Findings()
+    harmless, found = dict[str, BadCount](), Findings()
 
     def stops(taken: Taken) -> bool:
         nonlocal found
         if not predicate or (predicate is has_inf_or_nan and not taken.went_bad(harmless)):
             return False
-        debugger.open(taken.recording)
+        debugger.open(stepper.recording(taken.number))
         found = passing(debugger.replay, select(debugger.graph, *patterns), predicate)
         return bool(found.passed) or (predicate is has_inf_or_nan and not any(patterns))
 
@@ -102,7 +102,7 @@ def _advance(
                 break
     finally:
         if last is not None:
-            debugger.open(last.recording)
+            debugger.open(stepper.recording(stepper.steps()[-1]))
     return f"Step {stepper.count - 1}"
 
 

@@ -2,23 +2,22 @@
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any, ParamSpec, TypeVar
+from typing import ParamSpec, TypeVar
 
 import jax
 import numpy as np
 from jax.experimental import multihost_utils
 
 from ... import runtime
-from ..._compat import jaxprs, tracing
+from ..._compat import Function, PyTree, jaxprs, tracing
 from ..._values import NON_FINITE, BadCount, count_bad_of_each
 from ...errors import ArgumentTypeError, ToolkitError, UsageError
-from ...replay import Filter, passing
+from ...replay import Filter, RunningLoop, passing
 from .._debugger import Debugger
 from .._diagnosis import Diagnosis
-from .._why import passes_infinity_on
+from .._why import passes_infinity_through
 from ._watched_call import JitCaller, Outcome, recorded
 
 P = ParamSpec("P")
@@ -47,9 +46,9 @@ def watch(fn: Callable[P, R], until: str | Filter = "has_inf_or_nan") -> Callabl
     `watch(jax.jit(fn))` runs at jit speed. Any other function runs its Python code on every call,
     and is recorded as it does.
 
-    An infinity that the first call only hands on from its arguments, such as a mask in the state,
-    raises nothing. `until` may instead be a `predicate(tensor, value)`, and then every call is
-    replayed to test each of its tensors. Under `jax.distributed`, every process must make each
+    An infinity that the first call only passes through from its arguments, such as a mask in the
+    state, raises nothing. `until` may instead be a `predicate(tensor, value)`, and then every call
+    is replayed to test each of its tensors. Under `jax.distributed`, every process must make each
     call, and they all raise at the same step.
     """
     if not callable(fn):
@@ -69,69 +68,71 @@ def watch(fn: Callable[P, R], until: str | Filter = "has_inf_or_nan") -> Callabl
 
 
 class _Watcher:
-    def __init__(self, fn: Callable[..., Any], predicate: Filter | None) -> None:
-        self._fn, self._predicate = fn, predicate
-        options = tracing.jit_options(fn)
+    def __init__(self, fn: Function, predicate: Filter | None) -> None:
+        self._predicate = predicate
+        options = None if predicate else tracing.jit_options(fn)
         self._caller = (
             functools.partial(recorded, fn) if options is None else JitCaller(fn, options)
         )
         self._allowed: dict[int, BadCount] = {}  # The infinities that each result may hold.
-        self._step = -1
+        self._calls = RunningLoop()
 
-    def call(self, args: Any, kwargs: Any) -> Any:
+    def call(self, args: PyTree, kwargs: PyTree) -> PyTree:
         eager = tracing.state.trace is tracing.eval_trace
         if not eager and any(isinstance(x, jaxprs.Tracer) for x in jax.tree.leaves((args, kwargs))):
             raise UsageError(
                 "A watched function cannot be traced, as it must see values. Put `watch` outside: "
                 "`watch(jax.jit(step))`, and not `jax.jit(watch(step))`."
             )
-        self._step += 1
+        step = self._calls.next_number()
         if runtime.is_active():  # Pending work may read what this call donates.
             runtime.wait_for_pending()
         with jaxprs.eagerly():
-            if self._predicate:
-                outcome = recorded(self._fn, args, kwargs)
-                self._test_tensors(outcome, self._predicate)
-            else:
-                outcome = self._caller(args, kwargs)
-                self._test_results(outcome)
+            outcome = self._caller(args, kwargs)
+            self._calls.hold(step, outcome.recording)
+            try:
+                if self._predicate:
+                    self._test_tensors(step, self._predicate)
+                else:
+                    self._test_results(step, outcome)
+            finally:
+                self._calls.forget(step)
         return outcome.result
 
-    def _debugger(self, outcome: Outcome) -> Debugger:
-        return Debugger(dataclasses.replace(outcome.recording(), step=self._step))
-
-    def _test_results(self, outcome: Outcome) -> None:
+    def _test_results(self, step: int, outcome: Outcome) -> None:
         bad = _bad_results(outcome)
         if not bad and jax.process_count() == 1:
             return
-        debugger, worst = functools.cache(lambda: self._debugger(outcome)), None
+        debugger, worst = functools.cache(lambda: Debugger(self._calls.recording(step))), None
         for slot, count in bad.items():
-            if not self._step and not count.nan and passes_infinity_on(debugger(), slot):
+            if not step and not count.nan and passes_infinity_through(debugger(), slot):
                 self._allowed[slot] = count
             elif NON_FINITE.got_worse(self._allowed.get(slot, BadCount()), count):
                 worst = slot
                 break
         if _anywhere(worst is not None):
             name = None if worst is None else debugger().graph.outputs[worst].name
-            self._raise(debugger(), name, "holds NaN or inf", "`.why()` finds the cause")
+            raise _alarm(debugger(), name, "holds NaN or inf", "`.why()` finds the cause")
 
-    def _test_tensors(self, outcome: Outcome, predicate: Filter) -> None:
-        debugger = self._debugger(outcome)
+    def _test_tensors(self, step: int, predicate: Filter) -> None:
+        debugger = Debugger(self._calls.recording(step))
         tensors = [tensor for node in debugger.graph.nodes for tensor in node.outputs]
         passed = passing(debugger.replay, tensors, predicate).passed
         if _anywhere(bool(passed)):
             debugger.add_tensor_filter("until", predicate)
             name = next((tensor.name for tensor in tensors if tensor in passed), None)
-            self._raise(debugger, name, "passes the filter", "`lt -f until` lists all that do")
+            raise _alarm(debugger, name, "passes the filter", "`lt -f until` lists all that do")
 
-    def _raise(self, debugger: Debugger, name: str | None, verdict: str, hint: str) -> None:
-        subject = name or "a tensor of another process"
-        alarm = Alarm(
-            f"At step {self._step}, {subject} {verdict}. This error's `.debugger` is open on that "
-            f"call, and its {hint}."
-        )
-        alarm.step, alarm.debugger, alarm.tensor = self._step, debugger, name
-        raise alarm
+
+def _alarm(debugger: Debugger, name: str | None, verdict: str, hint: str) -> Alarm:
+    step, subject = debugger.recording.step, name or "a tensor of another process"
+    assert step is not None
+    alarm = Alarm(
+        f"At step {step}, {subject} {verdict}. This error's `.debugger` is open on that "
+        f"call, and its {hint}."
+    )
+    alarm.step, alarm.debugger, alarm.tensor = step, debugger, name
+    return alarm
 
 
 def _bad_results(outcome: Outcome) -> dict[int, BadCount]:

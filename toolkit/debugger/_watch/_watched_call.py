@@ -5,36 +5,38 @@ from __future__ import annotations
 import dataclasses
 import functools
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import numpy as np
 
 from ... import runtime
-from ..._compat import tracing
+from ..._compat import Function, Params, PyTree, Value, tracing
 from ..._values import checksums
 from ...graph import is_array, trace
 from ...replay import Recording
 
 
 class Outcome(NamedTuple):
-    """One call: what it returned, and the ways to the arrays to test and to its recording."""
+    """One call: what it returned, and functions that give the arrays to test and its recording."""
 
-    result: Any
-    leaves: Callable[[], list[Any]]
+    result: PyTree
+    leaves: Callable[[], list[Value]]
     recording: Callable[[], Recording]
-    sums: Any = None  # `checksums` those arrays, if the call's own program computed that.
+    sums: jax.Array | None = (
+        None  # `checksums` those arrays, if the call's own program computed that.
+    )
 
 
-def recorded(fn: Callable[..., Any], args: Any, kwargs: Any) -> Outcome:
+def recorded(fn: Function, args: PyTree, kwargs: PyTree) -> Outcome:
     """Run the function's Python code in lazy mode, which records the call.
 
     Arrays that it puts into its arguments, as Flax's nnx does, are tested with its results.
     """
-    result, returned = None, list[Any]()
+    result, returned = None, list[Value]()
 
     @functools.wraps(fn, updated=())
-    def call(*args: Any, **kwargs: Any) -> tuple[Any, list[Any]]:
+    def call(*args: PyTree, **kwargs: PyTree) -> tuple[PyTree, list[Value]]:
         nonlocal result, returned
         before = {id(x): x for x in jax.tree.leaves((args, kwargs))}
         result = fn(*args, **kwargs)
@@ -52,15 +54,15 @@ def recorded(fn: Callable[..., Any], args: Any, kwargs: Any) -> Outcome:
     return Outcome(_replaced(result, plain), lambda: outputs, recording)
 
 
-def _as_output(leaf: Any) -> Any:
+def _as_output(leaf: object) -> object:
     """A recording has an output for each of NumPy's arrays, but not for its scalars."""
     return np.asarray(leaf) if isinstance(leaf, np.generic) else leaf
 
 
-def _replaced(tree: Any, new: Mapping[int, Any]) -> Any:
+def _replaced(tree: PyTree, new: Mapping[int, Value]) -> PyTree:
     """`tree` with `new` leaves, given by the `id` of the old.
 
-    `jax.tree.map` would sort a dict's keys, and hand back a copy of a mutable model. Here only
+    `jax.tree.map` would sort a dict's keys, and return a copy of a mutable model. Here only
     immutable containers are rebuilt.
     """
     if id(tree) in new:
@@ -86,23 +88,23 @@ class JitCaller:
     an outermost `jit` can have.
     """
 
-    def __init__(self, fn: Callable[..., Any], options: Mapping[str, Any]) -> None:
+    def __init__(self, fn: Function, options: Params) -> None:
         self._fn, self._options = fn, options
 
         @functools.wraps(fn, updated=())
-        def checked(*args: Any, **kwargs: Any) -> Any:
+        def checked(*args: PyTree, **kwargs: PyTree) -> PyTree:
             copies = runtime.Copies.of(*self._donated(args, kwargs))
             result = fn(*args, **kwargs)
             return result, checksums(jax.tree.leaves(result)), copies
 
         self._checked = jax.jit(checked, **options) if tracing.can_nest(fn) else None
 
-    def _donated(self, args: Any, kwargs: Any) -> list[Any]:
+    def _donated(self, args: PyTree, kwargs: PyTree) -> list[Value]:
         by_position = [x for i, x in enumerate(args) if i in self._options["donate_argnums"]]
         by_name = {k: x for k, x in kwargs.items() if k in self._options["donate_argnames"]}
         return jax.tree.leaves((by_position, by_name))
 
-    def __call__(self, args: Any, kwargs: Any) -> Outcome:
+    def __call__(self, args: PyTree, kwargs: PyTree) -> Outcome:
         if self._checked:
             result, sums, copies = self._checked(*args, **kwargs)
         else:
@@ -129,5 +131,5 @@ class JitCaller:
         return Outcome(result, results, recording, sums)
 
 
-def _is_deleted(leaf: Any) -> bool:
+def _is_deleted(leaf: object) -> bool:
     return isinstance(leaf, jax.Array) and leaf.is_deleted()

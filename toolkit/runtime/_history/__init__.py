@@ -5,5 +5,4 @@ made NaN or inf. `_copies` replaces the inputs that are about to be donated.
 """
 
 from ._copies import Copies, Part, copies_of, whole
-from ._flight_recorder import Counts, bad_counts
 from ._retention import DEFAULT_BUDGET, LEFT_BUDGET, MOST_REPEATS, History, unbox

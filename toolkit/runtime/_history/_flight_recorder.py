@@ -1,7 +1,7 @@
 """The flight recorder: it pins the step at which a carried array gained NaN or inf elements.
 
-Bad values stay in a loop's state, so nothing is checked until a trace is about to leave history.
-Then one look at the newest finished step usually clears all the steps between the two.
+Bad values stay in a loop's state, so nothing is checked until a segment is about to leave
+history. Then one look at the newest finished step usually clears all the steps between the two.
 """
 
 from __future__ import annotations
@@ -9,19 +9,17 @@ from __future__ import annotations
 import itertools
 import weakref
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import jax
-import numpy as np
-
-from ..._values import is_inexact
+from ..._compat import Value
+from ..._values import NON_FINITE, BadCount, count_bad
+from .._instructions import Pattern
 from .._segment import Segment
 
 MOST_PINS = 8
 _LONGEST_STEP = 64  # Segments.
 
-Counts = tuple[int, int]  # NaN elements, and NaN or infinite ones.
-CLEAN: Counts = 0, 0
+CLEAN = BadCount()
 
 
 class Pin(NamedTuple):
@@ -29,25 +27,11 @@ class Pin(NamedTuple):
     segments: tuple[Segment, ...]
 
 
-def bad_counts(array: Any) -> Counts:
-    """Counted on the host, in this process's shards. It launches nothing on the device."""
-    if not hasattr(array, "dtype") or not is_inexact(array.dtype) or isinstance(array, jax.Ref):
-        return CLEAN
-    whole = isinstance(array, np.ndarray) or array.is_fully_addressable
-    pieces = [array] if whole else [shard.data for shard in array.addressable_shards]
-    nans = bad = 0
-    for piece in map(np.asarray, pieces):
-        if not (finite := np.isfinite(piece)).all():
-            nans += int(np.isnan(piece).sum())
-            bad += int(finite.size - finite.sum())
-    return nans, bad
-
-
 class FlightRecorder:
-    def __init__(self, unbox: Callable[[Any], Any]) -> None:
+    def __init__(self, unbox: Callable[[Value], Value]) -> None:
         self.pins: list[Pin] = []
         self._unbox = unbox
-        self._met: weakref.WeakKeyDictionary[Any, object] = weakref.WeakKeyDictionary()
+        self._met: weakref.WeakKeyDictionary[Pattern, object] = weakref.WeakKeyDictionary()
 
     def segments(self) -> Iterator[Segment]:
         return (segment for pin in self.pins for segment in pin.segments)
@@ -71,11 +55,12 @@ class FlightRecorder:
         newest = next((s for s in repeats[:0:-1] if self._is_ready(s)), None)
         if newest is None:
             return False
+        assert oldest.pattern
         if self._met.get(oldest.pattern) is not oldest.session.token:
-            # What it read was made by a trace of another structure, and only it points there.
+            # What it read was made by a segment of another structure, and only it points there.
             self._met[oldest.pattern] = oldest.session.token
             self._pin_if_worse([CLEAN], [_total(self._health(oldest))], [oldest])
-        if not any(_gains(self._health(oldest), self._health(newest))):
+        if not _got_worse(self._health(oldest), self._health(newest)):
             for repeat in repeats[: repeats.index(newest)]:
                 repeat.cleared = True
         else:
@@ -87,21 +72,21 @@ class FlightRecorder:
         values = map(self._unbox, segment.inputs)
         return all(x.is_ready() for x in values if hasattr(x, "is_ready"))
 
-    def _health(self, segment: Segment, everything: bool = False) -> list[Counts]:
-        """The counts of each input that an earlier trace computed."""
+    def _health(self, segment: Segment, everything: bool = False) -> list[BadCount]:
+        """The counts of each input that an earlier segment computed."""
         if everything or segment.health is None:
             pairs = zip(segment.inputs, segment.links)
-            counts = [
-                bad_counts(self._unbox(x)) if link or everything else CLEAN for x, link in pairs
-            ]
+            counts = [_count(self._unbox(x)) if link or everything else CLEAN for x, link in pairs]
             if everything:
                 return counts
             segment.health = counts
         return segment.health
 
-    def _pin_if_worse(self, before: list[Counts], after: list[Counts], step: list[Segment]) -> None:
-        nan, bad = _gains(before, after)
-        if nan or bad:
+    def _pin_if_worse(
+        self, before: list[BadCount], after: list[BadCount], step: list[Segment]
+    ) -> None:
+        if _got_worse(before, after):
+            nan = any(new.nan > old.nan for old, new in zip(before, after))
             self.pins.append(Pin(nan, tuple(step)))
 
     def is_full(self) -> bool:
@@ -125,10 +110,14 @@ class FlightRecorder:
         return [segment for segment in least.segments if not self.holds(segment)]
 
 
-def _total(counts: list[Counts]) -> Counts:
-    return sum(nans for nans, _ in counts), sum(bad for _, bad in counts)
+def _count(value: Value) -> BadCount:
+    """A Python number, such as an infinite bound, is no part of a loop's state."""
+    return count_bad(value) if hasattr(value, "dtype") else CLEAN
 
 
-def _gains(before: list[Counts], after: list[Counts]) -> tuple[bool, bool]:
-    pairs = list(zip(before, after))
-    return any(b[0] > a[0] for a, b in pairs), any(b[1] > a[1] for a, b in pairs)
+def _total(counts: list[BadCount]) -> BadCount:
+    return BadCount(sum(count.nan for count in counts), sum(count.bad for count in counts))
+
+
+def _got_worse(before: list[BadCount], after: list[BadCount]) -> bool:
+    return any(map(NON_FINITE.got_worse, before, after))

@@ -5,6 +5,6 @@ graph's recorder. `_finished_steps` does the same for each step as it ends, for 
 loop.
 """
 
-from ._finished_steps import FinishedStep, on_step
+from ._finished_steps import on_step
 from ._timeline import by_step, graph_of, recall
 from ._to_graph import Assembly

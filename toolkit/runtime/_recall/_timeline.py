@@ -1,35 +1,34 @@
-"""From lazy arrays to the graph of how they were computed."""
+"""From lazy arrays to the graph of how they were computed, and to the steps before that one."""
 
 from __future__ import annotations
 
+import dataclasses
 import functools
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any
+from collections.abc import Iterable, Mapping, Sequence
 
 import jax
-import numpy as np
+from jax.tree_util import PyTreeDef
 
+from ..._compat import PyTree, Value
 from ..._source import Variables
 from ...errors import NoHistoryError
-from ...graph import Graph, Missing
-from ...replay import Recording
+from ...graph import Graph, Missing, Tensor
+from ...replay import Recording, Timeline, Version
 from .._array import LazyArray, force
-from .._history import LEFT_BUDGET, MOST_REPEATS, Counts, bad_counts
+from .._history import LEFT_BUDGET, MOST_REPEATS
 from .._instructions import index_of, is_scalar, producers_of
-from .._segment import Address, Segment, Step
+from .._segment import Address, Owner, Segment, Step
 from .._state import RUNTIME
 from ._to_graph import Assembly, note_sharding, positions, value_of
 
 MOST_OPERATIONS = 200_000  # In one graph. What lies further back becomes an input.
-
-Counter = Callable[[Segment, int], Counts]  # Of the bad elements at an address.
 
 
 class _Finder:
     """Finds the steps behind some results."""
 
     def __init__(self) -> None:
-        self._open: dict[Any, Step] = {}
+        self._open: dict[Owner, Step] = {}
         self._producers = functools.cache(_producers)
 
     def step_of(self, segment: Segment, slot: int) -> Step:
@@ -78,7 +77,7 @@ def _made_by(segment: Segment, operand: int) -> Address | None:
     return None if is_scalar(operand) else segment.links[index_of(operand)]
 
 
-def _lazy_leaves(tree: Any) -> tuple[list[Any], Any]:
+def _lazy_leaves(tree: PyTree) -> tuple[list[Value], PyTreeDef]:
     arrays = jax.tree.map(lambda x: x if isinstance(x, jax.Array) else None, tree)
     leaves, structure = jax.tree.flatten(arrays)
     lazy = [x for x in leaves if type(x) is LazyArray]
@@ -99,11 +98,14 @@ def _lazy_leaves(tree: Any) -> tuple[list[Any], Any]:
     return leaves, structure
 
 
+def _roots(leaves: Sequence[Value]) -> list[Address]:
+    return [(x._segment, x._slot) for x in leaves if type(x) is LazyArray and x._segment.kept]
+
+
 def _assemble(
-    leaves: Sequence[Any], structure: Any, backward: bool
+    leaves: Sequence[Value], structure: PyTreeDef, backward: bool
 ) -> tuple[Graph, Assembly, Step]:
-    roots = [(x._segment, x._slot) for x in leaves if type(x) is LazyArray and x._segment.kept]
-    steps, assembly, variables = _Finder().behind(roots), Assembly(), Variables()
+    steps, assembly, variables = _Finder().behind(_roots(leaves)), Assembly(), Variables()
     assembly.add(steps)
     results = []
     for x in leaves:
@@ -118,25 +120,26 @@ def _assemble(
     return graph, assembly, steps[-1]
 
 
-def graph_of(tree: Any) -> Graph:
+def graph_of(tree: PyTree) -> Graph:
     """The `Graph` that computed, or will compute, the lazy arrays in `tree`. It forces nothing."""
     with RUNTIME.lock:
         return _assemble(*_lazy_leaves(tree), backward=False)[0]
 
 
-def recall(tree: Any, step: int | None = None) -> Recording:
+def recall(tree: PyTree, step: int | None = None) -> Recording:
     """The run that made the lazy arrays in `tree`, or the same in an earlier `step`."""
     leaves, structure = _lazy_leaves(tree)
     results = tuple(map(_result, leaves))
     with RUNTIME.lock:
         graph, assembly, last = _assemble(leaves, structure, backward=True)
+        found = _recording(graph, assembly, results, last, _roots(leaves))
         if step is None or step == last.number:
-            return _recording(graph, assembly, results, last)
-        lazy = [(x._segment, x._slot) for x in leaves if type(x) is LazyArray and x._segment.kept]
-        return _recall_step(_numbered(last, step), lazy)
+            return found
+        assert found.timeline
+        return found.timeline.recording(step)
 
 
-def _result(x: Any) -> Any:
+def _result(x: Value) -> Value:
     try:
         value = force(x)
     except RuntimeError as error:
@@ -144,38 +147,49 @@ def _result(x: Any) -> Any:
     return Missing("it was donated or deleted.") if value.is_deleted() else value
 
 
-def _recording(graph: Graph, assembly: Assembly, results: Sequence[Any], step: Step) -> Recording:
+@dataclasses.dataclass(frozen=True, eq=False)
+class _History(Timeline):
+    """The steps that history still has of the session behind one recording."""
+
+    _session: Owner
+    _like: Sequence[Address]  # That recording's results. Another step gives their counterparts.
+    _sources: Mapping[Tensor, Address | None]  # Where its inputs came from.
+
+    def _numbered(self) -> dict[int, Step]:
+        with RUNTIME.lock:
+            return {step.number: step for s in _kept(self._session) for step in s.steps}
+
+    def steps(self) -> list[int]:
+        return sorted(self._numbered())
+
+    def recording(self, step: int) -> Recording:
+        with RUNTIME.lock:
+            self.require(step)
+            found = self._numbered()[step]
+            roots = [root for address in self._like if (root := _counterpart(address, found))]
+            if not roots:
+                raise NoHistoryError(f"Step {found.number} did not compute these arrays.")
+            return _record_roots(found, roots)
+
+    def versions(self, recording: Recording, input: Tensor) -> list[Version]:
+        with RUNTIME.lock:
+            source = self._sources.get(input)
+            if source is None or not source[0].kept or is_scalar(source[1]):
+                return []
+            stored = source[1] < 0  # It is an input of its segment, and not made in it.
+            found = _across_segments(*source) if stored else _within_segment(*source)
+        return [
+            Version(functools.partial(_value, at), functools.partial(_made_in, root), stored)
+            for at, root in found
+        ]
+
+
+def _recording(
+    graph: Graph, assembly: Assembly, results: Sequence[Value], step: Step, roots: Sequence[Address]
+) -> Recording:
     sources = {tensor: assembly.sources.get(tensor) for tensor in graph.inputs}
-    return Recording(
-        graph, tuple(results), step.number, None, lambda t, at: _gone_bad(sources.get(t), at)
-    )
-
-
-def _kept(session: Any) -> list[Segment]:
-    segments = {*RUNTIME.history.segments, *RUNTIME.history.flight.segments()}
-    return sorted((s for s in segments if s.session is session), key=lambda s: s.start)
-
-
-def _numbered(last: Step, number: int) -> Step:
-    steps = {step.number: step for s in _kept(last.segments[0].session) for step in s.steps}
-    if number not in steps:
-        runs: list[list[int]] = []
-        for kept in sorted(steps):
-            if runs and runs[-1][1] == kept - 1:
-                runs[-1][1] = kept
-            else:
-                runs.append([kept, kept])
-        listed = ", ".join(f"{a} to {b}" if a != b else str(a) for a, b in runs) or "none"
-        raise NoHistoryError(f"Step {number!r} is not in history. The steps kept are {listed}.")
-    return steps[number]
-
-
-def _recall_step(step: Step, like: Sequence[Address]) -> Recording:
-    """The recording of one step, for the results in it that correspond to those in `like`."""
-    roots = [root for address in like if (root := _counterpart(address, step))]
-    if not roots:
-        raise NoHistoryError(f"Step {step.number} did not compute these arrays.")
-    return _record_roots(step, roots)
+    timeline = _History(step.segments[0].session, roots, sources)
+    return Recording(graph, tuple(results), step.number, timeline=timeline)
 
 
 def _record_roots(step: Step, roots: Sequence[Address]) -> Recording:
@@ -184,11 +198,26 @@ def _record_roots(step: Step, roots: Sequence[Address]) -> Recording:
     tensors = [assembly.tensor(root) for root in roots]
     structure = jax.tree.structure(tensors[0] if len(tensors) == 1 else tuple(tensors))
     graph = assembly.recorder.finish(tensors, structure, prune=True, backward=True)
-    return _recording(graph, assembly, [_known_value(root) for root in roots], step)
+    return _recording(graph, assembly, [_known_value(root) for root in roots], step, roots)
 
 
-def _known_value(root: Address) -> Any:
-    """A result as the run gave it, if a later trace in history read it."""
+def _made_in(root: Address | None) -> Recording | None:
+    with RUNTIME.lock:
+        return _record_roots(_Finder().step_of(*root), [root]) if root and root[0].kept else None
+
+
+def _value(address: Address) -> Value:
+    with RUNTIME.lock:
+        return value_of(*address)
+
+
+def _kept(session: Owner) -> list[Segment]:
+    segments = {*RUNTIME.history.segments, *RUNTIME.history.flight.segments()}
+    return sorted((s for s in segments if s.session is session), key=lambda s: s.start)
+
+
+def _known_value(root: Address) -> Value:
+    """A result as the run gave it, if a later segment in history read it."""
     for segment in _kept(root[0].session):
         if root in segment.links:
             return value_of(segment, -2 * segment.links.index(root) - 2)
@@ -218,82 +247,42 @@ def _counterpart(address: Address, step: Step) -> Address | None:
     return (other, slots[slot - made.slots.start]) if len(slots) == len(made.slots) else None
 
 
-def _gone_bad(source: Address | None, element: tuple[int, ...] | None) -> Recording | None:
-    """The step in which an input of a later step, or one element of it, went bad."""
-
-    def counts(segment: Segment, operand: int) -> Counts:
-        value = value_of(segment, operand)
-        if element is not None and getattr(value, "is_fully_addressable", False):
-            value = np.asarray(np.asarray(value)[element])
-        return bad_counts(value)
-
-    with RUNTIME.lock:
-        if source is None or not source[0].kept or is_scalar(source[1]):
-            return None
-        root = (_first_bad_in if source[1] >= 0 else _first_bad_before)(*source, counts)
-        if root is None or not root[0].kept:
-            return None
-        return _record_roots(_Finder().step_of(*root), [root])
-
-
-def _first_bad_in(segment: Segment, slot: int, counts: Counter) -> Address:
-    """Among small steps that ran together, bisect the results of the same line."""
-    versions = [(segment, slot)]
+def _within_segment(segment: Segment, slot: int) -> list[tuple[Address, Address | None]]:
+    """Among small steps that ran together, the results of the same line, as `_across_segments`."""
+    roots = [(segment, slot)]
     for step in reversed(segment.steps):
         if step.end <= segment.start + _producers(segment)[slot]:
             if (root := _counterpart((segment, slot), step)) is None or root[0] is not segment:
                 break
-            versions.insert(0, root)
-    kind = 0 if counts(segment, slot)[0] else 1
-    count = functools.cache(lambda i: counts(*versions[i])[kind])
-    low, high = 0, len(versions) - 1
-    if count(low) >= count(high):
-        return versions[low]
-    while high - low > 1:
-        middle = (low + high) // 2
-        low, high = (middle, high) if count(middle) <= count(0) else (low, middle)
-    return versions[high]
+            roots.append(root)
+    return [(root, root) for root in reversed(roots)]
 
 
-def _first_bad_before(segment: Segment, operand: int, counts: Counter) -> Address | None:
-    """Follow one input back through the traces that have the same structure."""
+def _across_segments(segment: Segment, operand: int) -> list[tuple[Address, Address | None]]:
+    """One input in each segment of the same structure so far, and the result that it was."""
     index = index_of(operand)
     if segment.links[index] is None:
-        return None
+        return []
     kept = _kept(segment.session)
-    repeats = [s for s in kept if s.pattern is segment.pattern and s.start <= segment.start] or [
-        segment
-    ]
-    found = [counts(repeat, operand) for repeat in repeats]
-    series = [count[0 if found[-1][0] else 1] for count in found]
-    if min(series) < series[-1]:
-        last_good: int | None = max(i for i, count in enumerate(series) if count == min(series))
-    else:
-        last_good = _last_bad_write(repeats, operand)
-    first_bad = repeats[0 if last_good is None else last_good + 1]
-    link = first_bad.links[index]
-    if link is None or link[0].kept:
-        return link
-    # The trace that read it has left history, but the flight recorder pinned the one that made it.
-    since = -1 if last_good is None else repeats[last_good].start
-    pinned = [
-        s for s in kept if since <= s.start < first_bad.start and RUNTIME.history.flight.holds(s)
-    ]
-    return next(
-        ((s, link[1]) for s in pinned if getattr(s.pattern, "token", None) is link[0].pattern), None
-    )
+    repeats = [s for s in kept if s.pattern is segment.pattern and s.start <= segment.start]
+    pinned = sorted({*RUNTIME.history.flight.segments()} & {*kept}, key=lambda s: s.start)
+    found: list[tuple[Address, Address | None]] = []
+    since = -1
+    for reader in repeats or [segment]:
+        link = reader.links[index]
+        if link and not link[0].kept:
+            # Its maker has left history, but the flight recorder may have pinned one like it.
+            between = (s for s in pinned if since <= s.start < reader.start)
+            alike = [s for s in between if getattr(s.pattern, "token", None) is link[0].pattern]
+            link = (alike[0], link[1]) if alike else None
+        found.append(((reader, operand), link))
+        since = reader.start
+    return found
 
 
-def _last_bad_write(repeats: Sequence[Segment], operand: int) -> int | None:
-    """In a buffer of NaN that each step fills further, the last step that failed to."""
-    left = np.diff([bad_counts(value_of(repeat, operand))[1] for repeat in repeats])
-    usual = np.median(left) if left.size else 0
-    return int(np.flatnonzero(left > usual)[-1]) if usual < 0 and (left > usual).any() else None
-
-
-def by_step(leaves: Sequence[Any]) -> list[list[Any]]:
+def by_step(leaves: Sequence[Value]) -> list[list[Value]]:
     """Lazy arrays that have history, by the step of a loop that made them, earliest first."""
-    finder, groups = _Finder(), dict[Step, list[Any]]()
+    finder, groups = _Finder(), dict[Step, list[Value]]()
     with RUNTIME.lock:
         for x in leaves:
             if type(x) is LazyArray and x._segment.kept:
