@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import optax
 
 import toolkit
-from toolkit._source._stack import Frame
+from toolkit._source import Frame
 from toolkit.graph import Body, Graph
 from toolkit.graph._ir import new_node
 

@@ -1,4 +1,4 @@
-"""What JAX's own frames in a traceback say about the operation that has it."""
+"""What the frames of JAX, Flax and Equinox in a traceback say about its operation."""
 
 from __future__ import annotations
 
@@ -12,6 +12,8 @@ RECOMPUTED_SCOPE = "rematted_computation"
 
 _AD = os.path.join(JAX_DIR, "_src", "interpreters", "ad.py")
 _API = os.path.join(JAX_DIR, "_src", "api.py")
+_LINEN = os.path.join("", "flax", "linen", "")
+_LAYER_FOLDERS = os.path.join("equinox", "nn", ""), os.path.join("flax", "nnx", "nn", "")
 
 
 class Role(enum.Flag):
@@ -26,10 +28,31 @@ class Role(enum.Flag):
     GRAD = enum.auto()  # `grad` is running, whether or not JAX does the differentiating.
     GRAD_WITH_AUX = enum.auto()  # It returns `(gradient, aux)`.
     CAPTURE = enum.auto()  # The traceback was taken here. What follows ran later, under it.
+    FORI_LOOP = enum.auto()
+    LINEN = enum.auto()  # Flax linen's code. It names its modules itself, with named scopes.
+    LINEN_METHOD = enum.auto()  # It opens that scope.
+    LAYER = enum.auto()  # The code of a layer that comes with Equinox or Flax NNX.
+
+
+_ROLES_BY_NAME = {
+    "bind": Role.BIND,
+    "bind_with_trace": Role.PASS_ON,
+    "current": Role.CAPTURE,
+    "fori_loop": Role.FORI_LOOP,
+}
 
 
 def role_of(code: CodeType) -> Role:
-    """The role of one of JAX's functions."""
+    file = code.co_filename
+    if file.startswith(JAX_DIR):
+        return _role_in_jax(code)
+    if _LINEN in file:
+        opens_scope = code.co_name == "_call_wrapped_method"
+        return Role.LINEN | Role.LINEN_METHOD if opens_scope else Role.LINEN
+    return Role.LAYER if any(folder in file for folder in _LAYER_FOLDERS) else Role.NONE
+
+
+def _role_in_jax(code: CodeType) -> Role:
     name, role = code.co_name, Role.NONE
     if name in ("process_custom_jvp_call", "process_custom_vjp_call"):
         role = Role.CUSTOM
@@ -44,6 +67,4 @@ def role_of(code: CodeType) -> Role:
             return Role.ENTER
     if code.co_filename == _API and name in ("grad_f_aux", "value_and_grad_f"):
         return Role.GRAD_WITH_AUX if name == "grad_f_aux" else Role.GRAD
-    return {"bind": Role.BIND, "bind_with_trace": Role.PASS_ON, "current": Role.CAPTURE}.get(
-        name, role
-    )
+    return _ROLES_BY_NAME.get(name, role)

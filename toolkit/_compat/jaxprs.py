@@ -6,7 +6,7 @@ import os
 import re
 from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
 from types import CodeType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
 from jax.extend import core
@@ -25,6 +25,7 @@ Tracer = jax.core.Tracer
 typeof = jax.typeof
 eagerly = jax.core.eval_context  # Operations run at once, even in lazy mode or under `jit`.
 
+Traceback: TypeAlias = Any  # jaxlib's. Two are equal if they have the same frames.
 RawFrame = tuple[CodeType, int]  # A code object, and the offset of its running instruction.
 
 _TRACERS_FILE = os.path.join(JAX_DIR, "_src", "interpreters", "partial_eval.py")
@@ -70,6 +71,11 @@ def loop_form(op: str, params: Params) -> LoopForm | None:
     else:
         consts, carries = params["num_consts"], params["num_carry"]
     return LoopForm(params["jaxpr"], None, 0, consts, carries, params["length"], params["reverse"])
+
+
+def is_backward_checkpoint(eqn: Eqn) -> bool:
+    """Whether an equation is the backward pass of a `jax.checkpoint`."""
+    return eqn.primitive.name == "remat2" and eqn.params["differentiated"]
 
 
 def is_inlined(params: Params) -> bool:
@@ -198,7 +204,12 @@ def label(value: Value, name: str) -> Any:
     return private.name_p.bind(value, name=name)
 
 
-def raw_frames(traceback: Any) -> list[RawFrame]:
+def raw_frames(traceback: Traceback) -> list[RawFrame]:
+    """A traceback's frames, outermost first."""
+    return list(zip(*traceback.raw_frames()))[::-1]
+
+
+def traced_frames(traceback: Traceback | None) -> list[RawFrame]:
     """A traceback's frames, outermost first, from where JAX last began to trace a function.
 
     Anything further out belongs to whoever called that function first, as its jaxpr is cached.

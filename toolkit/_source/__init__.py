@@ -1,8 +1,16 @@
-"""_source"""
+"""The user's Python: where an operation was called from, and what its values are called there.
 
-from ._bytecode import Fate, Path, Target, listing, target_at
+`_files` tells the user's files from those of libraries. `_stack` turns a traceback into a
+`CallStack`, which serves both lazy mode's search for the training loop and the graph's names. Its
+frames ask `_bytecode` which loops lie around an instruction and which variable takes its result,
+so no source text is needed. `_variables` finds the variable that holds an array, and `_paths`
+spells a name such as `params/dense/kernel`.
+"""
+
+from ._bytecode import LoopSpan, Target, TuplePath, target_at
+from ._files import Frame, cell_label, is_installed, is_user_file
 from ._paths import argument_names, leaf_names
-from ._stack import OWN_DIR, Frame, Origin, cell_label, is_user_file
+from ._stack import CallStack, CodeFrame, set_lazy_mode_folder
 from ._variables import (
     Holder,
     Seen,

@@ -1,4 +1,4 @@
-"""What a function does with the result of a call, read from its bytecode and not its source."""
+"""A function's loops and assignments, read from its bytecode, since its source may be gone."""
 
 from __future__ import annotations
 
@@ -6,92 +6,128 @@ import bisect
 import dis
 import functools
 from types import CodeType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
-Path = tuple[int, ...]  # A position in nested tuples.
-Target = str | tuple[Any, ...] | None  # A variable, or the targets that a value is unpacked into.
+TuplePath = tuple[int, ...]  # A position in nested tuples.
+# A variable, or the targets that a value is unpacked into.
+Target: TypeAlias = "str | tuple[Target, ...] | None"
 
 _STORES = {"STORE_FAST", "STORE_NAME", "STORE_GLOBAL", "STORE_DEREF"}
 _IGNORED = {"EXTENDED_ARG", "KW_NAMES", "NOP", "NOT_TAKEN", "PRECALL"}
 _POP_ONE = {"LOAD_ATTR", "LOAD_METHOD", "UNPACK_SEQUENCE", "UNPACK_EX"}
+_ENDS = {"RETURN_VALUE", "RETURN_CONST", "RAISE_VARARGS", "RERAISE"}
+_ALWAYS_JUMPS = {"JUMP_FORWARD", "JUMP_BACKWARD", "JUMP_BACKWARD_NO_INTERRUPT"}
+_COLLECTS = {"LIST_APPEND", "SET_ADD", "MAP_ADD"}
+_ITERATES = {"FOR_ITER", "UNPACK_SEQUENCE", "UNPACK_EX", "LIST_EXTEND"}
+_BUILT_IN_LOOPS = {"sum", "max", "min", "sorted", "map", "list", "tuple", "dict", "any", "all"}
+_LOOPS_IN_C = {"reduce", "safe_map", "foreach", "unflatten"}
 _LONGEST_STATEMENT = 256
 
 
-class Fate(NamedTuple):
+class Destination(NamedTuple):
     """Where a value is assigned, and where it lies in what the function returns."""
 
     target: Target = None
-    returned: Path | None = None
+    returned: TuplePath | None = None
 
 
-class _Step(NamedTuple):
+class LoopSpan(NamedTuple):
+    """The offsets of the first and the last instruction of a loop."""
+
+    first: int
+    last: int
+    is_statement: bool  # A `for` or `while`, and not a comprehension.
+
+
+class _Instruction(NamedTuple):
     offset: int
     op: str
     argument: Any
-    effect: int
+    effect: int  # On the height of the stack.
+    position: tuple[int | None, ...] | None  # The line and column at which its expression starts.
 
 
 class Listing:
-    """The instructions of one code object."""
+    """The instructions of one code object. Offsets are those that `instruction_start` gives."""
 
     def __init__(self, code: CodeType) -> None:
         bytecode = dis.Bytecode(code)
-        self._steps = [step for instruction in bytecode for step in _steps(instruction)]
-        self._offsets = [step.offset for step in self._steps]
+        self._instructions = [part for instruction in bytecode for part in _unfused(instruction)]
+        self._offsets = [now.offset for now in self._instructions]
         handlers = bytecode.exception_entries  # type: ignore[attr-defined]
         self._guarded = [(entry.start, entry.end) for entry in handlers if entry.lasti]
-        self._loops = [
-            (step.argument, step.offset)
-            for i, step in enumerate(self._steps)
-            # An exception handler lies at the end, and jumps back without making a loop.
-            if "JUMP_BACKWARD" in step.op
-            and all(before.op != "POP_EXCEPT" for before in self._steps[max(i - 4, 0) : i])
-        ]
+        self._is_generator_expression = code.co_name == "<genexpr>"
 
-    def start_of(self, offset: int) -> int:
-        """One offset for a running instruction, however the interpreter has specialised it."""
-        index = max(bisect.bisect_right(self._offsets, offset) - 1, 0)
-        return self._offsets[index + (self._steps[index].op == "PRECALL")]
+    @functools.cached_property
+    def loops(self) -> list[LoopSpan]:
+        """The function's loops, outermost first.
 
-    def in_loop(self, *offsets: int) -> bool:
-        """Whether one loop holds all of these instructions."""
-        return any(start <= min(offsets) and max(offsets) <= end for start, end in self._loops)
+        A loop is a jump backwards, but an exception handler may also jump back to rejoin the code
+        that it guards. So each instruction gets a region, which is the earliest entry from which
+        it is reached: the function's start, or a handler's. A loop stays within one region.
+        """
+        regions: dict[int, int] = {}
+        loops: dict[int, LoopSpan] = {}
+        region, falls_through = 0, True
+        for index, (offset, op, target, _, _) in enumerate(self._instructions):
+            region = min(region if falls_through else offset, regions.get(offset, offset))
+            regions[offset] = region
+            falls_through = op not in _ALWAYS_JUMPS and op not in _ENDS
+            if "JUMP" not in op and op not in ("FOR_ITER", "SEND"):
+                continue
+            if target > offset:
+                regions[target] = min(region, regions.get(target, region))
+            elif regions[target] == region:
+                collects = any(i.op in _COLLECTS for i in self._instructions[index - 2 : index])
+                is_statement = not (collects or self._is_generator_expression)
+                loops[target] = LoopSpan(target, offset, is_statement)
+        return sorted(loops.values())
+
+    def hides_loop(self, offset: int) -> bool:
+        *earlier, now = self._instructions[: bisect.bisect_right(self._offsets, offset)]
+        if "CALL" not in now.op:
+            return now.op in _ITERATES
+        # The last load that starts where the call does is that of the function's name.
+        loads = (i for i in earlier[::-1] if i.op.startswith("LOAD") and i.position == now.position)
+        if (callee := next(loads, None)) is None:
+            return False
+        is_global = callee.op in ("LOAD_GLOBAL", "LOAD_NAME")
+        return callee.argument in _LOOPS_IN_C or (is_global and callee.argument in _BUILT_IN_LOOPS)
 
     def in_with(self, offset: int) -> bool:
         return any(start <= offset < end for start, end in self._guarded)
 
-    def fate(self, offset: int) -> Fate:
-        """What becomes of the result of the instruction at `offset`."""
-        index = bisect.bisect_left(self._offsets, self.start_of(offset))
-        unpacks = self._steps[index].op == "UNPACK_SEQUENCE"  # Iterating an array computes.
+    def destination(self, offset: int) -> Destination:
+        index = bisect.bisect_left(self._offsets, offset)
+        unpacks = self._instructions[index].op == "UNPACK_SEQUENCE"  # Iterating an array computes.
         return self._follow(index + (not unpacks))
 
     @functools.cached_property
-    def returned(self) -> dict[Target, Path]:
+    def returned(self) -> dict[Target, TuplePath]:
         """The variables that the function returns, each with its position."""
         loads = (
-            (step.argument, self._follow(i + 1).returned)
-            for i, step in enumerate(self._steps)
-            if step.op.startswith(("LOAD_FAST", "LOAD_DEREF"))
+            (now.argument, self._follow(i + 1).returned)
+            for i, now in enumerate(self._instructions)
+            if now.op.startswith(("LOAD_FAST", "LOAD_DEREF"))
         )
         return {name: path for name, path in loads if path is not None}
 
-    def _follow(self, index: int) -> Fate:
+    def _follow(self, index: int) -> Destination:
         """Track the value on top of the stack until something takes it."""
-        above, path = 0, Path()
+        above, path = 0, TuplePath()
         for _ in range(_LONGEST_STATEMENT):
-            _, op, argument, effect = self._steps[index]
+            _, op, argument, effect, _ = self._instructions[index]
             if op == "JUMP_FORWARD":
                 index = bisect.bisect_left(self._offsets, argument)
                 continue
             if op == "RETURN_VALUE" and not above:
-                return Fate(returned=path)
+                return Destination(returned=path)
             if "JUMP" in op or op.startswith(("RETURN", "RAISE", "RERAISE", "FOR_ITER")):
                 break
             if op == "STORE_ATTR" and above == 1:
-                return Fate(None if path else argument)
+                return Destination(None if path else argument)
             if not above and (op in _STORES or op == "UNPACK_SEQUENCE"):
-                return Fate(target_at(self._target(index)[0], path))
+                return Destination(target_at(self._target(index)[0], path))
             if op == "SWAP":
                 above = {0: argument - 1, argument - 1: 0}.get(above, above)
             elif op == "COPY":
@@ -103,17 +139,17 @@ class Listing:
             else:
                 above += effect
             index += 1
-        return Fate()
+        return Destination()
 
     def _target(self, index: int) -> tuple[Target, int]:
         """The assignment that starts at `index`, and the index after it (-1 if that is unknown)."""
-        while self._steps[index].op in _IGNORED:
+        while self._instructions[index].op in _IGNORED:
             index += 1
-        _, op, argument, _ = self._steps[index]
+        _, op, argument, _, _ = self._instructions[index]
         if op in _STORES:
             return (None if argument == "_" else argument), index + 1
-        if op.startswith("LOAD") and self._steps[index + 1].op == "STORE_ATTR":
-            return self._steps[index + 1].argument, index + 2
+        if op.startswith("LOAD") and self._instructions[index + 1].op == "STORE_ATTR":
+            return self._instructions[index + 1].argument, index + 2
         if op != "UNPACK_SEQUENCE":
             return None, (index + 1 if op == "POP_TOP" else -1)
         targets, index = [], index + 1
@@ -126,7 +162,23 @@ class Listing:
 listing = functools.lru_cache(maxsize=4096)(Listing)
 
 
-def target_at(target: Target, path: Path) -> Target:
+def instruction_start(code: CodeType, offset: int) -> int:
+    """One offset for a running instruction, however the interpreter has specialised it.
+
+    Before Python 3.13 a frame may point into the cache that follows an instruction, or at the
+    PRECALL ahead of a call, and which of them changes once the function is warm.
+    """
+    opcodes, cache, offset = code.co_code, dis.opmap["CACHE"], max(offset, 0)
+    while opcodes[offset] == cache:
+        offset -= 2
+    if dis.opname[opcodes[offset]] == "PRECALL":
+        offset += 2
+        while opcodes[offset] == cache:
+            offset += 2
+    return offset
+
+
+def target_at(target: Target, path: TuplePath) -> Target:
     """The part of an assignment that receives the element at `path`."""
     for position in path:
         if not isinstance(target, tuple) or position >= len(target):
@@ -135,16 +187,20 @@ def target_at(target: Target, path: Path) -> Target:
     return target
 
 
-def _steps(instruction: dis.Instruction) -> list[_Step]:
+def _unfused(instruction: dis.Instruction) -> list[_Instruction]:
     offset, op, argument = instruction.offset, instruction.opname, instruction.argval
+    position = instruction.positions and instruction.positions[::2]
     if "_FAST_" in op and isinstance(argument, tuple):  # Python 3.13 fuses pairs of these.
         halves = [word + "_FAST" for word in op.split("_") if word in ("LOAD", "STORE")]
-        pairs = zip(halves, argument)
-        return [_Step(offset, half, name, 1 if half == "LOAD_FAST" else -1) for half, name in pairs]
+        return [
+            _Instruction(offset, half, name, 1 if half == "LOAD_FAST" else -1, position)
+            for half, name in zip(halves, argument)
+        ]
     if op == "CALL":  # Python 3.11 splits this effect between PRECALL and CALL.
-        return [_Step(offset, op, argument, -argument - 1)]
-    effect = 0 if op in _IGNORED else dis.stack_effect(instruction.opcode, instruction.arg)
-    return [_Step(offset, op, argument, effect)]
+        effect = -argument - 1
+    else:
+        effect = 0 if op in _IGNORED else dis.stack_effect(instruction.opcode, instruction.arg)
+    return [_Instruction(offset, op, argument, effect, position)]
 
 
 def _popped(op: str, effect: int) -> int:

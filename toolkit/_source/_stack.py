@@ -1,71 +1,191 @@
-"""Where in the program an operation came from."""
+"""Call stacks, interned, so that each is studied once however many operations share it.
+
+Equal frames are one object, and so are equal stacks, for as long as anything refers to them.
+Compare them with `is`, and use them as keys.
+"""
 
 from __future__ import annotations
 
-import dataclasses
 import functools
-import linecache
 import os
-import re
-import site
-import sys
-import sysconfig
-from typing import Any, NamedTuple
+import threading
+import weakref
+from collections.abc import Iterable
+from types import CodeType
 
 from .._compat import jaxprs
-from .._compat.jaxprs import RawFrame
+from .._compat.frames import Role, role_of
+from ._bytecode import Destination, Listing, LoopSpan, instruction_start, listing
+from ._files import PACKAGE_DIR, Frame, is_user_file
 
-OWN_DIR = os.path.dirname(os.path.dirname(__file__)) + os.sep
-_LIBRARY_DIRS = tuple(
-    os.path.join(path, "")
-    for path in (
-        sysconfig.get_path("stdlib"),
-        os.path.dirname(os.__file__),
-        *site.getsitepackages(),
-    )
-)
+_lazy_mode_folders: list[str] = []
 
 
-class Frame(NamedTuple):
-    """One level of a call stack."""
-
-    file: str
-    line: int
-    function: str
+def set_lazy_mode_folder(folder: str) -> None:
+    """Say where lazy mode's code lies. `CallStack.differentiations` must know its frames."""
+    _lazy_mode_folders.append(os.path.join(folder, ""))
 
 
-@functools.lru_cache(maxsize=4096)
-def is_user_file(path: str) -> bool:
-    """Whether a file lies outside site-packages, the standard library, JAX and toolkit."""
-    if path.startswith((*_LIBRARY_DIRS, OWN_DIR, jaxprs.JAX_DIR, "<frozen ")):
-        return False
-    return {"site-packages", "dist-packages"}.isdisjoint(path.split(os.sep))
+class CodeFrame:
+    """One level of a `CallStack`: a code object, and the instruction that it was running."""
+
+    def __init__(self, code: CodeType, offset: int) -> None:
+        self.code, self.offset = code, offset
+        self.is_users = is_user_file(code.co_filename)
+        # The user sees the frames of other libraries, but not JAX's or ours.
+        self.is_shown = not code.co_filename.startswith((PACKAGE_DIR, jaxprs.JAX_DIR))
+        self.role = role_of(code)
+
+    @functools.cached_property
+    def location(self) -> Frame:
+        line = jaxprs.line_of((self.code, self.offset))
+        return Frame(self.code.co_filename, line, self.code.co_qualname)
+
+    @functools.cached_property
+    def listing(self) -> Listing:
+        return listing(self.code)
+
+    @functools.cached_property
+    def loops(self) -> list[LoopSpan]:
+        """The loops of this function that hold the instruction, outermost first."""
+        return [loop for loop in self.listing.loops if loop.first <= self.offset <= loop.last]
+
+    @functools.cached_property
+    def hides_loop(self) -> bool:
+        """Whether the instruction can call Python many times, as a call of `sum` or `map` does."""
+        return self.listing.hides_loop(self.offset)
+
+    @functools.cached_property
+    def destination(self) -> Destination:
+        """What becomes of the instruction's result."""
+        return self.listing.destination(self.offset)
+
+    @functools.cached_property
+    def opens_scope(self) -> bool:
+        """Whether it may be in a `with jax.named_scope(...)`."""
+        if self.role & Role.LINEN_METHOD:
+            return True
+        mentions = self.is_shown and "named_scope" in self.code.co_names
+        return mentions and self.listing.in_with(self.offset)
+
+    @functools.cached_property
+    def module(self) -> str:
+        """The class of the layer that is being called, such as "Linear", or else ""."""
+        owner, _, method = self.code.co_qualname.rpartition(".")
+        is_layer = method == "__call__" and (self.is_users or self.role & Role.LAYER)
+        return owner.rpartition(".")[2] if is_layer else ""
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
-class Origin:
-    """What the recorder is told about the call behind an operation. Names come from it."""
+class CallStack:
+    """Frames, outermost first, JAX's own included. A depth is an index into them."""
 
-    frames: tuple[RawFrame, ...] = ()  # Outermost first, JAX's own included.
-    scopes: tuple[str, ...] = ()
-    transforms: tuple[str, ...] = ()
-    traced: tuple[RawFrame, ...] = ()  # Those within a jaxpr that was being run, which follow.
+    def __init__(self, frames: tuple[CodeFrame, ...]) -> None:
+        """Only for `of`, which interns it."""
+        self.frames = frames
 
-    @classmethod
-    def of(cls, traceback: Any, name_stack: Any) -> Origin:
-        return cls(tuple(jaxprs.raw_frames(traceback)), *jaxprs.name_stack(name_stack))
+    @staticmethod
+    def of(frames: tuple[CodeFrame, ...]) -> CallStack:
+        if (stack := _stacks.get(frames)) is None:
+            with _interning:
+                stack = _stacks.setdefault(frames, CallStack(frames))
+        return stack
+
+    @staticmethod
+    def from_raw(frames: Iterable[jaxprs.RawFrame]) -> CallStack:
+        known = _frames.get
+        return CallStack.of(tuple(known((id(c), at)) or _new_frame(c, at) for c, at in frames))
+
+    @staticmethod
+    def traced(traceback: jaxprs.Traceback | None) -> CallStack:
+        """The part of a traceback that lies in the function that JAX was tracing, if any."""
+        return CallStack.from_raw(jaxprs.traced_frames(traceback))
+
+    def shared_depth(self, other: CallStack) -> int:
+        """How many frames, from the outermost, two stacks have in common."""
+        pairs = enumerate(zip(self.frames, other.frames))
+        shorter = min(len(self.frames), len(other.frames))
+        return next((depth for depth, (a, b) in pairs if a is not b), shorter)
+
+    @functools.cached_property
+    def shown(self) -> tuple[Frame, ...]:
+        """The stack as a node keeps it."""
+        return tuple(frame.location for frame in self.frames if frame.is_shown)
+
+    @functools.cached_property
+    def user_depths(self) -> list[int]:
+        return [depth for depth, frame in enumerate(self.frames) if frame.is_users]
+
+    @functools.cached_property
+    def tail(self) -> int:
+        """The depth from which no frame is shown."""
+        return max((i + 1 for i, frame in enumerate(self.frames) if frame.is_shown), default=0)
+
+    def depths(self, role: Role) -> list[int]:
+        return [depth for depth, found in self._roles if found & role]
+
+    @functools.cached_property
+    def _roles(self) -> list[tuple[int, Role]]:
+        frames = enumerate(self.frames)
+        return [(depth, frame.role) for depth, frame in frames if frame.role is not Role.NONE]
+
+    @functools.cached_property
+    def before_bind(self) -> tuple[CodeFrame, ...]:
+        """The frames outside the machinery that binds the primitive."""
+        binds = (depth for depth in self.depths(Role.BIND) if depth >= self.tail)
+        return self.frames[: next(binds, None)]
+
+    @functools.cached_property
+    def differentiations(self) -> list[int]:
+        """The depth at which each `grad`, `vjp` or `jvp` began."""
+        found, folders = [], tuple(_lazy_mode_folders)
+        counted = False  # `grad` and lazy mode's tape go on to call `vjp`, which is not another.
+        for depth, frame in enumerate(self.frames):
+            if frame.role is Role.GRAD or (frame.role is Role.ENTER and not counted):
+                found.append(depth)
+            if frame.role is Role.GRAD or frame.code.co_filename.startswith(folders):
+                counted = True
+            elif frame.is_shown or frame.role is Role.ENTER:
+                counted = False
+        return found
+
+    @functools.cached_property
+    def lacks_tangent(self) -> bool:
+        """Whether JAX is known to have found no tangent among the operands."""
+        after = [self.frames[d + 1 : d + 2] for d in self.depths(Role.DIFFERENTIATE)]
+        passed = all(frame and frame[0].role is Role.PASS_ON for frame in after)
+        return bool(after) and passed and not self.depths(Role.SHARDED)
+
+    @functools.cached_property
+    def has_tangent(self) -> bool:
+        """Whether it is known to have found one. In a jaxpr that is differentiated, neither is."""
+        depths = self.depths(Role.DIFFERENTIATE)
+        return bool(depths) and depths[0] >= self.tail and not self.lacks_tangent
+
+    @functools.cached_property
+    def runs_user_code(self) -> bool:
+        """Whether user code is running, other than as the caller of a custom rule."""
+        users = self.user_depths
+        return bool(users) and not any(depth > users[-1] for depth in self.depths(Role.CUSTOM))
+
+    @functools.cached_property
+    def forward_mode(self) -> bool:
+        return bool(self.depths(Role.FORWARD_MODE))
+
+    @functools.cached_property
+    def custom(self) -> bool:
+        """Whether a function with a custom derivative is being called."""
+        return bool(self.depths(Role.CUSTOM))
 
 
-def cell_label(path: str) -> str | None:
-    """Such as "cell 4" for the file that IPython made for a cell, and otherwise None."""
-    if match := re.fullmatch(r"<ipython-input-([0-9]+)-[0-9a-f]+>", path):
-        return f"cell {match[1]}"
-    shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
-    if shell is None:
-        return None
-    number = getattr(shell.compile, "_filename_map", {}).get(path)
-    if number is None and "ipykernel" in path:  # IPython 7 keeps no map, but it has the cells.
-        text, cells = "".join(linecache.getlines(path)).strip(), shell.history_manager
-        same = [n for n, cell in enumerate(cells.input_hist_parsed) if cell.strip() == text]
-        number = same[-1] if same and text else None
-    return None if number is None else f"cell {number}"
+# Frames go by the `id` of their code, which they keep alive, as hashing code is slow.
+_frames = weakref.WeakValueDictionary[tuple[int, int], CodeFrame]()
+_stacks = weakref.WeakValueDictionary[tuple[CodeFrame, ...], CallStack]()
+_interning = threading.RLock()
+
+
+def _new_frame(code: CodeType, offset: int) -> CodeFrame:
+    start = instruction_start(code, offset)
+    with _interning:
+        frame = _frames.setdefault((id(code), start), CodeFrame(code, start))
+        _frames[id(code), offset] = frame
+    return frame

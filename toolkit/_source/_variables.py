@@ -20,8 +20,8 @@ import numpy as np
 from jax.tree_util import DictKey, GetAttrKey, SequenceKey
 
 from .._compat import Function, Value
+from ._files import is_user_file
 from ._paths import KeyPath, is_flax_variable, path_name
-from ._stack import is_user_file
 
 MOST_LEAVES = 10_000  # In one variable. The rest of a larger one goes unnamed.
 _SHELL_NAMES = {"In", "Out"}
@@ -42,9 +42,9 @@ class Variable(NamedTuple):
 
 
 class Seen(dict[int, tuple[Variable, object]]):
-    """The variables that were read, by `id`, since the user's code last ran."""
+    """Variables that have been read, by `id`. It is good until the user's code runs again."""
 
-    searched = False  # Whether all of them were.
+    searched = False  # Whether a new `Variables` has been made in that time.
 
 
 class Holder(NamedTuple):
@@ -61,7 +61,8 @@ class Holder(NamedTuple):
         """What is there now, or None."""
         if (seen := variables.get(id(self.variable))) is None:
             seen = variables[id(self.variable)] = self.variable, self.variable.value()
-        node = seen[1]
+        node: Any = seen[1]
+        key: Any
         for key in self.path:
             kind = type(key)
             if kind is DictKey and type(node) is dict:
@@ -74,7 +75,7 @@ class Holder(NamedTuple):
                 node = _child(node, key)
         return node
 
-    def holds(self, array: Any, variables: Seen) -> bool:
+    def holds(self, array: Value, variables: Seen) -> bool:
         """Whether `array` is there now or, for NumPy data, the original that JAX converted."""
         value = self.value(variables)
         return value is array or (_is_on_host(array) and is_copy_of(value, array))
@@ -87,8 +88,7 @@ class Variables:
         """Frames further out than depth `outermost` are not looked at."""
         self._holders: dict[int, list[Holder]] = {}
         self._on_host: dict[tuple[int, ...], list[Holder]] = {}
-        frames = list(_stack())[::-1][outermost:]
-        users = [frame for frame in frames if is_user_file(frame.f_code.co_filename)]
+        users = _user_frames(outermost)
         spaces = [(frame.f_code, False, _locals(frame)) for frame in users]
         spaces += [(f.f_code, True, f.f_globals) for f in users[-1:] if _is_function(f)]
         for code, is_global, space in spaces:
@@ -102,11 +102,11 @@ class Variables:
                 if isinstance(leaf, np.ndarray):
                     self._on_host.setdefault(leaf.shape, []).append(holder)
 
-    def guesses(self, array: Any) -> list[Holder]:
+    def guesses(self, array: Value) -> list[Holder]:
         """What held this array, or one at the same address. `Holder.holds` tells which."""
         return self._holders.get(_address(array), [])
 
-    def holders_of(self, array: Any) -> list[Holder]:
+    def holders_of(self, array: Value) -> list[Holder]:
         """All that still hold `array`. The outermost frame comes first, and in it short paths."""
         guesses, variables = self.guesses(array), Seen()
         found = [holder for holder in guesses if holder.holds(array, variables)]
@@ -116,7 +116,7 @@ class Variables:
         # A converted copy is known by its data alone, which two arrays may have in common.
         return found if len({id(holder.value(variables)) for holder in found}) == 1 else []
 
-    def name_of(self, array: Any) -> str | None:
+    def name_of(self, array: Value) -> str | None:
         return next((holder.name for holder in self.holders_of(array)), None)
 
 
@@ -149,7 +149,7 @@ def generator_variables(generator: object) -> Iterator[tuple[str, object]]:
         generator = getattr(generator, "gi_yieldfrom", None)
 
 
-def is_copy_of(original: Any, array: Any) -> bool:
+def is_copy_of(original: object, array: Value) -> bool:
     """Whether `array` holds the data of a NumPy array. JAX converts those before we see them."""
     if not isinstance(original, np.ndarray) or original.dtype.kind in "OSUMm":
         return False
@@ -167,11 +167,11 @@ def is_copy_of(original: Any, array: Any) -> bool:
         return all(old.astype(new.dtype).tobytes() == new.tobytes() for old, new in parts)
 
 
-def _is_on_host(array: Any) -> bool:
+def _is_on_host(array: Value) -> bool:
     return not isinstance(array, jax.Array | jax.Ref) and hasattr(array, "__array__")
 
 
-def _address(array: Any) -> int:
+def _address(array: Value) -> int:
     """What an array shares with JAX's view of it."""
     return np.asarray(array).ctypes.data if _is_on_host(array) else id(array)
 
@@ -196,16 +196,17 @@ def _child(node: object, key: object) -> object:
     return None
 
 
-def _stack() -> Iterator[FrameType]:
-    """From the caller of `Variables`. A frame that held itself would keep the rest alive."""
-    frame: FrameType | None = sys._getframe(2)
-    while frame:
-        yield frame
-        frame = frame.f_back
+def _user_frames(outermost: int) -> list[FrameType]:
+    """The user's running frames, outermost first, from depth `outermost` on."""
+    # This frame is left out. If it held itself, it would keep all the others alive.
+    frames: list[FrameType] = [sys._getframe(1)]
+    while caller := frames[-1].f_back:
+        frames.append(caller)
+    return [f for f in frames[::-1][outermost:] if is_user_file(f.f_code.co_filename)]
 
 
 def _is_function(frame: FrameType) -> bool:
-    return bool(frame.f_code.co_flags & 1)
+    return bool(frame.f_code.co_flags & inspect.CO_OPTIMIZED)
 
 
 def _locals(frame: FrameType) -> Any:
@@ -219,7 +220,7 @@ def _locals(frame: FrameType) -> Any:
     return found
 
 
-def _leaves(variable: Variable, value: Any) -> list[tuple[Holder, Any]]:
+def _leaves(variable: Variable, value: object) -> list[tuple[Holder, object]]:
     name = variable.name
     if not isinstance(name, str) or not name[:1].isalpha() or name in _SHELL_NAMES:
         return []

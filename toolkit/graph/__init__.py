@@ -1,7 +1,7 @@
 """The graph that every other part of toolkit reads."""
 
 from ._arguments import flatten_arguments, is_array, is_ref
-from ._build import Recorder
+from ._build import Recorder, SourceInfo
 from ._capture import trace
 from ._edges import effect_order, flows, inputs_across
 from ._effect_free import (

@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 from .._compat import Function, PyTree, Value, jaxprs, patches, tracing
-from .._source import Origin, argument_names, captured_variables, named_leaves
+from .._source import argument_names, captured_variables, named_leaves
 from ..errors import ArgumentTypeError
 from ._arguments import is_array
 from ._build import Recorder
@@ -68,7 +68,7 @@ def _trace(
     jaxpr = jaxprs.map_constants(tracing.host_copy, {"jaxpr": jaxpr}, {})["jaxpr"]
     recorder, names = Recorder(), argument_names(fn, args, kwargs)
     inputs = [recorder.input(names[i], aval) for i, aval in zip(free, jaxpr.in_avals)]
-    results = recorder.operation(jaxpr, inputs, Origin(), own_frames=True)
+    results = recorder.operation(jaxpr, inputs, own_frames=True)
     if jaxprs.open_jaxpr(jaxpr)[1]:
         recorder.suggest_constants(_captured(fn))
     graph = recorder.finish(results, out_trees[0], in_tree=in_tree)

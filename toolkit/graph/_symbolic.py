@@ -10,7 +10,6 @@ import jax
 import jax.numpy as jnp
 
 from .._compat import jaxprs, shapes
-from .._source import Origin
 from ..errors import UsageError
 from ._build import Recorder
 from ._ir import Call, Loop, Node, Shards, is_float
@@ -67,7 +66,7 @@ class Sized:
     def _function(self, jaxpr: Any) -> Callable[..., list[Any]]:
         recorder = Recorder()
         inputs = [recorder.input("x", var.aval) for var in jaxprs.open_jaxpr(jaxpr)[0].invars]
-        body = recorder.finish(recorder.operation(jaxpr, inputs, Origin()), None).body
+        body = recorder.finish(recorder.operation(jaxpr, inputs), None).body
         return lambda *args: run_body(body, args, self)
 
     def _with_rule(self, node: Node) -> Callable[..., list[Any]]:

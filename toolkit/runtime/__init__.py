@@ -7,6 +7,7 @@ them into graphs. `_call` records one call for the debugger. `_state` holds all 
 process, and `_mode` switches it on.
 """
 
+from .._source import set_lazy_mode_folder
 from ._array import is_lazy, launch, launch_overdue, materialize, raise_failure, when_launched
 from ._call import record, record_later
 from ._compile import RecompileWarning
@@ -16,3 +17,5 @@ from ._metrics import Metrics
 from ._mode import barrier, is_active, lazy, lazy_cell, metrics, reset, wait_for_pending
 from ._recall import by_step, graph_of, on_step, recall
 from ._record import copy_arrays
+
+set_lazy_mode_folder(__path__[0])

@@ -1,34 +1,21 @@
-"""Call stacks, interned, and the Python loops that they run in."""
+"""What lazy mode remembers about each place that records operations, and the loops around it.
+
+Recording an operation looks up its traceback, and finds a `CallSite`. The first time that one site
+follows another, their stacks show whether a Python loop has begun another iteration in between.
+"""
 
 from __future__ import annotations
 
-import dis
 import functools
 import linecache
 import os
 from collections.abc import Hashable, Sequence
-from types import CodeType
-from typing import Any, NamedTuple
 
 from .._cache import Cache
 from .._compat import jaxprs, tracing
-from .._compat.jaxprs import RawFrame
-from .._source import Holder, cell_label, is_user_file
+from .._source import CallStack, Holder, LoopSpan, cell_label
 
 MOST_SITES = 50_000
-_COLLECTS = {"LIST_APPEND", "SET_ADD", "MAP_ADD"}
-_ITERATES = {"FOR_ITER", "UNPACK_SEQUENCE", "UNPACK_EX", "LIST_EXTEND"}
-_BUILT_IN_LOOPS = {"sum", "max", "min", "sorted", "map", "list", "tuple", "dict", "any", "all"}
-_LOOPS_IN_C = {"reduce", "safe_map", "foreach", "unflatten"}
-_ENDS = {"RETURN_VALUE", "RETURN_CONST", "RAISE_VARARGS", "RERAISE"}
-
-
-class Span(NamedTuple):
-    """The instructions of one loop."""
-
-    first: int
-    last: int
-    statement: bool  # A `for` or `while`, and not a comprehension.
 
 
 class PythonLoop:
@@ -38,56 +25,74 @@ class PythonLoop:
         self.depth = depth
 
 
-class CallSite:
-    """One call stack from which JAX operations are recorded."""
+# What happens to the loops between two operations. None means nothing, and a loop means only that
+# it, the innermost, began another iteration. A tuple means that loops were also entered or left,
+# and holds the one that began another iteration, if any. Recording tests the first two with `is`.
+LoopChange = PythonLoop | tuple[PythonLoop | None] | None
 
-    def __init__(self, traceback: Any) -> None:
+
+class Backoff:
+    """How many more times to skip laziness at a site. It grows each time that laziness fails."""
+
+    def __init__(self, most: int) -> None:
+        self.left, self._next, self._most = 0, 0, most
+
+    def extend(self) -> None:
+        self.left, self._next = self._next, min(4 * self._next or 1, self._most)
+
+    def spend(self) -> bool:
+        self.left -= 1
+        return self.left >= 0
+
+
+class CallSite:
+    """Lazy mode's notes on one call stack from which operations are recorded."""
+
+    def __init__(self, traceback: jaxprs.Traceback) -> None:
         self.traceback = traceback
-        self.moves: dict[
-            CallSite | None, Any
-        ] = {}  # By the site that came before: see `move_from`.
-        self.followers: dict[Any, CallSite] = {}  # By traceback: those reached with no loop moving.
-        self.holders: dict[int, Sequence[Holder]] = {}  # That each of its inputs was found in.
+        self.moves: dict[CallSite | None, LoopChange] = {}  # By the site that came before.
+        # By traceback, the sites that have come next with no change to the loops.
+        self.followers: dict[jaxprs.Traceback, CallSite] = {}
+        self.holders: dict[int, Sequence[Holder]] = {}  # Where each of its inputs was found.
         self.searches: list[Sequence[Holder]] = []  # What each search of the variables found.
         self.statics: dict[int, Hashable] | None = {}  # None once they are known to change.
-        self.misses = 0  # New traces in a row that were cut here.
-        self.block: Any = None  # In which those were counted.
-        self.read_at_once: Any = None
-        self.keeps_changing: Any = None
+        self.misses = 0  # How many segments in a row that were cut here had no program yet.
+        self.block: object = None  # The `lazy()` block in which those were counted.
+        self.read_at_once: Backoff | None = None
+        self.keeps_changing: Backoff | None = None
 
     @functools.cached_property
-    def frames(self) -> tuple[RawFrame, ...]:
-        return tuple(zip(*self.traceback.raw_frames()))[::-1]
+    def stack(self) -> CallStack:
+        return CallStack.from_raw(jaxprs.raw_frames(self.traceback))
 
     @functools.cached_property
     def loops(self) -> tuple[PythonLoop, ...]:
         """The user's loops around this site, outermost first."""
-        found = []
-        for depth, (code, offset) in enumerate(self.frames):
-            for span in _spans(code) if is_user_file(code.co_filename) else ():
-                if span.statement and span.first <= offset <= span.last:
-                    found.append(_loop(self.frames[:depth], code, span))
-        return tuple(found)
+        stack = self.stack
+        return tuple(
+            _python_loop(stack, depth, span)
+            for depth in stack.user_depths
+            for span in stack.frames[depth].loops
+            if span.is_statement
+        )
 
     @functools.cached_property
     def line(self) -> tuple[str, int]:
         """The user's innermost file and line."""
-        users = (frame for frame in self.frames[::-1] if is_user_file(frame[0].co_filename))
-        frame = next(users, None)
-        return (frame[0].co_filename, jaxprs.line_of(frame)) if frame else ("", 0)
+        users = self.stack.user_depths
+        return self.stack.frames[users[-1]].location[:2] if users else ("", 0)
 
     def forget_neighbours(self) -> None:
         """Or else the sites that are kept would keep all earlier ones alive."""
         self.moves.clear()
         self.followers.clear()
 
-    def move_from(self, before: CallSite | None) -> PythonLoop | tuple[PythonLoop | None] | None:
-        """What coming from `before` did to the loops: nothing, one turn of the innermost (that
-        loop), or something more (a tuple of the loop that turned, if any)."""
-        turned = _turned(before, self) if before and self.loops else None
+    def move_from(self, before: CallSite | None) -> LoopChange:
+        """Work out, and remember, what coming from `before` does to the loops."""
+        iterated = _iterated(before.stack, self.stack) if before and self.loops else None
         same = before is not None and before.loops == self.loops
-        simple = same and (turned is None or turned is self.loops[-1])
-        move = self.moves[before] = turned if simple else (turned,)
+        simple = same and (iterated is None or iterated is self.loops[-1])
+        move = self.moves[before] = iterated if simple else (iterated,)
         if before is not None and move is None:
             before.followers[self.traceback] = self
         return move
@@ -106,12 +111,6 @@ class CallSites(Cache[object, CallSite]):
         return self.of(tracing.traceback_here())
 
 
-def shared_depth(a: CallSite, b: CallSite) -> int:
-    """How many frames, from the outermost, two sites have in common."""
-    pairs = enumerate(zip(a.frames, b.frames))
-    return next((i for i, (x, y) in pairs if x != y), min(len(a.frames), len(b.frames)))
-
-
 def describe(line: tuple[str, int]) -> str:
     """Such as "`print(loss)` in cell 4, line 7"."""
     file, number = line
@@ -124,63 +123,34 @@ def describe(line: tuple[str, int]) -> str:
     return f"`{text:.70}` in {where}" if text else where
 
 
+def _python_loop(stack: CallStack, depth: int, span: LoopSpan) -> PythonLoop:
+    """Code is compared by value here, so a cell that is run again has the same loops."""
+    callers = tuple((frame.code, frame.offset) for frame in stack.frames[:depth])
+    return _interned_loop(callers, stack.frames[depth].code, span)
+
+
 @functools.lru_cache(maxsize=4096)
-def _loop(callers: tuple[RawFrame, ...], code: CodeType, span: Span) -> PythonLoop:
+def _interned_loop(callers: Sequence[Hashable], code: Hashable, span: LoopSpan) -> PythonLoop:
     return PythonLoop(len(callers))
 
 
-def _turned(before: CallSite, site: CallSite) -> PythonLoop | None:
-    """The user's loop that must have gone round between two operations, if any."""
-    split = shared_depth(before, site)
-    if before is not site:
-        if split == min(len(before.frames), len(site.frames)):
+def _iterated(before: CallStack, after: CallStack) -> PythonLoop | None:
+    """The user's loop that must have begun another iteration between two operations, if any.
+
+    That takes a function which has not moved forward. The loop is the nearest one around it.
+    """
+    split = before.shared_depth(after)
+    if before is not after:
+        if split == min(len(before.frames), len(after.frames)):
             return None
-        (was_in, was_at), (code, offset) = before.frames[split], site.frames[split]
-        if code is not was_in or offset > was_at:
+        old, new = before.frames[split], after.frames[split]
+        if new.code is not old.code or new.offset > old.offset:
             return None
-    for depth in range(min(split, len(site.frames) - 1), -1, -1):
-        code, offset = site.frames[depth]
-        if depth < split and _hides_a_loop(code, offset):
+    for depth in range(min(split, len(after.frames) - 1), -1, -1):
+        frame = after.frames[depth]
+        if depth < split and frame.hides_loop:
             return None
-        last = before.frames[depth][1]
-        if around := [span for span in _spans(code) if span.first <= offset and last <= span.last]:
-            users = around[-1].statement and is_user_file(code.co_filename)
-            return _loop(site.frames[:depth], code, around[-1]) if users else None
+        if around := [span for span in frame.loops if before.frames[depth].offset <= span.last]:
+            is_users = around[-1].is_statement and frame.is_users
+            return _python_loop(after, depth, around[-1]) if is_users else None
     return None
-
-
-@functools.lru_cache(maxsize=4096)
-def _hides_a_loop(code: CodeType, offset: int) -> bool:
-    """Whether one instruction can call Python many times, as a call of `sum` or `map` does."""
-    *earlier, now = (i for i in dis.get_instructions(code) if i.offset <= offset)
-    if "CALL" not in now.opname:
-        return now.opname in _ITERATES
-
-    def start(instruction: dis.Instruction) -> Any:
-        return instruction.positions and instruction.positions[::2]
-
-    loads = (i for i in earlier[::-1] if i.opname.startswith("LOAD") and start(i) == start(now))
-    if (callee := next(loads, None)) is None:
-        return False
-    plain = callee.opname in ("LOAD_GLOBAL", "LOAD_NAME")
-    return callee.argval in _LOOPS_IN_C or (plain and callee.argval in _BUILT_IN_LOOPS)
-
-
-@functools.lru_cache(maxsize=4096)
-def _spans(code: CodeType) -> list[Span]:
-    """The loops of a function, outermost first, read from its bytecode."""
-    instructions = list(dis.get_instructions(code))
-    spans: dict[int, Span] = {}
-    reached, falls_through = {0}, False
-    for index, now in enumerate(instructions):
-        if not (falls_through or now.offset in reached):  # Exception handlers also jump back.
-            continue
-        always = now.opname in ("JUMP_FORWARD", "JUMP_BACKWARD", "JUMP_BACKWARD_NO_INTERRUPT")
-        falls_through = not always and now.opname not in _ENDS
-        if now.opcode in dis.hasjrel:
-            reached.add(now.argval)
-            if now.argval <= now.offset:
-                collects = any(i.opname in _COLLECTS for i in instructions[index - 2 : index])
-                statement = not collects and code.co_name != "<genexpr>"
-                spans[now.argval] = Span(now.argval, now.offset, statement)
-    return sorted(spans.values(), key=lambda span: (span.first, -span.last))

@@ -11,22 +11,15 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from ..._compat.frames import Role
-from ..._source import Path
-from ..._source import Target
-from ..._source import listing
-from ..._source import target_at
-from .._ir import Loop
-from .._ir import Tensor
-from ._origins import Place
-from ._origins import Point
-from ._origins import Scope
-from ._origins import Stack
+from ..._source import CallStack, CodeFrame, Target, TuplePath, target_at
+from .._ir import Loop, Tensor
+from ._origins import NameScope, Origin
 
 
 class Event(NamedTuple):
     """An operation, or a call of `name`."""
 
-    place: Place
+    origin: Origin
     outputs: Sequence[Tensor]
     backward: bool = False
 
@@ -41,18 +34,26 @@ class Claim(NamedTuple):
     shared: bool = False  # It holds a tree, of which the tensor is only one leaf.
 
 
+class Transition(NamedTuple):
+    """What goes on running from the stack of one operation to that of the next."""
+
+    calls: int  # How many of the outer frames are still in the same call.
+    functions: int  # How many are still in the same run of their function.
+    doubtful: bool
+
+
 @dataclasses.dataclass(slots=True)
-class _Call:
+class _OpenCall:
     """A call in the user's code that has not yet returned."""
 
     depth: int
-    point: Point
+    frame: CodeFrame
     scope: str
     start: int
-    returned: dict[Path, Tensor] = dataclasses.field(default_factory=dict)
+    returned: dict[TuplePath, Tensor] = dataclasses.field(default_factory=dict)
 
 
-class Calls:
+class CallFollower:
     """Follows the events of one body. `last_read` gives the last event that reads each tensor."""
 
     def __init__(
@@ -60,66 +61,75 @@ class Calls:
         events: Sequence[Event],
         last_read: Mapping[Tensor, int],
         claim: Callable[[Claim], None],
-        steps: dict[tuple[Stack, Stack], tuple[int, int, bool]],
+        transitions: dict[tuple[CallStack, CallStack], Transition],
     ) -> None:
-        self._events, self._last_read, self._claim, self._steps = events, last_read, claim, steps
-        self._calls: list[_Call] = []
-        self._scopes: list[tuple[Scope, str]] = []
+        self._events, self._last_read, self._claim, self._transitions = (
+            events,
+            last_read,
+            claim,
+            transitions,
+        )
+        self._calls: list[_OpenCall] = []
+        self._scopes: list[tuple[NameScope, str]] = []
         self._runs: collections.Counter[str] = collections.Counter()
 
     def scopes(self) -> Iterator[str]:
         """The scope of each event, such as `Block_1/Linear/`. Claims are made on the way."""
         previous = None
-        for index, (place, _, backward) in enumerate(self._events):
+        for index, (origin, _, backward) in enumerate(self._events):
             if backward:  # It has the stack of its forward operation, but ran where `grad` did.
-                outer = place.transforms[: (*place.transforms, "transpose").index("transpose")]
-                entries = place.stack.entries[outer.count("jvp") :]
-                self._close(entries[0] if entries else place.base, index)
-            elif place is not previous:
-                calls, functions = self._kept(previous, place) if previous else (0, 0)
+                outer = origin.transforms[: (*origin.transforms, "transpose").index("transpose")]
+                entries = origin.stack.differentiations[outer.count("jvp") :]
+                self._close(entries[0] if entries else origin.base, index)
+            elif origin is not previous:
+                calls, functions = self._kept(previous, origin) if previous else (0, 0)
                 self._close(calls, index)
-                self._enter(place, functions, index)
-                previous = place
+                self._enter(origin, functions, index)
+                previous = origin
             yield self._scopes[-1][1] if self._scopes else ""
         self._close(0, len(self._events))
 
-    def _kept(self, before: Place, after: Place) -> tuple[int, int]:
+    def _kept(self, before: Origin, after: Origin) -> tuple[int, int]:
         """How many of the outer calls, and of the outer functions, are still the same ones."""
         pair = before.stack, after.stack
-        if pair not in self._steps:
-            self._steps[pair] = _step(*pair)
-        calls, functions, doubtful = self._steps[pair]
+        if pair not in self._transitions:
+            self._transitions[pair] = _transition(*pair)
+        calls, functions, doubtful = self._transitions[pair]
         if doubtful and self._calls:
-            first = self._events[self._calls[-1].start].place
+            first = self._events[self._calls[-1].start].origin
             if first.stack is not after.stack:
                 return after.stack.tail, after.stack.tail
         return calls, functions
 
-    def _enter(self, place: Place, functions: int, index: int) -> None:
+    def _enter(self, origin: Origin, functions: int, index: int) -> None:
         scopes, kept = self._scopes, 0
-        for (old, _), new in zip(scopes, place.scopes):
+        for (old, _), new in zip(scopes, origin.scopes):
             if new.name != old.name or new.depth != old.depth:
                 break
-            if new.depth >= functions if isinstance(new.call, Point) else new.call is not old.call:
+            if (
+                new.depth >= functions
+                if isinstance(new.call, CodeFrame)
+                else new.call is not old.call
+            ):
                 break
             kept += 1
         del scopes[kept:]
-        for scope in place.scopes[kept:]:
+        for scope in origin.scopes[kept:]:
             path = (scopes[-1][1] if scopes else "") + scope.name
             if scope.call is not None:
                 self._runs[path] += 1
                 path += f"_{self._runs[path] - 1}" if self._runs[path] > 1 else ""
             scopes.append((scope, path + "/"))
-        start = self._calls[-1].depth + 1 if self._calls else place.base
-        for depth in place.stack.users:
+        start = self._calls[-1].depth + 1 if self._calls else origin.base
+        for depth in origin.stack.user_depths:
             if depth >= start:
                 path = next((path for s, path in reversed(scopes) if s.depth <= depth), "")
-                self._calls.append(_Call(depth, place.stack.points[depth], path, index))
+                self._calls.append(_OpenCall(depth, origin.stack.frames[depth], path, index))
 
     def _close(self, depth: int, end: int) -> None:
         while self._calls and self._calls[-1].depth >= depth:
             call = self._calls.pop()
-            target, returned = call.point.fate
+            target, returned = call.frame.destination
             if target is None and (returned is None or not self._calls):
                 continue
             caller = self._calls[-1].returned if self._calls else {}
@@ -138,18 +148,18 @@ class Calls:
                     caller[returned + path] = tensor
                 for length in range(len(path) + 1) if target and self._calls else ():
                     holder = target_at(target, path[:length])
-                    if (held := listing(call.point.code).returned.get(holder)) is not None:
+                    if (held := call.frame.listing.returned.get(holder)) is not None:
                         caller[held + path[length:]] = tensor
 
-    def _results(self, start: int, end: int) -> dict[Tensor, Stack]:
+    def _results(self, start: int, end: int) -> dict[Tensor, CallStack]:
         """What a call made for later use or, if it made nothing of use, what it made last."""
         events, last_read = self._events[start:end], self._last_read
-        used = {t: e.place.stack for e in events for t in e.outputs if last_read.get(t, 0) >= end}
+        used = {t: e.origin.stack for e in events for t in e.outputs if last_read.get(t, 0) >= end}
         last = next((event for event in reversed(events) if event.outputs), None)
-        return used or (dict.fromkeys(last.outputs, last.place.stack) if last else {})
+        return used or (dict.fromkeys(last.outputs, last.origin.stack) if last else {})
 
     def _assign(
-        self, variable: str, call: _Call, result: Tensor, results: Mapping[Tensor, Stack]
+        self, variable: str, call: _OpenCall, result: Tensor, results: Mapping[Tensor, CallStack]
     ) -> None:
         leaves = [t for t, stack in results.items() if stack is results[result] and not t.slot]
         if len(leaves) > 1:
@@ -159,26 +169,28 @@ class Calls:
             several = sum(tensor in results for tensor in result.node.outputs) > 1
             self._claim(Claim(variable, call.scope, result, several or not result.slot))
 
-    def _parts(self, call: _Call, results: Mapping[Tensor, Stack], end: int) -> dict[Path, Tensor]:
+    def _parts(
+        self, call: _OpenCall, results: Mapping[Tensor, CallStack], end: int
+    ) -> dict[TuplePath, Tensor]:
         """The elements of the tuple that a call returned, as far as they are known."""
         first, last = self._events[call.start], self._events[end - 1]
-        target, stack = call.point.fate.target, first.place.stack
-        inner = next((depth for depth in stack.users if depth > call.depth), len(stack.points))
-        if any(call.depth < depth < inner for depth in stack.entries):
+        target, stack = call.frame.destination.target, first.origin.stack
+        inner = next(
+            (depth for depth in stack.user_depths if depth > call.depth), len(stack.frames)
+        )
+        if any(call.depth < depth < inner for depth in stack.differentiations):
             derivatives = [tensor for tensor in results if tensor.phase == "backward"]
             parts = {(0, *path): tensor for path, tensor in call.returned.items()}
             # `grad` itself goes on to make the first cotangent, from another of its lines.
-            entry = max(depth for depth in stack.entries if depth < inner)
+            entry = max(depth for depth in stack.differentiations if depth < inner)
             inside = (
                 event
                 for event in self._events[call.start : end]
-                if event.place.stack.points[entry : entry + 1] == (stack.points[entry],)
+                if event.origin.stack.frames[entry : entry + 1] == (stack.frames[entry],)
             )
             values = [t for event in inside if not event.backward for t in event.outputs]
-            if (
-                len(stack.points) == inner and values and not values[-1].shape
-            ):  # A library's function was differentiated.
-                parts = {(0,): values[-1]}
+            if len(stack.frames) == inner and values and not values[-1].shape:
+                parts = {(0,): values[-1]}  # A library's function was differentiated.
             slot = 1
             if any(call.depth < depth < inner for depth in stack.depths(Role.GRAD_WITH_AUX)):
                 parts, slot = {p: t for p, t in call.returned.items() if p[:1] == (1,)}, 0
@@ -187,25 +199,25 @@ class Calls:
             last_read = self._last_read
             return {p: t for p, t in call.returned.items() if t in results or t not in last_read}
         paths, outputs = _paths(target), list(last.outputs)
-        groups = [(paths, outputs)]
+        pairings = [(paths, outputs)]
         if outputs and isinstance(loop := outputs[0].node.inner, Loop):
-            if _counts(last.place.stack):
-                groups = [(paths, outputs[1 + (loop.test is not None) :])]
+            if _is_fori_loop(last.origin.stack):
+                pairings = [(paths, outputs[1 + (loop.test is not None) :])]
             elif loop.test is None:
                 halves = enumerate((outputs[: loop.carries], outputs[loop.carries :]))
-                groups = [([path for path in paths if path[0] == i], half) for i, half in halves]
-        elif len(paths) != len(outputs) and last.place.stack.tail == call.depth + 1:
+                pairings = [([path for path in paths if path[0] == i], half) for i, half in halves]
+        elif len(paths) != len(outputs) and last.origin.stack.tail == call.depth + 1:
             made = (t for event in self._events[call.start : end] for t in event.outputs)
-            groups = [(paths, [t for t in made if t in results or t not in self._last_read])]
-        return {p: t for ps, ts in groups if len(ps) == len(ts) for p, t in zip(ps, ts)}
+            pairings = [(paths, [t for t in made if t in results or t not in self._last_read])]
+        return {p: t for ps, ts in pairings if len(ps) == len(ts) for p, t in zip(ps, ts)}
 
 
-def _counts(stack: Stack) -> bool:
+def _is_fori_loop(stack: CallStack) -> bool:
     """Whether this is a `fori_loop`, whose counter comes before what the user carries."""
-    return any(point.code.co_name == "fori_loop" for point in stack.points[stack.tail :])
+    return any(depth >= stack.tail for depth in stack.depths(Role.FORI_LOOP))
 
 
-def _result(parts: Mapping[Path, Tensor], results: dict[Tensor, Stack]) -> Tensor | None:
+def _result(parts: Mapping[TuplePath, Tensor], results: dict[Tensor, CallStack]) -> Tensor | None:
     """The tensor that best stands for all that a call returned."""
     if parts.get(()) in results:
         return parts[()]
@@ -215,28 +227,25 @@ def _result(parts: Mapping[Path, Tensor], results: dict[Tensor, Stack]) -> Tenso
     return next(tensor for tensor in last.node.outputs if tensor in results)
 
 
-def _paths(target: Target) -> list[Path]:
+def _paths(target: Target) -> list[TuplePath]:
     if not isinstance(target, tuple):
         return [()]
     return [(i, *path) for i, part in enumerate(target) for path in _paths(part)]
 
 
-def _step(before: Stack, after: Stack) -> tuple[int, int, bool]:
-    """The calls and the functions that go on from one stack to the next, and whether to doubt it.
+def _transition(before: CallStack, after: CallStack) -> Transition:
+    """A function that seems to run backwards has been called again, by the nearest loop around it.
 
-    A function that seems to run backwards has been called again, by the nearest loop around it.
     JAX repeats itself for reasons of its own, so a repeat that only its frames show is in doubt.
     """
-    old, new = before.program, after.program
+    old, new = before.before_bind, after.before_bind
     depth = next((i for i, pair in enumerate(zip(old, new)) if pair[0] is not pair[1]), None)
     if depth is None:
         depth, doubtful = min(len(old), len(new)), True
     else:
         a, b = old[depth], new[depth]
-        if a.code is b.code and (
-            b.offset > a.offset or listing(a.code).in_loop(a.offset, b.offset)
-        ):
-            return depth, depth + 1, False
+        if a.code is b.code and (b.offset > a.offset or any(loop in a.loops for loop in b.loops)):
+            return Transition(depth, depth + 1, False)
         doubtful = depth > max(before.tail, after.tail)
-    loop = next((i for i in reversed(range(depth)) if new[i].in_loop), None)
-    return (depth, depth, False) if loop is None else (loop, loop + 1, doubtful)
+    loop = next((i for i in reversed(range(depth)) if new[i].loops), None)
+    return Transition(depth, depth, False) if loop is None else Transition(loop, loop + 1, doubtful)

@@ -1,26 +1,23 @@
-"""What flows into and out of the sites of a graph that JAX has differentiated."""
+"""What flows into and out of the groups of a graph that JAX has differentiated."""
 
 from __future__ import annotations
 
 import collections
-from collections.abc import Iterator, Mapping, Sequence
+import itertools
+from collections.abc import Iterator, Sequence
 
 from .._ir import CONSTANT, PARAMETER, Body, Branch, Loop, Node, Tensor, is_float, walk
-from ._op_groups import OpGroup, is_number
+from ._op_groups import Groups, OpGroup, group_by_node, is_number
 
 
-class Flow:
-    """Questions about forward sites, and about transposed ones, which are called groups here."""
+class CotangentFlow:
+    """Questions about the tensors that forward groups and transposed groups read and make."""
 
-    def __init__(self, body: Body, sites: Mapping[Body, Sequence[OpGroup]]) -> None:
-        self.site_of = {node: s for found in sites.values() for s in found for node in s.nodes}
-        # The forward sites that some group transposes.
-        self.transposed = {
-            s.match
-            for found in sites.values()
-            for s in found
-            if s.place.transposed and not s.incidental
-        }
+    def __init__(self, body: Body, groups: Groups) -> None:
+        self.group_of = group_by_node(groups)
+        every = itertools.chain(*groups.values())
+        # The forward groups that have a transpose.
+        self.transposed = {g.match for g in every if g.origin.transposed and not g.incidental}
         self.results = set(body.results)  # Those of any body, apart from its residuals.
         self._returned = set(body.results)
         self.position: dict[Node, int] = {}
@@ -44,16 +41,16 @@ class Flow:
     def forward_readers(self, tensor: Tensor) -> list[Node]:
         return [n for n in self.readers(tensor) if n.phase == "forward" and not n.repeats]
 
-    def operands(self, site: OpGroup) -> list[Tensor]:
-        """What a forward site reads from elsewhere, once for each time that it does."""
-        return [t for n in site.primal for t in n.inputs if self.site_of.get(t.node) is not site]
+    def operands(self, group: OpGroup) -> list[Tensor]:
+        """What a forward group reads from elsewhere, once for each time that it does."""
+        return [t for n in group.primal for t in n.inputs if self.group_of.get(t.node) is not group]
 
-    def result(self, site: OpGroup, scalar: bool = False) -> Tensor | None:
-        """The one differentiable result of a forward site or, if asked, its one scalar result."""
+    def result(self, group: OpGroup, scalar: bool = False) -> Tensor | None:
+        """The one differentiable result of a forward group or, if asked, its one scalar result."""
         found = []
-        for tensor in (tensor for node in site.primal for tensor in node.outputs):
+        for tensor in (tensor for node in group.primal for tensor in node.outputs):
             readers = self.forward_readers(tensor)
-            inside = readers and all(self.site_of.get(node) is site for node in readers)
+            inside = readers and all(self.group_of.get(node) is group for node in readers)
             leaves = tensor in self.results or not inside
             if leaves and tensor.phase == "forward" and is_float(tensor):
                 found.append(tensor)
@@ -72,20 +69,20 @@ class Flow:
         return found[0] if len(found) == 1 else None
 
     def incoming(self, group: OpGroup) -> list[Tensor]:
-        """The cotangents that a group reads."""
+        """The cotangents that a transposed group reads."""
         return list(dict.fromkeys(filter(self._is_cotangent, self._outside(group))))
 
     def outgoing(self, group: OpGroup) -> list[Tensor]:
-        """The cotangents that a group makes."""
+        """The cotangents that a transposed group makes."""
         made = (tensor for node in group.nodes for tensor in node.outputs)
-        return [t for t in made if all(self.site_of.get(n) is not group for n in self.readers(t))]
+        return [t for t in made if all(self.group_of.get(n) is not group for n in self.readers(t))]
 
     def seed(self, group: OpGroup) -> Tensor | None:
         """The 1 from which a backward pass starts, if this group reads it."""
         return next((t for t in self._outside(group) if is_float(t) and is_number(t, 1)), None)
 
-    def sources(self, tensor: Tensor, sites: Sequence[OpGroup]) -> set[Tensor]:
-        """What some sites compute a tensor from. Recomputed tensors count as the first ones."""
+    def sources(self, tensor: Tensor, groups: Sequence[OpGroup]) -> set[Tensor]:
+        """What some groups compute a tensor from. Recomputed tensors count as the first ones."""
         found, pending = set(), [tensor]
         while pending:
             node = (tensor := pending.pop()).node
@@ -93,19 +90,19 @@ class Flow:
                 pending.append(node.repeats.outputs[tensor.slot])
             elif tensor not in found:
                 found.add(tensor)
-                pending += node.inputs if self.site_of.get(node) in sites else ()
+                pending += node.inputs if self.group_of.get(node) in groups else ()
         return found
 
     def onward(self, cotangent: Tensor) -> list[tuple[Node, OpGroup]]:
         """The transposed nodes that read a cotangent, each with its group."""
-        pairs = ((node, self.site_of.get(node)) for node in self.readers(cotangent))
-        return [(node, site) for node, site in pairs if site and site.place.transposed]
+        pairs = ((node, self.group_of.get(node)) for node in self.readers(cotangent))
+        return [(node, group) for node, group in pairs if group and group.origin.transposed]
 
     def _outside(self, group: OpGroup) -> Iterator[Tensor]:
         """What a group reads from elsewhere, other than to add to it."""
         for node in group.nodes:
             if node.op != "add_any":
-                yield from (t for t in node.inputs if self.site_of.get(t.node) is not group)
+                yield from (t for t in node.inputs if self.group_of.get(t.node) is not group)
 
     def _is_cotangent(self, tensor: Tensor) -> bool:
         while tensor.node.op == PARAMETER and (holder := tensor.node.parent):
@@ -115,10 +112,10 @@ class Flow:
                 return False
             if isinstance(loop, Loop) and loop.consts <= index < loop.consts + loop.carries:
                 return True
-            tensor = holder.inputs[index - len(body.parameters)]
-            if self.site_of.get(holder) is self.site_of.get(tensor.node):
+            tensor = holder.operands_for(body)[index]
+            if self.group_of.get(holder) is self.group_of.get(tensor.node):
                 return any(map(self._is_cotangent, tensor.node.inputs))
-        site = self.site_of.get(tensor.node)
-        if site is None:  # Lazy mode's own backward pass has no sites.
+        group = self.group_of.get(tensor.node)
+        if group is None:  # Lazy mode's own backward pass has no groups.
             return tensor.phase == "backward" and tensor.node.op != CONSTANT
-        return site.place.transposed and not site.only_zeros
+        return group.origin.transposed and not group.only_zeros

@@ -5,11 +5,23 @@ from __future__ import annotations
 import collections
 import sys
 from collections.abc import Container, Iterable, Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from .._ir import CONSTANT, INPUT, PARAMETER, Body, Branch, Loop, Node, Tensor, set_fields, walk
-from ._assignments import Calls, Claim, Event
-from ._origins import Place
+from ..._source import CallStack
+from .._ir import (
+    CONSTANT,
+    INPUT,
+    PARAMETER,
+    Body,
+    Branch,
+    Loop,
+    Node,
+    Tensor,
+    set_fields,
+    walk,
+)
+from ._assignments import CallFollower, Claim, Event, Transition
+from ._origins import Origin
 
 GRADIENTS = "gradients/"
 RECOMPUTED = "recomputed/"
@@ -21,11 +33,13 @@ _CHOSEN, _ARGUMENT, _VARIABLE, _HELD, _PARAMETER, _OPERATION = range(6)
 class Mark(NamedTuple):
     """A call of `name` that renames the node that made its value."""
 
-    place: Place
+    origin: Origin
     tensor: Tensor
 
 
-class _Wish(NamedTuple):
+class _Candidate(NamedTuple):
+    """A name that a node or a tensor would take if it is free."""
+
     rank: int
     scope: str
     leaf: str
@@ -35,15 +49,15 @@ class _Wish(NamedTuple):
 class Namer:
     """Gathers what is known about the names of one graph, and then hands them out."""
 
-    def __init__(self, places: Mapping[Node, Place]) -> None:
+    def __init__(self, origins: Mapping[Node, Origin]) -> None:
         self.chosen: dict[Node, str] = {}  # By `name`.
         self.marks = collections.defaultdict[Node, list[Mark]](list)  # Those that follow a node.
-        self.titles: dict[Node, str] = {}  # Better words for some operations.
-        self._places = places
-        self._held = collections.defaultdict[Tensor, list[str]](list)
+        self.titles: dict[Node, str] = {}  # What to call some nodes in place of their `op`.
+        self._origins = origins
+        self._held = collections.defaultdict[Tensor, list[str]](list)  # By `suggest`.
         self._claims = collections.defaultdict[Node, list[Claim]](list)
         self._scopes: dict[Node, str] = {}
-        self._steps: dict[Any, Any] = {}
+        self._transitions: dict[tuple[CallStack, CallStack], Transition] = {}
         self._taken: dict[str, Node | Tensor] = {}
         self._reserved: set[str] = set()
         self._repeats: collections.Counter[str] = collections.Counter()
@@ -54,32 +68,32 @@ class Namer:
     def holds(self, tensor: Tensor, name: str) -> bool:
         return name in self._held.get(tensor, ())
 
-    def study(self, body: Body) -> None:
+    def find_variables(self, body: Body) -> None:
         """Find the scopes and variables of a body, before anything is pruned from it."""
         events: list[Event] = []
         owners: list[Node] = []
         last_read: dict[Tensor, int] = {}
         for node in body.nodes:
-            place = self._places.get(node)
+            origin = self._origins.get(node)
             backward = node.phase == "backward"
             for tensor in node.inputs:
-                if not (backward or self._again(node)) or tensor.phase == "backward":
+                if not (backward or self._is_recomputed(node)) or tensor.phase == "backward":
                     last_read[tensor] = len(events)
-            if place is None or node.op in (CONSTANT, PARAMETER):
+            if origin is None or node.op in (CONSTANT, PARAMETER):
                 pass
-            elif not backward and not place.recomputed:
-                events.append(Event(place, [t for t in node.outputs if t.phase == "forward"]))
+            elif not backward and not origin.recomputed:
+                events.append(Event(origin, [t for t in node.outputs if t.phase == "forward"]))
                 owners.append(node)
                 for inner in node.bodies:
-                    self.study(inner)
-            elif backward and (place.transposed or "jvp" not in place.transforms):
-                events.append(Event(place, node.outputs, backward=True))
+                    self.find_variables(inner)
+            elif backward and (origin.transposed or "jvp" not in origin.transforms):
+                events.append(Event(origin, node.outputs, backward=True))
                 owners.append(node)
             for mark in self.marks.get(node, ()):
-                events.append(Event(mark.place, [mark.tensor]))
+                events.append(Event(mark.origin, [mark.tensor]))
                 owners.append(mark.tensor.node)
         last_read.update(dict.fromkeys(body.results, sys.maxsize))
-        scopes = list(Calls(events, last_read, self._claim, self._steps).scopes())
+        scopes = list(CallFollower(events, last_read, self._claim, self._transitions).scopes())
         self._scopes.update(zip(owners, scopes))
 
     def name(self, body: Body) -> dict[str, Tensor]:
@@ -89,82 +103,90 @@ class Namer:
         self._name_forward(body, "")
         self._name_derived(body, set(nodes))
         for node in nodes:
-            if place := self._places.get(node):
-                set_fields(node, stack=place.stack.frames)
+            if origin := self._origins.get(node):
+                set_fields(node, stack=origin.stack.shown)
         return {name: owner for name, owner in self._taken.items() if isinstance(owner, Tensor)}
 
     def _claim(self, claim: Claim) -> None:
         self._claims[claim.tensor.node].append(claim)
 
     def _name_forward(self, body: Body, prefix: str) -> None:
-        nodes = [node for node in body.nodes if node.phase != "backward" and not self._again(node)]
+        nodes = [
+            node
+            for node in body.nodes
+            if node.phase != "backward" and not self._is_recomputed(node)
+        ]
         for node in reversed(nodes):
             for tensor in node.inputs:
                 if tensor.node.op == CONSTANT and tensor not in self._held:
                     self._scopes[tensor.node] = self._scopes.get(node, "")
-        wishes = [wish for node in nodes for wish in self._wishes(node)]
+        candidates = [candidate for node in nodes for candidate in self._candidates(node)]
         derived = (node for node in body.nodes if node.phase == "backward")
-        wishes += [wish for node in derived for wish in self._aliases(node, None)]
-        self._grant(prefix, sorted(wishes, key=lambda wish: wish.rank))
+        candidates += [candidate for node in derived for candidate in self._aliases(node, None)]
+        self._grant(prefix, sorted(candidates, key=lambda candidate: candidate.rank))
         for node in nodes:
             for inner, inner_prefix in _bodies(node):
                 for parameter, leaf in zip(inner.parameters, self._parameter_names(node, inner)):
                     self.titles[parameter] = leaf
                 self._name_forward(inner, inner_prefix)
 
-    def _again(self, node: Node) -> bool:
-        return node in self._places and self._places[node].recomputed
+    def _is_recomputed(self, node: Node) -> bool:
+        return node in self._origins and self._origins[node].recomputed
 
-    def _wishes(self, node: Node) -> Iterator[_Wish]:
+    def _candidates(self, node: Node) -> Iterator[_Candidate]:
         scope = self._scopes.get(node, "")
         claims = [claim for claim in self._claims.get(node, ()) if claim.whole]
         claim = next((claim for claim in claims if not claim.shared), None)
         held = self._held.get(node.outputs[0]) if len(node.outputs) == 1 else None
         if node in self.chosen:
-            wish = _Wish(_CHOSEN, scope, self.chosen[node], node)
+            candidate = _Candidate(_CHOSEN, scope, self.chosen[node], node)
         elif held and node.op == INPUT:
-            wish = _Wish(_ARGUMENT, "", held[0], node)
+            candidate = _Candidate(_ARGUMENT, "", held[0], node)
         elif claim:
-            wish = _Wish(_VARIABLE, scope, claim.variable, node)
+            candidate = _Candidate(_VARIABLE, scope, claim.variable, node)
         elif held:
-            wish = _Wish(_HELD, scope, held[0], node)
+            candidate = _Candidate(_HELD, scope, held[0], node)
         elif claims:
-            wish = _Wish(_HELD, scope, claims[0].variable, node)
+            candidate = _Candidate(_HELD, scope, claims[0].variable, node)
         else:
-            wish = _Wish(
+            candidate = _Candidate(
                 _PARAMETER if node.op == PARAMETER else _OPERATION, scope, self._word(node), node
             )
-        yield wish
-        yield from self._aliases(node, wish.leaf)
+        yield candidate
+        yield from self._aliases(node, candidate.leaf)
 
-    def _aliases(self, node: Node, leaf: str | None) -> Iterator[_Wish]:
+    def _aliases(self, node: Node, leaf: str | None) -> Iterator[_Candidate]:
         if node not in self._claims and self._held.keys().isdisjoint(node.outputs):
             return
         claims = (claim for claim in self._claims.get(node, ()) if not claim.shared)
-        wishes = [_Wish(_VARIABLE, c.scope, c.variable, c.tensor) for c in claims]
-        wishes += [
-            _Wish(_HELD, "", name, t) for t in node.outputs for name in self._held.get(t, ())
+        candidates = [_Candidate(_VARIABLE, c.scope, c.variable, c.tensor) for c in claims]
+        candidates += [
+            _Candidate(_HELD, "", name, t) for t in node.outputs for name in self._held.get(t, ())
         ]
-        seen: set[Any] = {(leaf, tensor) for tensor in node.outputs[:1]}
-        for wish in wishes:
-            if (wish.leaf, wish.owner) not in seen:
-                seen.add((wish.leaf, wish.owner))
-                yield wish
+        seen: set[tuple[str | None, Node | Tensor]] = {
+            (leaf, tensor) for tensor in node.outputs[:1]
+        }
+        for candidate in candidates:
+            if (candidate.leaf, candidate.owner) not in seen:
+                seen.add((candidate.leaf, candidate.owner))
+                yield candidate
 
     def _word(self, node: Node) -> str:
         return self.titles.get(node) or ("const" if node.op == CONSTANT else node.op)
 
-    def _grant(self, prefix: str, wishes: Iterable[_Wish]) -> None:
+    def _grant(self, prefix: str, candidates: Iterable[_Candidate]) -> None:
         """Give out names: first those that are free, so that a suffix never takes a real `h_1`."""
         late = []
-        for wish in wishes:
-            name = prefix + wish.scope + wish.leaf
-            if name in self._taken or (wish.rank != _CHOSEN and wish.leaf in self._reserved):
-                late.append((name + "_in" if wish.rank == _PARAMETER else name, wish))
+        for candidate in candidates:
+            name = prefix + candidate.scope + candidate.leaf
+            if name in self._taken or (
+                candidate.rank != _CHOSEN and candidate.leaf in self._reserved
+            ):
+                late.append((name + "_in" if candidate.rank == _PARAMETER else name, candidate))
             else:
-                self._give(name, wish.owner)
-        for name, wish in late:
-            self._give(self._free(name, wish.rank != _PARAMETER), wish.owner)
+                self._give(name, candidate.owner)
+        for name, candidate in late:
+            self._give(self._free(name, candidate.rank != _PARAMETER), candidate.owner)
 
     def _free(self, base: str, suffixed: bool = False) -> str:
         name = base
@@ -205,11 +227,7 @@ class Namer:
     def _parameter_names(self, node: Node, body: Body) -> list[str]:
         """A loop's state is named as its body calls it, and anything else as it is outside."""
         loop = node.inner if isinstance(node.inner, Loop) else None
-        operands = node.inputs[len(node.inputs) - len(body.parameters) :]
-        if loop and body is loop.test:
-            test_consts, _, carry, _ = loop.split(node.inputs)
-            operands = (*test_consts, *carry)
-        names = [self._outside(tensor) for tensor in operands]
+        names = [self._outside(tensor) for tensor in node.operands_for(body)]
         own = [self.titles.get(parameter) for parameter in body.parameters]
         if loop and body is loop.body and not all(own[loop.consts :]):
             own[loop.consts :] = self._state_names(loop)
@@ -224,9 +242,9 @@ class Namer:
 
     def _state_names(self, loop: Loop) -> list[str]:
         """Names from the body's code, for a loop whose own were lost to a transformation."""
-        places = (self._places[node] for node in loop.body.nodes if node in self._places)
-        points = (p.stack.points[d] for p in places for d in p.stack.users if d >= p.base)
-        code = next((point.code for point in points), None)
+        origins = (self._origins[node] for node in loop.body.nodes if node in self._origins)
+        frames = (p.stack.frames[d] for p in origins for d in p.stack.user_depths if d >= p.base)
+        code = next((frame.code for frame in frames), None)
         carry, row = "carry", "x"
         if code and code.co_argcount == 2 and loop.test is None:
             carry, row = code.co_varnames[:2]

@@ -11,8 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ..._compat import jaxprs, private
-from ..._source import Origin
+from ..._compat import Aval, Eqn, Jaxpr, Value, jaxprs, private
 from .._graph import Graph
 from .._ir import (
     CONSTANT,
@@ -32,15 +31,17 @@ from .._ir import (
     set_fields,
 )
 from .._lookup import parse_name
+from .._op_traits import Trait, traits
 from .._walk import pruned
 from ._cotangents import link_cotangents
-from ._equations import places_of
+from ._equations import origins_of
 from ._names import Mark, Namer
-from ._origins import Place, Places
+from ._origins import Origin, OriginFactory, SourceInfo
 from ._phases import mark_phases
 from ._rule_lines import restore_lines
 
-_DISSOLVED = {"remat2", "closed_call", "call", "eval_jaxpr"}
+_FOLDED = {"convert_element_type", "copy"}
+_NO_SOURCE = SourceInfo()
 
 
 class Recorder:
@@ -49,28 +50,28 @@ class Recorder:
     `find` gives the tensor, if there is one, for an array that a jitted function has captured.
     """
 
-    def __init__(self, find: Callable[[Any], Tensor | None] = lambda value: None) -> None:
+    def __init__(self, find: Callable[[Value], Tensor | None] = lambda value: None) -> None:
         private.require("graphs")
         self._find, self._depth = find, 0
         self._nodes: list[Node] = []  # Of the body that is being recorded.
-        self._inputs: dict[Node, Any] = {}
-        self._stacks = Places()
-        self._places: dict[Node, Place] = {}
-        self._namer = Namer(self._places)
+        self._inputs: dict[Node, Value] = {}
+        self._factory = OriginFactory()
+        self._origins: dict[Node, Origin] = {}
+        self._namer = Namer(self._origins)
         self._derivatives: dict[Node, Node] = {}
-        self._fields: Mapping[str, Any] = {}
+        self._fields: Mapping[str, object] = {}
         self._folded: set[Node] = set()
         self._tuple: Node | None = None  # The latest node of a `name` with slots.
 
-    def input(self, name: str, aval: Any, value: Any = None, **fields: Any) -> Tensor:
+    def input(self, name: str, aval: Aval, value: Value = None, **fields: object) -> Tensor:
         """An argument of the graph, with its recorded value if it has one."""
         node = new_node(INPUT, (), [aval], phase="input", **fields)
         self._inputs[node] = value
         self.suggest(node.outputs[0], name)
         return node.outputs[0]
 
-    def constant(self, value: Any, aval: Any, origin: Origin) -> Tensor:
-        return self._constant(value, aval, self._stacks.of(origin))
+    def constant(self, value: Value, aval: Aval, source: SourceInfo = _NO_SOURCE) -> Tensor:
+        return self._constant(value, aval, self._factory.of(source))
 
     def suggest(self, tensor: Tensor, name: str) -> None:
         """Say that the user holds `tensor` under this variable and tree path."""
@@ -88,17 +89,17 @@ class Recorder:
 
     def operation(
         self,
-        jaxpr: Any,
+        jaxpr: Jaxpr,
         inputs: Sequence[Tensor],
-        origin: Origin,
+        source: SourceInfo = _NO_SOURCE,
         *,
         own_frames: bool = False,
         differentiates: Node | None = None,
         recomputed: Container[int] = (),
-        stored: Sequence[Any] | None = None,
-        **fields: Any,
+        stored: Sequence[Value] | None = None,
+        **fields: object,
     ) -> list[Tensor]:
-        """Record a jaxpr that was applied to `inputs` at `origin`.
+        """Record a jaxpr that was applied to `inputs` at `source`.
 
         With `own_frames` its equations keep their own lines, and otherwise take that of the call.
         A pullback gives the node that it `differentiates`, and the positions of the equations
@@ -106,18 +107,18 @@ class Recorder:
         `fields` are set on every node.
         """
         self._fields, first, starts = fields, len(self._nodes), list[int]()
-        results = self._inline(jaxpr, inputs, self._stacks.of(origin), own_frames, starts)
+        results = self._inline(jaxpr, inputs, self._factory.of(source), own_frames, starts)
         self._fields = {}
         if differentiates is not None:
             for position, (start, end) in enumerate(zip(starts, [*starts[1:], len(self._nodes)])):
                 for node in self._nodes[start:end]:
                     if position in recomputed:
-                        place = self._places[node]
-                        self._places[node] = dataclasses.replace(place, recomputed=True)
+                        origin = self._origins[node]
+                        self._origins[node] = dataclasses.replace(origin, recomputed=True)
                     else:
                         self._derivatives[node] = differentiates
         if stored is not None:
-            _keep(self._nodes[first:], dict(zip(results, stored)))
+            _store_callback_results(self._nodes[first:], dict(zip(results, stored)))
         return results
 
     def finish(
@@ -134,13 +135,13 @@ class Recorder:
         `prune` leaves out what the results do not need, apart from their `backward` pass.
         """
         body = self._close(tuple(self._inputs), [*self._inputs, *self._nodes], results)
-        sites = mark_phases(body, self._places, self._derivatives)
-        link_cotangents(body, sites)
-        restore_lines(itertools.chain(*sites.values()), self._places, self._stacks)
-        self._namer.study(body)
+        groups = mark_phases(body, self._origins, self._derivatives)
+        link_cotangents(body, groups)
+        restore_lines(itertools.chain(*groups.values()), self._origins, self._factory)
+        self._namer.find_variables(body)
         if prune:
             body = pruned(body, backward)
-        aliases, dropped = self._namer.name(body), self._stacks.droppable()
+        aliases, dropped = self._namer.name(body), self._factory.droppable()
         if in_tree is not None:
             return Graph(body, in_tree, out_tree, aliases, dropped=dropped)
         arguments = tuple(self._inputs[node] for node in body.parameters)
@@ -148,29 +149,34 @@ class Recorder:
         return Graph(body, in_tree, out_tree, aliases, arguments, dropped=dropped)
 
     def _add(
-        self, op: str, inputs: Sequence[Tensor], avals: Sequence[Any], place: Place, **fields: Any
+        self,
+        op: str,
+        inputs: Sequence[Tensor],
+        avals: Sequence[Aval],
+        origin: Origin,
+        **fields: object,
     ) -> list[Tensor]:
         node = new_node(op, inputs, avals, **self._fields, **fields)
         self._nodes.append(node)
-        self._places[node] = place
+        self._origins[node] = origin
         return list(node.outputs)
 
-    def _constant(self, value: Any, aval: Any, place: Place) -> Tensor:
-        return self._add(CONSTANT, (), [aval], place, stored=(value,))[0]
+    def _constant(self, value: Value, aval: Aval, origin: Origin) -> Tensor:
+        return self._add(CONSTANT, (), [aval], origin, stored=(value,))[0]
 
-    def _captured(self, value: Any, aval: Any, place: Place) -> Tensor:
+    def _captured(self, value: Value, aval: Aval, origin: Origin) -> Tensor:
         known = self._find(value)
         if known and not self._depth:
             return known
-        tensor = self._constant(value, aval, place)  # A body reads only its own nodes.
+        tensor = self._constant(value, aval, origin)  # A body reads only its own nodes.
         set_fields(tensor.node, repeats=known and known.node)
         return tensor
 
     def _inline(
         self,
-        closed: Any,
+        closed: Jaxpr,
         inputs: Sequence[Tensor],
-        call: Place,
+        call: Origin,
         own_frames: bool,
         starts: list[int] | None = None,
     ) -> list[Tensor]:
@@ -179,56 +185,57 @@ class Recorder:
         for var, value in zip(jaxpr.constvars, consts):
             tensors[var] = self._captured(value, var.aval, call)
 
-        def read(atom: Any, place: Place) -> Tensor:
+        def read(atom: Any, origin: Origin) -> Tensor:
             if isinstance(atom, jaxprs.Literal):
-                return self._constant(atom.val, atom.aval, place)
+                return self._constant(atom.val, atom.aval, origin)
             return tensors[atom]
 
-        for eqn, place in zip(jaxpr.eqns, places_of(jaxpr.eqns, call, self._stacks, own_frames)):
+        for eqn, origin in zip(jaxpr.eqns, origins_of(jaxpr.eqns, call, self._factory, own_frames)):
             if starts is not None:
                 starts.append(len(self._nodes))
-            operands = [read(atom, place) for atom in eqn.invars]
-            tensors.update(zip(eqn.outvars, self._equation(eqn, operands, place)))
+            operands = [read(atom, origin) for atom in eqn.invars]
+            tensors.update(zip(eqn.outvars, self._equation(eqn, operands, origin)))
         return [read(atom, call) for atom in jaxpr.outvars]
 
-    def _equation(self, eqn: Any, inputs: list[Tensor], place: Place) -> list[Tensor]:
+    def _equation(self, eqn: Eqn, inputs: list[Tensor], origin: Origin) -> list[Tensor]:
         op, params = eqn.primitive.name, jaxprs.without_compiler_options(eqn.params)
         inner: Inner | None = None
         title = None
         if op == "name":
-            return [self._named(inputs[0], params["name"], place)]
-        if op in ("convert_element_type", "copy") and (folded := self._fold(inputs[0], eqn, place)):
+            return [self._named(inputs[0], params["name"], origin)]
+        if op in _FOLDED and (folded := self._fold(inputs[0], eqn, origin)):
             return [folded]
         if (called := jaxprs.call_body(op, params)) is not None:
             title = params["name"] if op == "jit" else jaxprs.function_name(called)
             title = title.strip("_<>") or op
-            library = op != "shard_map" and not self._stacks.is_users(called, op, place)
-            if op == "jit" and not library and place.stack.users and params["name"] != "__call__":
-                place = place.scoped(title)
-            if op in _DISSOLVED or (op == "jit" and not library):
-                return self._inline(called, inputs, place, True)
+            library = op != "shard_map" and not self._factory.is_users(called, op, origin)
+            users_jit = op == "jit" and not library
+            if users_jit and origin.stack.user_depths and params["name"] != "__call__":
+                origin = origin.scoped(title)
+            if users_jit or Trait.INLINED in traits(op):
+                return self._inline(called, inputs, origin, True)
             if op == "jit" and jaxprs.is_inlined(params):
-                return self._inline(called, inputs, place, False)
-            body = self._body(called, place, library)
+                return self._inline(called, inputs, origin, False)
+            body = self._body(called, origin, library)
             inner = Shards(body) if op == "shard_map" else Call(body, library)
             op = title if library else op
         elif loop := jaxprs.loop_form(op, params):
-            test = loop.test and self._body(loop.test, place)
-            inner = Loop(self._body(loop.body, place), test, *loop[2:])
+            test = loop.test and self._body(loop.test, origin)
+            inner = Loop(self._body(loop.body, origin), test, *loop[2:])
         elif op == "cond":
-            inner = Branch(tuple(self._body(branch, place) for branch in params["branches"]))
+            inner = Branch(tuple(self._body(branch, origin) for branch in params["branches"]))
         if inner:
             effectful = any(node.effectful for body in inner.bodies for node in body.nodes)
         else:
             effectful = jaxprs.has_effects(eqn)
         avals = [var.aval for var in eqn.outvars]
         fields = {"params": params, "primitive": eqn.primitive, "context": eqn.ctx}
-        outputs = self._add(op, inputs, avals, place, inner=inner, effectful=effectful, **fields)
+        outputs = self._add(op, inputs, avals, origin, inner=inner, effectful=effectful, **fields)
         if title:
             self._namer.titles[self._nodes[-1]] = title
         return outputs
 
-    def _body(self, closed: Any, call: Place, library: bool = False) -> Body:
+    def _body(self, closed: Jaxpr, call: Origin, library: bool = False) -> Body:
         call = call.opened(library)
         outer, self._nodes = self._nodes, []
         jaxpr = jaxprs.open_jaxpr(closed)[0]
@@ -251,7 +258,7 @@ class Recorder:
             nodes = [n for n in nodes if n not in unread or n in self._namer.marks]
         return Body(parameters, tuple(nodes), tuple(results))
 
-    def _fold(self, operand: Tensor, eqn: Any, place: Place) -> Tensor | None:
+    def _fold(self, operand: Tensor, eqn: Eqn, origin: Origin) -> Tensor | None:
         """A Python number in the dtype that it is converted to, as tracing would have it."""
         source, aval = operand.aval, eqn.outvars[0].aval
         if operand.node.op != CONSTANT or source.shape or not operand.node.stored:
@@ -263,33 +270,33 @@ class Recorder:
             return None
         self._folded.add(operand.node)
         with np.errstate(over="ignore"):
-            return self._constant(np.asarray(value, source.dtype).astype(aval.dtype), aval, place)
+            return self._constant(np.asarray(value, source.dtype).astype(aval.dtype), aval, origin)
 
-    def _named(self, tensor: Tensor, label: str, place: Place) -> Tensor:
+    def _named(self, tensor: Tensor, label: str, origin: Origin) -> Tensor:
         """What `name` gave back. Its label is `x` for one value, and `x:1` for one of several."""
         name, digits = parse_name(label)
         producer, chosen = tensor.node, self._namer.chosen
-        if place.recomputed or (producer.op == INPUT and self._namer.holds(tensor, label)):
+        if origin.recomputed or (producer.op == INPUT and self._namer.holds(tensor, label)):
             return tensor
         if digits is None or len(digits) > 6:
             if len(producer.outputs) > 1 or not producer.primitive or producer in chosen:
-                (tensor,) = self._add(IDENTITY, [tensor], [tensor.aval], place)
+                (tensor,) = self._add(IDENTITY, [tensor], [tensor.aval], origin)
             else:
-                self._namer.marks[self._nodes[-1]].append(Mark(place, tensor))
+                self._namer.marks[self._nodes[-1]].append(Mark(origin, tensor))
             chosen[tensor.node] = label
             return tensor
         # Each slot comes on its own, and joins the node of the slots just before it.
-        slot, at = (
-            int(digits),
-            -2 if producer.op == CONSTANT and producer in self._nodes[-1:] else -1,
-        )
+        slot = int(digits)
+        at = -2 if producer.op == CONSTANT and producer in self._nodes[-1:] else -1
         node = self._tuple
-        open_ = node and chosen[node] == name and len(node.inputs) <= slot and node is not producer
-        if node and open_ and node in self._nodes[at:][:1]:
+        is_open = (
+            node and chosen[node] == name and len(node.inputs) <= slot and node is not producer
+        )
+        if node and is_open and node in self._nodes[at:][:1]:
             del self._nodes[at]
         else:
             node = self._tuple = new_node(IDENTITY, (), (), **self._fields)
-            self._places[node], chosen[node] = place, name
+            self._origins[node], chosen[node] = origin, name
         dropped = [filler() for _ in range(slot - len(node.inputs))]
         inputs = [*(constant.outputs[0] for constant in dropped), tensor]
         added = [Tensor(node, i, t.aval) for i, t in enumerate(inputs, len(node.inputs))]
@@ -298,7 +305,7 @@ class Recorder:
         return node.outputs[slot]
 
 
-def _keep(nodes: Sequence[Node], values: Mapping[Tensor, Any]) -> None:
+def _store_callback_results(nodes: Sequence[Node], values: Mapping[Tensor, Value]) -> None:
     """Store the results that a replay could not give, as it never runs a callback again."""
     lost: set[Tensor] = set()
     for node in nodes:

@@ -7,34 +7,33 @@ rule is still there if it calls its own function, as most do, and it has the tru
 from __future__ import annotations
 
 from collections.abc import Iterable, MutableMapping, Sequence
-from typing import Any
 
-from ..._compat import jaxprs
+from ..._compat import Eqn, jaxprs
+from ..._source import CallStack
 from .._ir import Node
-from ._origins import Place
-from ._origins import Places
 from ._op_groups import OpGroup
+from ._origins import Origin, OriginFactory
 
 
 def restore_lines(
-    sites: Iterable[OpGroup], places: MutableMapping[Node, Place], stacks: Places
+    groups: Iterable[OpGroup], origins: MutableMapping[Node, Origin], factory: OriginFactory
 ) -> None:
-    rules: dict[Any, tuple[Sequence[Any], Sequence[Any]]] = {}
-    for site in sites:
-        source = site if site.forward else site.match
-        if not source or not source.place.custom or source.place.stack.is_users:
+    rules: dict[CallStack, tuple[Sequence[Eqn], Sequence[Eqn]]] = {}
+    for group in groups:
+        source = group if group.forward else group.match
+        if not source or not source.origin.custom or source.origin.stack.runs_user_code:
             continue
         calls = [node for node in source.primal if node.op == "custom_jvp_call"]
-        derived = [node for node in site.nodes if node.phase == "backward"]
-        if len(calls) != 1 or not derived or not site.place.custom:
+        derived = [node for node in group.nodes if node.phase == "backward"]
+        if len(calls) != 1 or not derived or not group.origin.custom:
             continue
-        if (key := source.place.site) not in rules:
+        if (key := source.origin.op_stack) not in rules:
             rules[key] = jaxprs.jvp_rule(calls[0].params, len(calls[0].inputs))
-        factors, tangents = rules[key]
-        eqns = list(reversed(tangents) if site.place.transposed else factors)
+        residuals, tangents = rules[key]
+        eqns = list(reversed(tangents) if group.origin.transposed else residuals)
         for node in derived:
             at = next((i for i, eqn in enumerate(eqns) if eqn.primitive is node.primitive), None)
             if at is not None:
-                own = stacks.stack_of(eqns[at].source_info.traceback)
-                places[node] = stacks.within(places[node], own, (), ())
+                own = factory.stack_of(eqns[at].source_info.traceback)
+                origins[node] = factory.within(origins[node], own, (), ())
                 del eqns[: at + 1]

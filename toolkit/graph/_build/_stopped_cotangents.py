@@ -9,53 +9,52 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
-from ._cotangent_flow import Flow
-from .._ir import IDENTITY
-from .._ir import PARAMETER
-from .._ir import Branch
-from .._ir import Loop
-from .._ir import Tensor
-from .._ir import is_float
-from .._ir import set_fields
-from ._op_groups import OpGroup
+from .._ir import PARAMETER, Branch, Loop, Tensor, is_float, set_fields
+from .._op_traits import Trait, ops_with
 from .._walk import operands_of
+from ._cotangent_flow import CotangentFlow
+from ._op_groups import OpGroup, body_results
 
 # Transposing one of these may take no code.
-_HANDS_ON = {"add", "sub", "add_any", IDENTITY, "copy", "convert_element_type", "pvary"}
-_FLAT = {"stop_gradient", "sign", "floor", "ceil", "round"}  # JAX sends no cotangent through these.
+_PASSES_THROUGH = ops_with(Trait.ADDS | Trait.COPIES | Trait.CASTS) | {"pvary"}
+_ZERO_DERIVATIVE = {"stop_gradient", "sign", "floor", "ceil", "round"}
 
 
-def mark_stopped(flow: Flow, loss: Tensor | None, groups: Sequence[OpGroup]) -> None:
-    """Set `from_rule` on those neighbours. `groups` are the sites of one backward pass."""
+def mark_stopped(flow: CotangentFlow, loss: Tensor | None, groups: Sequence[OpGroup]) -> None:
+    """Set `from_rule` on those neighbours. `groups` are those of one backward pass."""
     groups = [group for group in groups if not group.incidental]
     stopped = {group.match for group in groups if group.match and _is_unread(group, flow)}
     ends = [t for group in groups if group.match for t in flow.operands(group.match)]
-    reached = {flow.site_of.get(tensor.node) for tensor in _behind([*ends, loss] if loss else ends)}
-    stopped |= {site for site in reached - flow.transposed if site and _needs_transpose(site)}
+    reached = {
+        flow.group_of.get(tensor.node)
+        for tensor in _differentiable_ancestors([*ends, loss] if loss else ends)
+    }
+    stopped |= {group for group in reached - flow.transposed if group and _needs_transpose(group)}
     # Where one line ran several times, the guess of which run it was may be wrong.
-    lines = {site.place.site for site in stopped}
-    stopped |= {g.match for g in groups if g.match and not g.sure and g.place.site in lines}
-    for site in stopped:
-        for node in site.primal:
+    lines = {group.origin.op_stack for group in stopped}
+    stopped |= {g.match for g in groups if g.match and not g.sure and g.origin.op_stack in lines}
+    for group in stopped:
+        for node in group.primal:
             set_fields(node, from_rule=True)
 
 
-def _is_unread(group: OpGroup, flow: Flow) -> bool:
+def _is_unread(group: OpGroup, flow: CotangentFlow) -> bool:
     # Rules, loops and branches also compute cotangents that nobody asked for.
     nodes = (n for n in group.nodes if not isinstance(n.inner, Loop | Branch))
     made = (tensor for node in nodes for tensor in node.outputs if is_float(tensor))
-    return not group.place.custom and not all(map(flow.is_used, made))
+    return not group.origin.custom and not all(map(flow.is_used, made))
 
 
-def _needs_transpose(site: OpGroup) -> bool:
-    place = site.place
-    once = site.forward and place.transforms.count("jvp") == 1 and not place.stack.forward_mode
-    computes = any(node.op not in _HANDS_ON | _FLAT for node in site.primal)
-    has_tangent = place.stack.active or site.primal != site.nodes  # The rest are its factors.
-    return once and computes and has_tangent and not (place.custom or place.library)
+def _needs_transpose(group: OpGroup) -> bool:
+    origin = group.origin
+    once = group.forward and origin.transforms.count("jvp") == 1 and not origin.stack.forward_mode
+    computes = any(node.op not in _PASSES_THROUGH | _ZERO_DERIVATIVE for node in group.primal)
+    has_residuals = group.primal != group.nodes
+    has_tangent = origin.stack.has_tangent or has_residuals
+    return once and computes and has_tangent and not (origin.custom or origin.library)
 
 
-def _behind(ends: Sequence[Tensor]) -> Iterator[Tensor]:
+def _differentiable_ancestors(ends: Sequence[Tensor]) -> Iterator[Tensor]:
     """The tensors from which a derivative could reach the ends, at any depth."""
     seen = set(pending := list(filter(is_float, ends)))
     while pending:
@@ -67,16 +66,17 @@ def _behind(ends: Sequence[Tensor]) -> Iterator[Tensor]:
 
 def _sources(tensor: Tensor) -> Sequence[Tensor]:
     node, holder = tensor.node, tensor.node.parent
-    if node.op in _FLAT or (node.primitive and node.primitive.name.startswith("custom_")):
+    if node.op in _ZERO_DERIVATIVE or (
+        node.primitive and node.primitive.name.startswith("custom_")
+    ):
         return ()
     if node.inner:
-        bodies = (node.inner.body,) if isinstance(node.inner, Loop) else node.bodies
-        return [body.results[tensor.slot] for body in bodies]
+        return body_results(tensor)
     if node.op != PARAMETER or holder is None:
         return operands_of(tensor)
     body = next(body for body in holder.bodies if node in body.parameters)
     index, loop = body.parameters.index(node), holder.inner
-    operand = holder.inputs[index - len(body.parameters)]
+    operand = holder.operands_for(body)[index]
     if isinstance(loop, Loop) and 0 <= index - loop.consts < loop.carries:
         return operand, body.results[index - loop.consts]
     return (operand,)

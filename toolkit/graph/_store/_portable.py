@@ -10,7 +10,6 @@ import jax
 
 from ..._compat import jaxprs, primitives
 from ..._compat.meshes import Manual
-from ..._source import Origin
 from .._build import Recorder
 from .._ir import Body, Branch, Call, Missing, Node, Tensor, is_float, walk
 from .._run import apply_node
@@ -111,7 +110,7 @@ def _traced(node: Node, fn: Callable[..., Any], inputs: Sequence[Tensor]) -> Bod
 def body_of(jaxpr: Any) -> Body:
     recorder = Recorder()
     inputs = [recorder.input("x", var.aval) for var in jaxprs.open_jaxpr(jaxpr)[0].invars]
-    results = recorder.operation(jaxpr, inputs, Origin())
+    results = recorder.operation(jaxpr, inputs)
     return recorder.finish(results, None).body
 
 

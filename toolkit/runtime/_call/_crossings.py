@@ -116,7 +116,7 @@ def _takes_number(
     for operand, aval in zip(instruction.operands, instruction.op.ins):
         if is_scalar(operand) and _is_float_type(aval):
             number = segment.scalars[index_of(operand)]
-            literals = (x for code, _ in segment.trail[2 * at].frames for x in code.co_consts)
+            literals = (x for f in segment.trail[2 * at].stack.frames for x in f.code.co_consts)
             if id(number) not in arguments and not any(x is number for x in literals):
                 return True
     return False

@@ -11,7 +11,7 @@ import jax
 import numpy as np
 
 from ..._compat import Function, PyTree, Value, jaxprs, patches, tracing
-from ..._source import Origin, argument_names
+from ..._source import argument_names
 from ..._values import snapshot
 from ...graph import Missing, set_fields
 from ...replay import Recording
@@ -95,8 +95,7 @@ def _record(
         assembly.add([Step(0, 0, session.recorded, False, None, segments)])
         recorder = assembly.recorder
         tensors = [
-            assembly.find(x) or recorder.constant(force(x), jaxprs.typeof(x), Origin())
-            for x in leaves
+            assembly.find(x) or recorder.constant(force(x), jaxprs.typeof(x)) for x in leaves
         ]
         graph = recorder.finish(tensors, structure)
         crossings.mark(graph, assembly, segments, known, jitted)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from .._call_sites import CallSite
+from .._call_sites import Backoff, CallSite
 from .._instructions import Pattern
 from ._periods import is_costly_to_fuse
 
@@ -40,20 +40,6 @@ def is_quick_to_run(pattern: Pattern) -> bool:
     if len(ops) < 256 or any(op.contents.control_flow for op in ops):
         return False
     return sum(aval.size for op in ops for aval in op.outs) < 100_000 * len(ops)
-
-
-class Backoff:
-    """How many more times to skip laziness at a site. It grows each time that laziness fails."""
-
-    def __init__(self, most: int) -> None:
-        self.left, self._next, self._most = 0, 0, most
-
-    def extend(self) -> None:
-        self.left, self._next = self._next, min(4 * self._next or 1, self._most)
-
-    def spend(self) -> bool:
-        self.left -= 1
-        return self.left >= 0
 
 
 def note_read_at_once(site: CallSite) -> None:

@@ -10,10 +10,10 @@ import jax
 import numpy as np
 
 from ..._compat import jaxprs, tracing
-from ..._source import Origin, is_copy_of
-from ...graph import Missing, Recorder, Tensor, set_fields
+from ..._source import CallStack, is_copy_of
+from ...graph import Missing, Recorder, SourceInfo, Tensor, set_fields
 from .._array import address
-from .._call_sites import CallSite, shared_depth
+from .._call_sites import CallSite
 from .._compile import Failure, run_each
 from .._history import LEFT_BUDGET, unbox
 from .._instructions import Instruction, index_of, is_scalar
@@ -67,7 +67,7 @@ class Assembly:
         find = self._tensors.get  # Reaching it through `self` would make a cycle.
         self.recorder = Recorder(lambda x: find(address(x)) or find(id(x)))
         self.sources: dict[Tensor, tuple[Segment, int]] = {}  # The operand behind each input.
-        self._origins: dict[tuple[Segment, int], Origin] = {}
+        self._origins: dict[tuple[Segment, int], SourceInfo] = {}
         self._on_host: list[tuple[Any, Tensor]] = []
         self._scalars_as_inputs = scalars_as_inputs
         self._origin = functools.cache(self._origin_of)
@@ -115,9 +115,7 @@ class Assembly:
             jaxpr, detail = detail.jaxpr(), detail.context
         if isinstance(detail, Derivative):
             origin = self._origins.get(detail) or self._origin(site, None, segment.session.entry)
-            origin = Origin(
-                origin.frames, origin.scopes, (*origin.transforms, *_BACKWARD), origin.traced
-            )
+            origin = origin._replace(transforms=(*origin.transforms, *_BACKWARD))
             if forward := self._tensors.get(detail):
                 options = {"differentiates": forward.node, "recomputed": op.recomputed}
         else:
@@ -139,18 +137,17 @@ class Assembly:
             self._tensors[segment, slot], self._origins[segment, slot] = tensor, origin
 
     @staticmethod  # A bound method in the cache would be a cycle that holds every input.
-    def _origin_of(site: CallSite, context: Any, entry: CallSite) -> Origin:
+    def _origin_of(site: CallSite, context: Any, entry: CallSite) -> SourceInfo:
         """The stack from the frame that entered lazy mode. JAX may know a better one."""
-        frames, depth = site.frames, shared_depth(entry, site)
-        if context is None:
-            return Origin(frames[depth:])
-        told = tuple(jaxprs.raw_frames(context.traceback))
-        if told and told[0][0] is frames[0][0]:
-            frames, told = told, ()
-        return Origin(frames[depth:], *jaxprs.name_stack(context.name_stack), told)
+        stack, traced = site.stack, CallStack.traced(context and context.traceback)
+        depth = entry.stack.shared_depth(stack)
+        if traced.frames and traced.frames[0].code is stack.frames[0].code:
+            stack, traced = traced, CallStack.of(())
+        names = jaxprs.name_stack(context.name_stack) if context else ((), ())
+        return SourceInfo(CallStack.of(stack.frames[depth:]), *names, traced)
 
     def _operand(
-        self, segment: Segment, operand: int, aval: Any, parameter: str, origin: Origin
+        self, segment: Segment, operand: int, aval: Any, parameter: str, origin: SourceInfo
     ) -> Tensor:
         """An input is named after the variable that held it or, failing that, the `parameter`."""
         if is_scalar(operand):

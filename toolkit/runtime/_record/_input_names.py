@@ -12,7 +12,7 @@ from typing import Any
 
 from ..._compat import Value
 from ..._source import Holder, Seen, Variables
-from .._call_sites import CallSite, shared_depth
+from .._call_sites import CallSite
 
 MOST_SEARCHES = 8  # That one line may cause. After those, what moved elsewhere goes unnamed.
 
@@ -44,7 +44,8 @@ class InputNames:
             return self._variables.holders_of(x)
         if len(site.searches) >= MOST_SEARCHES:
             return ()
-        self._variables, variables.searched = Variables(shared_depth(self._entry, site)), True
+        block_depth = self._entry.stack.shared_depth(site.stack)
+        self._variables, variables.searched = Variables(block_depth), True
         site.searches.append(self._variables.holders_of(x))
         return site.searches[-1]
 

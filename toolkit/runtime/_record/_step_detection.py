@@ -5,7 +5,7 @@ from __future__ import annotations
 import collections
 from collections.abc import Callable
 
-from .._call_sites import CallSite, PythonLoop, shared_depth
+from .._call_sites import CallSite, PythonLoop
 from .._segment import Segment, Step
 
 BATCH = 256  # Small steps run together until they have this many operations.
@@ -30,9 +30,9 @@ class LoopVisit:
 
 def _block_depth(entry: CallSite, site: CallSite) -> int:
     """The depth of the block's own frame. A cell's lies below the shell that began the block."""
-    shared = shared_depth(entry, site)
+    shared = entry.stack.shared_depth(site.stack)
     names = "<module>", "<cell line"  # IPython 7 uses the second.
-    cells = (i for i, (code, _) in enumerate(site.frames) if code.co_name.startswith(names))
+    cells = (i for i, f in enumerate(site.stack.frames) if f.code.co_name.startswith(names))
     return max(shared, max(cells, default=0))
 
 

@@ -1,0 +1,60 @@
+"""Whose a source file is, and what to call it."""
+
+from __future__ import annotations
+
+import functools
+import linecache
+import os
+import re
+import site
+import sys
+import sysconfig
+from typing import NamedTuple
+
+from .. import errors
+from .._compat import jaxprs
+
+PACKAGE_DIR = os.path.join(os.path.dirname(errors.__file__), "")  # A public module never moves.
+_LIBRARY_DIRS = tuple(
+    os.path.join(path, "")
+    for path in (
+        sysconfig.get_path("stdlib"),
+        os.path.dirname(os.__file__),
+        *site.getsitepackages(),
+    )
+)
+
+
+class Frame(NamedTuple):
+    """One level of a call stack, as plain data that can be shown and saved."""
+
+    file: str
+    line: int
+    function: str
+
+
+@functools.lru_cache(maxsize=4096)
+def is_user_file(path: str) -> bool:
+    """Whether a file lies outside site-packages, the standard library, JAX and toolkit."""
+    others = *_LIBRARY_DIRS, PACKAGE_DIR, jaxprs.JAX_DIR, "<frozen "
+    return not (path.startswith(others) or is_installed(path))
+
+
+def is_installed(path: str) -> bool:
+    """Whether a path is that of an installed package, on this machine or any other."""
+    return not {"site-packages", "dist-packages"}.isdisjoint(path.split(os.sep))
+
+
+def cell_label(path: str) -> str | None:
+    """Such as "cell 4" for the file that IPython made for a cell, and otherwise None."""
+    if match := re.fullmatch(r"<ipython-input-([0-9]+)-[0-9a-f]+>", path):
+        return f"cell {match[1]}"
+    shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
+    if shell is None:
+        return None
+    number = getattr(shell.compile, "_filename_map", {}).get(path)
+    if number is None and "ipykernel" in path:  # IPython 7 keeps no map, but it has the cells.
+        text, cells = "".join(linecache.getlines(path)).strip(), shell.history_manager
+        same = [n for n, cell in enumerate(cells.input_hist_parsed) if cell.strip() == text]
+        number = same[-1] if same and text else None
+    return None if number is None else f"cell {number}"
