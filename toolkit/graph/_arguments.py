@@ -9,6 +9,7 @@ import jax
 import numpy as np
 
 from .._compat import jaxprs, shapes
+from .._display import plural
 from ..errors import ArgumentTypeError, UnavailableError, UsageError
 from ._excerpt import Excerpt
 from ._ir import Missing, Tensor, describe_type
@@ -66,7 +67,7 @@ def _mismatch(graph: Graph, tree: Any) -> str:
     count, got = len(wanted.children()), len(given.children())
     if count != got:
         return (
-            f"This graph takes {count} positional argument{'s' * (count != 1)}, not {got}. {inputs}"
+            f"This graph takes {count} positional {plural(count, 'argument')}, not {got}. {inputs}"
         )
     pairs = [(f"Argument {i}", *p) for i, p in enumerate(zip(wanted.children(), given.children()))]
     what, old, new = next(p for p in [*pairs, ("The keywords", keywords, named)] if p[1] != p[2])

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import difflib
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 
+from .._display import close_matches, plural
 from ..errors import ArgumentTypeError, SlotError, UnknownNameError
 from ._ir import PARAMETER, Call, Node, Tensor
 
@@ -47,7 +47,7 @@ class Directory:
             return node, slot
         if len(digits) > 9 or int(digits) >= count:
             raise SlotError(
-                f"There is no {text:.80}: {node.name} has {count} output{'s' * (count != 1)}, "
+                f"There is no {text:.80}: {node.name} has {count} {plural(count, 'output')}, "
                 f"counted from 0. Try `ni {node.name}`."
             )
         return node, int(digits)
@@ -85,7 +85,7 @@ class Directory:
     def suggest(self, name: str) -> list[str]:
         """Names that are close to `name`, the best first."""
         inside = [full for full in self._entries if full.startswith(name + "/")]
-        leaves = difflib.get_close_matches(name.rpartition("/")[2][:200], self._by_leaf, cutoff=0.5)
+        leaves = close_matches(name.rpartition("/")[2], self._by_leaf, cutoff=0.5)
         return inside or [full for leaf in leaves for full in self._by_leaf[leaf]]
 
 

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import jax
 
+from .._display import plural
 from ..errors import ArgumentTypeError, SlotError, UnknownNameError, UsageError
 from ._arguments import is_ref
 from ._excerpt import excerpt_in, refuse_other_indices
@@ -73,7 +74,7 @@ def cut(graph: Graph, feeds: Sequence[End], fetches: Sequence[End], source: str 
     if unfed := [t for t in graph.inputs if t in needed and t not in labels]:
         names = ", ".join(t.node.name for t in unfed[:8]) + ", …" * (len(unfed) > 8)
         raise UsageError(
-            f"{needed[unfed[0]]} needs the input{'s' * (len(unfed) > 1)} {names}, which "
+            f"{needed[unfed[0]]} needs the {plural(len(unfed), 'input')} {names}, which "
             f"{'are' if len(unfed) > 1 else 'is'} not fed. Feed that, or a tensor computed from it."
         )
     inputs = tuple(copier.feed(tensor) for tensor in labels)

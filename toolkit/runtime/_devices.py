@@ -8,7 +8,7 @@ from typing import Any
 import jax
 
 from .._compat import Device, Value, tracing
-from .._display import Document, Table
+from .._display import Document, Table, plural
 from ..errors import ArgumentTypeError, DeviceError
 
 _NAME = re.compile(r"(?:/?(?:device:)?)([a-z][a-z0-9_]*)(?::([0-9]{1,9}))?")
@@ -52,7 +52,7 @@ def simulate_cpus(count: int) -> None:
     except RuntimeError:
         if (now := len(jax.local_devices(backend="cpu"))) != count:
             raise DeviceError(
-                f"JAX has already started, with {now} CPU device{'s' * (now != 1)}. "
+                f"JAX has already started, with {now} CPU {plural(now, 'device')}. "
                 "Restart Python, and ask for more before running anything else."
             ) from None
 
@@ -63,7 +63,7 @@ def devices(cpus: int | None = None) -> Document:
         simulate_cpus(cpus)
     in_use = tracing.default_device(tracing.settings())
     rows = [(_name(d), d.device_kind, _memory(d), "in use" * (d == in_use)) for d in _present()]
-    title = f"{len(rows)} device{'s' * (len(rows) != 1)}"
+    title = f"{len(rows)} {plural(len(rows), 'device')}"
     return Document(title, [Table(("Device", "Kind", "Memory", ""), rows)])
 
 

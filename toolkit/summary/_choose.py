@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import difflib
 import re
 
+from .._display import close_matches
 from ..graph import CONSTANT, INPUT, PARAMETER, Graph, Tensor, is_float
 
 _DERIVED = ("gradients/", "recomputed/")
@@ -54,6 +54,6 @@ def suggestions(tensors: dict[str, Tensor], pattern: re.Pattern[str] | None) -> 
     """Names close to the words in a pattern or, failing that, some that the user chose."""
     by_leaf = {tag.rpartition("/")[2]: tag for tag in reversed(tensors)}
     words = re.findall(r"\w+", pattern.pattern[:200]) if pattern else []
-    close = [by_leaf[leaf] for word in words for leaf in difflib.get_close_matches(word, by_leaf)]
+    close = [by_leaf[leaf] for word in words for leaf in close_matches(word, by_leaf)]
     inputs = [tag for tag, tensor in tensors.items() if tensor.node.op == INPUT and tensor.shape]
     return list(dict.fromkeys(close or [*choose(tensors, None), *inputs, *tensors]))[:8]
