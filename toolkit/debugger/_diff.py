@@ -57,7 +57,7 @@ def _moved(debugger: Debugger, device: Any) -> Debugger:
     results = (Missing("this run is only ever replayed."),) * len(graph.outputs)
     moved = dataclasses.replace(graph, arguments=arguments)
     other = Debugger(Recording(moved, results), sources=debugger.sources)
-    other.replay.place.settings.moved_to = device
+    other.replay.settings.moved_to = device
     return other
 
 

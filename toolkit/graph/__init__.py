@@ -1,27 +1,28 @@
 """The graph that every other part of toolkit reads."""
 
-from ._arguments import flatten_arguments, is_array, is_ref
 from ._build import Recorder, SourceInfo
 from ._capture import trace
 from ._edges import effect_order, flows, inputs_across
-from ._effect_free import (
-    Loss,
-    PureBody,
-    PureNode,
-    failure,
-    is_callback,
-    is_complete,
-    is_error_if,
-    lost_test,
-    missing_outputs,
-    moving,
-    not_rerun,
-    reached_by,
-    uses_refs,
-    with_state,
-)
 from ._excerpt import Excerpt
 from ._graph import Graph
+from ._interpret import (
+    PureBody,
+    PureNode,
+    Tap,
+    advance,
+    apply_node,
+    evaluate,
+    evaluate_node,
+    failure,
+    is_complete,
+    is_error_if,
+    missing_outputs,
+    missing_predicate,
+    missing_tensors,
+    not_rerun,
+    reached_by,
+    rows_at,
+)
 from ._ir import (
     CONSTANT,
     IDENTITY,
@@ -44,8 +45,20 @@ from ._ir import (
 from ._lookup import parse_name
 from ._name import name
 from ._op_traits import Trait, ops_with, traits
-from ._run import apply_node, run_body, switch
+from ._run import flatten_arguments, is_array
 from ._sources import Sources
 from ._store import Run, Saved, read, statements, unstorable, write
 from ._subgraph import without_callback_results
-from ._walk import ancestors, operands_of
+from ._walk import ancestors, operands_of, upstream
+
+
+def is_callback(node: Node) -> bool:
+    return node.is_callback
+
+
+def uses_refs(node: Node) -> bool:
+    return node.uses_refs
+
+
+def is_ref(tensor: Tensor) -> bool:
+    return tensor.is_ref

@@ -11,7 +11,7 @@ import numpy as np
 from .._compat import Function, PyTree, Value, jaxprs, patches, tracing
 from .._source import argument_names, captured_variables, named_leaves
 from ..errors import ArgumentTypeError
-from ._arguments import is_array
+from ._run import is_array
 from ._build import Recorder
 from ._graph import Graph
 

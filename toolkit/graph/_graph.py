@@ -11,9 +11,9 @@ from typing import Any
 
 import jax
 
+from .._compat import PyTree, Value
 from ..errors import UsageError
-from . import _run
-from ._ir import Body, Node, Tensor, walk
+from ._ir import Body, Missing, Node, Tensor, walk
 from ._lookup import Directory
 
 
@@ -22,13 +22,15 @@ class Graph:
     """An immutable record of a computation, which is also a JAX function."""
 
     body: Body
-    in_tree: Any  # The structure of `(args, kwargs)`.
-    out_tree: Any
+    in_tree: jax.tree_util.PyTreeDef  # The structure of `(args, kwargs)`.
+    out_tree: jax.tree_util.PyTreeDef
     aliases: Mapping[str, Tensor] = dataclasses.field(default_factory=dict)
-    arguments: tuple[Any, ...] | None = None  # The recorded inputs. One may be `Missing`.
+    arguments: tuple[Value | Missing, ...] | None = (
+        None  # The recorded inputs. One may be `Missing`.
+    )
     # Leaves of those two structures that are not tensors, such as strings, by their positions.
-    fixed_arguments: Mapping[int, Any] = dataclasses.field(default_factory=dict)
-    fixed_results: Mapping[int, Any] = dataclasses.field(default_factory=dict)
+    fixed_arguments: Mapping[int, object] = dataclasses.field(default_factory=dict)
+    fixed_results: Mapping[int, object] = dataclasses.field(default_factory=dict)
     # Variables that differentiation may have dropped, each with the function that assigns it.
     dropped: Mapping[str, str] = dataclasses.field(default_factory=dict)
     sources: Mapping[str, Any] | None = None  # For a graph from a file: the lines of each source.
@@ -109,18 +111,24 @@ class Graph:
 
     def export(self, platforms: Sequence[str] | None = None) -> jax.export.Exported:
         """The graph lowered by `jax.export`, to run in a process that has only JAX."""
-        return _run.export(self, platforms)
+        from ._run import export
+
+        return export(self, platforms)
 
     @functools.cached_property
     def compiled(self) -> jax.stages.Wrapped:
         """A jitted function from the values of `inputs` to those of `outputs`."""
-        return _run.compile_body(self.body)
+        from ._run import compile_body
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return compile_body(self.body)
+
+    def __call__(self, *args: PyTree, **kwargs: PyTree) -> PyTree:
         """Run the graph. One from lazy mode runs on its recorded inputs when given none."""
-        return _run.call(self, args, kwargs)
+        from ._run import call
 
-    def save(self, path: Any) -> None:
+        return call(self, args, kwargs)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
         """Write the graph to one file, which `toolkit.load` opens without the model's code."""
         from ..debugger import save_graph
 
@@ -136,7 +144,7 @@ class Graph:
         """A `graphviz.Digraph`, with scopes collapsed. `toolkit.viz.Picture` lists the options."""
         return self._picture(**options).to_graphviz()
 
-    def draw(self, path: Any, *, timeout: float = 20.0, **options: Any) -> None:
+    def draw(self, path: str | os.PathLike[str], *, timeout: float = 20.0, **options: Any) -> None:
         """Save that drawing as .svg, .png, .pdf or .dot."""
         self._picture(**options).save(path, timeout)
 
@@ -144,7 +152,7 @@ class Graph:
         """The interactive viewer, which is what a notebook shows for a graph."""
         return self._picture(**options).widget()
 
-    def _repr_mimebundle_(self, **_: Any) -> Any:
+    def _repr_mimebundle_(self, **_: object) -> Any:
         return self.widget()._repr_mimebundle_()
 
     def _picture(self, **options: Any) -> Any:

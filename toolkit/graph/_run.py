@@ -1,28 +1,27 @@
-"""A graph as a JAX function."""
+"""Calling a graph as a JAX function: checking its arguments, compiling it and exporting it."""
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Sequence
 
 import jax
+import numpy as np
 
-from .._compat import jaxprs
-from ._arguments import conform, flatten_arguments, solve_sizes
-from ._excerpt import excerpt_in, refuse_other_indices
-from ._ir import CONSTANT, IDENTITY, Body, Branch, Call, Loop, Node, Shards, Tensor
+from .._compat import PyTree, Value, jaxprs
+from .._display import plural
+from ..errors import ArgumentTypeError, UnavailableError, UsageError
+from . import _store
+from ._excerpt import Excerpt, excerpt_in
+from ._graph import Graph
+from ._interpret import Tap, evaluate
+from ._ir import Body, Missing, Node, Tensor, describe_type
+from ._symbolic import Sized, solve_sizes
 
-if TYPE_CHECKING:
-    from ._graph import Graph
 
-Apply = Callable[[Node, Sequence[Any]], Sequence[Any]]
-
-
-def call(graph: Graph, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def call(graph: Graph, args: tuple[PyTree, ...], kwargs: dict[str, PyTree]) -> PyTree:
     values = flatten_arguments(graph, args, kwargs)
     if not args and not kwargs and any(map(excerpt_in, graph.body.nodes)):
-        results = run_body(graph.body, values, _as_recorded)
+        results, _ = evaluate(graph.body, values, tap=_AsRecorded())
     else:
         results = graph.compiled(*values)
     given = jax.tree.leaves((args, kwargs))
@@ -34,9 +33,14 @@ def call(graph: Graph, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     return jax.tree.unflatten(graph.out_tree, results)
 
 
-def _as_recorded(node: Node, args: Sequence[Any]) -> Sequence[Any]:
+class _AsRecorded(Tap):
     """On its recorded arguments, a loaded graph reads only the elements that were saved."""
-    return [excerpt.on_device()] if (excerpt := excerpt_in(node)) else apply_node(node, args)
+
+    def opens(self, node: Node) -> bool:
+        return node.effectful
+
+    def override(self, node: Node, args: Sequence[Value]) -> Sequence[Value] | None:
+        return [excerpt.on_device()] if (excerpt := excerpt_in(node)) else None
 
 
 def compile_body(body: Body) -> jax.stages.Wrapped:
@@ -44,15 +48,12 @@ def compile_body(body: Body) -> jax.stages.Wrapped:
     inputs = [node.outputs[0] for node in body.parameters]
     names = [node.name for node in body.parameters]
 
-    def graph(*values: Any) -> list[Any]:
-        from ._symbolic import Sized
-
+    def graph(*values: Value) -> list[Value]:
         sizes = solve_sizes(inputs, [getattr(x, "shape", ()) for x in values], names)
         tensors = (tensor for node in body.nodes for tensor in node.outputs)
         symbolic = sizes or any(jax.export.is_symbolic_dim(n) for t in tensors for n in t.shape)
-        return run_body(
-            body, list(map(conform, inputs, values)), Sized(sizes) if symbolic else None
-        )
+        args = list(map(_conform, inputs, values))
+        return evaluate(body, args, tap=Sized(sizes) if symbolic else None)[0]
 
     return jax.jit(graph)
 
@@ -67,62 +68,75 @@ def export(graph: Graph, platforms: Sequence[str] | None) -> jax.export.Exported
     return jax.export.export(jax.jit(graph.__call__), platforms=platforms)(*args, **kwargs)
 
 
-def run_body(body: Body, args: Sequence[Any], apply: Apply | None = None) -> list[Any]:
-    """The results of a body. `apply` stands in for `apply_node`."""
-    values: dict[Tensor, Any] = {node.outputs[0]: x for node, x in zip(body.parameters, args)}
-    for node in body.nodes[len(body.parameters) :]:
-        results = (apply or apply_node)(node, [values[tensor] for tensor in node.inputs])
-        values.update(zip(node.outputs, results))
-    return [values[tensor] for tensor in body.results]
+def is_array(value: object) -> bool:
+    """Whether JAX can trace a value, Python's numbers aside."""
+    if isinstance(value, np.ndarray | np.generic):
+        return value.dtype.kind not in "OSUMm"
+    kinds = jax.Array, jax.ShapeDtypeStruct, jaxprs.Tracer, jaxprs.Ref
+    return isinstance(value, kinds) or hasattr(type(value), "aval")
 
 
-def apply_node(node: Node, args: Sequence[Any], apply: Apply | None = None) -> Sequence[Any]:
-    """The outputs of one node, with its effects. `apply` runs the nodes of its bodies."""
-    inner = node.inner
-    if node.op == CONSTANT:
-        if excerpt := excerpt_in(node):
-            if not excerpt.constant_indices:
-                raise refuse_other_indices(node)
-            return [excerpt.padded()]
-        return node.stored or ()
-    if node.op == IDENTITY:
-        return args
-    with node.context.manager if node.context else contextlib.nullcontext():
-        if isinstance(inner, Loop):
-            return _run_loop(inner, args, apply)
-        if isinstance(inner, Branch):
-            branches = [lambda *xs, body=body: run_body(body, xs, apply) for body in inner.bodies]
-            return switch(node, branches, args)
-        if isinstance(inner, Call | Shards) and (
-            node.primitive is None or (apply and node.effectful)
-        ):
-            return run_body(inner.body, args, apply)
-        return jaxprs.bind(node.primitive, args, node.params)
+def flatten_arguments(
+    graph: Graph, args: tuple[PyTree, ...], kwargs: dict[str, PyTree]
+) -> list[Value]:
+    """One value for each of the graph's inputs."""
+    if not args and not kwargs and graph.arguments is not None:
+        for tensor, value in zip(graph.inputs, graph.arguments):
+            if isinstance(value, Missing) and not isinstance(value, Excerpt):
+                raise UnavailableError(f"{tensor.name} is unavailable: {value.reason}")
+        return [x.on_device() if isinstance(x, Excerpt) else x for x in graph.arguments]
+    leaves, tree = jax.tree.flatten((args, kwargs))
+    if tree != graph.in_tree and not _matches_loaded(graph, tree):
+        raise ArgumentTypeError(_mismatch(graph, tree))
+    for position, fixed in graph.fixed_arguments.items():
+        given = leaves[position]
+        if given is not fixed and given is not ... and (is_array(given) or given != fixed):
+            raise UsageError(
+                f"This graph was traced with {fixed!r:.80} where it is now given {given!r:.80}. "
+                "That argument is fixed in the graph, so trace the function again to change it. "
+                "`...` stands for the value that it was traced with."
+            )
+    values = [leaf for i, leaf in enumerate(leaves) if i not in graph.fixed_arguments]
+    for tensor, value in zip(graph.inputs, values):
+        if not (is_array(value) or isinstance(value, int | float | complex)):
+            raise ArgumentTypeError(
+                f"{tensor.node.name} must be an array, {tensor.type}, not {type(value).__name__}."
+            )
+    return values
 
 
-def switch(node: Node, branches: Sequence[Callable[..., Any]], args: Sequence[Any]) -> Any:
-    """Run one of `branches`, which stand for a node's bodies, on all its inputs but the first.
-
-    Those of `lax.platform_dependent` stay so, as one platform may be unable to compile another's.
-    """
-    if (platforms := node.params.get("branches_platforms")) is None:
-        return jax.lax.switch(args[0], branches, *args[1:])
-    named = {name: fn for names, fn in zip(platforms, branches) for name in names or ["default"]}
-    return jax.lax.platform_dependent(*args[1:], **named)
+def _matches_loaded(graph: Graph, tree: jax.tree_util.PyTreeDef) -> bool:
+    """A graph from a file knows the shapes of its arguments' classes, but not the classes."""
+    return graph.sources is not None and _store.decode(_store.encode(tree)) == graph.in_tree
 
 
-def _run_loop(loop: Loop, args: Sequence[Any], apply: Apply | None) -> list[Any]:
-    test_consts, consts, start, scanned = loop.split(args)
-    if test := loop.test:
-        return jax.lax.while_loop(
-            lambda carry: run_body(test, [*test_consts, *carry], apply)[0],
-            lambda carry: run_body(loop.body, [*consts, *carry], apply),
-            start,
+def _mismatch(graph: Graph, tree: jax.tree_util.PyTreeDef) -> str:
+    (wanted, keywords), (given, named) = graph.in_tree.children(), tree.children()
+    names = [tensor.node.name for tensor in graph.inputs]
+    inputs = f"Its inputs are {', '.join(names[:8]) or 'none'}{', …' * (len(names) > 8)}."
+    count, got = len(wanted.children()), len(given.children())
+    if count != got:
+        return (
+            f"This graph takes {count} positional {plural(count, 'argument')}, not {got}. {inputs}"
         )
+    pairs = [(f"Argument {i}", *p) for i, p in enumerate(zip(wanted.children(), given.children()))]
+    what, old, new = next(p for p in [*pairs, ("The keywords", keywords, named)] if p[1] != p[2])
+    return f"{what} of this graph must have the structure {old!s:.300}, not {new!s:.300}. {inputs}"
 
-    def step(carry: list[Any], row: list[Any]) -> tuple[list[Any], list[Any]]:
-        results = run_body(loop.body, [*consts, *carry, *row], apply)
-        return results[: loop.carries], results[loop.carries :]
 
-    carry, stacked = jax.lax.scan(step, start, scanned, loop.length, loop.reverse)
-    return [*carry, *stacked]
+def _conform(tensor: Tensor, value: Value) -> Value:
+    """An argument in its input's dtype, which Python's numbers take on and arrays must have."""
+    aval = jaxprs.typeof(value)
+    if tensor.is_ref != isinstance(aval, jaxprs.AbstractRef):
+        wanted = "a ref, from `jax.new_ref`" if tensor.is_ref else "an array, not a ref"
+        raise ArgumentTypeError(f"{tensor.node.name} must be {wanted}.")
+    if tensor.dtype is None or tensor.is_ref:
+        return value
+    if aval.dtype != tensor.dtype:
+        if not aval.weak_type or jax.numpy.result_type(value, tensor.dtype) != tensor.dtype:
+            raise ArgumentTypeError(
+                f"{tensor.node.name} must be {tensor.type}, not {describe_type(aval)}. "
+                f"Convert it with `.astype('{tensor.dtype}')`, or trace the function again."
+            )
+        value = jax.lax.convert_element_type(value, tensor.dtype)
+    return jaxprs.with_weak_type(value, tensor.aval)

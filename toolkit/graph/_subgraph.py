@@ -10,7 +10,6 @@ import jax
 
 from .._display import plural
 from ..errors import ArgumentTypeError, SlotError, UnknownNameError, UsageError
-from ._arguments import is_ref
 from ._excerpt import excerpt_in, refuse_other_indices
 from ._graph import Graph
 from ._ir import (
@@ -150,7 +149,7 @@ def _needed(
             continue
         wanted = [t for t in step.outputs if t in needed and t not in known]
         if step.effectful:  # It may write to a ref that is read later.
-            wanted += [t for t in step.inputs if is_ref(t) and t in needed]
+            wanted += [t for t in step.inputs if t.is_ref and t in needed]
         if wanted:
             needed[step] = label = needed[wanted[0]]
             for tensor in (

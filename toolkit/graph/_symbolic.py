@@ -3,53 +3,84 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
 
-from .._compat import jaxprs, shapes
+from .._compat import Function, Jaxpr, PyTree, Value, jaxprs, shapes
 from ..errors import UsageError
 from ._build import Recorder
-from ._ir import Call, Loop, Node, Shards, is_float
-from ._run import apply_node, run_body
+from ._interpret import Tap, apply_node, evaluate
+from ._ir import Body, Branch, Call, Loop, Node, Tensor, is_float
+
+Size: TypeAlias = Any  # A whole number, or one of JAX's symbolic expressions.
 
 
-@dataclasses.dataclass(frozen=True)
-class Sized:
-    """An `apply` for `run_body` that puts values in place of symbols."""
+def solve_sizes(
+    tensors: Sequence[Tensor], given: Sequence[Sequence[Size]], labels: Sequence[str]
+) -> dict[str, Size]:
+    """The values of the symbols at which `tensors` have the `given` shapes."""
+    sizes: dict[str, Size] = {}
+    pending = [pair for t, shape in zip(tensors, given) for pair in zip(t.shape, shape)]
+    while solvable := [p for p in pending if len(shapes.symbols(p[0]) - sizes.keys()) == 1]:
+        size, actual = min(solvable, key=lambda pair: len(str(pair[0])))  # The simplest.
+        (symbol,) = shapes.symbols(size) - sizes.keys()
+        at_one, at_two = (shapes.evaluate(size, {**sizes, symbol: n}) for n in (1, 2))
+        sizes[symbol] = (actual - at_one) // (at_two - at_one or 1) + 1
+    for tensor, shape, label in zip(tensors, given, labels):
+        symbols = set().union(*map(shapes.symbols, tensor.shape))
+        known = ", ".join(f"{s} = {sizes[s]}" for s in sorted(symbols & sizes.keys()))
+        if len(shape) == len(tensor.shape) and not symbols <= sizes.keys():
+            raise UsageError(f"{label} is {tensor.type}, and no shape settles those symbols.")
+        negative = any(isinstance(sizes.get(s), int) and sizes[s] < 0 for s in symbols)
+        wanted = (shapes.evaluate(size, sizes) for size in tensor.shape)
+        if len(shape) != len(tensor.shape) or negative or tuple(wanted) != tuple(shape):
+            hint = f", with {known}" if known else ""
+            raise UsageError(f"{label} must be {tensor.type}{hint}, but has shape {tuple(shape)}.")
+        for size in filter(shapes.symbols, tensor.shape):
+            for constraint in shapes.broken_constraints(size, sizes):
+                raise UsageError(f"{label} has {known}, which breaks `{constraint}`.")
+    return sizes
 
-    sizes: Mapping[str, Any]
 
-    def __call__(self, node: Node, args: Sequence[Any]) -> Sequence[Any]:
-        inner, primitive = node.inner, node.primitive and node.primitive.name
-        if primitive == "dim_as_value":
+class Sized(Tap):
+    """A tap that puts values in place of symbols, in each operation's parameters."""
+
+    def __init__(self, sizes: Mapping[str, Size]) -> None:
+        super().__init__()
+        self._sizes = sizes
+
+    def length(self, node: Node, loop: Loop) -> int | None:
+        return self._fill(loop.length)
+
+    def override(self, node: Node, args: Sequence[Value]) -> Sequence[Value] | None:
+        if isinstance(node.inner, Loop | Branch):
+            return None
+        if node.has_custom_rule:
+            return self._with_rule(node)(*args)
+        if isinstance(node.inner, Call):
+            return self._run(node.inner.body, *args)
+        if node.op == "dim_as_value":
             size = self._fill(node.params["dim"])
             return [jaxprs.with_weak_type(jnp.array(size), node.outputs[0].aval)]
-        if primitive in ("custom_jvp_call", "custom_vjp_call"):
-            return self._with_rule(node)(*args)
-        if isinstance(inner, Call):
-            return run_body(inner.body, args, self)
-        if isinstance(inner, Loop):
-            node = dataclasses.replace(
-                node, inner=dataclasses.replace(inner, length=self._fill(inner.length))
-            )
-        elif not inner or isinstance(inner, Shards):
-            node = dataclasses.replace(
-                node, params={k: self._fill(v) for k, v in node.params.items()}
-            )
-        return apply_node(node, args, self)
+        params = {name: self._fill(value) for name, value in node.params.items()}
+        return apply_node(dataclasses.replace(node, params=params), args)
+
+    def _run(self, body: Body, *args: Value) -> list[Value]:
+        return evaluate(body, args, tap=self)[0]
 
     def _fill(self, value: Any) -> Any:
         """A parameter of a primitive, at these sizes."""
-        if unknown := shapes.symbols(value) - self.sizes.keys():
+        if unknown := shapes.symbols(value) - self._sizes.keys():
             raise UsageError(
                 f"No input of this graph has the size {min(unknown)}, so it cannot be known. "
                 "Feed a tensor whose shape has it."
             )
         if jax.export.is_symbolic_dim(value):
-            return shapes.evaluate(value, self.sizes)
+            return shapes.evaluate(value, self._sizes)
         if isinstance(value, jaxprs.ShapedArray):
             return value.update(shape=self._fill(value.shape))
         if type(value) in (tuple, list):
@@ -63,44 +94,44 @@ class Sized:
                 return closed if isinstance(value, type(closed)) else closed.jaxpr
         return value
 
-    def _function(self, jaxpr: Any) -> Callable[..., list[Any]]:
+    def _function(self, jaxpr: Jaxpr) -> Function:
         recorder = Recorder()
         inputs = [recorder.input("x", var.aval) for var in jaxprs.open_jaxpr(jaxpr)[0].invars]
         body = recorder.finish(recorder.operation(jaxpr, inputs), None).body
-        return lambda *args: run_body(body, args, self)
+        return functools.partial(self._run, body)
 
-    def _with_rule(self, node: Node) -> Callable[..., list[Any]]:
+    def _with_rule(self, node: Node) -> Function:
         """A call whose derivative is its rule, traced at the symbolic sizes and then filled in."""
         consts = node.params.get("num_consts", 0)
         ins = [i for i, t in enumerate(node.inputs) if is_float(t) and i >= consts]
         avals = [tensor.aval for tensor in node.inputs]
 
-        def primal(*args: Any) -> list[Any]:
-            return run_body(node.bodies[0], args, self)
+        def primal(*args: Value) -> list[Value]:
+            return self._run(node.bodies[0], *args)
 
-        def varying(args: Sequence[Any]) -> Callable[..., list[Any]]:
-            def call(*floats: Any) -> list[Any]:
+        def varying(args: Sequence[Value]) -> Function:
+            def call(*floats: Value) -> list[Value]:
                 values = {**dict(enumerate(args)), **dict(zip(ins, floats))}
                 return jaxprs.bind(node.primitive, list(values.values()), node.params)
 
             return call
 
-        def at_sizes(rule: Callable[..., Any], symbolic: Any, *args: Any) -> Any:
+        def at_sizes(rule: Function, symbolic: PyTree, *args: PyTree) -> PyTree:
             jaxpr, types = jax.make_jaxpr(rule, return_shape=True)(*symbolic)
             results = self._function(jaxpr)(*jax.tree.leaves(args))
             return jax.tree.unflatten(jax.tree.structure(types), results)
 
-        def push(args: Sequence[Any], tangents: Sequence[Any]) -> Any:
+        def push(args: Sequence[Value], tangents: Sequence[Value]) -> PyTree:
             return jax.jvp(varying(args), [args[i] for i in ins], list(tangents))
 
-        def pull(args: Sequence[Any], cotangents: Sequence[Any]) -> Any:
+        def pull(args: Sequence[Value], cotangents: Sequence[Value]) -> PyTree:
             return jax.vjp(varying(args), *(args[i] for i in ins))[1](list(cotangents))
 
-        def tangent_rule(args: Sequence[Any], tangents: Sequence[Any]) -> Any:
+        def tangent_rule(args: Sequence[Value], tangents: Sequence[Value]) -> PyTree:
             symbolic = avals, [avals[i] for i in ins]
             return at_sizes(push, symbolic, args, [tangents[i] for i in ins])
 
-        def cotangent_rule(args: Sequence[Any], cotangents: Sequence[Any]) -> Any:
+        def cotangent_rule(args: Sequence[Value], cotangents: Sequence[Value]) -> PyTree:
             symbolic = avals, [tensor.aval.to_tangent_aval() for tensor in node.outputs]
             found = dict(zip(ins, at_sizes(pull, symbolic, args, cotangents)))
             return tuple(found.get(i) for i in range(len(args)))

@@ -11,7 +11,7 @@ from typing import Any
 from google.protobuf import descriptor_pb2, descriptor_pool, message_factory, text_format
 
 from ..errors import ArgumentTypeError, StorageError, UsageError
-from ._arguments import is_ref, solve_sizes
+from ._symbolic import solve_sizes
 from ._graph import Graph
 from ._ir import walk
 from ._subgraph import End, cut, find_end
@@ -67,7 +67,7 @@ def subgraph_from(graph: Graph, path: str | os.PathLike[str]) -> Graph:
     for end, entry, tensor in zip(variables, config.variable, subgraph.inputs[len(feeds) :]):
         if (
             entry.readonly
-            and is_ref(tensor)
+            and tensor.is_ref
             and any(map(_writes, subgraph.readers.get(tensor, ())))
         ):
             raise UsageError(f"{end.label} is `readonly`, but the graph writes to it.")

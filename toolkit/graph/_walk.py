@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Container, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 
 from ._ir import IDENTITY, INPUT, Body, Node, Tensor, filler, set_fields, walk
 
@@ -13,18 +13,38 @@ def operands_of(tensor: Tensor) -> tuple[Tensor, ...]:
     return (node.inputs[tensor.slot],) if node.op == IDENTITY else node.inputs
 
 
+def upstream(
+    roots: Iterable[Tensor], operands: Callable[[Tensor], Iterable[Tensor]]
+) -> dict[Tensor, None]:
+    """`roots` and all that they need, as an ordered set. Its cost is that of what it finds.
+
+    `operands` is asked once for each tensor, and gives none for one that need not be computed.
+    """
+    found = dict.fromkeys(roots)
+    pending = list(found)
+    while pending:
+        for tensor in operands(pending.pop()):
+            if tensor not in found:
+                found[tensor] = None
+                pending.append(tensor)
+    return found
+
+
 def ancestors(
     nodes: Sequence[Node], roots: Iterable[Tensor], known: Container[Tensor] = ()
 ) -> list[Node]:
     """Those of `nodes` that computing `roots` takes, in order, when `known` is at hand."""
-    needed = {tensor for tensor in roots if tensor not in known}
-    found = []
-    for node in reversed(nodes):
-        if wanted := [tensor for tensor in node.outputs if tensor in needed]:
-            found.append(node)
-            for tensor in wanted if node.op == IDENTITY else wanted[:1]:
-                needed.update(t for t in operands_of(tensor) if t not in known)
-    return found[::-1]
+    members, needed = set(nodes), set[Node]()
+
+    def operands(tensor: Tensor) -> Sequence[Tensor]:
+        if tensor in known or tensor.node not in members:
+            return ()
+        is_new = tensor.node not in needed
+        needed.add(tensor.node)
+        return operands_of(tensor) if is_new or tensor.node.op == IDENTITY else ()
+
+    upstream(roots, operands)
+    return [node for node in nodes if node in needed]
 
 
 def pruned(body: Body, backward: bool) -> Body:

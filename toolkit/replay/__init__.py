@@ -1,7 +1,17 @@
-"""replay"""
+"""Any tensor of a recorded run, computed again when it is asked for.
+
+A `Replay` holds one run of one body. It computes only what a tensor needs, node by node, and never
+repeats an effect. `_schedule` and `_memory` keep it within a budget, `_settings` and `_launch` run
+each node on its devices and shards, and `_ahead` compiles many nodes at once. Entering a call, a
+branch, an iteration or a shard gives another `Replay`: `_checkpoints` reaches an iteration quickly,
+and `_position` finds the runs of a tensor at any depth. `_filter` tests many tensors in one pass,
+and `_finite` makes that cheap for NaN and inf. `_fetch` instead compiles one program for chosen
+tensors, to run after every step.
+"""
 
 from ._fetch import Fetcher
 from ._filter import Filter, Findings, passing
+from ._launch import jit_as_written
 from ._memory import Memory
 from ._position import (
     Choice,
@@ -16,7 +26,6 @@ from ._position import (
     runs,
     value_at,
 )
-from ._programs import run_step, run_steps
 from ._recording import Recording, RunningLoop, Timeline, Version, first_bad_step
 from ._replay import Replay, available
 from ._settings import replaying

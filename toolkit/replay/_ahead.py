@@ -5,14 +5,17 @@ from __future__ import annotations
 import concurrent.futures
 import contextlib
 import os
+import threading
 from collections.abc import Callable, Hashable, Mapping
 
+from .._cache import Cache
 from .._compat import tracing
 
 _FEWEST = 8  # New operations that are worth the threads.
-_MOST_THREADS, _MOST_REMEMBERED = 8, 20_000
+_MOST_THREADS = 8
 
-_tried: set[int] = set()
+_tried = Cache[int, None](20_000)  # The hashes of the jobs' keys.
+_lock = threading.Lock()
 
 
 def compile_ahead(jobs: Mapping[Hashable, Callable[[], object]]) -> None:
@@ -20,9 +23,9 @@ def compile_ahead(jobs: Mapping[Hashable, Callable[[], object]]) -> None:
     new = [key for key in jobs if hash(key) not in _tried]
     if len(new) < _FEWEST:
         return
-    if len(_tried) > _MOST_REMEMBERED:
-        _tried.clear()
-    _tried.update(map(hash, new))
+    with _lock:
+        for key in new:
+            _tried.put(hash(key), None)
     settings = tracing.settings()
 
     def attempt(key: Hashable) -> None:

@@ -1,98 +1,117 @@
-"""Reaching any trip of a loop quickly, from a few checkpoints."""
+"""Reaching any iteration of a loop quickly, from a few checkpoints."""
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Hashable, Sequence
-from typing import Any
+from collections.abc import Hashable, Sequence
 
+from .._compat import Function, PyTree, Value
 from .._progress import report
 from ..errors import UnavailableError
 from ..graph import (
     Loop,
     Missing,
+    Node,
     PureNode,
+    Tap,
     Tensor,
+    advance,
+    evaluate_node,
     failure,
-    lost_test,
     missing_outputs,
-    moving,
-    with_state,
+    missing_predicate,
+    rows_at,
 )
-from . import _programs
 from ._launch import ShardContext
 
-_LONGEST_STRIDE = 1 << 16  # Trips of a `while_loop` between two chances to cancel.
+_LONGEST_STRIDE = 1 << 16  # Iterations of a `while_loop` between two chances to cancel.
 
 
 class Checkpoints:
     """One run of a loop. It holds the loop's inputs, and keeps checkpoints in the replay's memory.
 
-    The state at trip t is computed from the one at t without its lowest set bit. So a walk
-    backwards over n trips needs log n checkpoints at a time, and runs n log n trips in all.
+    The state at iteration i is computed from the one at i without its lowest set bit. So a walk
+    backwards over n iterations needs log n checkpoints at a time, and runs n log n in all.
     """
 
-    def __init__(self, step: PureNode, args: list[Any], key: Hashable, place: ShardContext) -> None:
-        assert isinstance(step.node.inner, Loop)
-        self.step, self._loop, self._args = step, step.node.inner, args
-        self._memory, self._key, self._place = place.memory, key, place
-        self._lost, self._lost_test = missing_outputs(step, args), lost_test(step, args)
-        self._first = [args[i] for i in moving(step)]
+    def __init__(
+        self, pure: PureNode, args: list[Value], key: Hashable, context: ShardContext
+    ) -> None:
+        self.node, self._pure, self._args = pure.node, pure, args
+        self._memory, self._key, self._context = context.memory, key, context
+        self._missing = missing_outputs(pure, args)
+        self._missing_test = missing_predicate(pure, args)
+        self._first = [args[i] for i in pure.state]
         self._latest = 0, self._first
 
-    def count(self, place: ShardContext) -> int | Missing:
+    def count(self, context: ShardContext) -> int | Missing:
         """How many times a `while_loop`'s body ran on that shard."""
-        if self._lost_test:
-            return self._lost_test
+        if self._missing_test:
+            return self._missing_test
         done, state, stride = 0, self._first, 1
         while True:
-            report(f"Counting the iterations of {self.step.node.name}", done)
+            report(f"Counting the iterations of {self.node.name}", done)
             reached, state = self._advance(state, done, stop := done + stride)
-            if (done := int(place.pick(reached))) < stop:
+            if (done := int(context.pick(reached))) < stop:
                 return done
             stride = min(2 * stride, _LONGEST_STRIDE)
 
-    def arguments(self, trip: int, positions: Sequence[int]) -> list[Any]:
-        """Some of the loop's inputs as one trip sees them: the carry then, and a row of each xs."""
-        args, ends = self._args, moving(self.step)
-        if trip and (self.step.writes or not ends.keys().isdisjoint(positions)):
-            state = self._first if self._lost_test else self._state(trip)
-            state = [self._lost[j] or x for j, x in zip(ends.values(), state)]
-            args = with_state(self.step, args, state)
-        first = len(args) - len(self._loop.split(args)[3])
+    def arguments(self, iteration: int, positions: Sequence[int]) -> list[Value]:
+        """Some of the loop's inputs as one iteration sees them: its carry, and its scanned rows."""
+        pure, loop, args = self._pure, self._pure.loop, self._args
+        if iteration and (pure.writes or not pure.state.keys().isdisjoint(positions)):
+            state = self._first if self._missing_test else self._state(iteration)
+            state = [self._missing[j] or x for j, x in zip(pure.state.values(), state)]
+            args = pure.with_state(args, state)
+        first = len(args) - len(loop.split(args)[3])
         scanned = {i: args[i] for i in positions if i >= first and not isinstance(args[i], Missing)}
         if scanned:
-            rows_at = functools.partial(_programs.rows_at, self._loop)
-            form = "rows", self._loop.length, self._loop.reverse
-            scanned = dict(zip(scanned, self._run(form, rows_at, [*scanned.values()], trip)))
+            key, rows = ("rows", loop.length, loop.reverse), functools.partial(rows_at, loop)
+            scanned = dict(zip(scanned, self._launch(key, rows, [*scanned.values()], iteration)))
         return [scanned.get(i, args[i]) for i in positions]
 
-    def collect(self, tensor: Tensor, count: int) -> Any:
-        """A tensor of the body in every trip, stacked, if it is available in the last."""
-        plan = self.step.plans[-1]
-        maker = plan.maker.get(tensor)
-        form = "collect", self.step.form, count, maker and maker.position, tensor.slot
-        collect = functools.partial(_programs.collect, self.step, self._loop, tensor, count)
-        return self._run((*form, plan.parameters.get(tensor)), collect, self._args)
+    def collect(self, tensor: Tensor, count: int) -> Value:
+        """A tensor of the body in each of the loop's `count` iterations, stacked as they ran."""
+        pure, body = self._pure, self._pure.bodies[-1]
 
-    def _state(self, trip: int) -> list[Any]:
+        def collect(args: list[Value]) -> Value:
+            stacked = evaluate_node(pure, args, _Collect(tensor, count))[1][tensor]
+            return stacked[::-1] if pure.loop.reverse else stacked
+
+        maker = body.maker.get(tensor)
+        which = maker and maker.position, tensor.slot, body.parameters.get(tensor)
+        return self._launch(("collect", pure.structure_key, count, which), collect, self._args)
+
+    def _state(self, iteration: int) -> list[Value]:
         latest, state = self._latest
-        if trip in (0, latest):
-            return state if trip else self._first
-        if (kept := self._memory.get((self._key, trip))) is None:
-            start = latest if latest == trip - 1 else trip & (trip - 1)
-            kept = self._advance(self._state(start), start, trip)[1]
-            self._memory.put((self._key, trip), kept, sum(x.nbytes for x in kept if x is not None))
-        self._latest = trip, kept
+        if iteration in (0, latest):
+            return state if iteration else self._first
+        if (kept := self._memory.get((self._key, iteration))) is None:
+            start = latest if latest == iteration - 1 else iteration & (iteration - 1)
+            kept = self._advance(self._state(start), start, iteration)[1]
+            nbytes = sum(x.nbytes for x in kept if x is not None)
+            self._memory.put((self._key, iteration), kept, nbytes)
+        self._latest = iteration, kept
         return kept
 
-    def _advance(self, state: list[Any], start: int, stop: int) -> Any:
-        advance = functools.partial(_programs.advance, self.step, self._loop)
-        args = with_state(self.step, self._args, state)
-        return self._run(("advance", self.step.form), advance, args, start, stop)
+    def _advance(self, state: list[Value], start: int, stop: int) -> tuple[Value, list[Value]]:
+        pure = self._pure
+        key, run = ("advance", pure.structure_key), functools.partial(advance, pure)
+        return self._launch(key, run, pure.with_state(self._args, state), start, stop)[:2]
 
-    def _run(self, form: Hashable, fn: Callable[..., Any], args: list[Any], *numbers: int) -> Any:
+    def _launch(self, key: Hashable, fn: Function, args: list[Value], *numbers: int) -> PyTree:
         try:
-            return self._place.launch(form, fn, args, *numbers, node=self.step.node)
+            return self._context.launch(key, fn, args, *numbers, node=self.node)
         except Exception as error:
-            raise UnavailableError(failure(self.step.node, error).reason) from error
+            raise UnavailableError(failure(self.node, error).reason) from error
+
+
+class _Collect(Tap):
+    """Reads a tensor of a loop's body. Knowing the `count` lets a `while_loop` stack it too."""
+
+    def __init__(self, tensor: Tensor, count: int) -> None:
+        super().__init__([tensor])
+        self._loop, self._count = tensor.node.parent, count
+
+    def length(self, node: Node, loop: Loop) -> int | None:
+        return self._count if node is self._loop else loop.length

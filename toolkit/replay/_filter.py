@@ -4,22 +4,23 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable, Collection, Iterable, Iterator
-from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
 
+from .._compat import Value
 from .._progress import report
-from .._values import has_inf_or_nan, is_inexact
+from .._values import any_bad, has_inf_or_nan, is_inexact
 from ..errors import ExecutionError, UnavailableError
-from ..graph import Loop, Missing, Node, Tensor, failure, is_complete
-from . import _programs
+from ..graph import Loop, Missing, Node, Tap, Tensor, evaluate_node, failure, is_complete, walk
 from ._finite import non_finite
-from ._position import enclosing, repeats
+from ._position import repeats
 from ._replay import Replay
 
-Filter = Callable[[Tensor, Any], Any]
+Filter = Callable[[Tensor, Value], object]
 
-_MANY_TRIPS = 100  # Past this, compiling the tests into a loop is quicker than stepping through it.
+# Past this, compiling the tests into a loop is quicker than running its iterations one by one.
+_MANY_ITERATIONS = 100
 
 
 @dataclasses.dataclass
@@ -34,14 +35,14 @@ def passing(replay: Replay, tensors: Collection[Tensor], predicate: Filter) -> F
     """Test tensors at any depth. The verdicts of `has_inf_or_nan` are remembered."""
     with replay.replaying():
         if predicate is has_inf_or_nan:
-            return _bad(replay, tensors)
-        return _Sweep(tensors, predicate).run(replay)
+            return _non_finite_among(replay, tensors)
+        return _FilterPass(tensors, predicate).run(replay)
 
 
-def _bad(replay: Replay, tensors: Collection[Tensor]) -> Findings:
+def _non_finite_among(replay: Replay, tensors: Collection[Tensor]) -> Findings:
     verdicts, predicate = replay.verdicts, has_inf_or_nan
     new = [tensor for tensor in tensors if tensor not in verdicts and is_inexact(tensor.dtype)]
-    found = _Sweep(new, predicate).run(replay)
+    found = _FilterPass(new, predicate).run(replay)
     verdicts.update((t, t in found.passed) for t in new if t not in found.untested)
     for tensor in new:
         recorded = replay.as_recorded(tensor)
@@ -53,13 +54,13 @@ def _bad(replay: Replay, tensors: Collection[Tensor]) -> Findings:
     return found
 
 
-class _Sweep:
+class _FilterPass:
     def __init__(self, tensors: Collection[Tensor], predicate: Filter) -> None:
         self._predicate, self._found = predicate, Findings()
         self._wanted = set(tensors)
         self._within: dict[Node, list[Tensor]] = {}
         for tensor in tensors:
-            for node in enclosing(tensor.node):
+            for node in tensor.node.enclosing():
                 self._within.setdefault(node, []).append(tensor)
 
     def run(self, replay: Replay, times: int = 1) -> Findings:
@@ -82,9 +83,9 @@ class _Sweep:
         return found
 
     def _present(
-        self, replay: Replay, values: Iterable[tuple[Tensor, Any]]
-    ) -> Iterator[tuple[Tensor, Any]]:
-        as_is = self._predicate is has_inf_or_nan and not replay.place.shard
+        self, replay: Replay, values: Iterable[tuple[Tensor, Value]]
+    ) -> Iterator[tuple[Tensor, Value]]:
+        as_is = self._predicate is has_inf_or_nan and not replay.context.shard
         for tensor, value in values:
             try:
                 ready = as_is and not isinstance(value, Missing)
@@ -92,7 +93,7 @@ class _Sweep:
             except UnavailableError as error:
                 self._found.untested[tensor] = str(error)
 
-    def _test(self, tensor: Tensor, value: Any) -> bool:
+    def _test(self, tensor: Tensor, value: Value) -> bool:
         try:
             return bool(self._predicate(tensor, value))
         except Exception as error:
@@ -103,36 +104,53 @@ class _Sweep:
 
     def _enter(self, replay: Replay, node: Node, times: int) -> None:
         count = replay.iterations(node) if repeats(node) else 1
-        many = isinstance(node.inner, Loop) and count * times > _MANY_TRIPS
+        many = isinstance(node.inner, Loop) and count * times > _MANY_ITERATIONS
         if many and self._predicate is has_inf_or_nan and self._compiled(replay, node):
             return
-        for trip in range(count + 1):
-            report(f"Testing {node.name}", trip, count)
+        for index in range(count + 1):
+            report(f"Testing {node.name}", index, count)
             if isinstance(node.inner, Loop) and node.inner.test:
-                self.run(replay.enter(node, trip, test=True), count * times)
-            if trip == count or self._found.passed.issuperset(self._within[node]):
+                self.run(replay.enter(node, index, test=True), count * times)
+            if index == count or self._found.passed.issuperset(self._within[node]):
                 return
-            self.run(replay.enter(node, trip), count * times)
+            self.run(replay.enter(node, index), count * times)
 
     def _compiled(self, replay: Replay, node: Node) -> bool:
         """Test a whole loop in one program, unless some value in it cannot be had."""
-        step = replay.plan.of_node[node]
-        watched, args = _programs.watched(step), replay.fetch(step.inputs)
-        if any(isinstance(x, Missing) for x in args) or not is_complete(step):
+        pure = replay.pure.of_node[node]
+        tap, args = _FlagNonFinite(_floats_in(node)), replay.fetch(pure.inputs)
+        if any(isinstance(x, Missing) for x in args) or not is_complete(pure):
             return False
-        if not set(watched).issuperset(self._within[node]):
+        if not tap.tensors.keys() >= set(self._within[node]):
             return False
 
-        def flagged(args: list[Any]) -> Any:
-            _programs.run_step(step, args, flags := list[Any]())
-            return _programs.joined(flags)
+        def flagged(args: list[Value]) -> Value:
+            _, flags = evaluate_node(pure, args, tap)
+            return jnp.concatenate([flags[tensor] for tensor in tap.tensors])
 
         try:
-            flags = replay.place.pick(
-                replay.place.launch(("health", step.form), flagged, args, node=node)
-            )
+            flags = replay.context.launch(("health", pure.structure_key), flagged, args, node=node)
+            flags = replay.context.pick(flags)
         except Exception as error:
             raise UnavailableError(failure(node, error).reason) from error
-        bad = {tensor for tensor, flag in zip(watched, np.asarray(flags)) if flag}
+        bad = {tensor for tensor, flag in zip(tap.tensors, np.asarray(flags)) if flag}
         self._found.passed |= bad & self._wanted
         return True
+
+
+class _FlagNonFinite(Tap):
+    """Flags each tensor that holds NaN or inf in any of its runs."""
+
+    folds = True
+
+    def __call__(self, tensor: Tensor, value: Value, iteration: object) -> tuple[Value, Value]:
+        return value, any_bad(value)[None]
+
+
+def _floats_in(node: Node) -> list[Tensor]:
+    """The tensors inside a node that can be NaN or inf, apart from those in libraries' calls.
+
+    All are tested, wanted or not, so that one program serves every search.
+    """
+    nodes = (inner for body in node.bodies for inner in walk(body, libraries=False))
+    return [tensor for inner in nodes for tensor in inner.outputs if is_inexact(tensor.dtype)]

@@ -1,30 +1,32 @@
 """Finding the tensors that hold NaN or inf, while reading as few of them as possible.
 
-Most operations cannot lose a NaN or an inf. So a finite result vouches for its operands, and a bad
-operand condemns its result.
+Most operations cannot lose a NaN or an inf. If the result of one is finite then so are its
+operands, and if an operand is not then neither is the result.
 """
 
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 
+from .._compat import Value
 from .._values import has_inf_or_nan
-from ..graph import IDENTITY, Tensor
+from ..graph import IDENTITY, Tensor, Trait, ops_with
 
 _WINDOW_BYTES = 16 << 20
 _WINDOW_TENSORS = 256
 
 _FLOATS = {np.dtype(kind) for kind in (jnp.bfloat16, "float16", "float32", "float64")}
-_MOVES = {"broadcast_in_dim", "copy", "neg", "reshape", "squeeze", "stop_gradient", "transpose"}
-_KEEPS = _MOVES | {"abs", "add", "add_any", "concatenate", "convert_element_type", "cos"}
-_KEEPS |= {"dot_general", "log", "mul", "reduce_sum", "sin", "sqrt", "square", "sub"}
+# The result of one of these is finite exactly when its operand is.
+_SAME_VERDICT = ops_with(Trait.SHAPES) | {"copy", "neg", "stop_gradient"}
+# These keep any NaN or inf of their operands, and may make more.
+_KEEPS = _SAME_VERDICT | ops_with(Trait.ADDS | Trait.CASTS) | {"concatenate", "reduce_sum"}
+_KEEPS |= {"abs", "cos", "dot_general", "log", "mul", "sin", "sqrt", "square"}
 
 
-def non_finite(values: Iterable[tuple[Tensor, Any]], room: int) -> list[Tensor]:
+def non_finite(values: Iterable[tuple[Tensor, Value]], room: int) -> list[Tensor]:
     """Those that hold NaN or inf. Values come in execution order, and are judged some at a time."""
     verdicts: dict[Tensor, bool] = {}
     window, size = [], 0
@@ -32,7 +34,7 @@ def non_finite(values: Iterable[tuple[Tensor, Any]], room: int) -> list[Tensor]:
         operands = _strict_operands(tensor)
         if any(map(verdicts.get, operands)):
             verdicts[tensor] = True
-        elif operands and tensor.node.op in _MOVES and operands[0] in verdicts:
+        elif operands and tensor.node.op in _SAME_VERDICT and operands[0] in verdicts:
             verdicts[tensor] = False
         else:
             window.append((tensor, value, operands))
@@ -45,7 +47,7 @@ def non_finite(values: Iterable[tuple[Tensor, Any]], room: int) -> list[Tensor]:
 
 
 def _judge(
-    window: Sequence[tuple[Tensor, Any, Sequence[Tensor]]], verdicts: dict[Tensor, bool]
+    window: Sequence[tuple[Tensor, Value, Sequence[Tensor]]], verdicts: dict[Tensor, bool]
 ) -> None:
     """Go backwards while the values are finite, and forwards over the rest."""
     for tensor, value, operands in reversed(window):

@@ -1,4 +1,4 @@
-"""Compiling programs once for each form, and running them inside `shard_map`s."""
+"""Compiling programs once for each structure, and running them inside `shard_map`s."""
 
 from __future__ import annotations
 
@@ -7,19 +7,17 @@ import dataclasses
 import functools
 import math
 import threading
-from collections.abc import Callable, Hashable, Iterator, Sequence
-from typing import Any
+from collections.abc import Hashable, Iterator, Sequence
 
 import jax
 import numpy as np
 
-from .._compat import jaxprs
+from .._compat import Function, PyTree, Value, jaxprs
 from .._compat.meshes import Manual
 from .._values import is_key, take
-from ..graph import Node
+from ..graph import Missing, Node, PureNode, evaluate_node
 from ._memory import Memory
-from ._programs import known
-from ._settings import Settings
+from ._settings import RunSettings
 
 _calling = threading.local()
 
@@ -33,7 +31,7 @@ class ShardContext:
     """
 
     memory: Memory
-    settings: Settings
+    settings: RunSettings
     maps: tuple[Node, ...] = ()
     shard: tuple[int, ...] = ()
 
@@ -48,7 +46,7 @@ class ShardContext:
     def within(self, node: Node, shard: int) -> ShardContext:
         return ShardContext(self.memory, self.settings, (*self.maps, node), (*self.shard, shard))
 
-    def pick(self, value: Any) -> Any:
+    def pick(self, value: Value) -> Value:
         """This shard's own value."""
         if not self.shard:
             return value
@@ -59,57 +57,76 @@ class ShardContext:
 
     def launch(
         self,
-        form: Hashable,
-        fn: Callable[..., Any],
-        args: Sequence[Any],
+        key: Hashable,
+        fn: Function,
+        args: Sequence[Value],
         *numbers: int,
         node: Node | None = None,
-    ) -> Any:
-        """`fn(args, *numbers)`, compiled. It is given None for an argument that is missing."""
-        self.memory.computed += 1
-        with self._jitted(form, fn, node) as program:
-            return program(known(args), *map(np.int32, numbers))
+    ) -> PyTree:
+        """`fn(args, *numbers)`, compiled. It is given None for an argument that is missing.
 
-    def compile(self, form: Hashable, fn: Callable[..., Any], node: Node) -> None:
-        """Compile what `launch` will run on a node's inputs."""
-        with self._jitted(form, fn, node) as program:
-            program.lower(jaxprs.specs_of([tensor.aval for tensor in node.inputs])).compile()
+        Functions with equal keys must compute the same, since they share one program.
+        """
+        self.memory.computed += 1
+        known = [None if isinstance(x, Missing) else x for x in args]
+        with self._jitted(key, fn, node) as program:
+            return program(known, *map(np.int32, numbers))
+
+    def run(self, pure: PureNode, args: Sequence[Value]) -> Sequence[Value]:
+        """A node's outputs, from one compiled program. One that cannot be had is None."""
+        run = functools.partial(_outputs, pure)
+        return self.launch(pure.structure_key, run, args, node=pure.node)
+
+    def compile(self, pure: PureNode) -> None:
+        """Compile the program that `run` will use."""
+        run = functools.partial(_outputs, pure)
+        with self._jitted(pure.structure_key, run, pure.node) as program:
+            program.lower(jaxprs.specs_of([tensor.aval for tensor in pure.inputs])).compile()
 
     @contextlib.contextmanager
     def _jitted(
-        self, form: Hashable, fn: Callable[..., Any], node: Node | None
+        self, key: Hashable, fn: Function, node: Node | None
     ) -> Iterator[jax.stages.Wrapped]:
         _calling.fn = fn
         for manual in reversed(self.spread):
             _calling.fn = functools.partial(_on_each_shard, manual, _calling.fn)
         try:
             with self.settings.placed((*self.maps, node)[0]):
-                yield _program(form, self.spread)
+                yield _program(key, self.spread)
         finally:
             _calling.fn = None
 
 
 @functools.lru_cache(maxsize=1024)
-def _program(form: Hashable, spread: tuple[Manual, ...]) -> jax.stages.Wrapped:
-    def replay(*args: Any) -> Any:
+def _program(key: Hashable, spread: tuple[Manual, ...]) -> jax.stages.Wrapped:
+    def replay(*args: PyTree) -> PyTree:
         return _calling.fn(*args)  # Not a closure, or the cache would keep whole graphs alive.
 
-    return jax.jit(replay, compiler_options={"xla_allow_excess_precision": False})
+    return jit_as_written(replay)
 
 
-def _on_each_shard(manual: Manual, fn: Callable[..., Any], args: Any, *numbers: Any) -> Any:
-    def local(args: Any, *numbers: Any) -> Any:
+def jit_as_written(fn: Function) -> jax.stages.Wrapped:
+    """`jax.jit`, with each result rounded to its dtype as when operations run one by one."""
+    return jax.jit(fn, compiler_options={"xla_allow_excess_precision": False})
+
+
+def _outputs(pure: PureNode, args: Sequence[Value]) -> Sequence[Value]:
+    return evaluate_node(pure, args)[0]
+
+
+def _on_each_shard(manual: Manual, fn: Function, args: PyTree, *numbers: Value) -> PyTree:
+    def local(args: PyTree, *numbers: Value) -> PyTree:
         return jax.tree.map(_lead, fn(jax.tree.map(lambda x: x[0], args), *numbers))
 
     stacked = jax.P(manual.axes)
     return manual.map(local, (stacked, *[jax.P()] * len(numbers)), stacked)(args, *numbers)
 
 
-def split_among_shards(node: Node, position: int, args: Sequence[Any]) -> Any:
+def split_among_shards(node: Node, position: int, args: Sequence[Value]) -> Value:
     """What each shard gets of one input of a `shard_map`, stacked."""
     manual = Manual.of(node.params)
     return manual.map(_lead, node.params["in_specs"][position], jax.P(manual.axes))(*args)
 
 
-def _lead(x: Any) -> Any:
+def _lead(x: Value) -> Value:
     return jax.lax.expand_dims(x, [0])

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-import collections
 import threading
 from collections.abc import Hashable
-from typing import Any
+
+from .._cache import Cache
+from .._compat import PyTree
 
 DEFAULT_BUDGET = 1 << 30
 
@@ -21,32 +22,29 @@ class Memory:
 
     def __init__(self, budget: int = DEFAULT_BUDGET) -> None:
         self.budget = budget
-        self.used = 0
         self.computed = 0  # Operations and programs that were run.
-        self._entries = collections.OrderedDict[Hashable, tuple[Any, int]]()
+        self._entries = Cache[Hashable, PyTree](self.room)
         self._lock = threading.Lock()  # A widget works in a thread of its own.
 
     @property
     def room(self) -> int:
         return self.budget // 2
 
-    def get(self, key: Hashable) -> Any:
+    @property
+    def used(self) -> int:
+        return self._entries.weight
+
+    def get(self, key: Hashable) -> PyTree:
         """The value, or None if it is not kept."""
         with self._lock:
-            if (entry := self._entries.get(key)) is None:
-                return None
-            self._entries.move_to_end(key)
-            return entry[0]
+            return self._entries.use(key)
 
-    def put(self, key: Hashable, value: Any, nbytes: int = 0) -> None:
+    def put(self, key: Hashable, value: PyTree, nbytes: int = 0) -> None:
         size = nbytes + _ENTRY_BYTES
         with self._lock:
-            self.used += size - self._entries.pop(key, (None, 0))[1]
-            self._entries[key] = value, size
-            while self.used > self.room and len(self._entries) > 1:
-                self.used -= self._entries.popitem(last=False)[1][1]
+            self._entries.limit = max(self.room, size)
+            self._entries.put(key, value, size)
 
     def clear(self) -> None:
         with self._lock:
             self._entries.clear()
-            self.used = 0

@@ -4,22 +4,22 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
 
 import jax
 import numpy as np
 
+from .._compat import Value
 from .._progress import report
 from .._values import is_key, take
 from ..errors import ArgumentTypeError, UnavailableError, UsageError
-from ..graph import Loop, Node, Tensor
+from ..graph import Loop, Node, Shards, Tensor
 from ._memory import DEFAULT_BUDGET
 from ._replay import Replay
 
 Iteration = int | Sequence[int] | None
 Choice = Mapping[Node, int]  # An iteration of each of some loops, and a shard of some `shard_map`s.
 
-_FEW_TRIPS = 16  # Stacking this many one by one is quicker than compiling the loop.
+_FEW_ITERATIONS = 16  # Stacking this many one by one is quicker than compiling the loop.
 
 
 class IterationError(UsageError, IndexError):
@@ -30,28 +30,22 @@ class StackError(UnavailableError):
     """A tensor's values do not make one array, though `runs` may give them one by one."""
 
 
-def enclosing(node: Node) -> list[Node]:
-    """The calls, loops and branches around a node, outermost first."""
-    found = []
-    while node.parent:
-        node = node.parent
-        found.append(node)
-    return found[::-1]
+enclosing = Node.enclosing
 
 
 def loops_around(node: Node) -> list[Node]:
-    return [outer for outer in enclosing(node) if isinstance(outer.inner, Loop)]
+    return [outer for outer in node.enclosing() if isinstance(outer.inner, Loop)]
 
 
 def repeats(node: Node) -> bool:
     """Whether a node's body has many runs: one for each iteration, or for each shard."""
-    return isinstance(node.inner, Loop) or node.op == "shard_map"
+    return isinstance(node.inner, Loop | Shards)
 
 
 def renumber(node: Node, number: int) -> int:
-    """The iteration for a loop's trip, and the trip for an iteration.
+    """Convert between the user's number for an iteration and its place in the order of running.
 
-    Trips count in the order in which they ran, and iterations as in the forward loop.
+    They differ in a backward loop, whose iterations are numbered as in the forward loop.
     """
     loop, forward = node.inner, node.differentiates and node.differentiates.inner
     if not isinstance(loop, Loop) or loop.test or node.phase != "backward":
@@ -62,7 +56,7 @@ def renumber(node: Node, number: int) -> int:
 
 def choose(tensor: Tensor, iteration: Iteration = None, shard: Iteration = None) -> Choice:
     """Give the numbers to the loops and the `shard_map`s around a tensor, outermost first."""
-    maps = [node for node in enclosing(tensor.node) if node.op == "shard_map"]
+    maps = [node for node in tensor.node.enclosing() if isinstance(node.inner, Shards)]
     choice: dict[Node, int] = {}
     for given, nodes, kind in (
         (iteration, loops_around(tensor.node), "loop"),
@@ -86,7 +80,7 @@ def choose(tensor: Tensor, iteration: Iteration = None, shard: Iteration = None)
 
 def runs(replay: Replay, tensor: Tensor, choice: Choice) -> Iterator[tuple[Choice, Replay]]:
     """Each run of the tensor's body that agrees with `choice`. Untaken branches have none."""
-    return _runs(replay, [*enclosing(tensor.node), tensor.node], choice, {})
+    return _runs(replay, [*tensor.node.enclosing(), tensor.node], choice, {})
 
 
 def _runs(
@@ -103,29 +97,29 @@ def _runs(
 
 def count_runs(replay: Replay, tensor: Tensor, node: Node, choice: Choice) -> int:
     """How many iterations or shards of `node` have the tensor, given those of all around it."""
-    path = [*enclosing(tensor.node), tensor.node]
+    path = [*tensor.node.enclosing(), tensor.node]
     inner = path.index(node) + 1
     around = _runs(replay, path[:inner], choice, {})
     return next((len(_numbers(outer, node, path[inner], {})) for _, outer in around), 0)
 
 
-def value_at(replay: Replay, tensor: Tensor, choice: Choice) -> Any:
+def value_at(replay: Replay, tensor: Tensor, choice: Choice) -> Value:
     """A tensor's value, with a leading axis for each loop and `shard_map` that is not chosen."""
-    with replay.replaying(), replay.place.settings.on_device_of(tensor.node):
-        return _value(replay, enclosing(tensor.node), tensor, choice)
+    with replay.replaying(), replay.settings.on_device_of(tensor.node):
+        return _value(replay, tensor.node.enclosing(), tensor, choice)
 
 
-def _value(replay: Replay, path: list[Node], tensor: Tensor, choice: Choice) -> Any:
+def _value(replay: Replay, path: list[Node], tensor: Tensor, choice: Choice) -> Value:
     if not path:
         return replay.value(tensor)
     node, *rest = path
     child = rest[0] if rest else tensor.node
     numbers = _numbers(replay, node, child, choice)
 
-    def value(number: int) -> Any:
+    def value(number: int) -> Value:
         if inner := _enter(replay, node, child, number):
             return _value(inner, rest, tensor, choice)
-        some = any(map(repeats, enclosing(node)))
+        some = any(map(repeats, node.enclosing()))
         raise StackError(
             f"{tensor.name} has no value: it is in a branch of {node.name} that was not taken"
             + (f" at least once. `pt {tensor.name}` lists the values it has." if some else ".")
@@ -137,7 +131,7 @@ def _value(replay: Replay, path: list[Node], tensor: Tensor, choice: Choice) -> 
     if len(numbers) * sum(x.nbytes for x in values) > max(replay.memory.budget, DEFAULT_BUDGET):
         raise StackError(_too_many(tensor, "they would not fit the memory budget"))
     direct = isinstance(node.inner, Loop) and not rest and not _tests(node, child)
-    if direct and len(numbers) > _FEW_TRIPS:
+    if direct and len(numbers) > _FEW_ITERATIONS:
         stacked = replay.collect(node, tensor)
         return stacked[::-1] if renumber(node, 0) else stacked
     for number in numbers[1:]:
@@ -170,7 +164,7 @@ def _enter(replay: Replay, node: Node, child: Node, number: int) -> Replay | Non
     return inner if len(node.bodies) == 1 or child in inner.body.nodes else None
 
 
-def _stacked(tensor: Tensor, values: list[Any], inner_axes: int) -> Any:
+def _stacked(tensor: Tensor, values: list[Value], inner_axes: int) -> Value:
     if not values:
         return jax.numpy.zeros((0,) * (1 + inner_axes) + tensor.shape, tensor.dtype)
     if len({value.shape for value in values}) > 1:

@@ -5,12 +5,11 @@ from __future__ import annotations
 import copy
 import functools
 from collections.abc import Callable, Container, Hashable, Iterable, Iterator, Sequence
-from typing import Any
 
 import jax
 import numpy as np
 
-from .._compat import jaxprs
+from .._compat import Value, jaxprs
 from .._compat.meshes import Manual
 from .._values import difference, is_numeric
 from ..errors import UnavailableError
@@ -18,29 +17,28 @@ from ..graph import (
     IDENTITY,
     Body,
     Branch,
-    Call,
     Excerpt,
     Loop,
     Missing,
     Node,
     PureBody,
     PureNode,
+    Shards,
     Tensor,
+    evaluate_node,
     failure,
-    is_callback,
     is_error_if,
     missing_outputs,
     not_rerun,
 )
-from . import _programs
 from ._ahead import compile_ahead
 from ._checkpoints import Checkpoints
 from ._launch import ShardContext, split_among_shards
 from ._memory import Memory
 from ._schedule import execute
-from ._settings import Settings
+from ._settings import RunSettings
 
-Supply = Callable[[Sequence[int]], Sequence[Any]]  # The arguments at these positions.
+Supply = Callable[[Sequence[int]], Sequence[Value]]  # The arguments at these positions.
 
 _DELETED = Missing(
     "an input was deleted after the step ran, probably by a call that it was donated to. "
@@ -57,9 +55,9 @@ class Replay:
     def __init__(
         self,
         body: Body,
-        arguments: Sequence[Any],
+        arguments: Sequence[Value],
         memory: Memory | None = None,
-        recorded: Sequence[Any] = (),
+        recorded: Sequence[Value] = (),
     ) -> None:
         self.body = body
         self.memory = memory or Memory()
@@ -68,19 +66,20 @@ class Replay:
         self.verdicts: dict[Tensor, bool] = {}  # Which tensors hold NaN or inf, once tested.
         self._supply: Supply = lambda positions: [arguments[i] for i in positions]
         self._key: Hashable = object()
-        self.place = ShardContext(self.memory, Settings(body, arguments, recorded))
-        self.replaying = self.place.settings.replaying
-        self._trips: Checkpoints | None = None  # Of the loop that was entered last.
+        self.settings = RunSettings(body, arguments, recorded)
+        self.context = ShardContext(self.memory, self.settings)
+        self.replaying = self.settings.replaying
+        self._checkpoints: Checkpoints | None = None  # Of the loop that was entered last.
 
     @functools.cached_property
-    def plan(self) -> PureBody:
-        return PureBody(self.body)
+    def pure(self) -> PureBody:
+        return PureBody.of(self.body)
 
-    def value(self, tensor: Tensor) -> Any:
+    def value(self, tensor: Tensor) -> Value:
         """A tensor of this body itself. Use `enter` for those of a body inside it."""
         return self.present(tensor, self.fetch([tensor])[0])
 
-    def results(self) -> list[Any]:
+    def results(self) -> list[Value]:
         return list(map(self.present, self.body.results, self.fetch(self.body.results)))
 
     def iterations(self, node: Node) -> int:
@@ -91,41 +90,41 @@ class Replay:
             raise UnavailableError(f"{node.name} has a symbolic length, so values are unavailable.")
         if node.inner.test is None:
             return node.inner.length
-        key = self._key, node, self.place.shard
+        key = self._key, node, self.context.shard
         if (count := self.memory.get(key)) is None:
             with self.replaying():
-                count = self._loop(node).count(self.place)
+                count = self._loop(node).count(self.context)
             self.memory.put(key, available(f"The number of iterations of {node.name}", count))
         return count
 
-    def enter(self, node: Node, trip: int = 0, *, test: bool = False) -> Replay:
-        """The run of a call's body, of the branch that was taken, of one trip round a loop (or of
-        the `test` before it), or of one shard of a `shard_map`.
+    def enter(self, node: Node, index: int = 0, *, test: bool = False) -> Replay:
+        """The run of a call's body, of the branch that was taken, of one iteration of a loop (or
+        of the `test` before it), or of one shard of a `shard_map`.
 
-        Trips count in the order in which they ran, so trip 0 of a reversed scan reads the last row.
+        `index` counts in the order of running, so 0 is the last row of a reversed scan.
         """
-        step = self.plan.of_node[node]
+        pure = self.pure.of_node[node]
         if not isinstance(loop := node.inner, Loop):
-            return self._enter(step, lambda at: self.fetch([step.inputs[i] for i in at]), trip)
-        test_consts, consts, carry, scanned = loop.split(range(len(step.inputs)))
+            return self._enter(pure, lambda at: self.fetch([pure.inputs[i] for i in at]), index)
+        test_consts, consts, carry, scanned = loop.split(range(len(pure.inputs)))
         inputs = [*test_consts, *carry] if test else [*consts, *carry, *scanned]
 
-        def supply(positions: Sequence[int]) -> list[Any]:
-            return self._loop(node).arguments(trip, [inputs[i] for i in positions])
+        def supply(positions: Sequence[int]) -> list[Value]:
+            return self._loop(node).arguments(index, [inputs[i] for i in positions])
 
-        return self._child(step.plans[0 if test else -1], supply, trip)
+        return self._child(pure, 0 if test else -1, supply, index)
 
-    def collect(self, node: Node, tensor: Tensor) -> Any:
-        """A tensor of a loop's own body in every trip, stacked by one compiled program."""
-        count, key = self.iterations(node), (self._key, node, tensor, self.place.shard)
+    def collect(self, node: Node, tensor: Tensor) -> Value:
+        """A tensor of a loop's own body in every iteration, stacked as they ran."""
+        count, key = self.iterations(node), (self._key, node, tensor, self.context.shard)
         if (stacked := self.memory.get(key)) is None:
             self.enter(node, count - 1).value(tensor)  # It raises, if there is a reason to.
             with self.replaying():
-                stacked = self.place.pick(self._loop(node).collect(tensor, count))
+                stacked = self.context.pick(self._loop(node).collect(tensor, count))
             self.memory.put(key, stacked, stacked.nbytes)
         return stacked
 
-    def fetch(self, tensors: Sequence[Tensor]) -> list[Any]:
+    def fetch(self, tensors: Sequence[Tensor]) -> list[Value]:
         """Values or `Missing`s, as `present` takes them."""
         with self.replaying():
             found = dict(self.stream(tensors))
@@ -135,35 +134,32 @@ class Replay:
 
     def stream(
         self, tensors: Iterable[Tensor], keeping: Container[Tensor] | None = None
-    ) -> Iterator[tuple[Tensor, Any]]:
+    ) -> Iterator[tuple[Tensor, Value]]:
         """Each tensor with its value, as soon as it is known. Only their ancestors are computed.
 
         Read it while `replaying`. A pass over everything gives `keeping`: then only those are
         remembered, and results are not compared with the run's.
         """
         wanted = dict.fromkeys(tensors)
-        known: dict[Tensor, Any] = {}
-        steps, parameters = set(), []
-        seen, stack = set(wanted), list(wanted)
-        while stack:
-            tensor = stack.pop()
+        known: dict[Tensor, Value] = {}
+        parameters: list[Tensor] = []
+
+        def at_hand(tensor: Tensor) -> bool:
             if (value := self._at_hand(tensor)) is not None:
                 known[tensor] = value
-            elif (step := self.plan.maker.get(tensor)) is None:
+            elif tensor not in self.pure.maker:
                 parameters.append(tensor)
-            elif step not in steps:
-                steps.add(step)
-                stack += [t for t in dict.fromkeys(step.inputs) if t not in seen]
-                seen.update(step.inputs)
-        given = self._supply([self.plan.parameters[t] for t in parameters]) if parameters else ()
+            return value is not None
+
+        nodes = self.pure.needed(wanted, at_hand)
+        given = self._supply([self.pure.parameters[t] for t in parameters]) if parameters else ()
         for tensor, value in zip(parameters, given):
             known[tensor] = _usable(value)
             self.keep(tensor, known[tensor])
         yield from ((tensor, known[tensor]) for tensor in wanted if tensor in known)
-        order = sorted(steps, key=lambda step: step.position)
-        self._compile_ahead(order, known.values())
-        for step, results in execute(order, known, self._compute, self.memory.room):
-            for tensor, value in zip(step.outputs, results):
+        self._compile_ahead(nodes, known.values())
+        for pure, results in execute(self.pure, nodes, known, self._compute, self.memory.room):
+            for tensor, value in zip(pure.outputs, results):
                 if keeping is None and tensor in self.recorded:
                     self._compare(tensor, value)
                 if keeping is None or tensor in keeping:
@@ -171,24 +167,24 @@ class Replay:
                 if tensor in wanted and tensor not in known:
                     yield tensor, value
 
-    def keep(self, tensor: Tensor, value: Any) -> None:
+    def keep(self, tensor: Tensor, value: Value) -> None:
         if not isinstance(value, Missing) and tensor.node.op != "input":
-            self.memory.put((self._key, tensor), value, tensor.nbytes * self.place.copies)
+            self.memory.put((self._key, tensor), value, tensor.nbytes * self.context.copies)
 
-    def present(self, tensor: Tensor, value: Any) -> Any:
+    def present(self, tensor: Tensor, value: Value) -> Value:
         """A fetched value as an array. It raises `UnavailableError` for a `Missing`."""
         if isinstance(value, Missing) and (recorded := self.as_recorded(tensor)) is not None:
             value = recorded
         value = available(tensor.name, value)
         ready = isinstance(value, jax.Array) or not is_numeric(tensor.dtype)
-        if ready and not self.place.shard:
+        if ready and not self.context.shard:
             return value
-        with self.replaying(), self.place.settings.on_device_of(tensor.node):
-            if self.place.shard:
-                return self.place.pick(value)
+        with self.replaying(), self.settings.on_device_of(tensor.node):
+            if self.context.shard:
+                return self.context.pick(value)
             return jax.device_put(np.asarray(value, tensor.dtype))
 
-    def as_recorded(self, tensor: Tensor) -> Any:
+    def as_recorded(self, tensor: Tensor) -> Value:
         """What the run itself gave for a result, or None."""
         value = self.recorded.get(tensor)
         return None if isinstance(value, Missing) or _is_deleted(value) else value
@@ -211,133 +207,134 @@ class Replay:
             return getattr(self.recorded.get(tensor), "reason", "the run's own value was deleted.")
         while tensor.node.op == IDENTITY:
             tensor = tensor.node.inputs[tensor.slot]
-        if tensor in self.plan.parameters or tensor.node.stored is not None:
+        if tensor in self.pure.parameters or tensor.node.stored is not None:
             return "it is an input or a stored value, which a replay does not compute."
         return None
 
     def release(self) -> None:
         self.memory.clear()
-        self._trips = None
+        self._checkpoints = None
 
-    def _at_hand(self, tensor: Tensor) -> Any:
+    def _at_hand(self, tensor: Tensor) -> Value:
         stored = tensor.node.stored
-        if (stored is None or self.place.shard) and is_callback(tensor.node):
+        if (stored is None or self.context.shard) and tensor.node.is_callback:
             return not_rerun(tensor.node)
-        if stored is None or tensor.slot >= len(stored) or self.place.shard:
+        if stored is None or tensor.slot >= len(stored) or self.context.shard:
             kept = self.memory.get((self._key, tensor))
             return None if _is_deleted(kept) else kept  # Whoever was given it may have donated it.
         return _usable(stored[tensor.slot])
 
-    def _compare(self, tensor: Tensor, value: Any) -> None:
+    def _compare(self, tensor: Tensor, value: Value) -> None:
         recorded = self.as_recorded(tensor)
         comparable = recorded is not None and not isinstance(value, Missing)
         if comparable and (how := difference(value, recorded)):
             self.departures[tensor] = how
 
-    def _compile_ahead(self, steps: Sequence[PureNode], values: Iterable[Any]) -> None:
-        if len(steps) < 32 or self.place.shard or any(getattr(x, "committed", 0) for x in values):
+    def _compile_ahead(self, nodes: Sequence[PureNode], values: Iterable[Value]) -> None:
+        if len(nodes) < 32 or self.context.shard or any(getattr(x, "committed", 0) for x in values):
             return
         jobs: dict[Hashable, Callable[[], None]] = {}
-        for step in steps:
-            node = step.node
-            if _is_opaque(step) or (node.primitive and not node.inner and not node.effectful):
-                key = step.form, node.device, *[tensor.aval for tensor in step.inputs]
-                jobs[key] = functools.partial(self._compile, step)
+        for pure in nodes:
+            node = pure.node
+            if _is_opaque(pure) or (node.primitive and not node.inner and not node.effectful):
+                key = pure.structure_key, node.device, *[tensor.aval for tensor in pure.inputs]
+                jobs[key] = functools.partial(self._compile, pure)
         compile_ahead(jobs)
 
-    def _compile(self, step: PureNode) -> None:
-        node = step.node
+    def _compile(self, pure: PureNode) -> None:
+        node = pure.node
         if node.inner:
-            self.place.compile(step.form, functools.partial(_programs.run_step, step), node)
+            self.context.compile(pure)
         else:
-            with self.place.settings.placed(node), node.context.manager:
+            with self.settings.placed(node), node.context.manager:
                 jaxprs.compile_eager(node.primitive, [t.aval for t in node.inputs], node.params)
 
-    def _compute(self, step: PureNode, args: list[Any]) -> Sequence[Any]:
+    def _compute(self, pure: PureNode, args: list[Value]) -> Sequence[Value]:
         try:
-            return self._apply(step, args)
+            return self._apply(pure, args)
         except Exception as error:  # Such as running out of memory, or the run's own failure.
-            return [failure(step.node, error)] * len(step.outputs)
+            return [failure(pure.node, error)] * len(pure.outputs)
 
-    def _apply(self, step: PureNode, args: list[Any]) -> Sequence[Any]:
-        node, inner = step.node, step.node.inner
+    def _apply(self, pure: PureNode, args: list[Value]) -> Sequence[Value]:
+        node, inner = pure.node, pure.node.inner
         if node.op != IDENTITY and not inner:  # Only an indexing operation reads an excerpt.
             args = [x.padded() if isinstance(x, Excerpt) else x for x in args]
         missing = next((x for x in args if isinstance(x, Missing)), None)
-        run = functools.partial(_programs.run_step, step)
         if node.op == IDENTITY:
             return args
         if not inner:
             if missing:
-                return [missing] * len(step.outputs)
-            if self.place.shard:
-                return self.place.launch(step.form, run, args, node=node)
+                return [missing] * len(pure.outputs)
+            if self.context.shard:
+                return self.context.run(pure, args)
             self.memory.computed += 1
-            with self.place.settings.placed(node):
-                return run(args)
-        opaque = _is_opaque(step) and not missing
-        diverges = isinstance(inner, Branch) and self.place.shard  # Each shard takes its own.
-        if opaque or diverges or isinstance(inner, Loop) or node.op == "shard_map":
-            if all(lost := missing_outputs(step, args)):
-                return lost
-            results = self.place.launch(step.form, run, args, node=node)
-            return [reason or value for reason, value in zip(lost, results)]
+            with self.settings.placed(node):
+                return evaluate_node(pure, args)[0]
+        opaque = _is_opaque(pure) and not missing
+        diverges = isinstance(inner, Branch) and self.context.shard  # Each shard takes its own.
+        if opaque or diverges or isinstance(inner, Loop | Shards):
+            if all(reasons := missing_outputs(pure, args)):
+                return reasons
+            results = self.context.run(pure, args)
+            return [reason or value for reason, value in zip(reasons, results)]
         if isinstance(inner, Branch) and isinstance(args[0], Missing) and not is_error_if(node):
-            return [args[0]] * len(step.outputs)
-        child = self._enter(step, lambda positions: [args[i] for i in positions])
-        return child.fetch(child.plan.results)
+            return [args[0]] * len(pure.outputs)
+        child = self._enter(pure, lambda positions: [args[i] for i in positions])
+        return child.fetch(child.pure.outputs)
 
-    def _enter(self, step: PureNode, supply: Supply, shard: int = 0) -> Replay:
-        node = step.node
-        if node.op == "shard_map":
-            child = self._child(step.plans[0], functools.partial(self._split, step, supply))
-            child.place = self.place.within(node, shard)
+    def _enter(self, pure: PureNode, supply: Supply, shard: int = 0) -> Replay:
+        node = pure.node
+        if isinstance(node.inner, Shards):
+            child = self._child(pure, 0, functools.partial(self._split, pure, supply))
+            child.context = self.context.within(node, shard)
             return child
         if not isinstance(node.inner, Branch):
-            return self._child(step.plans[0], supply)
-        index = 0 if is_error_if(node) else int(self.present(step.inputs[0], supply([0])[0]))
-        plan = step.plans[min(max(index, 0), len(step.plans) - 1)]
-        return self._child(plan, lambda positions: supply([i + 1 for i in positions]))
+            return self._child(pure, 0, supply)
+        chosen = 0 if is_error_if(node) else int(self.present(pure.inputs[0], supply([0])[0]))
+        taken = min(max(chosen, 0), len(pure.bodies) - 1)
+        return self._child(pure, taken, lambda positions: supply([i + 1 for i in positions]))
 
-    def _split(self, step: PureNode, supply: Supply, positions: Sequence[int]) -> list[Any]:
+    def _split(self, pure: PureNode, supply: Supply, positions: Sequence[int]) -> list[Value]:
         found = []
         for i, value in zip(positions, supply(positions)):
-            split = functools.partial(split_among_shards, step.node, i)
-            form = "split", Manual.of(step.node.params), step.node.params["in_specs"][i]
-            lost = isinstance(value, Missing)
-            found.append(value if lost else self.place.launch(form, split, [value], node=step.node))
+            split = functools.partial(split_among_shards, pure.node, i)
+            key = "split", Manual.of(pure.node.params), pure.node.params["in_specs"][i]
+            if not isinstance(value, Missing):
+                value = self.context.launch(key, split, [value], node=pure.node)
+            found.append(value)
         return found
 
-    def _child(self, plan: PureBody, supply: Supply, trip: int = 0) -> Replay:
+    def _child(self, pure: PureNode, which: int, supply: Supply, index: int = 0) -> Replay:
+        """The replay of one run of one of a node's bodies. It shares this one's memory."""
         child = copy.copy(self)
-        child.body, child.plan, child.recorded, child._trips = plan.body, plan, {}, None
-        child._supply, child._key = supply, (self._key, plan.body, trip)
+        child.body, child.pure = pure.node.bodies[which], pure.bodies[which]
+        child.recorded, child._checkpoints = {}, None
+        child._supply, child._key = supply, (self._key, child.body, index)
         return child
 
     def _loop(self, node: Node) -> Checkpoints:
-        trips = self._trips
-        if trips is None or trips.step.node is not node:
-            step = self.plan.of_node[node]
-            args = self.fetch(step.inputs)
-            trips = self._trips = Checkpoints(step, args, (self._key, node), self.place)
-        return trips
+        found = self._checkpoints
+        if found is None or found.node is not node:
+            pure = self.pure.of_node[node]
+            args = self.fetch(pure.inputs)
+            found = self._checkpoints = Checkpoints(pure, args, (self._key, node), self.context)
+        return found
 
 
-def _is_opaque(step: PureNode) -> bool:
+def _is_opaque(pure: PureNode) -> bool:
     """Whether it is a library's call, which runs as one program."""
-    inner = step.node.inner
-    return isinstance(inner, Call) and inner.library and not step.node.effectful
+    return pure.node.is_library_call and not pure.node.effectful
 
 
-def available(what: str, value: Any) -> Any:
+def available(what: str, value: Value) -> Value:
     if isinstance(value, Missing):
         raise UnavailableError(f"{what} is unavailable: {value.reason}")
     return value
 
 
-def _usable(value: Any) -> Any:
+def _usable(value: Value) -> Value:
     return _DELETED if _is_deleted(value) else value[...] if isinstance(value, jax.Ref) else value
 
 
-def _is_deleted(value: Any) -> bool:
+def _is_deleted(value: Value) -> bool:
     return isinstance(value, jax.Array) and value.is_deleted()

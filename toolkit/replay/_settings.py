@@ -6,12 +6,11 @@ import contextlib
 import functools
 import itertools
 from collections.abc import Collection, Iterator, Sequence
-from typing import Any
 
 import jax
 import numpy as np
 
-from .._compat import meshes, tracing
+from .._compat import Value, meshes, tracing
 from .._values import reading
 from ..graph import Body, Node, walk
 
@@ -25,10 +24,10 @@ def replaying() -> Iterator[None]:
         yield
 
 
-class Settings:
-    """Those of one run. Its nodes, arguments and results tell which devices it had."""
+class RunSettings:
+    """The settings of one run. Its nodes, arguments and results tell which devices it had."""
 
-    def __init__(self, body: Body, arguments: Sequence[Any], results: Sequence[Any]) -> None:
+    def __init__(self, body: Body, arguments: Sequence[Value], results: Sequence[Value]) -> None:
         self._body, self._values, self._results = body, (*arguments, *results), results
         self.moved_to: jax.Device | None = None  # A device to use in place of the recorded ones.
 
@@ -44,7 +43,7 @@ class Settings:
         return any(t.dtype in _WIDE for node in walk(self._body) for t in node.outputs)
 
     @functools.cached_property
-    def _meshes(self) -> dict[Any, Any]:
+    def _meshes(self) -> dict[jax.sharding.AbstractMesh, jax.sharding.Mesh]:
         found = (getattr(getattr(x, "sharding", None), "mesh", None) for x in self._values)
         return {mesh.abstract_mesh: mesh for mesh in found if isinstance(mesh, jax.sharding.Mesh)}
 
@@ -54,14 +53,14 @@ class Settings:
         with replaying(), wide, self.on_device_of(None):
             yield
 
-    def on_device_of(self, node: Node | None) -> contextlib.AbstractContextManager[Any]:
+    def on_device_of(self, node: Node | None) -> contextlib.AbstractContextManager[object]:
         """Make a node's device the default one. JAX leaves committed arrays where they are."""
         device = self.moved_to or _only(_devices(node and node.device)) or self._home
         if device is None or device == tracing.current_device():
             return contextlib.nullcontext()  # Naming it again would miss all of JAX's caches.
         return jax.default_device(device)
 
-    def placed(self, node: Node | None) -> contextlib.AbstractContextManager[Any]:
+    def placed(self, node: Node | None) -> contextlib.AbstractContextManager[object]:
         """Run a node under its mesh, of which it knows only the axes, or else on its device."""
         abstract = meshes.mesh_in_force(node.context) if node and node.context else None
         if abstract is None and node and self._meshes:

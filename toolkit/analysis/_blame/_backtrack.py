@@ -53,7 +53,7 @@ class Backtrack:
         nodes = position.replay.body.nodes
         count = len(position.replay.body.parameters) if position.parent else 0
         for done, node in enumerate(reversed(nodes[count:]), 1):
-            pure = position.replay.plan.of_node.get(node)
+            pure = position.replay.pure.of_node.get(node)
             if pure and node.uses_refs:
                 self._refs(position, pure, pending)
             by_slot = {t.slot: pending.pop(t) for t in node.outputs if t in pending}
@@ -139,6 +139,6 @@ def _suspect_operands(
     position: Position, node: Node, leaving: SuspectMap[int], pending: Pending
 ) -> None:
     """Add the suspects that leave a node's body. A branch's numbers do not count its index."""
-    operands = position.replay.plan.of_node[node].inputs  # With each ref as it is by then.
+    operands = position.replay.pure.of_node[node].inputs  # With each ref as it is by then.
     for i, suspects in leaving.items():
         pending.add(operands[i + isinstance(node.inner, Branch)], suspects)

@@ -28,7 +28,7 @@ from ...graph import (
     walk,
 )
 from ...replay import Choice, Replay, enclosing, loops_around, repeats, runs, value_at
-from ._again import Pullback, Region, RuleError, check_rules, lifted, region_of
+from ._again import RegionVjp, Region, RuleError, check_rules, lifted, region_of
 from ._lost_rules import silenced
 
 
@@ -200,8 +200,8 @@ def _within(
         raise RuleError(f"a custom rule may have stopped the gradient of {term.name}")
     if _is_first_order(graph, loss) and (twice := _differentiated_twice(graph, region)):
         raise RuleError(f"a second derivative hides whether a custom rule acted on {twice.name}")
-    pullback = Pullback(region)
-    checks = [Pullback(witness) for witness, _ in witnesses]
+    pullback = RegionVjp(region)
+    checks = [RegionVjp(witness) for witness, _ in witnesses]
     anchor = body.nodes[0].outputs[0] if body.nodes[0].outputs else tensors[0]
     outer = [node for node in enclosing(anchor.node) if repeats(node) and node not in choice]
     each = []

@@ -36,7 +36,7 @@ def placement(debugger: BaseDebugger, tensor: Tensor) -> str:
     """A tensor's sharding, as far as it is known without computing anything."""
     values = [debugger.replay.recorded.get(tensor)]
     if tensor.node.op == INPUT and debugger.graph.arguments:
-        values.append(debugger.graph.arguments[debugger.replay.plan.parameters[tensor]])
+        values.append(debugger.graph.arguments[debugger.replay.pure.parameters[tensor]])
     known = [tensor.sharding, *(getattr(value, "sharding", None) for value in values)]
     if not any(known) and (typed := getattr(tensor.aval, "sharding", None)) and typed.mesh.size > 1:
         mesh = typed.mesh

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
+import operator
 from collections.abc import Callable, Container, Mapping, Sequence
 from typing import Any
 
@@ -13,6 +14,7 @@ import numpy as np
 
 from ..._compat import Aval, Eqn, Jaxpr, Value, jaxprs, private
 from .._graph import Graph
+from .._interpret import PureBody, PureNode, propagate
 from .._ir import (
     CONSTANT,
     IDENTITY,
@@ -307,12 +309,13 @@ class Recorder:
 
 def _store_callback_results(nodes: Sequence[Node], values: Mapping[Tensor, Value]) -> None:
     """Store the results that a replay could not give, as it never runs a callback again."""
-    lost: set[Tensor] = set()
+
+    def follows_effect(pure: PureNode, inputs: Sequence[bool]) -> list[bool]:
+        return [any(inputs) or (pure.node.effectful and not pure.node.inner)] * len(pure.outputs)
+
+    given = {t for node in nodes for t in node.inputs}.difference(*(n.outputs for n in nodes))
+    lost = propagate(PureBody(given, nodes, ()), [False] * len(given), follows_effect, operator.or_)
     for node in nodes:
-        calls_back = node.primitive is not None and node.effectful and not node.inner
-        if calls_back or not lost.isdisjoint(node.inputs):
-            lost.update(node.outputs)
-        elif not node.effectful:
-            continue
-        if all(tensor in values for tensor in node.outputs):
+        wanted = node.effectful or any(lost[tensor] for tensor in node.outputs)
+        if wanted and all(tensor in values for tensor in node.outputs):
             set_fields(node, stored=tuple(values[tensor] for tensor in node.outputs))

@@ -16,10 +16,9 @@ from jax import lax
 from ..._compat import jaxprs, primitives
 from ..._compat.meshes import Manual
 from ...errors import UnavailableError
-from .._arguments import solve_sizes
 from .._ir import Body, is_float
-from .._run import run_body
-from .._symbolic import Sized
+from .._interpret import evaluate
+from .._symbolic import Sized, solve_sizes
 from ._saved import Program
 
 
@@ -105,7 +104,7 @@ class Operation:
 def _run(body: Body, *args: Any) -> list[Any]:
     inputs = [node.outputs[0] for node in body.parameters]
     sizes = solve_sizes(inputs, list(map(np.shape, args)), [tensor.name for tensor in inputs])
-    return run_body(body, args, Sized(sizes) if sizes else None)
+    return evaluate(body, args, tap=Sized(sizes) if sizes else None)[0]
 
 
 def _live(value: Any, closed: bool) -> Any:

@@ -12,7 +12,7 @@ from ..._compat import jaxprs, primitives
 from ..._compat.meshes import Manual
 from .._build import Recorder
 from .._ir import Body, Branch, Call, Missing, Node, Tensor, is_float, walk
-from .._run import apply_node
+from .._interpret import apply_node
 from ._operations import PORTABLE, Operation
 
 _expansions: weakref.WeakKeyDictionary[Node, Body | None] = weakref.WeakKeyDictionary()
