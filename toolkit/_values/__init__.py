@@ -19,4 +19,14 @@ from ._non_finite import (
     count_bad_of_each,
     has_inf_or_nan,
 )
-from ._transfer import by_devices, is_key, is_spread, pieces, reading, snapshot, take, to_numpy
+from ._transfer import (
+    IndexPart,
+    by_devices,
+    is_key,
+    is_spread,
+    pieces,
+    reading,
+    snapshot,
+    take,
+    to_numpy,
+)

@@ -2,7 +2,8 @@
 
 Each part works by itself, on a `Graph` or a `Recording` and its `Replay`. `_blame` finds where a
 NaN or an infinity came from. `_gradient` gives the gradient of any tensor. `_match` pairs the nodes
-of two graphs, for `diff`. `_excerpts` finds the arrays of which a saved run needs only a part.
+of two graphs, and `_compare` finds where their runs part. `_excerpts` finds the arrays of which a
+saved run needs only a part.
 """
 
 from ._blame import (
@@ -19,6 +20,6 @@ from ._blame import (
     to_host,
     visible,
 )
+from ._compare import Comparison, Divergence, compare
 from ._excerpts import excerpts
 from ._gradient import gradients, lifted, loss_for, original
-from ._match import is_plumbing, match, match_by_name, operations

@@ -1,4 +1,10 @@
-"""The debugger."""
+"""The public faces of debugging: `Debugger`, `debug`, `why`, `diff`, `watch` and `load`.
+
+`_base` holds the run that a debugger is on, and `_generator` advances a loop for it. Everything
+that answers a question takes that base class: `_why` and `_diagnosis`, `_difference`, `_saved`, the
+`_commands` and the `_widget`, whose output points at tensors through `_links`. `_debugger` joins
+them into `Debugger`. On top, `_debug`, `_diff` and `_watch` are the functions that make one.
+"""
 
 from ._commands import COMMANDS, is_command, split
 from ._debug import debug, load, why

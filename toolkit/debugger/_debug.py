@@ -13,8 +13,7 @@ import numpy as np
 from .. import runtime
 from .._compat import PyTree, jaxprs, patches
 from .._source import is_user_file
-from .._values import has_inf_or_nan, snapshot
-from ..analysis import to_host
+from .._values import count_bad_of_each, has_inf_or_nan, snapshot
 from ..errors import ArgumentTypeError, UsageError
 from ..graph import Graph, Missing, flatten_arguments, without_callback_results
 from ..replay import Recording, replaying
@@ -121,12 +120,12 @@ def _nan_as_array(leaf: object) -> object:
 def _why_arrays(tree: PyTree) -> Diagnosis | None:
     leaves = [leaf for leaf in jax.tree.leaves(tree) if isinstance(leaf, jax.Array | np.ndarray)]
     pairs = zip(leaves, runtime.materialize(leaves))
-    spoiled = (x for x, value in pairs if has_inf_or_nan(None, value))
-    if (first := next(spoiled, None)) is None and leaves:
+    others = (x for x, value in pairs if has_inf_or_nan(None, value))
+    if (first := next(others, None)) is None and leaves:
         return None  # This needs no history.
     if len(runtime.by_step(leaves)) > 1:  # Such as a list of losses: the first bad step is enough.
-        bad = [first, *spoiled]
-        nans = [x for x in bad if np.isnan(to_host(runtime.materialize(x))).any()]
+        bad = [first, *others]
+        nans = [x for x in bad if count_bad_of_each([runtime.materialize(x)])[0].nan]
         tree = next(iter(runtime.by_step(nans or bad)), tree)
     return Debugger(runtime.recall(tree)).why()
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import itertools
 import textwrap
+from collections.abc import Hashable
 from typing import Any
 
 import numpy as np
@@ -189,12 +190,12 @@ def _landmarks(start: Hop) -> list[Hop]:
         hidden = (outer.is_library_call and outer.frame == node.frame for outer in node.enclosing())
         return node.op not in (PARAMETER, CONSTANT) and not any(hidden)
 
-    def key(hop: Hop) -> Any:
+    def key(hop: Hop) -> Hashable:
         return hop.tensor.node.frame, hop.tensor.phase, bool(np.isnan(hop.value))
 
     *rest, result = start.path()
     runs = (list(hops)[-1] for _, hops in itertools.groupby(filter(is_shown, rest[1:]), key))
-    firsts: dict[Any, Hop] = {}
+    firsts: dict[Hashable, Hop] = {}
     for hop in runs:  # A loop comes by the same lines again and again.
         firsts.setdefault(key(hop), hop)
     if firsts and key(result) == next(reversed(firsts)):

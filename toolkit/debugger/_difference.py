@@ -4,32 +4,13 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 from .._display import Cell, Document, Row, Table, Text
-from ..graph import Node, Tensor
-from ._debugger import Debugger
+from ..analysis import Comparison, Divergence
+from ._base import BaseDebugger
 from ._links import source_link, tensor_link
 
 _MOST_ROWS = 12
-
-
-@dataclasses.dataclass(frozen=True)
-class Comparison:
-    """One tensor of the first run against its partner in the second."""
-
-    tensor: Tensor
-    other: Tensor
-    iterations: tuple[int, ...]
-    error: float
-    element: tuple[int, ...]
-    values: tuple[Any, Any]
-    tolerance: float
-    rounding: float
-
-    @property
-    def parts(self) -> bool:
-        return self.error > self.tolerance
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -58,13 +39,9 @@ class Difference:
         return self.document._repr_html_()
 
 
-def describe(
-    first: Comparison,
-    comparisons: Sequence[Comparison],
-    only_a: Sequence[Node],
-    only_b: Sequence[Node],
-    debuggers: tuple[Debugger, Debugger],
-) -> Difference:
+def describe(found: Divergence, debuggers: tuple[BaseDebugger, BaseDebugger]) -> Difference:
+    """Put a divergence into words."""
+    first, comparisons, only_a, only_b = found
     node, iteration = first.tensor.node, first.iterations[-1] if first.iterations else None
     blocks: list[Row | Table] = []
     for debugger, tensor, value, run in zip(
@@ -104,7 +81,7 @@ def describe(
     )
 
 
-def _growth(debugger: Debugger, comparisons: Sequence[Comparison]) -> list[list[Cell]]:
+def _growth(debugger: BaseDebugger, comparisons: Sequence[Comparison]) -> list[list[Cell]]:
     """The first that parts, each that doubles the largest error so far, and the last."""
     first, shown, largest = next(c for c in comparisons if c.parts), [], 0.0
     for c in comparisons:

@@ -6,12 +6,11 @@ import dataclasses
 import functools
 import weakref
 from collections.abc import Callable, Iterator
-from typing import Any
 
 import jax
 
 from .. import runtime
-from .._compat import Value
+from .._compat import PyTree, Value
 from .._source import leaf_names
 from .._values import NON_FINITE, BadCount, count_bad, has_inf_or_nan, is_numeric
 from ..replay import Recording, RunningLoop
@@ -102,8 +101,9 @@ class Stepper(RunningLoop):
         return taken
 
     def _assigned(self) -> dict[str, Value]:
+        """The lazy arrays in the generator's variables that were not there after the last step."""
         held: dict[str, Value] = {}
-        steps: Any = self._generator
+        steps: object = self._generator
         while frame := getattr(steps, "gi_frame", None):
             for variable, tree in frame.f_locals.items():
                 held.update(_lazy_leaves(variable, tree))
@@ -112,7 +112,7 @@ class Stepper(RunningLoop):
         return {name: x for name, x in held.items() if name not in seen or seen[name]() is not x}
 
 
-def _lazy_leaves(variable: str, tree: Any) -> list[tuple[str, Value]]:
+def _lazy_leaves(variable: str, tree: PyTree) -> list[tuple[str, Value]]:
     try:
         leaves = jax.tree.leaves(tree)
     except (TypeError, ValueError, RecursionError):  # Not every dict or list is a tree.

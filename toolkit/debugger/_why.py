@@ -4,16 +4,18 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator
-from typing import Any
+from types import EllipsisType
 
 import numpy as np
 
-from .._values import is_inexact
+from .._values import IndexPart, is_inexact
 from ..analysis import Search
 from ..graph import Tensor
 from ..replay import Iteration, choose, replaying
 from ._base import BaseDebugger
 from ._diagnosis import Diagnosis, diagnose
+
+Part = tuple[IndexPart, ...] | EllipsisType
 
 
 def why_run(debugger: BaseDebugger) -> Diagnosis | None:
@@ -24,7 +26,7 @@ def why_run(debugger: BaseDebugger) -> Diagnosis | None:
 
 
 def why_tensor(
-    debugger: BaseDebugger, tensor: Tensor, iteration: Iteration = None, part: Any = ...
+    debugger: BaseDebugger, tensor: Tensor, iteration: Iteration = None, part: Part = ...
 ) -> Diagnosis | None:
     """The diagnosis of any tensor, or of the `part` that an index picks, in its first bad run."""
     if not is_inexact(tensor.dtype):

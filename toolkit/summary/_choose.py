@@ -23,6 +23,7 @@ def named_tensors(graph: Graph) -> dict[str, Tensor]:
 
 
 def choose(tensors: dict[str, Tensor], pattern: re.Pattern[str] | None) -> dict[str, Tensor]:
+    """The tensors with a piece of their tag that matches, or else those whose tag begins so."""
     if pattern is None:
         losses = {tensor.loss for tensor in tensors.values()}
         return {tag: t for tag, t in tensors.items() if t in losses or _is_users_number(tag, t)}
@@ -43,6 +44,7 @@ def _pieces(tag: str, tensors: dict[str, Tensor]) -> list[str]:
 
 
 def _is_users_number(tag: str, tensor: Tensor) -> bool:
+    """Whether it is a computed scalar that has a variable's name, and not its operation's."""
     node = tensor.node
     if tensor.shape or not is_float(tensor) or node.op in (INPUT, PARAMETER) or node.parent:
         return False

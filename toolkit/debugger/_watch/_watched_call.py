@@ -12,7 +12,7 @@ import numpy as np
 
 from ... import runtime
 from ..._compat import Function, Params, PyTree, Value, tracing
-from ..._values import checksums
+from ..._values import checksums, snapshot
 from ...graph import is_array, trace
 from ...replay import Recording
 
@@ -125,7 +125,7 @@ class JitCaller:
             old_args, old_kwargs = jax.tree.unflatten(tree, leaves)
             graph = trace(self._fn, *old_args, **old_kwargs)
             given = (x for i, x in enumerate(leaves) if i not in graph.fixed_arguments)
-            graph = dataclasses.replace(graph, arguments=tuple(map(tracing.host_copy, given)))
+            graph = dataclasses.replace(graph, arguments=tuple(map(snapshot, given)))
             return Recording(graph, tuple(results()))
 
         return Outcome(result, results, recording, sums)

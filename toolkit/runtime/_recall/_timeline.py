@@ -148,7 +148,7 @@ def _result(x: Value) -> Value:
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class _History(Timeline):
+class _KeptSteps(Timeline):
     """The steps that history still has of the session behind one recording."""
 
     _session: Owner
@@ -188,7 +188,7 @@ def _recording(
     graph: Graph, assembly: Assembly, results: Sequence[Value], step: Step, roots: Sequence[Address]
 ) -> Recording:
     sources = {tensor: assembly.sources.get(tensor) for tensor in graph.inputs}
-    timeline = _History(step.segments[0].session, roots, sources)
+    timeline = _KeptSteps(step.segments[0].session, roots, sources)
     return Recording(graph, tuple(results), step.number, timeline=timeline)
 
 
@@ -248,7 +248,7 @@ def _counterpart(address: Address, step: Step) -> Address | None:
 
 
 def _within_segment(segment: Segment, slot: int) -> list[tuple[Address, Address | None]]:
-    """Among small steps that ran together, the results of the same line, as `_across_segments`."""
+    """Among small steps that ran together, where the same line left each version, and made it."""
     roots = [(segment, slot)]
     for step in reversed(segment.steps):
         if step.end <= segment.start + _producers(segment)[slot]:
@@ -259,7 +259,7 @@ def _within_segment(segment: Segment, slot: int) -> list[tuple[Address, Address 
 
 
 def _across_segments(segment: Segment, operand: int) -> list[tuple[Address, Address | None]]:
-    """One input in each segment of the same structure so far, and the result that it was."""
+    """In each segment of the same structure so far, where this input lies, and what made it."""
     index = index_of(operand)
     if segment.links[index] is None:
         return []
