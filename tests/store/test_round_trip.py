@@ -203,12 +203,14 @@ def test_a_callback_is_replaced_by_its_results(again):
         logs = jnp.log(asked)
         return logs
 
-    with pytest.warns(UserWarning, match=r"asked \(pure_callback\).*results are saved"):
+    with pytest.warns(UserWarning, match=r"asked \(pure_callback\).*results are saved") as caught:
         loaded = again(toolkit.debug(program, jnp.ones(2)))
+    assert caught[0].filename == __file__
     assert loaded.value("asked").tolist() == [-1, -1]
     assert loaded.why().tensor == "logs:0"
-    with pytest.warns(UserWarning, match="will be unavailable"):
+    with pytest.warns(UserWarning, match="will be unavailable") as caught:
         graph = again(toolkit.trace(program, jnp.ones(2)))
+    assert caught[0].filename == __file__
     with pytest.raises(toolkit.ToolkitError, match="cannot hold"):
         graph(jnp.ones(2))
 
@@ -270,8 +272,9 @@ toolkit.debug(jax.jit(step), x).save(f"{folder}/{index}.run")
 
 def test_each_process_saves_its_part(tmp_path):
     run_on_two_processes(PROCESS, tmp_path)
-    with pytest.warns(UserWarning, match="Other processes held parts of x"):
+    with pytest.warns(UserWarning, match="Other processes held parts of x") as caught:
         part = toolkit.load(tmp_path / "1.run")
+    assert caught[0].filename == __file__
     whole = toolkit.load(tmp_path / "0.run", tmp_path / "1.run")
     assert whole.value("x").tolist() == [2, 3, 4, -5]
     for debugger in part, whole:

@@ -95,8 +95,16 @@ def ref_slice(start: Any, size: Any, stride: int) -> Any:
     return pallas.Slice(start, size, stride)
 
 
-def is_ref_slice(part: object) -> bool:
-    return hasattr(part, "stride")
+def ref_index(tree: Any) -> tuple[object, ...] | None:
+    """The `tree` parameter of a ref's read or write as plain data. None for a view of a view.
+
+    Each dimension is an integer, `("at", i)` for index operand i, or `(start, size, stride)`.
+    """
+    views = tree.unflatten([("at", i) for i in range(tree.num_leaves)])
+    if len(views) > 1 or not all(hasattr(view, "indices") for view in views):
+        return None
+    parts = views[0].indices if views else ()
+    return tuple((p.start, p.size, p.stride) if hasattr(p, "stride") else p for p in parts)
 
 
 @functools.cache

@@ -19,6 +19,11 @@ def evaluate(size: Any, sizes: Mapping[str, Any]) -> Any:
     return value if jax.export.is_symbolic_dim(value) else operator.index(value)
 
 
+def constraints(size: Any) -> list[str]:
+    """The text of the constraints that were declared with a symbolic size."""
+    return [constraint.debug_str for constraint in size.scope._explicit_constraints]
+
+
 def broken_constraints(size: Any, sizes: Mapping[str, Any]) -> Iterator[str]:
     """Those of the constraints that were declared with a size that these values break."""
     for constraint in size.scope._explicit_constraints:

@@ -39,7 +39,7 @@ class LoopSpan(NamedTuple):
     is_statement: bool  # A `for` or `while`, and not a comprehension.
 
 
-class _Instruction(NamedTuple):
+class _PyInstruction(NamedTuple):
     offset: int
     op: str
     argument: Any
@@ -187,20 +187,20 @@ def target_at(target: Target, path: TuplePath) -> Target:
     return target
 
 
-def _unfused(instruction: dis.Instruction) -> list[_Instruction]:
+def _unfused(instruction: dis.Instruction) -> list[_PyInstruction]:
     offset, op, argument = instruction.offset, instruction.opname, instruction.argval
     position = instruction.positions and instruction.positions[::2]
     if "_FAST_" in op and isinstance(argument, tuple):  # Python 3.13 fuses pairs of these.
         halves = [word + "_FAST" for word in op.split("_") if word in ("LOAD", "STORE")]
         return [
-            _Instruction(offset, half, name, 1 if half == "LOAD_FAST" else -1, position)
+            _PyInstruction(offset, half, name, 1 if half == "LOAD_FAST" else -1, position)
             for half, name in zip(halves, argument)
         ]
     if op == "CALL":  # Python 3.11 splits this effect between PRECALL and CALL.
         effect = -argument - 1
     else:
         effect = 0 if op in _IGNORED else dis.stack_effect(instruction.opcode, instruction.arg)
-    return [_Instruction(offset, op, argument, effect, position)]
+    return [_PyInstruction(offset, op, argument, effect, position)]
 
 
 def _popped(op: str, effect: int) -> int:

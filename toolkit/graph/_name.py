@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 import jax
 import numpy as np
 
-from .._compat import jaxprs
+from .._compat import Value, jaxprs
 from .._source import leaf_names
 from ..errors import ArgumentTypeError, UsageError
 from ._lookup import parse_name
@@ -39,7 +39,7 @@ def name(value: T, name: str) -> T:
     return jax.tree.unflatten(tree, map(_labelled, leaves, labels))
 
 
-def _labelled(leaf: Any, label: str) -> Any:
+def _labelled(leaf: Value, label: str) -> Value:
     numeric = isinstance(leaf, np.ndarray | np.generic) and leaf.dtype.kind not in "OSU"
     if numeric or isinstance(leaf, jax.Array | bool | int | float | complex):
         return jaxprs.label(leaf, label)

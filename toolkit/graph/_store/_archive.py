@@ -10,11 +10,12 @@ import stat
 import uuid
 import zipfile
 import zlib
-from collections.abc import Iterator, Sequence
-from typing import IO, Any
+from collections.abc import Iterator, Mapping, Sequence
+from typing import IO, Any, TypeAlias
 
 import numpy as np
 
+from ..._compat import Value
 from ...errors import ArgumentTypeError, FileFormatError, StorageError, UsageError
 
 FORMAT, VERSION = "jax-lazy-toolkit", 1
@@ -26,6 +27,8 @@ _HEADER, _DOCUMENT, _ARRAYS = "format.json", "graph.json", "arrays.bin"
 ALIGNMENT = 64
 
 Path = str | os.PathLike[str]
+# What is written. What is read may be anything, and is typed so until it has been checked.
+Json: TypeAlias = "bool | int | float | str | Sequence[Json] | Mapping[str, Json] | None"
 
 
 def expanded(path: Path) -> str:
@@ -36,7 +39,7 @@ def expanded(path: Path) -> str:
     return os.path.expanduser(local)
 
 
-def pack(path: Path, document: Any, arrays: Sequence[Any]) -> None:
+def pack(path: Path, document: Json, arrays: Sequence[Value]) -> None:
     """Write the file whole or not at all. Arrays leave their devices one at a time."""
     text = json.dumps(document, separators=(",", ":"), allow_nan=False).encode()
     if len(text) > MOST_DOCUMENT_BYTES:

@@ -7,19 +7,21 @@ import functools
 import math
 import re
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import export
 
-from ..._compat import jaxprs, primitives
+from ..._compat import Aval, DType, Value, jaxprs, primitives
 from ..._compat.pretend_mesh import PretendMesh
 from .._excerpt import Excerpt
 from .._ir import Body, Missing
 from ._archive import ALIGNMENT, MOST_DEPTH, too_large
-from ._saved import Described, Program
+from ._saved import Described, SavedJaxpr
+
+T = TypeVar("T")
 
 _MOST_DEVICES = 256  # An array that was spread over more comes back on one.
 _MOST_SHARDS = 1 << 16
@@ -27,17 +29,17 @@ _DTYPE = re.compile(r"bool|(u?int|b?float|complex)[0-9]+(_\w+)?")
 _SIZE = re.compile(r"(?!.*\^\s*[0-9]{2}).{1,300}")  # A large power would take for ever to parse.
 
 
-def check(condition: Any, problem: str) -> None:
+def check(condition: object, problem: str) -> None:
     if not condition:
         raise ValueError(problem)
 
 
-def typed(value: Any, *kinds: type) -> Any:
+def typed(value: object, *kinds: type) -> Any:
     check(type(value) in kinds, f"{value!r:.40} is not a {kinds[0].__name__}")
     return value
 
 
-def row(table: Sequence[Any], position: Any) -> Any:
+def row(table: Sequence[T], position: int) -> T:
     check(typed(position, int) >= 0, "a position is negative")
     return table[position]
 
@@ -47,20 +49,20 @@ class Decoder:
 
     def __init__(self, parts: Sequence[tuple[Any, bytes]], body: Callable[[int], Body]) -> None:
         self._body = body
-        self._scopes: dict[tuple[str, ...], Any] = {}
+        self._scopes: dict[tuple[str, ...], export.SymbolicScope] = {}
         self._rows = parts[0][0]["arrays"]
-        self._pieces: list[dict[Any, np.ndarray]] = [{} for _ in self._rows]
-        self._arrays: dict[tuple[int, bool], Any] = {}
+        self._pieces: list[dict[tuple[tuple[int, ...], ...], np.ndarray]] = [{} for _ in self._rows]
+        self._arrays: dict[tuple[int, bool], Value] = {}
         self.incomplete: set[int] = set()  # Arrays of which some process's part is absent.
         for entry in self._rows:  # Only before JAX starts can it be given more devices.
             self.sharding(entry.get("sharding"))
         for document, data in parts:
             self._index(document["arrays"], data)
-        self.types: list[Any] = []
+        self.types: list[Aval] = []
         for entry in parts[0][0]["types"]:
             self.types.append(self._type(entry))
 
-    def value(self, x: Any, depth: int = 0) -> Any:
+    def value(self, x: object, depth: int = 0) -> Any:
         if depth > MOST_DEPTH:
             raise too_large("A parameter", f"{MOST_DEPTH} levels of nesting")
         if isinstance(x, list):
@@ -92,21 +94,21 @@ class Decoder:
             case "size":
                 return self._size(data[0], tuple(data[1]))
             case "program":
-                return Program(self._body(data))
+                return SavedJaxpr(self._body(data))
             case "primitive":
                 return primitives.by_name()[data]
             case "text":
                 return Described(typed(data, str))
         raise ValueError(f"{tag!r:.40} is no kind of value")
 
-    def _size(self, text: str, constraints: tuple[str, ...]) -> Any:
+    def _size(self, text: str, constraints: tuple[str, ...]) -> object:
         check(all(map(_SIZE.fullmatch, (text, *constraints))), "a symbolic size is too complex")
         if constraints not in self._scopes:
             self._scopes[constraints] = export.SymbolicScope(constraints)
         (size,) = export.symbolic_shape(text, scope=self._scopes[constraints])
         return size
 
-    def _type(self, entry: Any) -> Any:
+    def _type(self, entry: Any) -> Aval:
         if entry is None:
             return primitives.token_type()
         if isinstance(entry, dict):
@@ -117,7 +119,7 @@ class Decoder:
         check(len(sizes) <= 64 and all(fits), "a shape is impossible")
         return jaxprs.ShapedArray(sizes, _dtype(dtype), weak_type=typed(weak, bool))
 
-    def sharding(self, entry: Any) -> Any:
+    def sharding(self, entry: object) -> jax.NamedSharding | None:
         """The same layout over this machine's devices, if it has enough."""
         if entry is None:
             return None
@@ -144,7 +146,7 @@ class Decoder:
                 pieces.setdefault(tuple(map(tuple, bounds)), piece)
         check(start == len(data), f"arrays.bin has {len(data):,} bytes, and should have {start:,}")
 
-    def excerpt(self, entry: Any, aval: Any) -> Excerpt:
+    def excerpt(self, entry: Any, aval: Aval) -> Excerpt:
         spans, values = (self._array(entry[key], on_device=False) for key in ("spans", "values"))
         check(spans.dtype.kind == "u" and spans.shape[1:] == (2,), "a bad excerpt")
         edges = np.concatenate([[0], spans.reshape(-1).astype(np.int64), [math.prod(aval.shape)]])
@@ -153,7 +155,7 @@ class Decoder:
         check(fits and lengths.min() >= 0, "a bad excerpt")
         return Excerpt.of(aval.shape, spans, values, typed(entry["constant_indices"], bool))
 
-    def array(self, position: Any, aval: Any, on_device: bool) -> Any:
+    def array(self, position: int | str, aval: Aval, on_device: bool) -> Value:
         if isinstance(position, str):
             return Missing(position)
         if (position, on_device) not in self._arrays:
@@ -162,9 +164,9 @@ class Decoder:
         check((array.shape, array.dtype) == (aval.shape, aval.dtype), "an array has another type")
         return jax.new_ref(jnp.array(array)) if isinstance(aval, jaxprs.AbstractRef) else array
 
-    def _array(self, position: int, on_device: bool) -> Any:
+    def _array(self, position: int, on_device: bool) -> Value:
         entry, pieces = row(self._rows, position), self._pieces[position]
-        array: Any = next(iter(pieces.values()))
+        array: Value = next(iter(pieces.values()))
         if "pieces" in entry:
             array = np.full(
                 entry["shape"], not jnp.issubdtype(array.dtype, np.integer), array.dtype
@@ -182,7 +184,7 @@ class Decoder:
 
 
 @functools.lru_cache(maxsize=256)
-def _dtype(name: str) -> Any:
+def _dtype(name: str) -> DType:
     if name == "float0":
         return jax.dtypes.float0
     return np.dtype(name) if _DTYPE.fullmatch(name) else primitives.key_dtype(name)

@@ -6,30 +6,30 @@ import enum
 import functools
 import inspect
 import math
-from collections.abc import Callable, Container, Hashable, Mapping
+from collections.abc import Callable, Container, Hashable, Iterable, Mapping
 from typing import Any
 
 import jax
 import numpy as np
 from jax import export
 
-from ..._compat import jaxprs, primitives
+from ..._compat import Aval, DType, Jaxpr, Value, jaxprs, primitives, shapes
 from ..._compat.pretend_mesh import PretendMesh
 from .._ir import Missing
-from ._archive import MOST_DEPTH, too_large
-from ._saved import Described, Program, describe
+from ._archive import MOST_DEPTH, Json, too_large
+from ._saved import Described, SavedJaxpr, describe
 
 _class_names = functools.cache(lambda: {kind: name for name, kind in primitives.classes().items()})
 _SHARED_BYTES = 64  # Equal arrays up to this size are stored once.
 
 
-class Table(list[Any]):
+class RowTable(list[Json]):
     """Rows that are stored once, and referred to by position."""
 
     def __init__(self) -> None:
         self._positions: dict[Hashable, int] = {}
 
-    def position(self, key: Hashable, make: Callable[[], Any]) -> int:
+    def position(self, key: Hashable, make: Callable[[], Json]) -> int:
         if key not in self._positions:
             self.append(make())
             self._positions[key] = len(self) - 1
@@ -37,19 +37,19 @@ class Table(list[Any]):
 
 
 class Encoder:
-    """`program` turns a jaxpr or a `Program` into the number of a body."""
+    """`program` turns a jaxpr or a `SavedJaxpr` into the number of a body."""
 
-    def __init__(self, program: Callable[[Any], int]) -> None:
+    def __init__(self, program: Callable[[Jaxpr | SavedJaxpr], int]) -> None:
         self._program = program
-        self.types, self.arrays = Table(), Table()
-        self.pieces: list[Any] = []  # The data behind `arrays`, in order.
-        self._alive: list[Any] = []  # What is known by its `id`.
+        self.types, self.arrays = RowTable(), RowTable()
+        self.pieces: list[Value] = []  # The data behind `arrays`, in order.
+        self._alive: list[Value] = []  # What is known by its `id`.
 
-    def value(self, x: Any, depth: int = 0) -> Any:
+    def value(self, x: Any, depth: int = 0) -> Json:
         if depth > MOST_DEPTH:
             raise too_large("A parameter", f"{MOST_DEPTH} levels of nesting")
 
-        def each(items: Any) -> list[Any]:
+        def each(items: Iterable[object]) -> list[Json]:
             return [self.value(item, depth + 1) for item in items]
 
         if name := _class_names().get(type(x)):
@@ -80,23 +80,23 @@ class Encoder:
         if isinstance(x, np.dtype) or (isinstance(x, type) and hasattr(x, "dtype")):
             return {"dtype": np.dtype(x).name}
         if export.is_symbolic_dim(x):
-            return {"size": [str(x), [c.debug_str for c in x.scope._explicit_constraints]]}
-        if isinstance(x, Program) or jaxprs.is_jaxpr(x):
+            return {"size": [str(x), shapes.constraints(x)]}
+        if isinstance(x, SavedJaxpr) or jaxprs.is_jaxpr(x):
             return {"program": self._program(x)}
         if isinstance(x, primitives.Primitive) and x.name in primitives.by_name():
             return {"primitive": x.name}
         return {"text": describe(x)}
 
-    def fixed(self, leaves: Mapping[int, Any], given: Container[int]) -> list[Any]:
+    def fixed(self, leaves: Mapping[int, object], given: Container[int]) -> Json:
         """Leaves of pytrees that are not tensors. A string that was `given` may be a password."""
-        rows = []
+        rows: list[Json] = []
         for i, x in leaves.items():
             plain = type(x) in (bool, int, float) or (type(x) is str and i not in given)
             rows.append([i, self.value(x if plain else Described(describe(x)))])
         return rows
 
-    def tensor_type(self, aval: Any) -> int:
-        def make() -> Any:
+    def tensor_type(self, aval: Aval) -> int:
+        def make() -> Json:
             if hasattr(aval, "inner_aval"):
                 return {"ref": self.tensor_type(aval.inner_aval)}
             if not hasattr(aval, "dtype"):
@@ -106,15 +106,17 @@ class Encoder:
 
         return self.types.position(aval, make)
 
-    def _dtype(self, dtype: Any) -> str:
-        return "float0" if dtype == jax.dtypes.float0 else self.value(dtype)["dtype"]
+    def _dtype(self, dtype: DType) -> str:
+        if dtype == jax.dtypes.float0:
+            return "float0"
+        return primitives.key_impl_name(dtype) or np.dtype(dtype).name
 
-    def sharding(self, sharding: Any) -> Any:
+    def sharding(self, sharding: object) -> Json:
         if isinstance(sharding, jax.NamedSharding) and sharding.mesh.size > 1:
             return self.value((sharding.mesh, sharding.spec))
         return None
 
-    def array(self, x: Any, aval: Any) -> Any:
+    def array(self, x: Value, aval: Aval) -> int | str:
         """The number of an array, or why there is none."""
         if isinstance(x, Missing):
             return x.reason
@@ -133,8 +135,8 @@ class Encoder:
             key = (x.dtype, x.shape, x.tobytes()) if x.nbytes <= _SHARED_BYTES else key
         return self.arrays.position(key, lambda: self._array(x))
 
-    def _array(self, x: Any) -> dict[str, Any]:
-        row: dict[str, Any] = {"dtype": self._dtype(x.dtype)}
+    def _array(self, x: Value) -> Json:
+        row: dict[str, Json] = {"dtype": self._dtype(x.dtype)}
         if sharding := self.sharding(getattr(x, "sharding", None)):
             row["sharding"] = sharding
         if primitives.key_impl_name(x.dtype):

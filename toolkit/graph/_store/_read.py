@@ -5,13 +5,13 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
 from jax import export
 
-from ..._compat import jaxprs
+from ..._compat import Value, jaxprs
 from ..._compat.meshes import Manual
 from ..._source import Frame
 from ...errors import FileFormatError, ToolkitError, UsageError
@@ -35,7 +35,7 @@ from .._ir import (
 )
 from . import _archive, _portable, _trees
 from ._decode import Decoder, check, row, typed
-from ._operations import Operation, Settings
+from ._loaded_ops import LoadedPrimitive, SavedSettings
 from ._saved import Run, Saved
 
 _PHASES = {phase: phase for phase in ("input", "forward", "backward")}
@@ -66,7 +66,7 @@ def read(paths: Sequence[_archive.Path]) -> Saved:
     return saved
 
 
-def _outline(document: Any) -> Any:
+def _outline(document: Any) -> object:
     steps = [run["step"] for run in document["runs"]]
     return steps, document["types"], document["bodies"], len(document["arrays"])
 
@@ -126,7 +126,7 @@ class _Reader:
         labels = {file: typed(label, str) for file, label in document["labels"].items()}
         return Saved(runs, sources, labels)
 
-    def _run(self, entry: Any, position: int, sources: Any) -> Run:
+    def _run(self, entry: Any, position: int, sources: Mapping[str, Sequence[str]]) -> Run:
         body = self._own(entry["body"])
         inputs = [node.outputs[0] for node in body.parameters]
         trees = _trees.decode(entry["in_tree"]), _trees.decode(entry["out_tree"])
@@ -155,7 +155,9 @@ class _Reader:
             gone_bad,
         )
 
-    def _values(self, positions: Any, tensors: Sequence[Tensor], on_device: bool) -> Any:
+    def _values(
+        self, positions: Sequence[int | str] | None, tensors: Sequence[Tensor], on_device: bool
+    ) -> tuple[Value, ...] | None:
         if positions is None:
             return None
         pairs = zip(positions, tensors, strict=True)
@@ -200,7 +202,7 @@ class _Reader:
             name=typed(entry["name"], str),
             params={k: self._decoder.value(v) for k, v in entry.get("params", {}).items()},
             primitive=self._operation(entry, inner),
-            context=Settings(self._x64, not entry.get("old_threefry")),
+            context=SavedSettings(self._x64, not entry.get("old_threefry")),
             inner=inner,
             stack=row(self._stacks, entry["stack"]),
             phase=_PHASES[entry.get("phase", "forward")],
@@ -227,17 +229,19 @@ class _Reader:
             return Loop(body, next(iter(tests), None), **counts, length=length, reverse=reverse)
         return Branch(tuple(map(self._own, entry["branches"]))) if entry.get("branches") else None
 
-    def _operation(self, entry: Any, inner: Any) -> Operation | None:
+    def _operation(self, entry: Any, inner: Any) -> LoadedPrimitive | None:
         op, release = entry["op"], typed(self._document["jax"], str)
         if entry.get("custom"):
             pullback = self._body(entry["pullback"]) if "pullback" in entry else None
             body = inner.body if inner else self._body(entry["expansion"])
-            return Operation("custom_vjp_call" if inner else op, release, body, pullback)
+            return LoadedPrimitive("custom_vjp_call" if inner else op, release, body, pullback)
         if op == "shard_map":
-            return Operation(op, release, inner.body)
+            return LoadedPrimitive(op, release, inner.body)
         if inner or op in (INPUT, PARAMETER, CONSTANT, IDENTITY):
             return None
-        return Operation(op, release, lost=bool(entry.get("lost")), silent="types" not in entry)
+        return LoadedPrimitive(
+            op, release, lost=bool(entry.get("lost")), silent="types" not in entry
+        )
 
     def _link(self, node: Node, entry: Any) -> None:
         if node.primitive and node.primitive.lost and _portable.is_conditional_callback(node):

@@ -6,8 +6,8 @@ import dataclasses
 import enum
 import hashlib
 from collections.abc import Mapping, Sequence
-from typing import Any
 
+from ..._compat import Value
 from .._graph import Graph
 from .._ir import Body
 
@@ -17,7 +17,7 @@ class Run:
     """A graph, and for a debugger what running it gave."""
 
     graph: Graph
-    results: tuple[Any, ...] | None = None
+    results: tuple[Value, ...] | None = None
     step: int | None = None
     error: str | None = None
     # For some inputs, by position: the later item of `Saved.runs` in which they went bad.
@@ -32,7 +32,7 @@ class Saved:
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Program:
+class SavedJaxpr:
     """A parameter that was a jaxpr, such as a scatter's update."""
 
     body: Body
@@ -57,7 +57,7 @@ class Described:
         return self.text
 
 
-def describe(value: Any) -> str:
+def describe(value: object) -> str:
     if isinstance(value, Described):
         return value.text
     if type(value) is str:  # 16 bits tell "eval" from "train", and are too few to give it away.

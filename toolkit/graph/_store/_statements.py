@@ -72,7 +72,7 @@ def _split(lines: Sequence[str]) -> Iterator[Statement]:
         try:
             for token in tokenize.generate_tokens(functools.partial(next, unindented, "")):
                 if token.type not in _LAYOUT:
-                    start, end = (_place(lines, skipped, at) for at in (token.start, token.end))
+                    start, end = (_position(lines, skipped, at) for at in (token.start, token.end))
                     statement.append(token._replace(start=start, end=end))
                 elif token.type == tokenize.NEWLINE and statement:
                     yield statement
@@ -82,7 +82,7 @@ def _split(lines: Sequence[str]) -> Iterator[Statement]:
             done = statement[0].start[0] if statement else done + 1
 
 
-def _place(lines: Sequence[str], skipped: int, at: tuple[int, int]) -> tuple[int, int]:
+def _position(lines: Sequence[str], skipped: int, at: tuple[int, int]) -> tuple[int, int]:
     line = lines[skipped + at[0] - 1]
     return skipped + at[0], at[1] + len(line) - len(line.lstrip())
 

@@ -7,11 +7,12 @@ import functools
 from typing import Any
 
 import jax
+from jax.tree_util import PyTreeDef
 
-from ._archive import MOST_DEPTH, too_large
+from ._archive import MOST_DEPTH, Json, too_large
 
 
-def encode(structure: Any, depth: int = 0) -> Any:
+def encode(structure: PyTreeDef, depth: int = 0) -> Json:
     if depth > MOST_DEPTH:
         raise too_large("A pytree", f"{MOST_DEPTH} levels of nesting")
     if (data := structure.node_data()) is None:
@@ -29,7 +30,7 @@ def encode(structure: Any, depth: int = 0) -> Any:
     return {"object": [_field_names(structure), children]}
 
 
-def _field_names(structure: Any) -> list[str]:
+def _field_names(structure: PyTreeDef) -> list[str]:
     names = [str(i) for i in range(len(structure.children()))]
     try:
         tree = structure.unflatten([0] * structure.num_leaves)
@@ -40,11 +41,11 @@ def _field_names(structure: Any) -> list[str]:
     return found if len(set(found)) == len(names) else names
 
 
-def decode(row: Any) -> Any:
+def decode(row: Json) -> PyTreeDef:
     return jax.tree.structure(_example(row, 0))
 
 
-def _example(row: Any, depth: int) -> Any:
+def _example(row: Any, depth: int) -> object:
     if depth > MOST_DEPTH:
         raise too_large("A pytree", f"{MOST_DEPTH} levels of nesting")
     if row is None or row == "*":
@@ -60,5 +61,5 @@ def _example(row: Any, depth: int) -> Any:
 
 
 @functools.lru_cache(maxsize=1024)
-def _namedtuple(name: str, fields: tuple[str, ...]) -> Any:
+def _namedtuple(name: str, fields: tuple[str, ...]) -> type:
     return collections.namedtuple(name if name.isidentifier() else "Tuple", fields, rename=True)

@@ -3,29 +3,28 @@
 from __future__ import annotations
 
 import functools
-import os
 import warnings
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import jax
 
-from ..._compat import jaxprs, primitives
-from ..._source import is_user_file
+from ..._compat import Jaxpr, Value, jaxprs, primitives
+from ..._source import is_installed, is_user_file
 from .._excerpt import Excerpt
 from .._graph import Graph
-from .._ir import Body, Branch, Call, Loop, Node, Shards, Tensor
+from .._ir import Body, Branch, Call, Loop, Missing, Node, Shards, Tensor
 from . import _archive, _portable, _trees
-from ._encode import Encoder, Table
-from ._operations import Operation
-from ._saved import Program, Run, Saved
+from ._archive import Json
+from ._encode import Encoder, RowTable
+from ._loaded_ops import LoadedPrimitive
+from ._saved import Run, Saved, SavedJaxpr
 
 
 def write(
     path: _archive.Path,
     saved: Saved,
-    stored: Mapping[Node, Sequence[Any]],
+    stored: Mapping[Node, Sequence[Value]],
     excerpts: Mapping[Tensor, Excerpt],
 ) -> None:
     """Save runs. `stored` has the outputs of nodes that cannot run without code, and `excerpts`
@@ -56,19 +55,19 @@ def unstorable(graph: Graph) -> list[Node]:
 
 class _Writer:
     def __init__(
-        self, stored: Mapping[Node, Sequence[Any]], excerpts: Mapping[Tensor, Excerpt]
+        self, stored: Mapping[Node, Sequence[Value]], excerpts: Mapping[Tensor, Excerpt]
     ) -> None:
         self._stored, self._excerpts = stored, excerpts
         self._excerpt_of: dict[Tensor, Excerpt] = {}  # Those too that came from an earlier file.
         self.encoder = Encoder(self._program)
         self.lost: list[Node] = []
         self._numbers: dict[Node, int] = {}
-        self._rows: list[dict[str, Any]] = []
-        self._bodies, self._frames, self._stacks = Table(), Table(), Table()
-        self._programs: dict[Any, Body] = {}
+        self._rows: list[dict[str, Json]] = []
+        self._bodies, self._frames, self._stacks = RowTable(), RowTable(), RowTable()
+        self._programs: dict[Jaxpr, Body] = {}
         self._depth, self._in_rule = 0, False
 
-    def document(self, saved: Saved) -> dict[str, Any]:
+    def document(self, saved: Saved) -> dict[str, Json]:
         runs = [self._run(run) for run in saved.runs]
         for node, row in zip(self._numbers, self._rows):
             self._link(node, row)
@@ -90,11 +89,13 @@ class _Writer:
         }
 
     def has_results(self, node: Node) -> bool:
-        while node.stored is None and node not in self._stored and node.parent:
-            node = node.parent
-        return any(map(_portable.is_value, self._stored.get(node) or node.stored or ()))
+        """Whether the file holds the outputs of this node, or of the nearest one around it."""
+        for holder in node, *reversed(node.enclosing()):
+            if (values := self._stored.get(holder, holder.stored)) is not None:
+                return not all(isinstance(value, Missing) for value in values)
+        return False
 
-    def _run(self, run: Run) -> dict[str, Any]:
+    def _run(self, run: Run) -> dict[str, Json]:
         graph = run.graph
         returned = _returned_arguments(graph)
         return {
@@ -117,14 +118,14 @@ class _Writer:
             "gone_bad": list(run.gone_bad.items()),
         }
 
-    def _values(self, values: Sequence[Any] | None, tensors: Sequence[Tensor]) -> Any:
+    def _values(self, values: Sequence[Value] | None, tensors: Sequence[Tensor]) -> Json:
         if values is None:
             return None
         pairs = [(tensor, self._excerpts.get(tensor, x)) for x, tensor in zip(values, tensors)]
         self._excerpt_of |= {tensor: x for tensor, x in pairs if isinstance(x, Excerpt)}
         return [self.encoder.array(x, tensor.aval) for tensor, x in pairs]
 
-    def _excerpt(self, tensor: Tensor, excerpt: Excerpt) -> dict[str, Any]:
+    def _excerpt(self, tensor: Tensor, excerpt: Excerpt) -> dict[str, Json]:
         return {
             "tensor": self._tensor(tensor),
             "spans": self.encoder.array(excerpt.spans, excerpt.spans),
@@ -132,13 +133,13 @@ class _Writer:
             "constant_indices": excerpt.constant_indices,
         }
 
-    def _tensor(self, tensor: Tensor) -> Any:
+    def _tensor(self, tensor: Tensor) -> Json:
         return (
             [self._numbers[tensor.node], tensor.slot] if tensor.slot else self._numbers[tensor.node]
         )
 
     def _body(self, body: Body) -> int:
-        def make() -> dict[str, Any]:
+        def make() -> dict[str, Json]:
             self._depth += 1
             if self._depth > _archive.MOST_DEPTH:
                 raise _archive.too_large("The graph", f"{_archive.MOST_DEPTH} levels of nesting")
@@ -149,8 +150,8 @@ class _Writer:
 
         return self._bodies.position(body, make)
 
-    def _program(self, program: Any) -> int:
-        if isinstance(program, Program):
+    def _program(self, program: Jaxpr | SavedJaxpr) -> int:
+        if isinstance(program, SavedJaxpr):
             return self._body(program.body)
         if program not in self._programs:
             self._programs[program] = _portable.body_of(program)
@@ -159,7 +160,7 @@ class _Writer:
     def _node(self, node: Node) -> int:
         if len(self._rows) >= _archive.MOST_NODES:
             raise _archive.too_large("The graph", f"{_archive.MOST_NODES:,} nodes")
-        row = {
+        row: dict[str, Json] = {
             "op": node.op,
             "name": node.name,
             "inputs": list(map(self._tensor, node.inputs)),
@@ -181,11 +182,10 @@ class _Writer:
 
     def _stack(self, node: Node) -> list[int]:
         """Elsewhere, this machine's standard library would be taken for the user's code."""
-        packages = {"site-packages", "dist-packages"}
-        kept = (f for f in node.stack if is_user_file(f.file) or packages & {*f.file.split(os.sep)})
+        kept = (f for f in node.stack if is_user_file(f.file) or is_installed(f.file))
         return [self._frames.position(frame, functools.partial(list, frame)) for frame in kept]
 
-    def _inner(self, node: Node) -> dict[str, Any]:
+    def _inner(self, node: Node) -> dict[str, Json]:
         inner, bodies = node.inner, [self._body(body) for body in node.bodies]
         if isinstance(inner, Call | Shards):  # The reader tells them apart by `op`.
             return {"call": {"body": bodies[0], "library": node.is_library_call}}
@@ -195,45 +195,50 @@ class _Writer:
             return {"loop": {"bodies": bodies, **counts, **course}}
         return {"branches": bodies} if isinstance(inner, Branch) else {}
 
-    def _code(self, node: Node) -> dict[str, Any]:
+    def _code(self, node: Node) -> dict[str, Json]:
         """What stands in for Python code: an operation's own, and its derivative's."""
         if _portable.is_lost(node):
             self.lost += [node] * (not self._in_rule)
             return {"lost": True}
-        found: dict[str, Any] = {}
+        found: dict[str, Json] = {}
         if body := _portable.expansion(node):
             before = len(self.lost)
             found["expansion"] = self._body(body)
             if self.lost[before:] and _portable.needs_code(node):  # Name what the user can see.
                 self.lost[before:] = [node]
-        if body or _portable.has_rule(node):
+        if body or node.has_custom_rule:
             found["custom"] = True
-            loaded = isinstance(node.primitive, Operation)
+            loaded = isinstance(node.primitive, LoadedPrimitive)
             if (loaded or not self._in_rule) and (pullback := _portable.pullback(node)):
                 outer, self._in_rule = self._in_rule, True  # A rule often calls its own function.
                 found["pullback"] = self._body(pullback)
                 self._in_rule = outer
         return found
 
-    def _link(self, node: Node, row: dict[str, Any]) -> None:
+    def _link(self, node: Node, row: dict[str, Json]) -> None:
         """References that may point to later nodes."""
         for field, other in ("differentiates", node.differentiates), ("repeats", node.repeats):
             if other in self._numbers:
                 row[field] = self._numbers[other]
+        outputs: list[Json] = []
         for tensor in node.outputs:
             links = {"loss": tensor.loss, "cotangent": tensor.cotangent}
             links["traced_until"] = tensor.traced_until
-            facts = {k: self._tensor(t) for k, t in links.items() if t and t.node in self._numbers}
+            facts: dict[str, Json] = {
+                k: self._tensor(t) for k, t in links.items() if t and t.node in self._numbers
+            }
             if tensor.phase != node.phase:
                 facts["phase"] = tensor.phase
             if sharding := self.encoder.sharding(tensor.sharding):
                 facts["sharding"] = sharding
             if facts:
-                row.setdefault("outputs", []).append({"slot": tensor.slot, **facts})
+                outputs.append({"slot": tensor.slot, **facts})
+        if outputs:
+            row["outputs"] = outputs
 
 
 def _returned_arguments(graph: Graph) -> Mapping[int, int]:
-    """For each fixed result that is a fixed argument, handed back, the position of that."""
+    """For each fixed result that is a fixed argument, passed through, the position of that."""
     if graph.sources is not None:
         return graph.returned_arguments
     positions = {id(x): i for i, x in graph.fixed_arguments.items()}

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any, NoReturn
 
 import jax
@@ -13,18 +13,18 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from ..._compat import jaxprs, primitives
+from ..._compat import Function, Params, Value, jaxprs, primitives
 from ..._compat.meshes import Manual
 from ...errors import UnavailableError
-from .._ir import Body, is_float
 from .._interpret import evaluate
+from .._ir import Body, is_float
 from .._symbolic import Sized, solve_sizes
-from ._saved import Program
+from ._saved import SavedJaxpr
 
 
 @dataclasses.dataclass(frozen=True)
-class Settings:
-    """Stands for a node's context."""
+class SavedSettings:
+    """Stands for a node's `context`: the settings of JAX that it runs under."""
 
     x64: bool
     threefry_partitionable: bool
@@ -35,7 +35,7 @@ class Settings:
 
 
 @dataclasses.dataclass(frozen=True)
-class Operation:
+class LoadedPrimitive:
     """Stands for a node's primitive, so that its parameters can stay as they were saved."""
 
     name: str
@@ -48,10 +48,10 @@ class Operation:
     deferred: tuple[jax.ShapeDtypeStruct, ...] | None = None
     multiple_results = True
 
-    def get_bind_params(self, params: Mapping[str, Any]) -> Mapping[str, Any]:
+    def get_bind_params(self, params: Params) -> Params:
         return params
 
-    def bind(self, *args: Any, **params: Any) -> Sequence[Any]:
+    def bind(self, *args: Value, **params: Any) -> Sequence[Value]:
         if self.deferred is not None:
             return jax.pure_callback(self._refuse, self.deferred, vmap_method="broadcast_all")
         if self.lost:
@@ -72,7 +72,9 @@ class Operation:
             if self.release != jax.__version__:
                 params = primitives.fit(self.name, params)
             closed = self.name in primitives.TAKE_CLOSED_JAXPRS
-            return jaxprs.bind(primitive, args, {k: _live(v, closed) for k, v in params.items()})
+            return jaxprs.bind(
+                primitive, args, {k: _with_jaxprs(v, closed) for k, v in params.items()}
+            )
         except (TypeError, ValueError) as error:
             raise UnavailableError(
                 f"jax {jax.__version__} cannot run this {self.name}: {error}. "
@@ -85,8 +87,8 @@ class Operation:
             "depend on it, or feed its result with `subgraph`."
         )
 
-    def _with_rule(self, body: Body, args: Sequence[Any]) -> Sequence[Any]:
-        def backward(args: Sequence[Any], cotangents: Sequence[Any]) -> tuple[Any, ...]:
+    def _with_rule(self, body: Body, args: Sequence[Value]) -> Sequence[Value]:
+        def backward(args: Sequence[Value], cotangents: Sequence[Value]) -> tuple[Value, ...]:
             if self.pullback is None:
                 raise UnavailableError(
                     "A derivative here needs a Python rule, which the file lacks. "
@@ -101,17 +103,17 @@ class Operation:
         return function(*args)
 
 
-def _run(body: Body, *args: Any) -> list[Any]:
+def _run(body: Body, *args: Value) -> list[Value]:
     inputs = [node.outputs[0] for node in body.parameters]
     sizes = solve_sizes(inputs, list(map(np.shape, args)), [tensor.name for tensor in inputs])
     return evaluate(body, args, tap=Sized(sizes) if sizes else None)[0]
 
 
-def _live(value: Any, closed: bool) -> Any:
-    """A parameter with each program as a jaxpr."""
+def _with_jaxprs(value: Any, closed: bool) -> object:
+    """A parameter as JAX takes it, with each saved body traced to a jaxpr again."""
     if type(value) is primitives.classes()["LinearSolveTuple"]:
-        return type(value)(*(_live(part, closed) for part in value))
-    if not isinstance(value, Program):
+        return type(value)(*(_with_jaxprs(part, closed) for part in value))
+    if not isinstance(value, SavedJaxpr):
         return value
     if "jaxpr" not in vars(value):  # JAX's caches go by a jaxpr's identity.
         avals = [node.outputs[0].aval for node in value.body.parameters]
@@ -120,24 +122,28 @@ def _live(value: Any, closed: bool) -> Any:
     return vars(value)["jaxpr"]
 
 
-def _same(*args: Any, **_: Any) -> Any:
+def _identity(*args: Value, **_: object) -> Value:
     return args
 
 
-def _reduce(collective: Callable[..., Any]) -> Callable[..., Any]:
+def _reduce(collective: Function) -> Function:
     return lambda *xs, axes, axis_index_groups=None, **_: collective(
         xs, axes, axis_index_groups=axis_index_groups
     )
 
 
-def _all_gather(x: Any, *, axis_name: Any, all_gather_dimension: int, tiled: bool, **p: Any) -> Any:
+def _all_gather(
+    x: Value, *, axis_name: Hashable, all_gather_dimension: int, tiled: bool, **p: Any
+) -> Value:
     groups = p.get("axis_index_groups")
     return lax.all_gather(
         x, axis_name, axis=all_gather_dimension, tiled=tiled, axis_index_groups=groups
     )
 
 
-def _permute(x: Any, *, axis_name: Any, perm: Any, **_: Any) -> Any:
+def _permute(
+    x: Value, *, axis_name: Hashable, perm: Sequence[tuple[int, int]], **_: object
+) -> Value:
     everyone = lax.all_gather(x, axis_name)
     senders = np.full(len(everyone), len(everyone))
     senders[[to for _, to in perm]] = [source for source, _ in perm]
@@ -145,15 +151,15 @@ def _permute(x: Any, *, axis_name: Any, perm: Any, **_: Any) -> Any:
     return everyone.at[sender].get(mode="fill", fill_value=0)
 
 
-def _top_k(x: Any, *, k: int, axis: int = -1, **_: Any) -> Any:
+def _top_k(x: Value, *, k: int, axis: int = -1, **_: object) -> Value:
     return [jnp.moveaxis(y, -1, axis) for y in lax.top_k(jnp.moveaxis(x, axis, -1), k)]
 
 
-def _ref_access(access: Callable[..., Any], values: int) -> Callable[..., Any]:
+def _ref_access(access: Function, values: int) -> Function:
     """`index` holds integers, `("at", i)` for operand i, and `(start, size, stride)`."""
 
-    def rule(ref: Any, *args: Any, index: Any) -> Any:
-        def entry(part: Any) -> Any:
+    def rule(ref: Value, *args: Value, index: Sequence[object]) -> Value:
+        def entry(part: object) -> Value:
             if not isinstance(part, tuple):
                 return part
             return (
@@ -168,9 +174,11 @@ def _ref_access(access: Callable[..., Any], values: int) -> Callable[..., Any]:
 
 
 # Operations that go through JAX's public functions, whichever release saved them.
-PORTABLE: dict[str, Callable[..., Any]] = {
-    **dict.fromkeys(["device_put", "reshard", "sharding_constraint", "layout_constraint"], _same),
-    **dict.fromkeys(["pvary", "stage", "xla_metadata_value", "name"], _same),
+PORTABLE: dict[str, Function] = {
+    **dict.fromkeys(
+        ["device_put", "reshard", "sharding_constraint", "layout_constraint"], _identity
+    ),
+    **dict.fromkeys(["pvary", "stage", "xla_metadata_value", "name"], _identity),
     **dict.fromkeys(["psum", "psum_invariant"], _reduce(lax.psum)),
     "pmax": _reduce(lax.pmax),
     "pmin": _reduce(lax.pmin),
@@ -187,7 +195,7 @@ PORTABLE: dict[str, Callable[..., Any]] = {
 }
 
 # Primitives that older releases lack, since a cluster's JAX is often newer than a notebook's.
-_NEWER: dict[str, Callable[..., Any]] = {
+_NEWER: dict[str, Function] = {
     "conj": lambda x, **_: jnp.conj(x),
     "log2": lambda x, **_: jnp.log2(x),
     "one_minus_square": lambda x, **_: (1 - x) * (1 + x),
