@@ -12,6 +12,7 @@ from typing import Any
 import jax
 import numpy as np
 from jax import export
+from jax.extend import core
 
 from ..._compat import Aval, DType, Jaxpr, Value, jaxprs, primitives, shapes
 from ..._compat.pretend_mesh import PretendMesh
@@ -83,7 +84,7 @@ class Encoder:
             return {"size": [str(x), shapes.constraints(x)]}
         if isinstance(x, SavedJaxpr) or jaxprs.is_jaxpr(x):
             return {"program": self._program(x)}
-        if isinstance(x, primitives.Primitive) and x.name in primitives.by_name():
+        if isinstance(x, core.Primitive) and x.name in primitives.by_name():
             return {"primitive": x.name}
         return {"text": describe(x)}
 
