@@ -58,7 +58,8 @@ def test_no_field_is_forgotten():
     code = "".join(path.read_text() for path in pathlib.Path(_store.__file__).parent.glob("*.py"))
     kinds = toolkit.Graph, toolkit.Node, toolkit.Tensor
     fields = {field.name for kind in kinds for field in dataclasses.fields(kind)}
-    assert {name for name in fields if f".{name}" not in code} == {"pending"}
+    # A loaded node is never pending, and its parent follows from the body that it is in.
+    assert {name for name in fields if f".{name}" not in code} == {"pending", "parent"}
 
 
 def test_version_1_always_opens():
