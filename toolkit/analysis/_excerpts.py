@@ -19,12 +19,11 @@ from ..graph import (
     Missing,
     Node,
     Tensor,
+    Trait,
     apply_node,
-    is_ref,
+    traits,
 )
 from ..replay import Replay
-
-_INDEXING = "slice", "dynamic_slice", "gather"
 
 
 class _NeedsAll(Exception):
@@ -45,7 +44,7 @@ def excerpts(graph: Graph, replay: Replay) -> dict[Tensor, Excerpt]:
         return {}  # A replay would need every process, and each saves alone.
     varying, found = _varying(graph), {}
     for tensor, value in values.items():
-        if not tensor.shape or tensor.loss or is_ref(tensor) or not is_numeric(tensor.dtype):
+        if not tensor.shape or tensor.loss or tensor.is_ref or not is_numeric(tensor.dtype):
             continue
         if isinstance(value, Missing) or (isinstance(value, jax.Array) and value.is_deleted()):
             continue
@@ -62,8 +61,8 @@ def excerpts(graph: Graph, replay: Replay) -> dict[Tensor, Excerpt]:
             kept = np.asarray(value, tensor.dtype)[mask] if reads else np.zeros(0, tensor.dtype)
         edges = np.flatnonzero(np.diff(mask.reshape(-1), prepend=False, append=False))
         spans = edges.reshape(-1, 2).astype(np.min_scalar_type(mask.size))
-        steady = all(varying.isdisjoint(node.inputs[1:]) for node, _ in reads)
-        found[tensor] = Excerpt.of(tensor.shape, spans, kept, steady)
+        constant_indices = all(varying.isdisjoint(node.inputs[1:]) for node, _ in reads)
+        found[tensor] = Excerpt.of(tensor.shape, spans, kept, constant_indices)
     return found
 
 
@@ -76,7 +75,7 @@ def _varying(graph: Graph) -> set[Tensor]:
         if node.effectful or not varying.isdisjoint(node.inputs):
             varying.update(node.outputs)
         if isinstance(node.inner, Call):
-            pairs = zip(node.inner.body.parameters, node.inputs)
+            pairs = zip(node.inner.body.parameters, node.operands_for(node.inner.body))
             varying.update(inner.outputs[0] for inner, outer in pairs if outer in varying)
             nodes += reversed(node.inner.body.nodes)
     return varying
@@ -91,11 +90,11 @@ def _reads(graph: Graph, replay: Replay, tensor: Tensor) -> Iterator[tuple[Node,
         if node.op == IDENTITY:
             for slot in slots:
                 yield from _reads(graph, replay, node.outputs[slot])
-        elif isinstance(node.inner, Call) and _is_plain_library_call(node):  # Such as `jnp.take`.
-            for slot in slots:
-                parameter = node.inner.body.parameters[slot].outputs[0]
+        elif node.is_library_call and not (node.has_custom_rule or node.effectful):
+            for slot in slots:  # Such as `jnp.take`.
+                parameter = node.bodies[0].parameters[slot].outputs[0]
                 yield from _reads(graph, replay.enter(node), parameter)
-        elif node.op in _INDEXING and not node.inner and slots == [0]:
+        elif Trait.INDEXES in traits(node) and slots == [0]:
             indices = replay.fetch(node.inputs[1:])
             if any(isinstance(x, Missing) for x in indices):
                 raise _NeedsAll
@@ -104,11 +103,6 @@ def _reads(graph: Graph, replay: Replay, tensor: Tensor) -> Iterator[tuple[Node,
             yield node, indices
         else:
             raise _NeedsAll
-
-
-def _is_plain_library_call(node: Node) -> bool:
-    custom = node.primitive is not None and node.primitive.name.startswith("custom_")
-    return isinstance(node.inner, Call) and node.inner.library and not (custom or node.effectful)
 
 
 def _coordinates(node: Node, indices: list[np.ndarray]) -> tuple[np.ndarray, ...]:

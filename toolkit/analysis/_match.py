@@ -6,9 +6,9 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
 
-from ..graph import CONSTANT, IDENTITY, Body, Node, Tensor
+from ..graph import CONSTANT, Body, Node, Tensor, Trait, ops_with
 
-_CONVERTING = {IDENTITY, "convert_element_type", "copy", "device_put", "sharding_constraint"}
+_CONVERTING = ops_with(Trait.COPIES | Trait.CASTS) | {"device_put", "sharding_constraint"}
 
 
 def match(a: Body, b: Body, parameters: Mapping[Node, Node]) -> dict[Node, Node]:
@@ -22,10 +22,15 @@ def match(a: Body, b: Body, parameters: Mapping[Node, Node]) -> dict[Node, Node]
     counts, other_counts = (Counter(map(_stem, nodes)) for nodes in (own, other))
     named = {node.name: node for node in other}
     for node in own:
-        twin, stem = named.get(node.name), _stem(node)
-        if twin and is_chosen(node) and counts[stem] == other_counts[stem] and _fit(node, twin):
-            pairs[node] = twin
-            taken.add(twin)
+        partner, stem = named.get(node.name), _stem(node)
+        if (
+            partner
+            and is_chosen(node)
+            and counts[stem] == other_counts[stem]
+            and _fit(node, partner)
+        ):
+            pairs[node] = partner
+            taken.add(partner)
     readers: dict[tuple[str, Node | None], list[Node]] = defaultdict(list)
     for node in other:
         for source in _sources(node) or [None]:
@@ -33,20 +38,20 @@ def match(a: Body, b: Body, parameters: Mapping[Node, Node]) -> dict[Node, Node]
     for node in own:
         if node in pairs:
             continue
-        sources = [_partner(pairs, t) for t in node.inputs if _root(t).node.op != CONSTANT]
+        sources = [_paired_source(pairs, t) for t in node.inputs if _root(t).node.op != CONSTANT]
         keys = [source for source in sources if source] if sources else [None]
-        found = (twin for key in keys for twin in readers[node.op, key] if twin not in taken)
-        fitting = [twin for twin in found if _fit(node, twin)]
-        exact = [twin for twin in fitting if _sources(twin) == sources]
+        free = (n for key in keys for n in readers[node.op, key] if n not in taken)
+        fitting = [n for n in free if _fit(node, n)]
+        exact = [n for n in fitting if _sources(n) == sources]
         # An operand that only one side has means an edit upstream, and leaves the node the same.
         near = [
-            twin
-            for twin in fitting
-            if all(x is y or x is None or y not in taken for x, y in zip(sources, _sources(twin)))
+            n
+            for n in fitting
+            if all(x is y or x is None or y not in taken for x, y in zip(sources, _sources(n)))
         ]
-        if twin := next(iter(exact or near), None):
-            pairs[node] = twin
-            taken.add(twin)
+        if partner := next(iter(exact or near), None):
+            pairs[node] = partner
+            taken.add(partner)
     return pairs
 
 
@@ -59,6 +64,7 @@ def match_by_name(a: Iterable[Node], b: Iterable[Node]) -> dict[Node, Node]:
 
 
 def operations(body: Body) -> list[Node]:
+    """The nodes that compute something."""
     return [node for node in body.nodes[len(body.parameters) :] if node.op != CONSTANT]
 
 
@@ -68,6 +74,7 @@ def is_plumbing(node: Node) -> bool:
 
 
 def _stem(node: Node) -> str:
+    """A name without the number that tells it from others: `h` for `h_2`."""
     return re.sub(r"_[0-9]+$", "", node.name)
 
 
@@ -81,6 +88,7 @@ def _fit(a: Node, b: Node) -> bool:
 
 
 def _root(tensor: Tensor) -> Tensor:
+    """The tensor before any changes of dtype or device."""
     while tensor.node.op in _CONVERTING:
         tensor = tensor.node.inputs[tensor.slot]
     return tensor
@@ -91,11 +99,11 @@ def _sources(node: Node) -> list[Node | None]:
     return [root for root in roots if root.op != CONSTANT]
 
 
-def _partner(pairs: Mapping[Node, Node], tensor: Tensor) -> Node | None:
+def _paired_source(pairs: Mapping[Node, Node], tensor: Tensor) -> Node | None:
     """The other side's source for an operand, looking through conversions on both sides."""
     while tensor.node not in pairs and tensor.node.op in _CONVERTING:
         tensor = tensor.node.inputs[tensor.slot]
-    twin = pairs.get(tensor.node)
-    if twin is None or tensor.slot >= len(twin.outputs):
+    other = pairs.get(tensor.node)
+    if other is None or tensor.slot >= len(other.outputs):
         return None
-    return _root(twin.outputs[tensor.slot]).node
+    return _root(other.outputs[tensor.slot]).node

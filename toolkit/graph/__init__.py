@@ -1,4 +1,14 @@
-"""The graph that every other part of toolkit reads."""
+"""The graph that every other part of toolkit reads.
+
+`_ir` has its parts: a `Node` reads and gives `Tensor`s, and a call, loop, branch or `shard_map`
+holds more nodes in a `Body`. `_graph` has `Graph`, a body with names that `_lookup` resolves.
+`_op_traits` says what kind of operation a node is, `_walk` what a tensor needs, and `_edges` how
+values enter and leave bodies. `_capture` and `_name` are `trace` and `name`, and `_build` turns the
+jaxprs into nodes. `_interpret` evaluates a body, which `_run` does on a user's arguments, with the
+sizes that `_symbolic` works out. `_subgraph` cuts a graph at feeds and fetches, which `_tf2xla` can
+read from a file. `_store` is the file format, `_excerpt` what it keeps of an array that was only
+indexed, and `_sources` the source text behind the nodes.
+"""
 
 from ._build import Recorder, SourceInfo
 from ._capture import trace

@@ -15,20 +15,12 @@ def body_of(node: Node) -> Body | None:
     return next((body for body in bodies if len(bodies) == 1 or node in body.nodes), None)
 
 
-def handed_in(node: Node, body: Body) -> list[Tensor]:
-    """The input of `node` that each parameter of one of its bodies starts from."""
-    if isinstance(loop := node.inner, Loop):
-        test_consts, consts, carry, scanned = loop.split(node.inputs)
-        return [*test_consts, *carry] if body is loop.test else [*consts, *carry, *scanned]
-    return list(node.inputs[isinstance(node.inner, Branch) :])
-
-
 def inputs_across(node: Node) -> list[Tensor]:
-    """A node's inputs. For a body's parameter, those outside it and the carry that comes round."""
+    """A node's inputs. For a body's parameter, its operand and any result that is carried to it."""
     if node.op != PARAMETER or not node.parent or not (body := body_of(node)):
         return list(node.inputs)
     position, loop = body.parameters.index(node), node.parent.inner
-    found = [handed_in(node.parent, body)[position]]
+    found = [node.parent.operands_for(body)[position]]
     if isinstance(loop, Loop):
         carry = position - (loop.test_consts if body is loop.test else loop.consts)
         found += loop.body.results[carry : carry + 1] if 0 <= carry < loop.carries else ()
@@ -36,7 +28,7 @@ def inputs_across(node: Node) -> list[Tensor]:
 
 
 def flows(node: Node) -> Iterator[tuple[Tensor, Tensor]]:
-    """Each (from, to) by which a value enters a node's bodies, goes round, or leaves them."""
+    """Each (from, to) by which a value enters a node's bodies, is carried, or leaves them."""
     loop = node.inner if isinstance(node.inner, Loop) else None
     for body in node.bodies:
         for parameter in body.parameters:
@@ -45,7 +37,7 @@ def flows(node: Node) -> Iterator[tuple[Tensor, Tensor]]:
         yield from zip(body.results * (len(node.outputs) if tests else 1), node.outputs)
     if isinstance(node.inner, Branch):
         yield from ((node.inputs[0], tensor) for tensor in node.outputs)
-    if loop and not loop.length:  # It may never go round.
+    if loop and not loop.length:  # Its body may never run.
         yield from zip(loop.split(node.inputs)[2], node.outputs)
 
 

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, Literal, TypeVar
 
 import numpy as np
+from jax.sharding import Sharding
 
-from .._compat import jaxprs
+from .._compat import Aval, DType, Params, Primitive, Value, jaxprs
 from .._source import Frame, is_user_file
 from .._values import is_inexact
 
@@ -29,13 +30,13 @@ class Tensor:
 
     node: Node
     slot: int
-    aval: Any
+    aval: Aval
     phase: Phase = "forward"
     loss: Tensor | None = None  # What was differentiated with respect to this tensor.
     cotangent: Tensor | None = None  # That derivative, as the program computed it.
     # Python had this value too, so nodes after that tensor's may depend on it with no edge.
     traced_until: Tensor | None = None
-    sharding: Any = None  # Of a run's input or result that spans devices.
+    sharding: Sharding | None = None  # Of a run's input or result that spans devices.
 
     @property
     def name(self) -> str:
@@ -46,7 +47,7 @@ class Tensor:
         return tuple(getattr(self.aval, "shape", ()))
 
     @property
-    def dtype(self) -> Any:
+    def dtype(self) -> DType:
         return getattr(self.aval, "dtype", None)
 
     @property
@@ -75,8 +76,8 @@ class Node:
     inputs: tuple[Tensor, ...]
     outputs: tuple[Tensor, ...] = ()
     name: str = ""
-    params: Mapping[str, Any] = dataclasses.field(default_factory=dict)
-    primitive: Any = None  # With `params`, what JAX binds. Loops and branches do not need it.
+    params: Params = dataclasses.field(default_factory=dict)
+    primitive: Primitive = None  # With `params`, what JAX binds. Loops and branches do not need it.
     context: Any = None  # Its `.manager` restores the JAX settings that were in force.
     inner: Inner | None = None
     parent: Node | None = None  # The node whose body holds this one.
@@ -88,7 +89,7 @@ class Node:
     # again would not follow that rule.
     from_rule: bool = False
     effectful: bool = False  # It, or something in it, prints, calls back or uses a ref.
-    stored: tuple[Any, ...] | None = None  # The outputs' values, kept as they cannot be recomputed.
+    stored: tuple[Value, ...] | None = None  # The outputs' values, if they cannot be recomputed.
     device: str | None = None
     pending: bool = False  # Lazy mode had not run it when the graph was made.
 
@@ -132,9 +133,10 @@ class Node:
 
     def enclosing(self) -> list[Node]:
         """The calls, loops, branches and `shard_map`s around this node, outermost first."""
-        found, node = [], self
-        while node.parent:
-            found.append(node := node.parent)
+        found, outer = [], self.parent
+        while outer:
+            found.append(outer)
+            outer = outer.parent
         return found[::-1]
 
     def operands_for(self, body: Body) -> list[Tensor]:
@@ -191,7 +193,7 @@ class Loop:
     test_consts: int
     consts: int
     carries: int
-    length: Any  # None for a `while_loop`.
+    length: Any  # A number, a symbolic size, or None for a `while_loop`.
     reverse: bool
 
     @property
@@ -234,7 +236,7 @@ class Missing:
     reason: str
 
 
-def new_node(op: str, inputs: Sequence[Tensor], avals: Sequence[Any], **fields: Any) -> Node:
+def new_node(op: str, inputs: Sequence[Tensor], avals: Sequence[Aval], **fields: Any) -> Node:
     """A node with one output for each of `avals`, which adopts the nodes of its bodies."""
     node = Node(op, tuple(inputs), **fields)
     set_fields(
@@ -252,7 +254,7 @@ def filler(name: str = "") -> Node:
     return new_node(CONSTANT, (), [aval], name=name, stored=(np.zeros(0, np.float32),))
 
 
-def set_fields(part: Node | Tensor, **fields: Any) -> None:
+def set_fields(part: Node | Tensor, **fields: object) -> None:
     """Fill in fields of a node or tensor. Only for one that is not yet part of a `Graph`."""
     for field, value in fields.items():
         object.__setattr__(part, field, value)
@@ -272,7 +274,7 @@ def is_float(tensor: Tensor) -> bool:
     return is_inexact(tensor.dtype)
 
 
-def describe_type(aval: Any) -> str:
+def describe_type(aval: Aval) -> str:
     """Such as `f32[128,64]`, for anything with a shape and a dtype."""
     if not hasattr(aval, "dtype"):
         return str(aval)

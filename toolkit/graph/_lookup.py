@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping
 
 from .._display import close_matches, plural
 from ..errors import ArgumentTypeError, SlotError, UnknownNameError
-from ._ir import PARAMETER, Call, Node, Tensor
+from ._ir import PARAMETER, Node, Tensor
 
 _SLOT = re.compile(r"(.*):([0-9]+)", re.DOTALL)
 _MOST_SUGGESTIONS = 5
@@ -78,9 +78,9 @@ class Directory:
         """Tensors that the user wrote come before those that only share a word with them."""
         entry = self._entries[name]
         node = entry.node if isinstance(entry, Tensor) else entry
-        holder = node.parent and node.parent.inner
+        hidden = node.parent is not None and node.parent.is_library_call
         derived = name.startswith(("gradients/", "recomputed/"))
-        return derived, isinstance(holder, Call) and holder.library, node.op == PARAMETER
+        return derived, hidden, node.op == PARAMETER
 
     def suggest(self, name: str) -> list[str]:
         """Names that are close to `name`, the best first."""

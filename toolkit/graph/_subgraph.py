@@ -21,12 +21,15 @@ from ._ir import (
     Inner,
     Loop,
     Node,
+    Shards,
     Tensor,
     filler,
     new_node,
     set_fields,
     walk,
 )
+
+_KINDS: dict[type, str] = {Loop: "loop", Branch: "branch", Shards: "shard_map"}
 
 
 class End(NamedTuple):
@@ -37,13 +40,14 @@ class End(NamedTuple):
 
 
 def find_end(graph: Graph, name: str | Tensor, label: str) -> End:
+    """A tensor at which the graph can be cut: one that has a single value in each run."""
     try:
         tensor = graph.tensor(name.name if isinstance(name, Tensor) else name)
     except (ArgumentTypeError, SlotError, UnknownNameError) as error:
         raise type(error)(f"{label}: {error}") from None
-    for holder in _holders(tensor.node):
+    for holder in reversed(tensor.node.enclosing()):
         if not isinstance(holder.inner, Call):
-            kind = {Loop: "loop", Branch: "branch"}.get(type(holder.inner), "shard_map")  # type: ignore[arg-type]
+            kind = _KINDS[type(holder.inner)]
             raise UsageError(
                 f"{label}: {tensor.name} is inside the body of the {kind} {holder.name}, so it has "
                 f"no single value. Use an input or an output of {holder.name}."
@@ -67,7 +71,7 @@ def cut(graph: Graph, feeds: Sequence[End], fetches: Sequence[End], source: str 
         if tensor in labels:
             raise UsageError(f"{label}: {tensor.name} is already fed, by {labels[tensor]}.")
         labels[tensor] = label.removeprefix(source)
-    opened = {holder for end in (*feeds, *fetches) for holder in _holders(end.tensor.node)}
+    opened = {holder for end in (*feeds, *fetches) for holder in end.tensor.node.enclosing()}
     steps = list(_flattened(graph.body, opened))
     needed = _needed(steps, labels.keys(), fetches)
     if unfed := [t for t in graph.inputs if t in needed and t not in labels]:
@@ -119,17 +123,14 @@ class _Same(NamedTuple):
     source: Tensor
 
 
-def _holders(node: Node) -> Iterator[Node]:
-    while node.parent:
-        node = node.parent
-        yield node
-
-
 def _flattened(body: Body, opened: set[Node]) -> Iterator[Node | _Same]:
+    """A body's nodes, with each of the `opened` calls replaced by the nodes of its own body."""
     for node in body.nodes[len(body.parameters) :]:
         if node in opened:
             (inner,) = node.bodies
-            yield from map(_Same, (p.outputs[0] for p in inner.parameters), node.inputs)
+            yield from map(
+                _Same, (p.outputs[0] for p in inner.parameters), node.operands_for(inner)
+            )
             yield from _flattened(inner, opened)
             yield from map(_Same, node.outputs, inner.results)
         else:
@@ -185,9 +186,7 @@ class _Copier:
         fields = {field.name: getattr(old, field.name) for field in dataclasses.fields(old)}
         for field in ("op", "inputs", "outputs", "parent"):
             del fields[field]
-        if needed is not None and any(
-            h.primitive.name.startswith("custom_") for h in _holders(old)
-        ):
+        if needed is not None and any(outer.has_custom_rule for outer in old.enclosing()):
             fields["from_rule"] = True
         if old.effectful:  # A copy runs on other inputs.
             fields["stored"] = None
@@ -200,6 +199,7 @@ class _Copier:
         return [*fillers, node]
 
     def relink(self) -> None:
+        """Point the copies of derivative code at the copies of their forward nodes."""
         for old, node in self._nodes.items():
             links = {
                 field: self._nodes.get(getattr(old, field))

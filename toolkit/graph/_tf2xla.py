@@ -11,10 +11,10 @@ from typing import Any
 from google.protobuf import descriptor_pb2, descriptor_pool, message_factory, text_format
 
 from ..errors import ArgumentTypeError, StorageError, UsageError
-from ._symbolic import solve_sizes
 from ._graph import Graph
-from ._ir import walk
+from ._ir import Node, walk
 from ._subgraph import End, cut, find_end
+from ._symbolic import solve_sizes
 
 MOST_BYTES = 16 << 20
 
@@ -65,16 +65,12 @@ def subgraph_from(graph: Graph, path: str | os.PathLike[str]) -> Graph:
     solve_sizes(tensors, [shape for _, shape in shaped], labels)
     subgraph = cut(graph, [*feeds, *variables], fetches, source)
     for end, entry, tensor in zip(variables, config.variable, subgraph.inputs[len(feeds) :]):
-        if (
-            entry.readonly
-            and tensor.is_ref
-            and any(map(_writes, subgraph.readers.get(tensor, ())))
-        ):
+        if entry.readonly and tensor.is_ref and any(map(_writes, subgraph.readers.get(tensor, ()))):
             raise UsageError(f"{end.label} is `readonly`, but the graph writes to it.")
     return subgraph
 
 
-def _writes(node: Any) -> bool:
+def _writes(node: Node) -> bool:
     inside = (child for body in node.bodies for child in walk(body))
     return any(part.op in ("swap", "addupdate") for part in (node, *inside))
 

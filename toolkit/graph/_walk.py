@@ -1,4 +1,4 @@
-"""Walking a body without recursion, since a lazy trace can be deeper than Python's stack."""
+"""Walking a body without recursion, since lazy mode's graphs are deeper than Python's stack."""
 
 from __future__ import annotations
 

@@ -112,7 +112,8 @@ class Position:
             i = body.parameters.index(tensor.node)
             if isinstance(inner, Shards) or (isinstance(inner, Loop) and i >= inner.consts):
                 break
-            position, tensor = position.parent, position.node.operands_for(body)[i]
+            tensor = position.node.operands_for(body)[i]
+            position = position.parent
         return position, tensor
 
     def maker(self, tensor: Tensor) -> Node:

@@ -1,193 +1,114 @@
-"""The signs of a custom rule that leaves no code: it hands its operand on, and sends nothing back.
+"""When differentiating part of a run again must be refused, since a custom rule may be lost.
 
-Next to most operations the graph shows such a rule, and marks them `from_rule`. But a sum has no
-derivative code. In `stop(h) + h` the only trace of the rule is that the two cotangents of `h` are
-never added up, and in `stop(w + x) + b`, that `w` got zeros. So a fresh gradient passes through a
-sum only if it can be checked against an earlier cotangent, or if neither is true of any tensor
-that the term is made from.
+`jax.grad` replaces a `custom_vjp` call with its forward and backward code. Differentiating that
+forward code again ignores the rule, so a gradient that the rule clipped would come out unclipped.
 """
 
 from __future__ import annotations
 
 import collections
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Container
+from typing import NamedTuple
 
-import numpy as np
-
-from ...graph import (
-    CONSTANT,
-    IDENTITY,
-    Branch,
-    Graph,
-    Loop,
-    Node,
-    Tensor,
-    ancestors,
-    is_float,
-    operands_of,
-    walk,
-)
-from ._again import Region
-
-_SUMS = "add", "sub"
-_BILINEAR = "mul", "dot_general", "conv_general_dilated"
+from ...graph import IDENTITY, Graph, Node, Tensor, is_float, operands_of, walk
+from ._again import Region, RuleError, check_rules, lifted, region_of
+from ._losses import is_first_order, losses_of, needed_for
+from ._silent_rules import SUMS, silenced
 
 
-def silenced(
-    graph: Graph, region: Region, losses: Sequence[Tensor], checked: Collection[Tensor]
-) -> Tensor | None:
-    """A term of a sum in the region whose gradient such a rule may have stopped.
+class Witness(NamedTuple):
+    """A wider region, whose targets have cotangents of `loss` that the run computed.
 
-    A rule on one of the `checked` tensors would show when the method is tried on them.
+    If differentiating it again gives those, no lost rule acted on the way.
     """
-    if all(node.phase != "backward" for node in walk(graph.body)):
+
+    region: Region
+    loss: Tensor
+
+
+def check_region(graph: Graph, region: Region, loss: Tensor) -> list[Witness]:
+    """Raise if the graph shows signs of a lost rule. The caller must still test the witnesses."""
+    linked = loss.loss is loss
+    check_rules(region)
+    if not linked and (copy := _captured(graph, region)):
+        raise RuleError(f"a jitted function captured it, or a tensor made from it, as {copy.name}")
+    # A witness is of what the run differentiated, which need not be what is asked for.
+    # A second derivative passes through a rule's forward code, so it says nothing of the rule.
+    losses = [loss] if linked else [t for t in losses_of(graph) if is_first_order(graph, t)]
+    witnesses = [w for known in losses if region.ends and (w := _witness(region, known))]
+    checked = {tensor for witness in witnesses for tensor in witness.region.tensors}
+    if rule := _stray_rule(graph, region, checked):
+        raise RuleError(f"the custom rule behind {rule.name} may lie on the way")
+    if term := silenced(graph, region, [loss, *losses], checked):
+        raise RuleError(f"a custom rule may have stopped the gradient of {term.name}")
+    if is_first_order(graph, loss) and (twice := _differentiated_twice(graph, region)):
+        raise RuleError(f"a second derivative hides whether a custom rule acted on {twice.name}")
+    return witnesses
+
+
+def _witness(region: Region, loss: Tensor) -> Witness | None:
+    """The same code, from the tensors in it and the nearest before it that have cotangents."""
+    holder = region.body.nodes[0].parent
+    nodes = *region.nodes, *(lifted(target, region.body) for target in region.targets)
+    starts = dict.fromkeys(t for node in nodes for t in node.inputs if t not in region.ends)
+    seen = set(pending := list(filter(is_float, starts)))
+    found = []
+    while pending:
+        tensor = pending.pop()
+        if tensor.loss is loss and tensor.node.parent is holder:
+            found += [] if tensor.cotangent and _is_stray(tensor.cotangent.node) else [tensor]
+        elif tensor.node.op != "stop_gradient":
+            unseen = [t for t in operands_of(tensor) if is_float(t) and t not in seen]
+            seen.update(unseen)
+            pending += unseen
+    try:
+        wider = region_of(region.body, found, loss, through={*found, *region.tensors})
+        check_rules(wider)
+    except RuleError:
         return None
-    run = _Cotangents(graph, region, losses)
-    if skipped := next(filter(run.skipped, region.nodes), None):
-        return skipped.outputs[0]
-    holders = set(filter(run.lacks_one_inside, region.nodes))
-    terms = [t for n in region.nodes if n.op in _SUMS for t in n.inputs if t in region.tensors]
-    terms += [tensor for node in holders for tensor in node.outputs]
-    suspect = set[Tensor]()
-    for node in ancestors(region.body.nodes, terms):
-        for tensor in filter(is_float, node.outputs):
-            if tensor in checked or (node in holders and any(t in checked for t in node.inputs)):
+    return Witness(wider, loss) if found else None
+
+
+def _stray_rule(graph: Graph, region: Region, checked: Container[Tensor]) -> Node | None:
+    """A custom rule with no forward code, such as one that clips, where no check would see it."""
+    nodes = list(walk(graph.body)) if region.ends else []
+    if not (strays := dict.fromkeys(filter(_is_stray, nodes))):
+        return None
+    owners = collections.defaultdict(list)
+    for tensor in (tensor for node in nodes for tensor in node.outputs):
+        owners[tensor.cotangent].append(tensor)
+    holders = (node for node in region.nodes if not any(t in checked for t in node.inputs))
+    inside = (part for node in holders for body in node.bodies for part in walk(body))
+    exposed = {tensor for tensor in region.tensors if tensor not in checked}
+    exposed.update(tensor for node in inside for tensor in node.outputs)
+    shapes = {tensor.shape for tensor in exposed}
+    for node in strays:
+        for gradient in node.outputs:
+            if any(reader in strays for reader in graph.readers.get(gradient, ())):
                 continue
-            if node in holders or not suspect.isdisjoint(_sources(tensor)) or run.lacks_one(tensor):
-                suspect.add(tensor)
-    return next((term for term in terms if term in suspect), None)
+            # The rule acts on the tensor whose cotangent it made, or on a sum that holds that one.
+            acted = list(owners[gradient])
+            for tensor in acted:
+                sums = (n for n in graph.readers.get(tensor, ()) if n.op in (*SUMS, IDENTITY))
+                acted += [t for n in sums for t in n.outputs if t not in acted]
+            if not exposed.isdisjoint(acted) if acted else gradient.shape in shapes:
+                return node
+    return None
 
 
-class _Cotangents:
-    """Which tensors the run may have sent cotangents to, and whether they all arrived."""
-
-    def __init__(self, graph: Graph, region: Region, losses: Sequence[Tensor]) -> None:
-        self._graph, self._body = graph, region.body
-        self._code = collections.defaultdict[Node | None, list[Node]](list)
-        for node in walk(graph.body):
-            self._code[node.differentiates].append(node)
-        nodes = region.body.nodes
-        self._holder = nodes[0].parent
-        ends = [*region.ends, *(loss for loss in losses if loss.node.parent is self._holder)]
-        ends += [tensor for node in nodes if self._code[node] for tensor in node.outputs]
-        self._forward = set(ancestors(nodes, ends))
-        linked = [loss for loss in losses if loss.loss]
-        self._differentiated = set(ancestors(nodes, linked, _stopped(nodes)))
-        unclaimed = list(self._unclaimed())
-        self._zeros = {kind for tensor in unclaimed if _is_zero(tensor) for kind in _kinds(tensor)}
-        returned = {kind for tensor in unclaimed for kind in _kinds(tensor)}
-        self._active = set[Tensor]()  # Those that may have had a tangent.
-        for node in nodes:
-            for tensor in filter(is_float, node.outputs):
-                argument = _kind(tensor) in returned and (tensor.shape or node.op != CONSTANT)
-                known = self._code[node] or tensor.loss
-                if known or argument or not self._active.isdisjoint(_sources(tensor)):
-                    self._active.add(tensor)
-
-    def skipped(self, node: Node) -> bool:
-        """Whether this product of a differentiated tensor got no cotangent.
-
-        Checking that tensor's gradient would not show it where the other factor is zero.
-        """
-        if node.op not in _BILINEAR or self._code[node] or node.outputs[0].loss:
-            return False
-        # The derivative code of one `jnp` call goes with its last node.
-        readers = self._graph.readers.get(node.outputs[0], ())
-        is_last = all(reader.stack != node.stack or reader.op in _SUMS for reader in readers)
-        return is_last and node in self._differentiated and any(t.loss for t in node.inputs)
-
-    def lacks_one(self, tensor: Tensor) -> bool:
-        """Whether a reader's cotangent may never have reached this tensor."""
-        if not self._may_vary(tensor):
-            return False
-        senders = self._senders(tensor)
-        only_added = all(reader.op in (*_SUMS, IDENTITY) for reader in senders)
-        if only_added and _kind(tensor) in self._zeros and not (tensor.node.inputs or tensor.loss):
-            return True
-        # The backward pass starts from the last reader, and adds the cotangent of each other one.
-        return any(
-            self._additions(reader, tensor) < self._additions_due(reader, tensor)
-            for reader in senders[:-1]
-        )
-
-    def lacks_one_inside(self, node: Node) -> bool:
-        """The same for the terms of the sums in a loop or branch."""
-        if not (isinstance(node.inner, Loop | Branch) and self._code[node]):
-            return False
-        inside = (part for body in node.bodies for part in walk(body, libraries=False))
-        sums = (part for part in inside if part.op in _SUMS and part.phase == "forward")
-        return any(self.lacks_one(tensor) for part in sums for tensor in part.inputs)
-
-    def _may_vary(self, tensor: Tensor) -> bool:
-        inside = tensor.node.parent is not self._holder
-        return tensor in self._active or (inside and is_float(tensor))
-
-    def _senders(self, tensor: Tensor) -> list[Node]:
-        """The readers that may have sent a cotangent to a tensor, in order, once for each."""
-        found: list[Node] = []
-        for reader in dict.fromkeys(self._graph.readers.get(tensor, ())):
-            inside = reader.parent is not self._holder
-            if (
-                reader.phase != "forward"
-                or reader.repeats
-                or not (inside or reader in self._forward)
-            ):
-                continue
-            code = self._code[reader]
-            if reader.op in _BILINEAR and reader.inputs[0] is not reader.inputs[1]:
-                other = reader.inputs[reader.inputs[0] is tensor]
-                reads = inside or other.node.op == CONSTANT or any(other in n.inputs for n in code)
-                found += [reader] * bool(code and reads)
-            elif code or reader.op in (*_SUMS, IDENTITY):
-                found += [reader] * reader.inputs.count(tensor)
-        return found
-
-    def _additions_due(self, reader: Node, like: Tensor) -> int:
-        operands = {t for t in reader.inputs if _kind(t) == _kind(like) and self._may_vary(t)}
-        return sum(self._senders(tensor)[:-1].count(reader) for tensor in operands)
-
-    def _additions(self, reader: Node, like: Tensor) -> int:
-        """How often the reader's derivative code adds to a cotangent, other than one of its own."""
-        code = self._code[reader]
-        added = (n for n in code if n.op == "add_any" and _kind(like) in _kinds(n.outputs[0]))
-        twice = reader.op in _SUMS or len(set(reader.inputs)) < len(reader.inputs)
-        return sum(twice or any(t.node not in code for t in node.inputs) for node in added)
-
-    def _unclaimed(self) -> Iterator[Tensor]:
-        """What may be a gradient that `grad` returned, and is not known to be some tensor's."""
-        readers, body = self._graph.readers, self._body
-        claimed = {
-            tensor.cotangent
-            for node in body.nodes
-            for tensor in node.outputs
-            # A term of a sum shares its cotangent with the other term.
-            if not node.inputs and all(n.op not in _SUMS for n in readers.get(tensor, ()))
-        }
-        for tensor in (t for node in body.nodes if node not in self._forward for t in node.outputs):
-            later = (node.phase == "forward" for node in readers.get(tensor, ()))
-            returned = tensor.phase == "backward" and (tensor in body.results or any(later))
-            if _is_zero(tensor) or (returned and tensor not in claimed):
-                yield tensor
+def _differentiated_twice(graph: Graph, region: Region) -> Node | None:
+    """A node of the region whose derivative code is itself part of a loss."""
+    derived = {node.differentiates for loss in losses_of(graph) for node in needed_for(graph, loss)}
+    return next((node for node in region.nodes if node in derived), None)
 
 
-def _sources(tensor: Tensor) -> Sequence[Tensor]:
-    return () if tensor.node.op == "stop_gradient" else operands_of(tensor)
+def _captured(graph: Graph, region: Region) -> Node | None:
+    """A constant in a body that is really one of the region's tensors."""
+    nodes = {tensor.node for tensor in region.tensors}
+    return next((node for node in walk(graph.body) if node.stored and node.repeats in nodes), None)
 
 
-def _stopped(nodes: Sequence[Node]) -> set[Tensor]:
-    return {tensor for node in nodes if node.op == "stop_gradient" for tensor in node.outputs}
-
-
-def _kind(tensor: Tensor) -> tuple[object, ...]:
-    return tensor.shape, tensor.dtype
-
-
-def _kinds(cotangent: Tensor) -> list[tuple[object, ...]]:
-    """Those of the tensors that it could belong to. `jacrev` and `vmap` add leading axes."""
-    return [(cotangent.shape[i:], cotangent.dtype) for i in range(len(cotangent.shape) + 1)]
-
-
-def _is_zero(tensor: Tensor) -> bool:
-    node = tensor.node.inputs[0].node if tensor.node.op == "broadcast_in_dim" else tensor.node
-    value = node.stored[0] if node.op == CONSTANT and node.stored else 1
-    return node.phase == "forward" and np.ndim(value) == 0 and value == 0
+def _is_stray(node: Node) -> bool:
+    """Whether it is a rule's backward code, with no forward node of its own."""
+    owner = node.parent and node.parent.differentiates
+    return node.from_rule and node.phase == "backward" and node.differentiates in (None, owner)
