@@ -315,3 +315,38 @@ def test_a_numpy_argument_that_is_updated_in_place():
     total, watched = np.zeros(2, np.float32), toolkit.watch(accumulate)
     assert [watched(total, jnp.ones(2))[0] for _ in range(2)] == [3, 5]
     assert total.tolist() == [4, 4]
+
+
+def doubling(captured, **options):
+    """A jitted step that doubles a ref and then makes NaN, with its arguments."""
+    total = jax.new_ref(jnp.float32(1))
+
+    def step(ref, x):
+        doubled = ref[...] * 2
+        ref[...] = doubled
+        return jnp.log(x - doubled)
+
+    if captured:
+        return jax.jit(lambda x: step(total, x), **options), (jnp.float32(0),)
+    return jax.jit(step, **options), (total, jnp.float32(0))
+
+
+@pytest.mark.parametrize("captured", [False, True])
+def test_a_ref_is_replayed_from_what_it_held_before_the_call(captured):
+    step, args = doubling(captured)
+    with pytest.raises(toolkit.Alarm) as caught:
+        toolkit.watch(step)(*args)
+    with toolkit.lazy():
+        second = step(*args)
+    third = toolkit.debug(step, *args)
+    step(*args)
+    debuggers = caught.value.debugger, toolkit.debug(second), third
+    assert [debugger.value("doubled") for debugger in debuggers] == [2, 4, 8]
+
+
+def test_a_captured_ref_that_could_not_be_read_in_time_is_unavailable():
+    step, args = doubling(True, compiler_options={"xla_embed_ir_in_executable": False})
+    with pytest.raises(toolkit.Alarm) as caught:
+        toolkit.watch(step)(*args)
+    with pytest.raises(toolkit.errors.UnavailableError, match="Pass the ref as an argument"):
+        caught.value.debugger.value("doubled")

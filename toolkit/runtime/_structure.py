@@ -12,7 +12,6 @@ import numpy as np
 
 from .._compat import Device, Jaxpr, Params, Primitive, Value, jaxprs, primitives, tracing
 from .._source import is_user_file
-from .._values import snapshot
 from ..graph import Trait, ops_with
 
 _LARGEST_CONSTANT = 4096  # Elements. A function of JAX's that captured more runs as it is.
@@ -58,7 +57,7 @@ def with_snapshots(params: Params) -> Params:
     """The parameters, with the NumPy data that their jaxprs captured as it was at first sight."""
     if all(map(is_jax_own, jaxprs.jaxprs_in(params))):
         return params
-    return jaxprs.map_constants(snapshot, params, _snapshots)
+    return jaxprs.map_constants(tracing.host_copy, params, _snapshots)
 
 
 def equation_key(primitive: Primitive, params: Params, found: Contents) -> Hashable:

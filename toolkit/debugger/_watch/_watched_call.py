@@ -11,10 +11,15 @@ import jax
 import numpy as np
 
 from ... import runtime
-from ..._compat import Function, Params, PyTree, Value, tracing
+from ..._compat import Function, Params, PyTree, Value, jaxprs, tracing
 from ..._values import checksums, snapshot
-from ...graph import is_array, trace
+from ...graph import CONSTANT, Missing, is_array, set_fields, trace, walk
 from ...replay import Recording
+
+_OVERWRITTEN = Missing(
+    "it is a ref that the function captured, and the call may have written to it. "
+    "Pass the ref as an argument."
+)
 
 
 class Outcome(NamedTuple):
@@ -23,9 +28,7 @@ class Outcome(NamedTuple):
     result: PyTree
     leaves: Callable[[], list[Value]]
     recording: Callable[[], Recording]
-    sums: jax.Array | None = (
-        None  # `checksums` those arrays, if the call's own program computed that.
-    )
+    sums: jax.Array | None = None  # Their `checksums`, if the call's own program computed those.
 
 
 def recorded(fn: Function, args: PyTree, kwargs: PyTree) -> Outcome:
@@ -82,7 +85,7 @@ def _replaced(tree: PyTree, new: Mapping[int, Value]) -> PyTree:
 
 
 class JitCaller:
-    """Calls a jitted function, and keeps copies of what it donates.
+    """Calls a jitted function, and keeps copies of what it donates and of the refs that it uses.
 
     One program makes the copies, the call and its test, unless the function has options that only
     an outermost `jit` can have.
@@ -94,8 +97,11 @@ class JitCaller:
         @functools.wraps(fn, updated=())
         def checked(*args: PyTree, **kwargs: PyTree) -> PyTree:
             copies = runtime.Copies.of(*self._donated(args, kwargs))
+            given = [x[...] for x in _refs((args, kwargs))]
+            constants = jaxprs.open_jaxpr(fn.trace(*args, **kwargs).jaxpr)[1]  # type: ignore[attr-defined]
+            captured = {id(x): x[...] for x in _refs(list(constants))}
             result = fn(*args, **kwargs)
-            return result, checksums(jax.tree.leaves(result)), copies
+            return result, checksums(jax.tree.leaves(result)), copies, given, captured
 
         self._checked = jax.jit(checked, **options) if tracing.can_nest(fn) else None
 
@@ -106,10 +112,11 @@ class JitCaller:
 
     def __call__(self, args: PyTree, kwargs: PyTree) -> Outcome:
         if self._checked:
-            result, sums, copies = self._checked(*args, **kwargs)
+            result, sums, copies, in_refs, in_captured = self._checked(*args, **kwargs)
         else:
             donated = runtime.materialize(self._donated(args, kwargs))
             apart = runtime.copy_arrays([x for x in donated if isinstance(x, jax.Array)])
+            in_refs, in_captured = [x[...] for x in _refs((args, kwargs))], {}
             result, sums = self._fn(*args, **kwargs), None
         results = functools.partial(jax.tree.leaves, result)
 
@@ -121,9 +128,15 @@ class JitCaller:
                 arrays = [runtime.whole(apart.get(id(x))) for x in donated]
             kept = dict(zip(map(id, self._donated(args, kwargs)), arrays))
             leaves, tree = jax.tree.flatten((args, kwargs))
+            before = dict(zip(map(id, _refs(leaves)), map(jax.new_ref, in_refs)))
+            leaves = [before.get(id(x), x) for x in leaves]
             leaves = runtime.materialize([kept[id(x)] if _is_deleted(x) else x for x in leaves])
             old_args, old_kwargs = jax.tree.unflatten(tree, leaves)
             graph = trace(self._fn, *old_args, **old_kwargs)
+            for node in walk(graph.body):
+                if node.op == CONSTANT and node.stored and _refs(node.stored):
+                    old = in_captured.get(id(node.stored[0]))
+                    set_fields(node, stored=(_OVERWRITTEN if old is None else jax.new_ref(old),))
             given = (x for i, x in enumerate(leaves) if i not in graph.fixed_arguments)
             graph = dataclasses.replace(graph, arguments=tuple(map(snapshot, given)))
             return Recording(graph, tuple(results()))
@@ -133,3 +146,9 @@ class JitCaller:
 
 def _is_deleted(leaf: object) -> bool:
     return isinstance(leaf, jax.Array) and leaf.is_deleted()
+
+
+def _refs(tree: PyTree) -> list[Value]:
+    return [
+        x for x in jax.tree.leaves(tree) if isinstance(getattr(x, "aval", x), jaxprs.AbstractRef)
+    ]

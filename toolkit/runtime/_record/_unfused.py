@@ -9,13 +9,14 @@ from typing import Any
 import jax
 import numpy as np
 
-from ..._compat import Aval, Params, Primitive, Value, jaxprs, tracing
+from ..._compat import Aval, Jaxpr, Params, Primitive, Value, jaxprs, tracing
 from ..._values import snapshot
 from .._array import LazyArray, force_all, lazy_array
 from .._call_sites import CallSite
 from .._history import Part, copies_of
 from .._instructions import Pattern
 from .._op import Op
+from .._segment import Shown
 from .._state import RUNTIME
 from .._structure import contents, is_users, with_snapshots
 from . import _inputs, _interning
@@ -37,7 +38,7 @@ class _UnfusedCall:
         self.fusable = self.users_jit and _interning.can_inline(params)
         self.donated = jaxprs.donated(primitive, params)
         constants = getattr(jaxprs.call_body(primitive.name, params), "consts", ())
-        self.captured = [x for x in constants if isinstance(x, jax.Array)]
+        self.captured = [x for x in constants if isinstance(x, jax.Array | jax.Ref)]
 
 
 class _UnfusedOp(Op):
@@ -121,6 +122,7 @@ def _run(
         donated = list(itertools.compress(values, call.donated))
         copies = before_delete(donated, copy=session.remembers)
         inputs = [copies.get(id(x), x) for x in values]
+    inputs = [*inputs, *force_all(call.captured)]  # History holds those too, so they count.
     if session.remembers:
         inputs = [x if type(x) in _FIXED else snapshot(x, canonical=True) for x in inputs]
     try:
@@ -146,14 +148,13 @@ def _remember(
 ) -> list[Value]:
     with RUNTIME.lock:
         segment = session.open_segment(op.settings)
-        values = [*inputs, *force_all(call.captured)]  # History holds those too, so they count.
         operands = _inputs.add_arguments(
-            segment, session.names, [*args, *call.captured], values, site
+            segment, session.names, [*args, *call.captured], inputs, site
         )
         del operands[len(args) :]
         if op.pattern is None or op.pattern.instructions[0].operands != operands:
             op.pattern = Pattern([op, 0, *operands])
-        segment.trail += site, tracing.source.context
+        segment.trail += site, _detail(call, op, inputs[len(args) :])
         segment.pattern, segment.size = op.pattern, 1
         if results and op.contents.effectful and not any(map(tracing.is_ref, results)):
             segment.stored = results
@@ -168,6 +169,19 @@ def _remember(
                 x.aval = jaxprs.typeof(x._real)  # It names the mesh.
         session.close_segment(segment, held, direct=True)
         return wrapped
+
+
+def _detail(call: _UnfusedCall, op: Op, snapshots: Sequence[Value]) -> object:
+    """A graph must show the refs that a function captured as they were before the call."""
+    before = {id(x): old for x, old in zip(call.captured, snapshots) if isinstance(x, jax.Ref)}
+    if not before:
+        return tracing.source.context
+
+    def jaxpr() -> Jaxpr:
+        params = {"jaxpr": op.jaxpr}
+        return jaxprs.map_constants(lambda x: before.get(id(x), x), params, {})["jaxpr"]
+
+    return Shown(tracing.source.context, jaxpr)
 
 
 def before_delete(arrays: Sequence[Value], copy: bool = False) -> dict[int, Value]:
