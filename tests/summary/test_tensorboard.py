@@ -9,6 +9,7 @@ import signal
 import time
 import urllib.parse
 import urllib.request
+import warnings
 
 import jax
 import jax.numpy as jnp
@@ -88,7 +89,9 @@ def board(tmp_path_factory):
     for name in "resumed", "tidied":
         stop_and_resume(logdir / name)
     min((logdir / "tidied").iterdir()).unlink()
-    with contextlib.redirect_stdout(printed := io.StringIO()):
+    with contextlib.redirect_stdout(printed := io.StringIO()), warnings.catch_warnings():
+        # TensorBoard's launcher drops its `Popen`, since the server is meant to outlive the call.
+        warnings.filterwarnings("ignore", r"subprocess \d+ is still running", ResourceWarning)
         toolkit.tensorboard(logdir, "--host=127.0.0.1", "--port=0")
     (started,) = (info for info in manager.get_all() if info.logdir == str(logdir))
     try:
