@@ -428,6 +428,32 @@ def test_a_while_loop():
     np.testing.assert_allclose(toolkit.debug(f, 2.0).gradient("y"), [128, 64, 32])
 
 
+def test_an_example_that_left_a_while_loop_gains_no_more_gradient():
+    def f(x):
+        doubled = jax.vmap(lambda x: jax.lax.while_loop(lambda y: y < 10, lambda y: y * 2, x))(x)
+        return doubled.sum()
+
+    np.testing.assert_allclose(toolkit.debug(f, jnp.array([1.0, 6.0])).gradient("x"), [16, 2])
+
+
+def test_a_shard_map_that_prints_is_differentiated_on_its_shards():
+    calls = []
+
+    def local(block):
+        jax.debug.callback(calls.append, block)
+        return block * block.sum()
+
+    @jax.jit
+    def f(x):
+        mesh = jax.sharding.Mesh(jax.devices()[:2], ("data",))
+        return jax.shard_map(local, mesh=mesh, in_specs=P("data"), out_specs=P("data"))(x).sum()
+
+    gradient = toolkit.debug(f, jnp.arange(4.0)).gradient("x")
+    jax.effects_barrier()
+    np.testing.assert_allclose(gradient, [2, 2, 10, 10])
+    assert len(calls) == 2
+
+
 def test_what_to_differentiate_must_be_clear():
     def f(x):
         count = x.argmax()

@@ -113,6 +113,25 @@ def test_loops_are_opened_and_effects_are_not_repeated(tmp_path):
     assert any("no fixed number of values" in str(warning.message) for warning in caught)
 
 
+def test_only_what_reads_a_callback_is_left_out_of_a_loop(tmp_path):
+    @jax.jit
+    def step(x):
+        def layer(carry, row):
+            asked = jax.pure_callback(np.negative, jax.ShapeDtypeStruct((), np.float32), row)
+            clean = row * 2
+            return carry + asked, clean
+
+        return jax.lax.scan(layer, x[0], x)
+
+    with (
+        pytest.warns(UserWarning, match="asked is not written: it depends on a callback"),
+        toolkit.summaries(tmp_path, "asked|clean"),
+    ):
+        _held = step(jnp.arange(3.0))
+    (series,) = histograms(tmp_path).values()
+    assert series[0].sum == 6
+
+
 def test_a_tensor_inside_shard_map_covers_every_shard(tmp_path):
     def local(block):
         kept = jax.lax.scan(lambda x, _: (x + 0, None), jax.nn.relu(block), None, 2)[0]
