@@ -20,7 +20,6 @@ from ..graph import (
     Saved,
     Sources,
     Tensor,
-    is_ref,
     read,
     statements,
     unstorable,
@@ -61,7 +60,7 @@ def _runs(debugger: BaseDebugger) -> list[Run]:
     recording, graph = debugger.recording, debugger.graph
     noted = _noted(recording, runs)
     given = zip(graph.inputs, graph.arguments or ())
-    arrays = {t: x for t, x in given if isinstance(x, jax.Array) and not is_ref(t)}
+    arrays = {t: x for t, x in given if isinstance(x, jax.Array) and not t.is_ref}
     # Reading an array that spans processes would need all of them to be saving.
     local = all(x.is_fully_addressable for x in arrays.values())
     bad = (tensor for tensor, x in arrays.items() if has_inf_or_nan(tensor, x))

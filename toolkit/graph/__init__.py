@@ -60,15 +60,3 @@ from ._sources import Sources
 from ._store import Run, Saved, read, statements, unstorable, write
 from ._subgraph import without_callback_results
 from ._walk import ancestors, operands_of, upstream
-
-
-def is_callback(node: Node) -> bool:
-    return node.is_callback
-
-
-def uses_refs(node: Node) -> bool:
-    return node.uses_refs
-
-
-def is_ref(tensor: Tensor) -> bool:
-    return tensor.is_ref

@@ -19,7 +19,6 @@ from ._position import (
     StackError,
     choose,
     count_runs,
-    enclosing,
     loops_around,
     renumber,
     repeats,

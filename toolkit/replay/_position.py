@@ -30,9 +30,6 @@ class StackError(UnavailableError):
     """A tensor's values do not make one array, though `runs` may give them one by one."""
 
 
-enclosing = Node.enclosing
-
-
 def loops_around(node: Node) -> list[Node]:
     return [outer for outer in node.enclosing() if isinstance(outer.inner, Loop)]
 
