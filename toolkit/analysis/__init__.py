@@ -17,7 +17,6 @@ from ._blame import (
     label,
     number,
     shard_of,
-    to_host,
     visible,
 )
 from ._compare import Comparison, Divergence, compare

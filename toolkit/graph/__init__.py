@@ -12,7 +12,7 @@ indexed, and `_sources` the source text behind the nodes.
 
 from ._build import Recorder, SourceInfo
 from ._capture import trace
-from ._edges import effect_order, flows, inputs_across
+from ._edges import body_of, effect_order, flows, inputs_across
 from ._excerpt import Excerpt
 from ._graph import Graph
 from ._interpret import (
@@ -52,7 +52,6 @@ from ._ir import (
     set_fields,
     walk,
 )
-from ._lookup import parse_name
 from ._name import name
 from ._op_traits import Trait, ops_with, traits
 from ._run import flatten_arguments, is_array

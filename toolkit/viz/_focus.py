@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 
 from ..errors import UsageError
-from ..graph import Body, Graph, Node, ancestors, operands_of
+from ..graph import Body, Graph, Node, ancestors, body_of, operands_of
 from ._outline import Kept, is_literal
 
 _MOST_NEIGHBOURS = 24
@@ -63,9 +63,7 @@ def _descendants(nodes: Sequence[Node], roots: Iterable[Node]) -> list[Node]:
 
 
 def _body_of(graph: Graph, node: Node) -> Body:
-    if node.parent is None:
-        return graph.body
-    return next(body for body in node.parent.bodies if node in body.nodes)
+    return body_of(node) or graph.body
 
 
 def _around(graph: Graph, node: Node) -> dict[Body, list[Node]]:

@@ -9,7 +9,7 @@ to start from when a check failed, and `_compiled_only` takes over when the repl
 the run was not. `_explain` puts the cause in words, from the phrases in `_faults`.
 """
 
-from ._elements import Index, to_host
+from ._elements import Index
 from ._explain import explain, label, number, visible
 from ._search import Finding, Search
 from ._through_shards import Shard, shard_of
