@@ -9,6 +9,7 @@ import jax
 import numpy as np
 
 from .._compat import Value
+from .._display import counted
 from .._progress import report
 from .._values import is_key, take
 from ..errors import ArgumentTypeError, UnavailableError, UsageError
@@ -67,8 +68,9 @@ def choose(tensor: Tensor, iteration: Iteration = None, shard: Iteration = None)
                 f"Give a whole number, or a tuple of them for nested {kind}s, not {given!r:.80}."
             ) from None
         if len(numbers) > len(nodes) and numbers != [0]:
+            around = counted(len(nodes), kind) if nodes else f"no {kind}"
             raise UsageError(
-                f"{tensor.name} is inside {len(nodes) or 'no'} {kind}{'s' * (len(nodes) > 1)}, so "
+                f"{tensor.name} is inside {around}, so "
                 f"{','.join(map(str, numbers)):.80} picks none of its values."
             )
         choice.update(zip(nodes, numbers))
