@@ -27,13 +27,12 @@ def link_cotangents(top: Body, groups: Groups) -> None:
     flow = CotangentFlow(top, groups)
     for body in groups:
         holder = body.nodes[0].parent if body.nodes else None
-        for backward_pass in (
-            _passes(body, flow) if holder is None or holder.phase == "forward" else ()
-        ):
+        if holder and holder.phase != "forward":
+            continue
+        for backward_pass in _passes(body, flow):
             transposes = _with_inner(backward_pass, groups)
-            loss = _loss(
-                list(_first_order(backward_pass)), flow, flow.position[backward_pass[0].nodes[0]]
-            )
+            start = flow.position[backward_pass[0].nodes[0]]
+            loss = _loss(list(_first_order(backward_pass)), flow, start)
             mark_stopped(flow, loss, transposes)
             if loss:
                 _Linker(flow, loss).link(list(_first_order(transposes)), top)
@@ -58,9 +57,7 @@ def _with_inner(backward_pass: Sequence[OpGroup], groups: Groups) -> list[OpGrou
     transposes = list(backward_pass)
     for group in transposes:
         bodies = (body for node in group.nodes for body in node.bodies)
-        transposes += [
-            group for body in bodies for group in groups[body] if group.origin.transposed
-        ]
+        transposes += [inner for b in bodies for inner in groups[b] if inner.origin.transposed]
     return transposes
 
 
@@ -80,9 +77,8 @@ def _loss(pairs: Sequence[Pair], flow: CotangentFlow, start: int) -> Tensor | No
         if tensor.loss:
             return None  # The pass is itself differentiated, as a gradient penalty is.
     starts = [(group, forward) for group, forward in pairs if not flow.incoming(group)]
-    terms = {
-        t for group, forward in starts if group.sure and (t := flow.result(forward, scalar=True))
-    }
+    sure = (forward for group, forward in starts if group.sure)
+    terms = {t for forward in sure if (t := flow.result(forward, scalar=True))}
     # A pullback of the user's own cotangent has no seed, and no loss.
     seed = next(filter(None, (flow.seed(group) for group, _ in starts)), None)
     if seed is None or len(terms) < len(starts):
@@ -150,12 +146,9 @@ class _Linker:
             made = [t for t in flow.outgoing(group) if t.shape == tensor.shape]
             made = [t for t in made if flow.is_used(t)]
             if eager:
-                reading = {flow.group_of.get(node) for node in flow.forward_readers(tensor)} - {
-                    None
-                }
-                alone = reading == {forward} and (
-                    tensor.node.op == INPUT or tensor not in flow.results
-                )
+                reading = {flow.group_of.get(node) for node in flow.forward_readers(tensor)}
+                returned = tensor.node.op != INPUT and tensor in flow.results
+                alone = reading - {None} == {forward} and not returned
                 made = [t for t in made if alone and (flow.readers(t) or t in flow.results)]
             if rivals:  # The cotangent of one operand of a product reads only the other.
                 bilinear = len(operands) == 2 and forward.primal[-1].op in _BILINEAR and not eager
