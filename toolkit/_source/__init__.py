@@ -8,7 +8,7 @@ spells a name such as `params/dense/kernel`.
 """
 
 from ._bytecode import LoopSpan, Target, TuplePath, target_at
-from ._files import Frame, cell_label, is_installed, is_user_file
+from ._files import Frame, cell_label, is_installed, is_user_file, warn_at_caller
 from ._paths import argument_names, leaf_names
 from ._stack import CallStack, CodeFrame, set_lazy_mode_folder
 from ._variables import (

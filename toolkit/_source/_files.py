@@ -9,6 +9,7 @@ import re
 import site
 import sys
 import sysconfig
+import warnings
 from typing import NamedTuple
 
 from .. import errors
@@ -43,6 +44,14 @@ def is_user_file(path: str) -> bool:
 def is_installed(path: str) -> bool:
     """Whether a path is that of an installed package, on this machine or any other."""
     return not {"site-packages", "dist-packages"}.isdisjoint(path.split(os.sep))
+
+
+def warn_at_caller(message: str) -> None:
+    """Warn at the line that called into toolkit, however many of our own frames lie between."""
+    frame, level = sys._getframe(1), 2
+    while frame.f_code.co_filename.startswith(PACKAGE_DIR) and frame.f_back:
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, stacklevel=level)
 
 
 def cell_label(path: str) -> str | None:

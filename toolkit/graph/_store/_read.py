@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -13,7 +12,7 @@ from jax import export
 
 from ..._compat import Value, jaxprs
 from ..._compat.meshes import Manual
-from ..._source import Frame
+from ..._source import Frame, warn_at_caller
 from ...errors import FileFormatError, ToolkitError, UsageError
 from .._excerpt import Excerpt
 from .._graph import Graph
@@ -57,11 +56,10 @@ def read(paths: Sequence[_archive.Path]) -> Saved:
         reader = _Reader(parts)
         saved = reader.saved()
     if reader.partial:
-        warnings.warn(
+        warn_at_caller(
             f"Other processes held parts of {', '.join(reader.partial[:5])}. Ones (for integers, "
             "zeros) stand in for those, so what is computed from them is not what the run "
-            "computed. For the whole run, give `load` the file of every process.",
-            stacklevel=3,
+            "computed. For the whole run, give `load` the file of every process."
         )
     return saved
 

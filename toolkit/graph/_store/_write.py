@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import functools
-import warnings
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
 import jax
 
 from ..._compat import Jaxpr, Value, jaxprs, primitives
-from ..._source import is_installed, is_user_file
+from ..._source import is_installed, is_user_file, warn_at_caller
 from .._excerpt import Excerpt
 from .._graph import Graph
 from .._ir import Body, Branch, Call, Loop, Missing, Node, Shards, Tensor
@@ -44,8 +43,7 @@ def write(
     for note, nodes in notes.items():
         names = ", ".join(f"{node.name} ({node.op})" for node in nodes[:5])
         more = f" and {len(nodes) - 5} more" * (len(nodes) > 5)
-        message = f"{path} cannot hold the Python code behind {names}{more}, so {note}."
-        warnings.warn(message, stacklevel=4)
+        warn_at_caller(f"{path} cannot hold the Python code behind {names}{more}, so {note}.")
 
 
 def unstorable(graph: Graph) -> list[Node]:
