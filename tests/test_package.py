@@ -1,7 +1,10 @@
 """The package's shape: its layers, its use of JAX's private modules, and what importing it does."""
 
 import ast
+import collections
+import graphlib
 import pathlib
+import re
 import subprocess
 import sys
 
@@ -9,52 +12,101 @@ import toolkit
 
 ROOT = pathlib.Path(toolkit.__file__).parent
 LAYERS = [
-    {"_compat", "errors", "_progress"},
-    {"graph", "_display"},
-    {"runtime", "capture"},
-    {"viz", "summary", "profile", "_timing", "_magic_fields"},
+    {"errors", "_progress", "_cache"},
+    {"_compat"},
+    {"_display", "_source", "_values"},
+    {"graph"},
+    {"replay"},
+    {"runtime", "analysis"},
+    {"viz", "summary", "profile"},
     {"debugger"},
-    {"_magics", "__main__"},
-    {"__init__"},
+    {"_ipython", "__main__"},
+    {""},
 ]
 LEVEL = {part: level for level, parts in enumerate(LAYERS) for part in parts}
-# `Graph` has methods, such as `to_graphviz`, that import a higher layer when they are called.
-MAY_IMPORT_UPWARD_IN_A_METHOD = ROOT / "graph" / "_graph.py"
+# `Graph` has methods, such as `to_graphviz`, that import what they need when they are called.
+MAY_IMPORT_ANYTHING_IN_A_METHOD = "graph._graph"
 
 
-def imports(path):
-    """The absolute name of each thing that a file imports, and whether that is at its top."""
-    tree, package = ast.parse(path.read_text("utf-8")), path.relative_to(ROOT.parent).parts[:-1]
-    for node in ast.walk(tree):
-        if isinstance(node, ast.Import):
-            yield from ((alias.name.split("."), node in tree.body) for alias in node.names)
-        elif isinstance(node, ast.ImportFrom):
-            base = list(package[: len(package) + 1 - node.level]) if node.level else []
-            module = base + (node.module.split(".") if node.module else [])
-            yield from (([*module, alias.name], node in tree.body) for alias in node.names)
+def module_name(path):
+    parts = path.relative_to(ROOT).with_suffix("").parts
+    return ".".join(parts).removesuffix("__init__").rstrip(".")
 
 
-def part_of(path):
-    return path.relative_to(ROOT).parts[0].removesuffix(".py")
+FILES = {module_name(path): path for path in sorted(ROOT.rglob("*.py"))}
+TREES = {name: ast.parse(path.read_text("utf-8")) for name, path in FILES.items()}
+PACKAGES = {name for name, path in FILES.items() if path.name == "__init__.py"}
+
+
+def folder_of(name):
+    return name if name in PACKAGES else name.rpartition(".")[0]
+
+
+def is_inside(name, package):
+    return not package or f"{name}.".startswith(f"{package}.")
+
+
+def imports(name):
+    """The modules of toolkit that a module imports, in functions and for typing too."""
+    for node in ast.walk(TREES[name]):
+        if isinstance(node, ast.ImportFrom) and node.level:
+            if name == MAY_IMPORT_ANYTHING_IN_A_METHOD and node not in TREES[name].body:
+                continue
+            folders = [part for part in folder_of(name).split(".") if part]
+            base = [*folders[: len(folders) + 1 - node.level], *filter(None, [node.module])]
+            for alias in node.names:
+                module = ".".join([*base, alias.name])
+                yield module if module in FILES else ".".join(base)
+
+
+EDGES = [(name, other) for name in FILES for other in dict.fromkeys(imports(name))]
 
 
 def test_layers_import_only_downward():
-    upward = [
-        f"{path.relative_to(ROOT)} imports {'.'.join(name)}"
-        for path in ROOT.rglob("*.py")
-        for name, at_top in imports(path)
-        if name[0] == "toolkit" and name[1] != part_of(path)
-        if LEVEL[name[1]] >= LEVEL[part_of(path)] and (LEVEL[name[1]] or LEVEL[part_of(path)])
-        if at_top or path != MAY_IMPORT_UPWARD_IN_A_METHOD
-    ]
+    parts = {(name, other): (name.split(".")[0], other.split(".")[0]) for name, other in EDGES}
+    upward = [edge for edge, (a, b) in parts.items() if a != b and LEVEL[b] >= LEVEL[a]]
     assert upward == []
 
 
-def test_only_compat_imports_private_jax():
+def test_there_is_no_import_cycle():
+    sorter = graphlib.TopologicalSorter()
+    for name, other in EDGES:
+        sorter.add(name, other)
+    assert len(list(sorter.static_order())) > 100  # It raises `CycleError`, which lists one.
+
+
+def test_folders_import_only_what_other_folders_export():
+    reaching_in = [
+        (name, other)
+        for name, other in EDGES
+        if other.rpartition(".")[2].startswith("_")
+        and not is_inside(folder_of(name), other.rpartition(".")[0])
+    ]
+    assert reaching_in == []
+
+
+def test_each_folder_is_small_and_says_how_it_works():
+    sizes = collections.Counter(folder_of(name) for name in FILES.keys() - PACKAGES)
+    assert {folder: size for folder, size in sizes.items() if size > 14} == {}
+    terse = [name for name in PACKAGES if len(ast.get_docstring(TREES[name]).split()) < 25]
+    assert terse == []
+
+
+def test_no_class_name_is_defined_twice():
+    homes = collections.defaultdict(list)
+    for name, tree in TREES.items():
+        for node in ast.walk(tree):
+            if isinstance(node, ast.ClassDef):
+                homes[node.name.lstrip("_")].append(name)
+    assert {kind: names for kind, names in homes.items() if len(names) > 1} == {}
+
+
+def test_only_compat_uses_private_jax():
+    private = re.compile(r"jax\._src|import jaxlib|from jaxlib")
     users = {
-        part_of(path)
-        for path in ROOT.rglob("*.py")
-        if "jax._src" in (text := path.read_text("utf-8")) or "jaxlib" in text
+        name.split(".")[0]
+        for name, path in FILES.items()
+        if private.search(path.read_text("utf-8"))
     }
     assert users == {"_compat"}
 

@@ -1,4 +1,9 @@
-"""Lazy tracing, a graph viewer, a tensor debugger and TensorBoard summaries for JAX."""
+"""Lazy tracing, a graph viewer, a tensor debugger and TensorBoard summaries for JAX.
+
+`runtime` records plain JAX code and `graph` holds what it did. `replay` computes any tensor again,
+and `analysis` asks questions of many. `viz`, `summary` and `profile` show the answers, and
+`debugger` puts them behind one set of commands. docs/architecture.md has the layers and the words.
+"""
 
 from .debugger import Alarm, Debugger, Diagnosis, Difference, debug, diff, load, watch, why
 from .errors import ToolkitError

@@ -1,14 +1,10 @@
-"""What lazy mode needs from JAX's tracing machinery: its state, its settings, and small jaxprs."""
+"""What lazy mode needs from JAX's tracing machinery: its state, small jaxprs and arrays."""
 
 from __future__ import annotations
 
-import contextlib
 import functools
-import operator
-import sys
-import types
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 import jax
@@ -17,11 +13,10 @@ from jax.extend import backend, core, linear_util
 from jax.extend.core import primitives
 from jax.interpreters import ad
 
-from . import jaxprs, private
+from . import config, jaxprs, private
 from .aliases import Aval, Device, Eqn, Function, Jaxpr, Params, Primitive, Value
 from .jaxprs import ShapedArray
 
-Settings = tuple[Any, ...]  # Those that still matter once an operation has been traced.
 Devices: TypeAlias = Any  # One device for an array that is simply on it, and otherwise a tuple.
 
 Trace: Any = jax.core.Trace
@@ -39,42 +34,9 @@ jit_primitive: Any = primitives.jit_p
 add_cotangents: Any = primitives.add_jaxvals_p
 traceback_here = private.Traceback.get_traceback
 source: Any = private.source_info_context  # Its `.context` has the name stack.
-debug_nans: Any = jax.debug_nans
-debug_infs: Any = jax.debug_infs
-transfer_guard: Any = private.guard_to_device
-
-_no_tracing: Any = jax.no_tracing
-_AS_IT_IS = contextlib.nullcontext()
-_AT_COMPILE_TIME: tuple[Any, ...] = (
-    jax.default_device,
-    private.mesh_setting,
-    private.abstract_mesh_setting,
-    private.enable_x64,
-    jax.threefry_partitionable,
-    jax.default_matmul_precision,
-    private.random_seed_offset,
-)
-_CHECKS: tuple[Any, ...] = private.disable_jit, jax.debug_key_reuse, debug_nans, debug_infs
-_GUARDS: tuple[Any, ...] = transfer_guard, private.guard_between_devices
 _JITTED: Any = type(jax.jit(lambda: None))
+
 _debug_info = functools.cache(lambda: private.DebugInfo("lazy", "operation", None, None))
-
-
-def _context_reader() -> Callable[[], tuple[Any, ...]]:
-    """A function that gives everything that can change what a function traces to."""
-    if not isinstance(private.trace_context, types.FunctionType):
-        return private.trace_context
-    # Before jax 0.8 that is slow Python, so leave out what only compiling and nested traces read.
-    names = """mesh_context_manager xla_metadata_context_manager abstract_mesh_context_manager
-        compute_on_context_manager enable_x64 numpy_rank_promotion default_matmul_precision
-        numpy_dtype_promotion default_device random_seed_offset threefry_partitionable
-        softmax_custom_jvp disable_jit debug_key_reuse use_high_dynamic_range_gumbel
-        error_checking_behavior_nan error_checking_behavior_divide error_checking_behavior_oob"""
-    config = sys.modules[private.trace_context.__module__]
-    return functools.partial(operator.attrgetter(*(f"{n}.value" for n in names.split())), config)
-
-
-trace_context = _context_reader()
 
 
 def belongs_to(value: Value, trace: object) -> bool:
@@ -87,67 +49,9 @@ def is_static_roll(fun: Function) -> bool:
     return getattr(fun, "__name__", "") == "_roll_static"
 
 
-def concrete_value(value: Value) -> Any:
+def concrete_value(value: Value) -> Value:
     """The array behind a tracer, or None if it has none. Anything else is returned as it is."""
     return value.to_concrete_value() if isinstance(value, Tracer) else value
-
-
-def settings() -> Settings:
-    return tuple(map(operator.attrgetter("value"), _AT_COMPILE_TIME))
-
-
-def default_device(settings: Settings) -> Any:
-    """Where uncommitted results go under `settings`."""
-    chosen = settings[0]
-    return chosen if isinstance(chosen, jax.Device) else jax.local_devices(backend=chosen)[0]
-
-
-def current_device() -> Any:
-    """Where uncommitted results go now."""
-    return default_device((jax.config.jax_default_device,))
-
-
-def on_mesh(aval: Aval, inputs: Sequence[Value], settings: Settings) -> Any:
-    """The type of an eager result, which names the mesh that it was computed on."""
-    if type(aval) is not ShapedArray or not aval.sharding.mesh.empty:
-        return aval
-    meshes = [x.sharding.mesh for x in inputs if type(x) is ShapedArray]
-    chosen = [settings[1].abstract_mesh] if mesh_devices(settings) else []
-    used = next((mesh for mesh in (*chosen, *meshes) if not mesh.empty), None)
-    return aval.update(sharding=aval.sharding.update(mesh=used)) if used else aval
-
-
-def mesh_devices(settings: Settings) -> tuple[Any, ...] | None:
-    """The devices of the mesh that `jax.set_mesh` chose."""
-    chosen = settings[1]
-    return None if chosen is None or chosen.empty else tuple(chosen.devices.flat)
-
-
-def tracing_allowed() -> contextlib.AbstractContextManager[None]:
-    """`jax.no_tracing` guards the user's functions, and not the programs that lazy mode builds."""
-    return _no_tracing(False) if _no_tracing.value else _AS_IT_IS
-
-
-def wants_each_result() -> bool:
-    """Whether one of JAX's debugging modes must see each operation as it happens."""
-    return any(option.value for option in _CHECKS)
-
-
-@contextlib.contextmanager
-def configured(settings: Settings) -> Iterator[None]:
-    """Run eagerly under `settings`, and under none of JAX's debugging modes."""
-    wanted = [*zip(_AT_COMPILE_TIME, settings), *((option, False) for option in _CHECKS)]
-    wanted += [(guard, "allow") for guard in _GUARDS if guard.value]
-    with contextlib.ExitStack() as stack:
-        for option, value in wanted:
-            if option.value == value:
-                continue
-            if callable(option):
-                stack.enter_context(option(value))
-            else:
-                stack.callback(option.set_local, option.swap_local(value))
-        with using_trace(eval_trace):
-            yield
 
 
 @functools.cache
@@ -189,21 +93,21 @@ def one_equation(
     ins: Sequence[Aval],
     outs: Sequence[Aval],
     effects: Any = frozenset(),
-) -> Any:
+) -> Jaxpr:
     """A jaxpr that applies one primitive."""
     invars, outvars = list(map(core.Var, ins)), list(map(core.Var, outs))
     eqn = private.new_jaxpr_eqn(invars, outvars, primitive, dict(params), effects)
     return closed((), invars, outvars, [eqn], ())
 
 
-def closed(constvars: Any, invars: Any, outvars: Any, eqns: Sequence[Eqn], consts: Any) -> Any:
+def closed(constvars: Any, invars: Any, outvars: Any, eqns: Sequence[Eqn], consts: Any) -> Jaxpr:
     """A jaxpr with its constants. Since jax 0.12 one class serves with them and without."""
     jaxpr = core.Jaxpr(constvars, invars, outvars, eqns, debug_info=_debug_info())
     return getattr(core, "ClosedJaxpr", core.Jaxpr)(jaxpr, list(consts))
 
 
-def to_jaxpr(fn: Function, avals: Sequence[Aval]) -> Any:
-    with using_trace(eval_trace), tracing_allowed():
+def to_jaxpr(fn: Function, avals: Sequence[Aval]) -> Jaxpr:
+    with using_trace(eval_trace), config.tracing_allowed():
         return jax.make_jaxpr(fn)(*avals)
 
 
@@ -242,7 +146,7 @@ def run_now(
     primitive: Primitive, args: list[Value], params: Params, checked: bool = False
 ) -> list[Value]:
     """Evaluate a primitive, whatever the trace. `checked` says that no value is a tracer."""
-    with using_trace(eval_trace), tracing_allowed():
+    with using_trace(eval_trace), config.tracing_allowed():
         if primitive.name in ("custom_jvp_call", "custom_vjp_call", "shard_map"):
             return jaxprs.bind(primitive, args, params)
         if checked:
@@ -267,7 +171,7 @@ def call_custom(
         return list(process(primitive, *functions, list(args), **params))
 
 
-def zero_cotangent(value: Value) -> Any:
+def zero_cotangent(value: Value) -> Value:
     return ad.zeros_like_aval(jax.typeof(value).to_tangent_aval())
 
 
@@ -276,7 +180,7 @@ def devices_of(sharding: Any) -> Devices:
     return devices[0] if type(sharding) is OneDevice else devices
 
 
-def uncommitted(replicated: Value, aval: Aval, device: Device) -> Any:
+def uncommitted(replicated: Value, aval: Aval, device: Device) -> Value:
     """The copy that `device` holds of a replicated array, as an uncommitted array."""
     if jax.dtypes.issubdtype(aval.dtype, jax.dtypes.prng_key):
         data = uncommitted(replicated._base_array, private.physical_aval(aval), device)
@@ -286,7 +190,7 @@ def uncommitted(replicated: Value, aval: Aval, device: Device) -> Any:
     return private.batched_device_put(aval, sharding, [shard], [device], committed=False)
 
 
-def host_copy(value: Value) -> Any:
+def host_copy(value: Value) -> Value:
     """A NumPy array's data, safe from later writes. Anything else is returned as it is."""
     if isinstance(value, np.ndarray):
         return value.copy()
@@ -294,12 +198,14 @@ def host_copy(value: Value) -> Any:
     return type(value)(held.copy(), value.weak_type) if isinstance(held, np.ndarray) else value
 
 
-def to_device(value: Value, aval: Aval = None) -> Any:
+def to_device(value: Value, aval: Aval = None) -> Value:
     """NumPy data as an uncommitted array. Where it can, it launches no program for that."""
-    now, aval = settings(), aval or jax.typeof(value)
-    if mesh_devices(now) or not is_array_type(aval):  # Traces have had the method since jax 0.10.
+    now, aval = config.settings(), aval or jax.typeof(value)
+    if config.mesh_devices(now) or not is_array_type(
+        aval
+    ):  # Traces have had the method since jax 0.10.
         return getattr(eval_trace, "stage_value", jax.device_put)(value)
-    device, data = default_device(now), np.asarray(value, aval.dtype)
+    device, data = config.default_device(now), np.asarray(value, aval.dtype)
     return private.batched_device_put(aval, OneDevice(device), [data], [device], committed=False)
 
 

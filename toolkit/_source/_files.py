@@ -46,12 +46,12 @@ def is_installed(path: str) -> bool:
     return not {"site-packages", "dist-packages"}.isdisjoint(path.split(os.sep))
 
 
-def warn_at_caller(message: str) -> None:
+def warn_at_caller(message: str, category: type[Warning] = UserWarning) -> None:
     """Warn at the line that called into toolkit, however many of our own frames lie between."""
     frame, level = sys._getframe(1), 2
     while frame.f_code.co_filename.startswith(PACKAGE_DIR) and frame.f_back:
         frame, level = frame.f_back, level + 1
-    warnings.warn(message, stacklevel=level)
+    warnings.warn(message, category, stacklevel=level)
 
 
 def cell_label(path: str) -> str | None:

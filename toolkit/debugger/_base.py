@@ -5,12 +5,12 @@ from __future__ import annotations
 import abc
 import dataclasses
 import os
-import warnings
 from typing import Any, NamedTuple
 
 from .. import runtime
 from .._compat import Value
 from .._display import Document
+from .._source import warn_at_caller
 from .._values import has_inf_or_nan
 from ..analysis import gradients, loss_for, original
 from ..errors import ArgumentTypeError, UsageError
@@ -112,7 +112,7 @@ class BaseDebugger(abc.ABC):
         value = value_at(self.replay, tensor, choose(tensor, iteration, shard))
         if isinstance(name, str) and (how := self.replay.departures.get(tensor)):
             message = f"The replay does not reproduce the recorded {tensor.name}: {how}."
-            warnings.warn(message, RuntimeWarning, stacklevel=2)
+            warn_at_caller(message, RuntimeWarning)
         return value
 
     def gradient(

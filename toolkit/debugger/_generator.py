@@ -10,8 +10,8 @@ from collections.abc import Callable, Iterator
 import jax
 
 from .. import runtime
-from .._compat import PyTree, Value
-from .._source import leaf_names
+from .._compat import Value
+from .._source import generator_variables, named_leaves
 from .._values import NON_FINITE, BadCount, count_bad, has_inf_or_nan, is_numeric
 from ..replay import Recording, RunningLoop
 
@@ -102,25 +102,13 @@ class Stepper(RunningLoop):
 
     def _assigned(self) -> dict[str, Value]:
         """The lazy arrays in the generator's variables that were not there after the last step."""
-        held: dict[str, Value] = {}
-        steps: object = self._generator
-        while frame := getattr(steps, "gi_frame", None):
-            for variable, tree in frame.f_locals.items():
-                held.update(_lazy_leaves(variable, tree))
-            steps = getattr(steps, "gi_yieldfrom", None)
+        held = dict(named_leaves(generator_variables(self._generator), _is_live_and_lazy))
         seen, self._seen = self._seen, {name: weakref.ref(x) for name, x in held.items()}
         return {name: x for name, x in held.items() if name not in seen or seen[name]() is not x}
 
 
-def _lazy_leaves(variable: str, tree: PyTree) -> list[tuple[str, Value]]:
-    try:
-        leaves = jax.tree.leaves(tree)
-    except (TypeError, ValueError, RecursionError):  # Not every dict or list is a tree.
-        return []
-    if not any(map(runtime.is_lazy, leaves)):
-        return []
-    pairs = zip(leaf_names(variable, tree), leaves)
-    return [(name, x) for name, x in pairs if runtime.is_lazy(x) and not x.is_deleted()]
+def _is_live_and_lazy(leaf: Value) -> bool:
+    return runtime.is_lazy(leaf) and not leaf.is_deleted()
 
 
 def _arrays(leaves: list[Value]) -> list[Value]:

@@ -9,7 +9,7 @@ import threading
 from collections.abc import Callable, Hashable, Mapping
 
 from .._cache import Cache
-from .._compat import tracing
+from .._compat import config
 
 _FEWEST = 8  # New operations that are worth the threads.
 _MOST_THREADS = 8
@@ -26,11 +26,11 @@ def compile_ahead(jobs: Mapping[Hashable, Callable[[], object]]) -> None:
     with _lock:
         for key in new:
             _tried.put(hash(key), None)
-    settings = tracing.settings()
+    settings = config.settings()
 
     def attempt(key: Hashable) -> None:
         # What fails here is reported when the operation runs.
-        with contextlib.suppress(Exception), tracing.configured(settings):
+        with contextlib.suppress(Exception), config.configured(settings):
             jobs[key]()
 
     pool = concurrent.futures.ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_THREADS))

@@ -10,7 +10,7 @@ from collections.abc import Collection, Iterator, Sequence
 import jax
 import numpy as np
 
-from .._compat import Value, meshes, tracing
+from .._compat import Value, config, meshes, tracing
 from .._values import reading
 from ..graph import Body, Node, walk
 
@@ -56,7 +56,7 @@ class RunSettings:
     def on_device_of(self, node: Node | None) -> contextlib.AbstractContextManager[object]:
         """Make a node's device the default one. JAX leaves committed arrays where they are."""
         device = self.moved_to or _only(_devices(node and node.device)) or self._home
-        if device is None or device == tracing.current_device():
+        if device is None or device == config.current_device():
             return contextlib.nullcontext()  # Naming it again would miss all of JAX's caches.
         return jax.default_device(device)
 

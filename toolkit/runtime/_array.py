@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 import jax
 
-from .._compat import Aval, Function, Value, hooks, jaxprs, tracing
+from .._compat import Aval, Function, Value, array_type, config, jaxprs, tracing
 from ..errors import ExecutionError
 from ._segment import Address, Segment
 from ._state import RUNTIME
@@ -54,13 +54,13 @@ class LazyArray(_Array):
         return getattr(force(self), name)
 
     def _has_value(self) -> bool:
-        return self._real is not None or not hooks.is_probing()
+        return self._real is not None or not array_type.is_probing()
 
     @property
     def sharding(self) -> Any:
         if self._real is None:  # `zeros_like`, `eval_shape` and `device_put` all ask.
             segment = self._segment
-            place = segment.places.get(self._slot) or tracing.default_device(segment.settings)
+            place = segment.places.get(self._slot) or config.default_device(segment.settings)
             if not isinstance(place, tuple):
                 return tracing.OneDevice(place)
         return force(self).sharding
@@ -234,6 +234,6 @@ def _read(name: str) -> Function:
 
 def register() -> None:
     """Teach JAX the type. It happens once, and changes nothing for other types."""
-    hooks.register_array(LazyArray, force)
+    array_type.register_array(LazyArray, force)
     for name in _READS.split():
         setattr(LazyArray, name, _read(name))

@@ -7,7 +7,7 @@ from typing import Any
 
 import jax
 
-from .._compat import Device, Value, tracing
+from .._compat import Device, Value, config, tracing
 from .._display import Document, Table, plural
 from ..errors import ArgumentTypeError, DeviceError
 
@@ -61,7 +61,7 @@ def devices(cpus: int | None = None) -> Document:
     """List the devices with their kind and memory. `cpus` first simulates that many CPU devices."""
     if cpus is not None:
         simulate_cpus(cpus)
-    in_use = tracing.default_device(tracing.settings())
+    in_use = config.default_device(config.settings())
     rows = [(_name(d), d.device_kind, _memory(d), "in use" * (d == in_use)) for d in _present()]
     title = f"{len(rows)} {plural(len(rows), 'device')}"
     return Document(title, [Table(("Device", "Kind", "Memory", ""), rows)])

@@ -7,7 +7,7 @@ from collections.abc import Hashable
 
 import jax
 
-from .._compat import Function, PyTree, Value, tracing
+from .._compat import Function, PyTree, Value, config, tracing
 from ._metrics import Totals
 
 _ROUND_AS_EAGER = {"xla_allow_excess_precision": False}
@@ -28,7 +28,7 @@ class Executable:
 
     def __call__(self, *args: Value) -> PyTree:
         start, totals = time.perf_counter(), self._totals
-        with tracing.tracing_allowed():
+        with config.tracing_allowed():
             results = self.jitted(*args)
         totals.executions += 1
         if self._compiled:

@@ -6,7 +6,7 @@ import functools
 from collections.abc import Container, Hashable, Sequence
 from typing import Any
 
-from .._compat import Aval, Jaxpr, jaxprs, tracing
+from .._compat import Aval, Jaxpr, config, jaxprs
 from ._executable import Executable
 from ._structure import Contents, is_users
 
@@ -20,14 +20,14 @@ def _shared(aval: Aval) -> Aval:
 class Op:
     """A small jaxpr that lazy mode records as one instruction."""
 
-    def __init__(self, jaxpr: Jaxpr, found: Contents, settings: tracing.Settings) -> None:
+    def __init__(self, jaxpr: Jaxpr, found: Contents, settings: config.Settings) -> None:
         self.jaxpr, self.contents, self.settings = jaxpr, found, settings
         opened = jaxprs.open_jaxpr(jaxpr)[0]
         self.ins = tuple(var.aval for var in opened.invars)
         self.outs = tuple(
-            _shared(tracing.on_mesh(x.aval, self.ins, settings)) for x in opened.outvars
+            _shared(config.on_mesh(x.aval, self.ins, settings)) for x in opened.outvars
         )
-        self.place = found.devices or tracing.mesh_devices(settings)
+        self.place = found.devices or config.mesh_devices(settings)
         self.users_jit = False
         self.on_tape = not (found.control_flow or found.users_code)  # If not, JAX differentiates.
         self.seen = False  # Whether it has been in a segment that ran.

@@ -11,7 +11,7 @@ from collections.abc import Callable, Mapping, Sequence
 from types import MappingProxyType
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
-from .._compat import Jaxpr, Value, tracing
+from .._compat import Jaxpr, Value, config, tracing
 from .._source import Holder
 from .._values import BadCount
 from ._call_sites import CallSite
@@ -95,7 +95,7 @@ class Segment:
     health: list[BadCount] | None = None  # The flight recorder's counts for its inputs.
     cleared = False  # The flight recorder knows that nothing went bad here.
 
-    def __init__(self, session: Owner, settings: tracing.Settings, start: int) -> None:
+    def __init__(self, session: Owner, settings: config.Settings, start: int) -> None:
         self.session, self.settings = session, settings
         self.start = start  # How many operations its session had recorded before.
         self.began = time.perf_counter()

@@ -5,13 +5,13 @@ from __future__ import annotations
 import contextlib
 import os
 import re
-import warnings
 from collections.abc import Hashable, Iterator, Sequence
 from typing import NamedTuple, Self
 
 from .. import runtime
 from .._cache import Cache
 from .._compat import Value
+from .._source import warn_at_caller
 from ..errors import ExecutionError, StorageError, UsageError
 from ..graph import Missing, Tensor
 from ..replay import Fetcher, Timeline
@@ -162,7 +162,7 @@ class Summaries:
     def _warn(self, message: str, once: str = "") -> None:
         if once not in self._told:
             self._told.add(once)
-            warnings.warn(message, stacklevel=3)
+            warn_at_caller(message)
 
 
 def summaries(

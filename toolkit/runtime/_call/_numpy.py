@@ -17,7 +17,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ..._compat import DType, Function, PyTree, Value, hooks, jaxprs, tracing
+from ..._compat import DType, Function, PyTree, Value, array_type, jaxprs, tracing
 from ..._source import is_user_file
 from ..._values import close, is_inexact
 from .._array import force
@@ -341,4 +341,4 @@ _PLAIN = {Followed, *_SCALARS.values()}
 def register() -> None:
     """Have JAX take the shadow wherever it is given a followed value."""
     for cls in _PLAIN:
-        hooks.register_conversion(cls, for_jax)
+        array_type.register_conversion(cls, for_jax)

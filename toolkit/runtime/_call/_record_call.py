@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import warnings
 import weakref
 from collections.abc import Callable
 
@@ -11,7 +10,7 @@ import jax
 import numpy as np
 
 from ..._compat import Function, PyTree, Value, jaxprs, patches, tracing
-from ..._source import argument_names
+from ..._source import argument_names, warn_at_caller
 from ..._values import snapshot
 from ...graph import Missing, set_fields
 from ...replay import Recording
@@ -123,12 +122,11 @@ def _record(
 
 def _warn_of_gap(missed: str | None, unread: str | None) -> None:
     if missed or unread:
-        warnings.warn(
+        warn_at_caller(
             "Part of what the function computes from its NumPy arguments could not be recorded, "
             f"starting with {missed or f'its use of {unread}'}. Its results are right, but the "
             "graph has gaps. To close them, give it JAX arrays and use `jax.numpy`.",
             RuntimeWarning,
-            stacklevel=5,
         )
 
 

@@ -17,7 +17,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ..._compat import Function, PyTree, Value, jaxprs, tracing
+from ..._compat import Function, PyTree, Value, config, jaxprs, tracing
 from ..._values import is_inexact
 from .._array import LazyArray, force, lazy_array
 from .._record import Session
@@ -36,7 +36,7 @@ class StandIns:
 
     def __init__(self, session: Session, follower: _numpy.Follower, jitted: bool) -> None:
         self._follower, self._jitted = follower, jitted
-        self._segment = Segment(session, tracing.settings(), 0)  # It only gives addresses.
+        self._segment = Segment(session, config.settings(), 0)  # It only gives addresses.
         self._seen: set[int] = set()
         self._writes: dict[int, list[int]] = {}
         self._originals: dict[int, tuple[Any, Any]] = {}  # Each stand-in and its original, by `id`.

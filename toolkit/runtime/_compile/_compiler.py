@@ -8,7 +8,7 @@ from collections.abc import Hashable, Sequence
 from typing import Any
 
 from ..._cache import Cache
-from ..._compat import Value, tracing
+from ..._compat import Value, config, tracing
 from .._call_sites import CallSite
 from .._instructions import Pattern
 from .._metrics import Totals
@@ -82,7 +82,7 @@ class Compiler:
         self, segment: Segment, pattern: Pattern, slots: set[int], site: CallSite
     ) -> dict[int, Value]:
         start, guess = time.perf_counter(), pattern.program is None
-        target = Target(segment.places, tracing.default_device(segment.settings), self._totals)
+        target = Target(segment.places, config.default_device(segment.settings), self._totals)
         # What the debugger records seldom runs again.
         once = segment.session.private and pattern.runs == 1 and _policy.is_quick_to_run(pattern)
         program = program_for(pattern.instructions, slots, target, segment.scalars, guess, once)

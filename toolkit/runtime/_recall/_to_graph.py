@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from ..._compat import jaxprs, tracing
+from ..._compat import config, jaxprs, tracing
 from ..._source import CallStack, is_copy_of
 from ...graph import Missing, Recorder, SourceInfo, Tensor, set_fields
 from .._array import address
@@ -45,7 +45,7 @@ def value_of(segment: Segment, operand: int) -> Any:
     if operand < 0:
         return unbox(segment.inputs[index_of(operand)])
     inputs = list(map(unbox, segment.inputs))
-    with tracing.configured(segment.settings):
+    with config.configured(segment.settings):
         value = run_each(
             segment.instructions,
             {operand},
@@ -129,7 +129,7 @@ class Assembly:
             stored=segment.stored and list(map(unbox, segment.stored)),
             pending=segment.pending is not None and not segment.pending.direct,
             device=_device_name(
-                segment.places.get(slots.start) or tracing.default_device(segment.settings)
+                segment.places.get(slots.start) or config.default_device(segment.settings)
             ),
             **options,
         )

@@ -10,7 +10,19 @@ import jax
 import numpy as np
 from jax.extend.linear_util import WrappedFun
 
-from ..._compat import Aval, Eqn, Jaxpr, Params, Primitive, PyTree, Value, jaxprs, patches, tracing
+from ..._compat import (
+    Aval,
+    Eqn,
+    Jaxpr,
+    Params,
+    Primitive,
+    PyTree,
+    Value,
+    config,
+    jaxprs,
+    patches,
+    tracing,
+)
 from ..._values import is_inexact, snapshot
 from ...graph import Trait, ops_with
 from .._array import LazyArray, force
@@ -260,7 +272,7 @@ def _convert(
     unchanged = (aval.dtype, aval.weak_type, None) == wanted
     if isinstance(x, tracing.Tracer):
         return args if unchanged and tracing.belongs_to(x, trace) else None
-    if unchanged and not tracing.mesh_devices(tracing.settings()):
+    if unchanged and not config.mesh_devices(config.settings()):
         return [trace.stage_value(x)]
     return trace.from_host(args, lambda copy: tracing.run_now(primitive, [copy], params))
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import jax
 
-from ..._compat import Function, Value, hooks, jaxprs, tracing
+from ..._compat import Function, Value, array_type, jaxprs, tracing
 from .._array import LazyArray
 from .._contexts import Context
 from . import _changing_statics, _interning, _quick
@@ -29,7 +29,7 @@ _record_unary = _quick.recorder(None, False, lambda *_: None)
 
 
 def _operator(name: str, reflected: bool) -> Function:
-    fn = hooks.ARRAY_OPERATORS[name]
+    fn = array_type.ARRAY_OPERATORS[name]
     in_order = (lambda y, x: fn(x, y)) if reflected else fn
 
     def operator(x: Value, y: Value, traceback: object = None) -> Any:
@@ -86,22 +86,22 @@ def _indexed(name: str, index: Any, fn: Function, *args: Any) -> Any:
 
 
 def _getitem(x: Value, index: Any) -> Any:
-    return _indexed("get", index, lambda x: hooks.ARRAY_OPERATORS["getitem"](x, index), x)
+    return _indexed("get", index, lambda x: array_type.ARRAY_OPERATORS["getitem"](x, index), x)
 
 
-class _Update(hooks.IndexUpdate):
+class _Update(array_type.IndexUpdate):
     __slots__ = ()
 
     def set(self, values: Sequence[Value], **options: Any) -> Any:
         def update(x: Value, values: Sequence[Value]) -> Any:
-            return hooks.IndexUpdate(x, self.index).set(values, **options)
+            return array_type.IndexUpdate(x, self.index).set(values, **options)
 
         if options:
             return update(self.array, values)
         return _indexed("set", self.index, update, self.array, values)
 
 
-class _At(hooks.At):
+class _At(array_type.At):
     __slots__ = ()
 
     def __getitem__(self, index: Any) -> Any:

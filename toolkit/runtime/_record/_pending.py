@@ -10,7 +10,7 @@ from typing import Any
 
 import jax
 
-from ..._compat import Value, tracing
+from ..._compat import Value, config, tracing
 from ..._source import Holder, Seen
 from .. import _call_sites, _compile
 from .._array import LazyArray
@@ -132,7 +132,7 @@ class PendingSegment:
     ) -> None:
         segment, now = self.segment, RUNTIME.contexts.current()
         unchanged = now is not None and now.settings is segment.settings
-        with tracing.using_trace(_EAGER) if unchanged else tracing.configured(segment.settings):
+        with tracing.using_trace(_EAGER) if unchanged else config.configured(segment.settings):
             values = RUNTIME.compiler.run(segment, pattern, slots, site)
         for x in held:
             if type(value := values[x._slot]) is Failure:

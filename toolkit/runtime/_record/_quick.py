@@ -9,12 +9,12 @@ import weakref
 from collections.abc import Hashable
 from typing import Any
 
-from ..._compat import Function, Value, tracing
+from ..._compat import Function, Value, config, tracing
 from .._array import LazyArray
 from .._state import RUNTIME
 
-_state, _trace_context, _source = tracing.state, tracing.trace_context, tracing.source
-_debug_nans, _debug_infs, _guard = tracing.debug_nans, tracing.debug_infs, tracing.transfer_guard
+_state, _trace_context, _source = tracing.state, config.trace_context, tracing.source
+_debug_nans, _debug_infs, _guard = config.debug_nans, config.debug_infs, config.transfer_guard
 _traceback, _ref = tracing.traceback_here, weakref.ref
 _acquire, _release = RUNTIME.lock.acquire, RUNTIME.lock.release  # Twice as quick as `with`.
 

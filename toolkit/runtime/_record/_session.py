@@ -7,7 +7,7 @@ import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from ..._compat import Value, jaxprs, tracing
+from ..._compat import Value, config, jaxprs, tracing
 from .. import _compile
 from .._array import LazyArray, lazy_array
 from .._call_sites import CallSite
@@ -184,7 +184,7 @@ class Session:
                 self._anchor = min(repeated, key=counts.__getitem__, default=None)
         return site is self._anchor or self._anchor is None or segment.size >= 2 * longest
 
-    def open_segment(self, settings: tracing.Settings) -> Segment:
+    def open_segment(self, settings: config.Settings) -> Segment:
         self.cut("another trace began")
         self.steps.open.append(segment := Segment(self, settings, self.position))
         return segment

@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from ..._compat import Aval, Jaxpr, Params, Primitive, Value, jaxprs, tracing
+from ..._compat import Aval, Jaxpr, Params, Primitive, Value, config, jaxprs, tracing
 from ..._values import snapshot
 from .._array import LazyArray, force_all, lazy_array
 from .._call_sites import CallSite
@@ -53,7 +53,7 @@ def _op_of(
     call: _UnfusedCall, avals: tuple[Aval, ...], results: Sequence[Value] = ()
 ) -> _UnfusedOp:
     primitive, params = call.primitive, call.params
-    now = RUNTIME.contexts.of(tracing.trace_context())
+    now = RUNTIME.contexts.of(config.trace_context())
     key = primitive, avals, *[(k, _identity(v)) for k, v in params.items()]
     if not isinstance(op := now.unfused.get(key), _UnfusedOp):
         outs, effects = _interning.result_types(primitive, params, avals)

@@ -8,7 +8,7 @@ from typing import NamedTuple, TypeVar
 
 import jax
 
-from ...._compat import Eqn, Function, PyTree, Value, jaxprs, tracing
+from ...._compat import Eqn, Function, PyTree, Value, config, jaxprs, tracing
 from ...._values import is_inexact
 from ..._op import Op
 
@@ -81,7 +81,7 @@ def _derive(
         )
         return [*results, *back(pick(cotangents, chosen))]
 
-    with tracing.configured(op.settings):
+    with config.configured(op.settings):
         types = [aval.to_tangent_aval() if is_inexact(aval.dtype) else aval for aval in op.outs]
         closed = tracing.to_jaxpr(both, (*op.ins, *types))
     jaxpr, consts = jaxprs.open_jaxpr(closed)
