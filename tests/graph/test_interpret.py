@@ -137,7 +137,11 @@ def with_callback(calls):
     def f(x):
         def body(carry, row):
             asked, _, clean = carry
-            return (jax.pure_callback(ask, jax.ShapeDtypeStruct((), row.dtype), row), asked, clean + row), None
+            return (
+                jax.pure_callback(ask, jax.ShapeDtypeStruct((), row.dtype), row),
+                asked,
+                clean + row,
+            ), None
 
         return lax.scan(body, (x[0], x[0], x[0]), x)[0]
 

@@ -1,4 +1,4 @@
-"""Running a graph with symbolic sizes at the sizes of one call."""
+"""Running a graph that has symbolic sizes, at the sizes that one call's arguments give them."""
 
 from __future__ import annotations
 

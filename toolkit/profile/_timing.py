@@ -14,15 +14,7 @@ import numpy as np
 from .._compat import Value
 from .._progress import report
 from ..errors import ToolkitError
-from ..graph import (
-    CONSTANT,
-    IDENTITY,
-    Loop,
-    Missing,
-    Node,
-    PureNode,
-    missing_outputs,
-)
+from ..graph import CONSTANT, IDENTITY, Loop, Missing, Node, PureNode, missing_outputs
 from ..replay import Replay
 
 REPEATS = 5

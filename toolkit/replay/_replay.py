@@ -15,6 +15,7 @@ from .._values import difference, is_numeric
 from ..errors import UnavailableError
 from ..graph import (
     IDENTITY,
+    INPUT,
     Body,
     Branch,
     Excerpt,
@@ -98,10 +99,10 @@ class Replay:
         return count
 
     def enter(self, node: Node, index: int = 0, *, test: bool = False) -> Replay:
-        """The run of a call's body, of the branch that was taken, of one iteration of a loop (or
-        of the `test` before it), or of one shard of a `shard_map`.
+        """The replay of a call's body, the branch that was taken, an iteration or a shard.
 
-        `index` counts in the order of running, so 0 is the last row of a reversed scan.
+        `index` counts in the order of running, so 0 is the last row of a reversed scan. With
+        `test`, it is the replay of a `while_loop`'s test before that iteration.
         """
         pure = self.pure.of_node[node]
         if not isinstance(loop := node.inner, Loop):
@@ -168,7 +169,8 @@ class Replay:
                     yield tensor, value
 
     def keep(self, tensor: Tensor, value: Value) -> None:
-        if not isinstance(value, Missing) and tensor.node.op != "input":
+        """Remember a value, for as long as the budget allows."""
+        if not isinstance(value, Missing) and tensor.node.op != INPUT:
             self.memory.put((self._key, tensor), value, tensor.nbytes * self.context.copies)
 
     def present(self, tensor: Tensor, value: Value) -> Value:

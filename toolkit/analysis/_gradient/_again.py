@@ -52,7 +52,11 @@ def lifted(tensor: Tensor, body: Body) -> Node:
 def region_of(
     body: Body, targets: Sequence[Tensor], loss: Tensor, through: Collection[Tensor] = ()
 ) -> Region:
-    """Paths end at `loss`, or at the first tensor with a cotangent of it that is not `through`."""
+    """The part of a body to differentiate again, for the gradients of `targets`.
+
+    A path ends at `loss`, or sooner at a tensor whose cotangent of `loss` the run computed. It goes
+    on past those that are in `through`.
+    """
     here = loss.node.parent is body.nodes[0].parent
     roots = [loss] if here else [tensor for tensor in body.results if tensor.phase == "forward"]
     holders = {
@@ -88,12 +92,9 @@ def check_rules(region: Region) -> None:
     for tensor in region.targets:
         for outer in tensor.node.enclosing():
             within = lifted(tensor, region.body) in (*outer.enclosing(), outer)
-            if within and (outer.has_custom_rule or isinstance(outer.inner, Shards)):
-                kind = (
-                    "is a shard_map"
-                    if isinstance(outer.inner, Shards)
-                    else "has a custom derivative"
-                )
+            is_mapped = isinstance(outer.inner, Shards)
+            if within and (outer.has_custom_rule or is_mapped):
+                kind = "is a shard_map" if is_mapped else "has a custom derivative"
                 raise RuleError(f"it is inside {outer.name}, which {kind}")
     for node in (part for outer in region.nodes for part in _parts(outer)):
         if node.from_rule and node.phase == "forward":
@@ -112,7 +113,7 @@ def _parts(node: Node) -> Iterator[Node]:
 
 
 def _computed_for(node: Node) -> list[Tensor]:
-    """Lazy mode runs a custom function's code in line, and gives the results to its rule's node."""
+    """What a custom function computed, if lazy mode ran it inline and left its node no body."""
     if not node.has_custom_rule or node.bodies[0].nodes != node.bodies[0].parameters:
         return []
     results = node.inputs[: node.params.get("num_consts", 0)]
