@@ -132,6 +132,22 @@ def test_only_what_reads_a_callback_is_left_out_of_a_loop(tmp_path):
     assert series[0].sum == 6
 
 
+def test_a_ref_is_read_after_its_writes_and_is_not_written_again(tmp_path):
+    @jax.jit
+    def step(total, x):
+        jax.lax.fori_loop(0, 3, lambda _, __: jax.ref.addupdate(total, (), x), None)
+        seen = total[...] * 2
+        return seen
+
+    total = jax.new_ref(jnp.zeros(()))
+    with toolkit.summaries(tmp_path, "seen"):
+        for _ in range(2):
+            _held = step(total, jnp.ones(()))
+            toolkit.barrier()
+    (series,) = scalars(tmp_path).values()
+    assert (series, total[...]) == ([(0, 6), (1, 12)], 6)
+
+
 def test_a_tensor_inside_shard_map_covers_every_shard(tmp_path):
     def local(block):
         kept = jax.lax.scan(lambda x, _: (x + 0, None), jax.nn.relu(block), None, 2)[0]
