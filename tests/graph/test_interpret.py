@@ -163,3 +163,10 @@ def test_facts_go_round_a_loop_until_they_settle():
     graph = with_callback([])
     facts = propagate(PureBody.of(graph.body), [False], follows_callback, operator.or_)
     assert [facts[tensor] for tensor in graph.outputs] == [True, True, False]
+
+
+def test_tracing_a_graph_gives_the_parameters_of_its_scan_plain_names():
+    xs = jnp.ones(3)
+    graph = toolkit.trace(lambda xs: jax.lax.scan(lambda c, x: (c + x, c), 0.0, xs), xs)
+    names = {node.name for node in toolkit.trace(graph, xs).nodes}
+    assert {"scan/carry/0", "scan/row/0"} <= names

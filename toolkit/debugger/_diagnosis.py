@@ -12,18 +12,7 @@ import numpy as np
 
 from .._display import Cell, Document, Row, Span, Table, Text
 from .._source import Frame, is_user_file
-from ..analysis import (
-    Finding,
-    Hop,
-    Index,
-    Kind,
-    Shard,
-    explain,
-    label,
-    number,
-    shard_of,
-    visible,
-)
+from ..analysis import Finding, Hop, Index, Kind, Shard, explain, label, number, shard_of, visible
 from ..graph import CONSTANT, INPUT, PARAMETER, Node, Phase
 from ._base import BaseDebugger, Start
 from ._links import escaped, source_link, tensor_link

@@ -13,18 +13,7 @@ import jax
 from .._values import NON_FINITE, has_inf_or_nan
 from ..analysis import excerpts
 from ..errors import ExecutionError, ToolkitError
-from ..graph import (
-    Graph,
-    Missing,
-    Run,
-    Saved,
-    Sources,
-    Tensor,
-    read,
-    statements,
-    unstorable,
-    write,
-)
+from ..graph import Graph, Missing, Run, Saved, Sources, Tensor, read, statements, unstorable, write
 from ..replay import Recording, Replay, Timeline, Version, first_bad_step
 from ._base import BaseDebugger
 from ._why import why_run

@@ -11,9 +11,9 @@ import numpy as np
 from .._compat import Function, PyTree, Value, jaxprs, patches, tracing
 from .._source import argument_names, captured_variables, named_leaves
 from ..errors import ArgumentTypeError
-from ._run import is_array
 from ._build import Recorder
 from ._graph import Graph
+from ._run import is_array
 
 # Python numbers are inputs, as under `jit`, unless the function needs their values.
 _NUMBERS: tuple[tuple[type, ...], ...] = (bool, int, float, complex), (float, complex), ()

@@ -11,17 +11,7 @@ import numpy as np
 
 from ..._compat import Value
 from ...errors import UnavailableError
-from ...graph import (
-    CONSTANT,
-    PARAMETER,
-    Excerpt,
-    Loop,
-    Node,
-    Shards,
-    Tensor,
-    Trait,
-    ops_with,
-)
+from ...graph import CONSTANT, PARAMETER, Excerpt, Loop, Node, Shards, Tensor, Trait, ops_with
 from ...replay import Replay, available, renumber
 from ._element_rules import Programs, Question, Reads, reads
 from ._elements import Index, first, to_host

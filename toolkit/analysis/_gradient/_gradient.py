@@ -15,14 +15,7 @@ import numpy as np
 from ..._compat import Value
 from ..._values import close, rounding_margin
 from ...errors import UnavailableError, UsageError
-from ...graph import (
-    Body,
-    Graph,
-    Loop,
-    Tensor,
-    is_float,
-    operands_of,
-)
+from ...graph import Body, Graph, Loop, Tensor, is_float, operands_of
 from ...replay import Choice, Replay, loops_around, repeats, runs, value_at
 from ._again import Region, RegionVjp, RuleError, lifted, region_of
 from ._losses import needed_for

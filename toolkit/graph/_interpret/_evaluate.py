@@ -275,6 +275,11 @@ class _Evaluator:
             after = _LoopState(values, iteration, flagged(now, own))
             return after, (results, self._rows(pure, own))
 
+        def step(carry: list[Value], row: list[Value]) -> tuple[list[Value], PyTree]:
+            """Tracing a graph names the parameters of its loops after these, as in `carry/0`."""
+            after, stacked = iterate(_LoopState(carry[:-2], *carry[-2:]), row)
+            return [*after.values, *after[1:]], stacked
+
         def test(now: _LoopState) -> tuple[Value, _LoopState]:
             inner, own = self._at(now.iteration), Outputs()
             goes_on = inner.test(pure, pure.with_state(args, now.values), own)
@@ -289,7 +294,9 @@ class _Evaluator:
         stacked: list[Value] = []
         if (length := self.tap.length(pure.node, loop)) is not None:
             scanned = loop.split(args)[3]
-            now, (results, stacked) = lax.scan(iterate, now, scanned, length, loop.reverse)
+            start = [*now.values, *now[1:]]
+            end, (results, stacked) = lax.scan(step, start, scanned, length, loop.reverse)
+            now = _LoopState(end[:-2], *end[-2:])
         elif now.flags is None:
             now = lax.while_loop(lambda now: test(now)[0], lambda now: iterate(now)[0], now)
         else:  # A condition can give nothing but its answer, so the test moves into the body.
