@@ -108,8 +108,9 @@ def _document(diagnosis: Diagnosis, finding: Finding, hop: Hop) -> Document:
     if diagnosis.repair:
         blocks += [Row(), Row(Text("The usual repair", "strong")), *_prose(diagnosis.repair)]
     subject = "A check fails" if cause.kind == Kind.COMPARED else f"{number(hop.value)} appears"
+    source = "in a ref" if hop.tensor.is_ref else "in an input"
     where = [
-        "in an input" if diagnosis.phase == "input" else f"in the {diagnosis.phase} pass",
+        source if diagnosis.phase == "input" else f"in the {diagnosis.phase} pass",
         *([] if diagnosis.step is None else [f"at step {diagnosis.step}"]),
         *([_in_iteration(hop)] if hop.loops else []),
         *([f"in {diagnosis.shard}"] if diagnosis.shard else []),

@@ -47,12 +47,24 @@ def ancestors(
     return [node for node in nodes if node in needed]
 
 
+def _with_writes(nodes: Sequence[Node], roots: Sequence[Tensor]) -> list[Node]:
+    """`ancestors`, and what writes to their refs, from which no edge leads to a read."""
+    writers: list[Node] = []
+    while True:
+        kept = {*writers, *ancestors(nodes, [*roots, *(t for n in writers for t in n.inputs)])}
+        refs = {tensor for node in kept for tensor in node.inputs if tensor.is_ref}
+        more = [n for n in nodes if n not in kept and n.op != "get" and refs.intersection(n.inputs)]
+        if not more:
+            return [node for node in nodes if node in kept]
+        writers += more
+
+
 def pruned(body: Body, backward: bool) -> Body:
     """What a body's results need and, with `backward`, the derivative code of that, and its loss.
 
     It changes the nodes, so they must not yet be part of a `Graph`.
     """
-    nodes = ancestors(body.nodes, body.results)
+    nodes = _with_writes(body.nodes, body.results)
     if backward:
         kept = set(nodes)
         roots = [t for node in body.nodes if node.differentiates in kept for t in node.outputs]
@@ -60,7 +72,7 @@ def pruned(body: Body, backward: bool) -> Body:
         roots += [
             t.loss for node in nodes for t in node.outputs if t.loss and not t.loss.node.parent
         ]
-        nodes = ancestors(body.nodes, [*body.results, *roots])
+        nodes = _with_writes(body.nodes, [*body.results, *roots])
     kept, filled = set(nodes), []
     for node in nodes:
         for slot, tensor in enumerate(node.inputs):

@@ -19,7 +19,7 @@ T = TypeVar("T")
 _READS = """__array__ __bool__ __int__ __float__ __complex__ __str__ __repr__ __format__ __dlpack__
     __dlpack_device__ item tolist tobytes addressable_data unsafe_buffer_pointer"""
 _KEY_ATTRIBUTES = "_impl", "_base_array", "_consumed"
-_NUMBERS_OUT = {"__array__", "__float__", "__complex__", "__dlpack__", "item", "tolist", "tobytes"}
+_NUMBERS_OUT = "__array__ __float__ __complex__ __dlpack__ item tolist tobytes addressable_data"
 _ROWS_AT_ONCE = 100
 _Array: Any = jax.Array
 
@@ -79,8 +79,8 @@ class LazyArray(_Array):
 
     is_fully_addressable = property(operator.attrgetter("sharding.is_fully_addressable"))
     is_fully_replicated = property(operator.attrgetter("sharding.is_fully_replicated"))
-    addressable_shards = property(lambda self: force(self).addressable_shards)
-    global_shards = property(lambda self: force(self).global_shards)
+    addressable_shards = property(lambda self: materialize(self).addressable_shards)
+    global_shards = property(lambda self: materialize(self).global_shards)
 
     def devices(self) -> set[Any]:
         return set(self.sharding.device_set)
@@ -125,7 +125,7 @@ class LazyArray(_Array):
         return operator.index(force(self))
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return operator.getitem, ((force(self),), 0)  # It loads as the real array, without toolkit.
+        return operator.getitem, ((materialize(self),), 0)  # It loads as the real array.
 
     def __buffer__(self, flags: int) -> memoryview:  # Python 3.12 and later.
         for notify in RUNTIME.on_read:
@@ -217,7 +217,7 @@ def wait_for(arrays: list[Value]) -> None:
 
 
 def _read(name: str) -> Function:
-    listeners = RUNTIME.on_read if name in _NUMBERS_OUT else ()
+    listeners = RUNTIME.on_read if name in _NUMBERS_OUT.split() else ()
 
     def method(self: LazyArray, *args: Any, **kwargs: Any) -> Any:
         for notify in listeners:
@@ -234,6 +234,6 @@ def _read(name: str) -> Function:
 
 def register() -> None:
     """Teach JAX the type. It happens once, and changes nothing for other types."""
-    array_type.register_array(LazyArray, force)
+    array_type.register_array(LazyArray, force, RUNTIME.on_read)
     for name in _READS.split():
         setattr(LazyArray, name, _read(name))

@@ -76,6 +76,13 @@ def explain(finding: Finding) -> tuple[str, str]:
         kind = "saved elements" if cause.position.excerpt(hop.tensor) else "elements"
         count = f"{NON_FINITE.count(array).bad:,} of its {array.size:,} {kind}"
         more = f" Not finite: {count}." if array.size > 1 else ""
+        if hop.tensor.is_ref:
+            return (
+                f"{made} as it is read from a ref, whose earlier writes could not be followed."
+                f"{more}",
+                "Writes are followed within one jitted function. Put `jax.jit` around the code "
+                "that writes to the ref and reads it, and ask again.",
+            )
         return f"{made} as it comes in.{more}", _faults.BAD_INPUT
     if cause.kind == Kind.WRITTEN:
         if hop.tensor.node.op == INPUT:

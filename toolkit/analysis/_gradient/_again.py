@@ -82,9 +82,38 @@ def region_of(
                 varying.add(tensor)
     if not here and not varying.isdisjoint(roots):
         raise RuleError("it passes out of its loop or branch where no gradient was kept")
+    if writer := _ref_on_the_way(body, {*targets}, holders, ends, roots if here else None):
+        raise RuleError(f"{writer.name} may put it in a ref, which is read later")
     given = {t for node in nodes for t in node.inputs} - varying
     needed = ancestors(nodes, ends, given.difference(ends))
     return Region(body, targets, needed, ends, varying)
+
+
+def _ref_on_the_way(
+    body: Body,
+    varying: set[Tensor],
+    holders: Collection[Node],
+    ends: Collection[Tensor],
+    roots: Sequence[Tensor] | None,
+) -> Node | None:
+    """A node that gives a varying value to a ref which `roots` read or, without those, to any.
+
+    No edge leads from a write to a read, and outside `jit` each use of a ref is another input. So
+    refs of one type count as the same.
+    """
+    needed = set(ancestors(body.nodes, roots or ()))
+    writers = {(t.shape, t.dtype): t.node for t in varying if t.is_ref}
+    for node in body.nodes:
+        parts = _parts(node) if node.effectful else [node] * bool(node.inputs)
+        refs = [(t.shape, t.dtype) for n in parts for t in (*n.inputs, *n.outputs) if t.is_ref]
+        writer = next((writers[ref] for ref in refs if ref in writers), None)
+        if writer and node in needed:
+            return writer
+        if writer or node in holders or not varying.isdisjoint(node.inputs):
+            writers |= dict.fromkeys(refs, node)
+            if node.op != "stop_gradient":
+                varying.update(t for t in node.outputs if is_float(t) and t not in ends)
+    return None if roots else next(iter(writers.values()), None)
 
 
 def check_rules(region: Region) -> None:

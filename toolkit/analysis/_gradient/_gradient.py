@@ -50,7 +50,7 @@ def gradients(
 
 
 def _check_host(graph: Graph, tensors: Sequence[Tensor], loss: Tensor) -> None:
-    """Raise if the loss may depend on these tensors through what Python or NumPy computed."""
+    """Raise if the loss may depend on these tensors through what was not recorded."""
     order = {node: i for i, node in enumerate(graph.body.nodes)}
     end = order[lifted(loss, graph.body)]
     holders = {lifted(tensor, graph.body) for tensor in tensors if tensor.node.parent}
@@ -63,9 +63,11 @@ def _check_host(graph: Graph, tensors: Sequence[Tensor], loss: Tensor) -> None:
                 if tensor is not loss and until and order[until.node] < end:
                     raise UnavailableError(
                         f"The gradient of {loss.name} with respect to {tensors[0].name} is "
-                        f"unavailable. Python or NumPy had the value of {tensor.name}, and then "
-                        "gave JAX numbers that may be computed from it. Pass JAX arrays, as from "
-                        "`jnp.asarray`, and compute with `jax.numpy` alone."
+                        "unavailable. JAX was given numbers that may be computed from the value of "
+                        f"{tensor.name} off the record: Python or NumPy had it, or it may have "
+                        "gone through a ref, `materialize`, `pmap`, another thread or a function "
+                        "compiled ahead of time. Pass JAX arrays, as from `jnp.asarray`, and "
+                        "compute with `jax.numpy` alone."
                     )
 
 

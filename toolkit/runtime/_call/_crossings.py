@@ -3,24 +3,29 @@
 In `x / float(x.max())`, and in `w * (1 - t)` for a float `t`, the graph has a plain number where
 the program has a dependence, so a gradient would miss a term. What Python computed cannot be seen.
 What can be seen is when it got a value, and when it next gave JAX one that may be made from it.
+
+A JAX array can be made off the record too: on another thread, or by a function compiled ahead of
+time. So one that did not exist before the call may depend on all that was computed before its use.
 """
 
 from __future__ import annotations
 
 import bisect
+import weakref
 from collections.abc import Container, Iterable, Iterator
 from typing import Any
 
 import jax
 import numpy as np
+from jax.extend.backend import backends
 
 from ..._compat import Aval, Value
 from ..._values import is_inexact
 from ...graph import CONSTANT, Graph, Node, Tensor, is_float, set_fields
-from .._array import address
+from .._array import address, force, is_lazy
 from .._history import unbox
 from .._instructions import Instruction, index_of, is_scalar
-from .._recall import Assembly
+from .._recall import Assembly, mark_gaps
 from .._record import Session
 from .._segment import Segment
 
@@ -32,10 +37,14 @@ class Crossings:
         self._session = session
         self._read: dict[Any, int] = {}
         self._shared: dict[Any, int] = {}
+        live = (x for backend in backends().values() for x in backend.live_arrays())
+        session.independent = {id(x): weakref.ref(x) for x in live}
 
     def read(self, x: Value) -> None:
         """Note that Python has the numbers of `x`."""
         self._read.setdefault(address(x), self._session.recorded)
+        if is_lazy(x):  # `materialize` hands out the array behind it.
+            self._session.independent.pop(id(x._real), None)
 
     def share(self, x: Value) -> None:
         """Note that NumPy has them, in a followed array, which `np.asarray` can take them from."""
@@ -46,11 +55,13 @@ class Crossings:
         graph: Graph,
         assembly: Assembly,
         segments: Iterable[Segment],
-        floats: Iterable[float],
+        floats: Iterable[Value],
         jitted: bool,
     ) -> None:
         """Set `traced_until`. `floats` are arguments, which `jit` keeps from Python."""
-        given = {id(x): tensor for x in floats if (tensor := assembly.find(x))}
+        if not jitted:
+            self._mark_unrecorded(graph, assembly)
+        given = {address(x): tensor for x in floats if (tensor := assembly.find(x))}
         if not (given or self._read or self._shared):
             return
         order = {node: i for i, node in enumerate(graph.body.nodes)}
@@ -90,6 +101,18 @@ class Crossings:
             if jitted and not graph.readers.get(tensor):
                 set_fields(tensor, traced_until=tensor)
 
+    def _mark_unrecorded(self, graph: Graph, assembly: Assembly) -> None:
+        values = dict(zip(graph.inputs, graph.arguments or ()))
+
+        def is_unrecorded(tensor: Tensor) -> bool:
+            if stored := tensor.node.stored:
+                x = None if tensor.node.repeats else force(stored[0])
+            else:
+                x = values[tensor] if tensor in assembly.sources else None
+            return isinstance(x, jax.Array) and not self._session.is_independent(x)
+
+        mark_gaps(graph, is_unrecorded)
+
 
 def _instructions(segments: Iterable[Segment]) -> Iterator[tuple[int, Segment, Instruction]]:
     for segment in segments:
@@ -110,7 +133,7 @@ def _takes_numpy(segment: Segment, instruction: Instruction) -> bool:
 
 
 def _takes_number(
-    segment: Segment, instruction: Instruction, at: int, arguments: Container[int]
+    segment: Segment, instruction: Instruction, at: int, arguments: Container[Any]
 ) -> bool:
     """Whether an operand is a float that is neither an argument nor written in the code."""
     for operand, aval in zip(instruction.operands, instruction.op.ins):

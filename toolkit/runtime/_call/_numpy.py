@@ -55,9 +55,9 @@ class Follower:
         """`value`, as an object whose operations are recorded on `array`."""
         if isinstance(value, np.ndarray):
             followed = self._by_memory[_memory(value)] = value.view(Followed)
-        elif type(value) in _SCALARS:
-            followed = _SCALARS[type(value)](value)
-        else:  # An integer or a boolean is often a size or a key, and has no gradient.
+        elif type(value) in SCALARS and (exact or is_inexact(value.dtype)):
+            followed = SCALARS[type(value)](value)
+        else:  # A computed integer or boolean is often a size or a key, and has no gradient.
             return value
         followed._shadow = self._shadow(array, writes, exact)
         return followed
@@ -151,7 +151,11 @@ class Follower:
 
 
 def _memory(x: np.ndarray) -> Hashable:
-    return x.ctypes.data, x.shape, x.strides, x.dtype
+    """What only the views of one argument share, if they hold the same elements."""
+    owner = x
+    while isinstance(owner.base, np.ndarray):
+        owner = owner.base
+    return id(owner), x.ctypes.data, x.shape, x.strides, x.dtype
 
 
 def _agree(value: Value, array: jax.Array, exact: bool) -> bool:
@@ -334,8 +338,8 @@ for _name, _value in {
 }.items():
     setattr(Followed, _name, _value)
 
-_SCALARS = {base: _scalar_class(base) for base in (np.float16, np.float32, np.float64)}
-_PLAIN = {Followed, *_SCALARS.values()}
+SCALARS = {base: _scalar_class(base) for base in (np.dtype(code).type for code in "efdbhilBHIL")}
+_PLAIN = {Followed, *SCALARS.values()}
 
 
 def register() -> None:

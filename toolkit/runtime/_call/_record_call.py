@@ -52,6 +52,8 @@ def _record(
     history, result, error = History(bounded=False), None, None
     names, given = argument_names(fn, args, kwargs), jax.tree.leaves((args, kwargs))
     jitted = isinstance(fn, _JITTED)
+    if outer := RUNTIME.thread.session:  # What `fn` captures from it must exist before the call.
+        outer.cut("the debugger recorded a call")
     with recording(history, 1, private=True) as session, contextlib.ExitStack() as afterwards:
         crossings = Crossings(session)
         follower = Follower(session, crossings)
@@ -62,7 +64,10 @@ def _record(
             afterwards.enter_context(patches.converted_operands.applied(for_jax))
             args, kwargs = stand_ins.of((args, kwargs))
         with jaxprs.eagerly():
-            named = zip(names, map(for_jax, jax.tree.leaves((args, kwargs))))
+            passed = jax.tree.leaves((args, kwargs))
+            scalars = [for_jax(x) for x in passed if stand_in and isinstance(x, np.floating)]
+            scalars = list(filter(is_lazy, scalars))
+            named = zip(names, map(for_jax, passed))
             arguments = [
                 (name, x, history.box(snapshot(force(x), canonical=True)))
                 for name, x in named
@@ -85,6 +90,7 @@ def _record(
     made = [x for _, x, _ in arguments] if stand_in else [*args, *kwargs.values()]
     reused = set(map(id, given)) if stand_in else ()
     known = [x for x in made if isinstance(x, float) and id(x) not in reused]
+    known += scalars
 
     def finish() -> Recording:
         assembly = Assembly()

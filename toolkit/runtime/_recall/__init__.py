@@ -7,4 +7,4 @@ loop.
 
 from ._finished_steps import on_step
 from ._timeline import by_step, graph_of, recall
-from ._to_graph import Assembly
+from ._to_graph import Assembly, mark_gaps

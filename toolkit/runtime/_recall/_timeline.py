@@ -116,7 +116,7 @@ def _assemble(
             assembly.recorder.suggest(tensor, name)
         note_sharding(tensor, getattr(x, "_real", x))
         results.append(tensor)
-    graph = assembly.recorder.finish(results, structure, prune=True, backward=backward)
+    graph = assembly.history(results, structure, backward)
     return graph, assembly, steps[-1]
 
 
@@ -197,7 +197,7 @@ def _record_roots(step: Step, roots: Sequence[Address]) -> Recording:
     assembly.add(_Finder().behind(roots))
     tensors = [assembly.tensor(root) for root in roots]
     structure = jax.tree.structure(tensors[0] if len(tensors) == 1 else tuple(tensors))
-    graph = assembly.recorder.finish(tensors, structure, prune=True, backward=True)
+    graph = assembly.history(tensors, structure, backward=True)
     return _recording(graph, assembly, [_known_value(root) for root in roots], step, roots)
 
 

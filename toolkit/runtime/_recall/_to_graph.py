@@ -3,16 +3,27 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import jax
 import numpy as np
+from jax.tree_util import PyTreeDef
 
 from ..._compat import config, jaxprs, tracing
 from ..._source import CallStack, is_copy_of
-from ...graph import Missing, Recorder, SourceInfo, Tensor, set_fields
-from .._array import address
+from ...graph import (
+    CONSTANT,
+    Graph,
+    Missing,
+    Recorder,
+    SourceInfo,
+    Tensor,
+    is_float,
+    set_fields,
+    walk,
+)
+from .._array import address, is_lazy
 from .._call_sites import CallSite
 from .._compile import Failure, run_each
 from .._history import LEFT_BUDGET, unbox
@@ -73,11 +84,15 @@ class Assembly:
         self._origin = functools.cache(self._origin_of)
 
     def argument(self, name: str, x: Any, value: Any) -> None:
-        """Make `x`, whose value was `value`, an input of the graph ahead of any use."""
+        """Make `x`, whose value was `value`, an input of the graph ahead of any use.
+
+        The array behind a lazy `x` is not the argument: the function may have captured that one.
+        """
         tensor = self.recorder.input(name, jaxprs.typeof(x), value)
         note_sharding(tensor, value)
         self._tensors.setdefault(address(x), tensor)
-        self._tensors.setdefault(id(value), tensor)
+        if not is_lazy(x):
+            self._tensors.setdefault(id(value), tensor)
         if isinstance(x, np.ndarray):
             self._on_host.append((value, tensor))
 
@@ -105,6 +120,12 @@ class Assembly:
             for tensor, cotangent in ((find(a), find(b)) for a, b in pairs):
                 if tensor and cotangent and (target := find(loss)):
                     self.recorder.link(tensor, target, cotangent)
+
+    def history(self, results: Sequence[Tensor], structure: PyTreeDef, backward: bool) -> Graph:
+        """The graph of what `results` need. It lacks earlier writes to the refs that it takes."""
+        graph = self.recorder.finish(results, structure, prune=True, backward=backward)
+        mark_gaps(graph, lambda tensor: tensor.is_ref)
+        return graph
 
     def _instruction(
         self, segment: Segment, instruction: Instruction, site: CallSite, detail: Any
@@ -186,6 +207,23 @@ class Assembly:
         self.sources[tensor] = segment, operand
         note_sharding(tensor, value)
         return tensor
+
+
+def mark_gaps(graph: Graph, is_gap: Callable[[Tensor], bool]) -> None:
+    """Note that some inputs and constants may depend on all that came before their first use."""
+    order = {node: i for i, node in enumerate(graph.body.nodes)}
+    unseen = {tensor for tensor in graph.inputs if is_float(tensor) and is_gap(tensor)}
+    earlier: list[Tensor] = []
+    for node in graph.body.nodes:
+        parts = node, *(part for body in node.bodies for part in walk(body))
+        constants = (part.outputs[0] for part in parts if part.op == CONSTANT)
+        if any(is_float(t) and is_gap(t) for t in constants) or unseen.intersection(node.inputs):
+            for tensor in earlier:
+                ends = filter(None, (tensor.traced_until, earlier[-1]))
+                set_fields(tensor, traced_until=min(ends, key=lambda t: order[t.node]))
+            earlier = []
+            unseen.difference_update(node.inputs)
+        earlier += node.outputs
 
 
 def note_sharding(tensor: Tensor, value: Any) -> None:

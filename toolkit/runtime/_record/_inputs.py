@@ -35,7 +35,8 @@ def admit(pending: PendingSegment, names: InputNames, x: Value, aval: Aval, site
     else:
         with np.errstate(over="ignore"):
             return add_scalar(segment, np.array(x, aval.dtype))
-    if (operand := pending.operands.get(id(value))) is not None:
+    operand = pending.operands.get(id(value))
+    if operand is not None and segment.links[index_of(operand)] == link:
         return operand
     if isinstance(value, tracing.Tracer):
         raise tracing.escaped_tracer_error(value)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -25,7 +26,7 @@ from ..._compat import (
 )
 from ..._values import is_inexact, snapshot
 from ...graph import Trait, ops_with
-from .._array import LazyArray, force
+from .._array import LazyArray, force, materialize
 from .._op import Op
 from .._segment import Shown
 from .._state import RUNTIME
@@ -105,8 +106,11 @@ class LazyTrace(tracing.Trace):
         with jaxprs.eagerly():  # On a CPU an array may share the memory that it is given.
             arrays = transfer(*map(snapshot, values))
         for x, array in zip(values, arrays):
-            if self.session.private and not isinstance(x, jax.Array) and is_inexact(array.dtype):
-                self.session.uploads.append(self.session.recorded)
+            if self.session.private and is_inexact(array.dtype):
+                if not isinstance(x, jax.Array):
+                    self.session.uploads.append(self.session.recorded)
+                if not isinstance(x, jax.Array) or self.session.is_independent(x):
+                    self.session.independent[id(array)] = weakref.ref(array)
             if not isinstance(x, jax.Array) and np.ndim(x):
                 self.session.names.note_conversion(x, array, RUNTIME.sites.here())
         return arrays
@@ -152,6 +156,8 @@ class LazyTrace(tracing.Trace):
     ) -> PyTree:
         """Run the function as eager JAX does, and keep its derivative rule for the graph."""
         results = self.process_call(primitive, functions[0], args, {})
+        # A float that is handed back must not pass for the operand, whose derivative is another.
+        results = [x * 1.0 if type(x) is float else x for x in results]
         values, count = [*args, *results], len(args)
         inexact = (is_inexact(getattr(x, "dtype", None)) for x in results)
         if not any(inexact) or any(map(tracing.is_ref, values)):
@@ -201,7 +207,7 @@ class LazyTrace(tracing.Trace):
         self, primitive: Primitive, fun: WrappedFun, args: Sequence[Value], params: Params
     ) -> PyTree:
         self.session.cut("`pmap` runs as it is")  # Since jax 0.8, `pmap` is a `shard_map`.
-        return tracing.eval_trace.process_map(primitive, fun, list(map(force, args)), params)
+        return tracing.eval_trace.process_map(primitive, fun, materialize([*args]), params)
 
 
 def _as_called(op: Op, primitive: Primitive, params: Params) -> Shown | None:

@@ -36,6 +36,8 @@ class Session:
         self.history, self.budget, self.entry = history, budget, entry
         self.private = private  # It records one call for the debugger.
         self.uploads: list[int] = []  # If so, the positions at which NumPy's floats came in.
+        # If so, the arrays that nothing in the call can have gone into unseen, by `id`.
+        self.independent: dict[int, weakref.ref[Value]] = {}
         # If so, it also gives the JAX array that stands for some NumPy data, or else None.
         self.shadow_of: Callable[[Value], Value] = lambda data: None
         self.token = object()
@@ -63,6 +65,9 @@ class Session:
     @property
     def remembers(self) -> bool:
         return bool(self.budget or RUNTIME.on_step)  # Observers read each step back from history.
+
+    def is_independent(self, x: Value) -> bool:
+        return id(x) in self.independent and self.independent[id(x)]() is x
 
     def current_step(self) -> Step:
         return self.steps.current(self.recorded)

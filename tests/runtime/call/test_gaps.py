@@ -1,0 +1,205 @@
+"""Values that reach a loss off the record, and arguments that are also captured."""
+
+import copy
+import dataclasses
+import functools
+from concurrent.futures import ThreadPoolExecutor
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import toolkit
+from toolkit.errors import UnavailableError
+
+X = np.float32([2, 4])
+MODES = pytest.mark.parametrize("mode", [lambda f: f, jax.jit], ids=["eager", "jit"])
+
+
+def assert_right_or_refused(debugger, name, expected):
+    try:
+        got = debugger.gradient(name)
+    except UnavailableError:
+        return
+    np.testing.assert_allclose(got, expected, 1e-5)
+
+
+def on_a_thread(h):
+    with ThreadPoolExecutor(1) as pool:
+        return pool.submit(jnp.sin, h).result()
+
+
+def accumulated(h):
+    total = jax.new_ref(jnp.zeros(2))
+    for _ in range(2):
+        total[...] += jnp.sin(h) / 2
+    return total[...]
+
+
+def accumulated_in_a_scan(h):
+    total = jax.new_ref(jnp.zeros(2))
+
+    def add(carry, _):
+        total[...] += jnp.sin(h) / 2
+        return carry, None
+
+    jax.lax.scan(add, 0, length=2)
+    return total[...]
+
+
+REFS = {  # Each of these, and of the next, computes a sine.
+    "new ref": lambda h: jax.new_ref(jnp.sin(h))[...],
+    "frozen ref": lambda h: jax.ref.freeze(jax.new_ref(jnp.sin(h))),
+    "written ref": accumulated,
+    "ref in a scan": accumulated_in_a_scan,
+}
+OFF_THE_RECORD = {
+    "materialize": lambda h: jnp.sin(toolkit.materialize(h)),
+    "moved": lambda h: jnp.sin(jax.device_put(toolkit.materialize(h), jax.devices()[0])),
+    "captured": lambda h: jax.jit(functools.partial(jnp.sin, toolkit.materialize(h)))(),
+    "shard": lambda h: jnp.sin(h.addressable_shards[0].data),
+    "copy": lambda h: jnp.sin(copy.copy(h)),
+    "ahead of time": lambda h: jax.jit(jnp.sin).lower(X).compile()(h),
+    "thread": on_a_thread,
+    "pmap": lambda h: jax.pmap(jnp.sin)(h[None]).sum(0),
+}
+
+
+@pytest.mark.parametrize("after", [lambda y: y, np.asarray], ids=["array", "numpy"])
+@pytest.mark.parametrize("sine", OFF_THE_RECORD.values(), ids=OFF_THE_RECORD)
+def test_a_gap_is_not_taken_for_zero(sine, after):
+    debugger = toolkit.debug(lambda x: (x + after(sine(x))).sum(), jnp.asarray(X))
+    assert_right_or_refused(debugger, "x", np.cos(X) + 1)
+
+
+@MODES
+@pytest.mark.parametrize("sine", REFS.values(), ids=REFS)
+def test_a_ref_is_not_taken_for_zero(sine, mode):
+    def loss(x):
+        return (x + sine(x)).sum()
+
+    assert_right_or_refused(toolkit.debug(mode(loss), jnp.asarray(X)), "x", np.cos(X) + 1)
+    x = jnp.asarray(X)
+    with toolkit.lazy():
+        result = mode(loss)(x)
+    assert_right_or_refused(debugger := toolkit.debug(result), "x", np.cos(X) + 1)
+    np.testing.assert_allclose(debugger.graph(*debugger.graph.arguments), result, 1e-5)
+
+
+@MODES
+def test_captured_weights_new_constants_and_refs_off_the_way_allow_gradients(mode):
+    weights, scale, seen = jnp.asarray(X), jax.new_ref(jnp.float32(3)), jax.new_ref(jnp.zeros(2))
+    with toolkit.lazy():
+        pending = weights * 2
+
+        def loss(x):
+            seen[...] = x * x
+            h = jax.jit(lambda v: v * weights * jnp.array([1.0, 2.0]))(x) * scale[...]
+            return (h * jnp.array([1.0, 2.0]) + x * pending + x * jnp.asarray(X)).sum()
+
+        debugger = toolkit.debug(mode(loss), jnp.asarray(X + 1))
+    np.testing.assert_allclose(debugger.gradient("x"), X * [3, 12] + 3 * X)
+
+
+def test_the_gradient_after_a_gap_is_given():
+    def loss(x):
+        h = on_a_thread(x) + x
+        return (h * h).sum()
+
+    got = toolkit.debug(loss, jnp.asarray(X)).gradient("h")
+    np.testing.assert_allclose(got, 2 * (np.sin(X) + X), 1e-5)
+
+
+def test_why_says_that_it_could_not_follow_a_ref():
+    def logs(x):
+        total = jax.new_ref(jnp.zeros(2))
+        total[...] += jnp.log(-x)
+        return total[...].sum()
+
+    diagnosis = toolkit.why(logs, jnp.asarray(X))
+    assert "read from a ref, whose earlier writes could not be followed" in diagnosis.reason
+    assert "an input" not in str(diagnosis)
+    assert "`log`" in toolkit.why(jax.jit(logs), jnp.asarray(X)).reason
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass
+class Holder:
+    w: jax.Array
+
+
+@MODES
+@pytest.mark.parametrize("pack", [lambda w: w, lambda w: {"w": w}, lambda w: [w], Holder])
+def test_an_argument_that_is_also_captured_or_given_twice(pack, mode):
+    target = pack(jnp.asarray(X))
+
+    def loss(params, again):
+        w, same, captured = jax.tree.leaves((params, again, target))
+        return (w * same * captured + jax.jit(lambda v: v * w * captured)(captured)).sum()
+
+    debugger = toolkit.debug(mode(loss), target, target)
+    np.testing.assert_allclose(debugger.gradient(debugger.graph.inputs[0]), 2 * X * X)
+
+
+@MODES
+@pytest.mark.parametrize(
+    "convert", [lambda x: x, jnp.asarray, lambda x: jnp.asarray(x, jnp.float32), jax.device_put]
+)
+def test_a_numpy_argument_that_is_also_captured(convert, mode):
+    debugger = toolkit.debug(mode(lambda x: (jnp.sin(x) * convert(X)).sum()), X)
+    assert_right_or_refused(debugger, "x", np.cos(X) * X)
+
+
+def test_changes_to_containers_reach_the_caller():
+    w = jnp.asarray(X)
+    state = {"w": w, "old": w, "log": (log := [w]), "holder": (holder := Holder(w))}
+
+    def step(state):
+        state["new"] = state.pop("old")
+        state["log"].append(1)
+        state["holder"].w = state["w"] + 1
+
+    toolkit.debug(step, state)
+    assert state.keys() == {"w", "new", "log", "holder"}
+    assert state["w"] is state["new"] is log[0] is w
+    assert state["log"] is log
+    assert state["holder"] is holder
+    assert log[1:] == [1]
+    np.testing.assert_array_equal(holder.w, X + 1)
+
+
+def test_a_custom_rule_on_a_float_is_not_ignored():
+    reverse = jax.custom_vjp(lambda v: v)
+    reverse.defvjp(lambda v: (v, None), lambda _, g: (-g,))
+    steep = jax.custom_jvp(lambda v: v)
+    steep.defjvp(lambda primals, tangents: (primals[0], 5 * tangents[0]))
+    w = jnp.asarray(X)
+    assert_right_or_refused(toolkit.debug(lambda t: (w * reverse(t)).sum(), 2.0), "t", -6)
+    assert_right_or_refused(toolkit.debug(lambda t: (w * steep(t)).sum(), 2.0), "t", 30)
+
+
+@MODES
+@pytest.mark.parametrize("kind", [np.float32, np.float64, np.int32, np.int64])
+def test_numpy_scalars_are_inputs(kind, mode):
+    x = jnp.asarray(X)
+    debugger = toolkit.debug(mode(lambda x, t: (x * t).sum()), x, kind(3))
+    assert [tensor.name for tensor in debugger.graph.inputs] == ["x:0", "t:0"]
+    assert debugger.graph(x, kind(5)) == 30
+    if issubclass(kind, np.floating):
+        assert debugger.gradient("t") == 6
+
+
+def test_numpy_scalars_still_serve_as_sizes_and_static_arguments():
+    @functools.partial(jax.jit, static_argnums=(1, 2))
+    def scaled(x, n, t):
+        return x[:n].sum() * t
+
+    def loss(x, n, t):
+        return scaled(x, n, t) + x[:n].sum() + x[n] + jnp.ones(n).sum() + len(range(n))
+
+    for _ in range(2):  # The second call finds the first one's jaxpr.
+        debugger = toolkit.debug(loss, jnp.asarray(X), np.int64(1), np.float32(3))
+        assert debugger.recording.results[0] == 14
+        np.testing.assert_array_equal(debugger.gradient("x"), [4, 1])
+        assert_right_or_refused(debugger, "t", 2)
