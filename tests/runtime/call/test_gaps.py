@@ -84,7 +84,8 @@ def test_a_ref_is_not_taken_for_zero(sine, mode):
     with toolkit.lazy():
         result = mode(loss)(x)
     assert_right_or_refused(debugger := toolkit.debug(result), "x", np.cos(X) + 1)
-    np.testing.assert_allclose(debugger.graph(*debugger.graph.arguments), result, 1e-5)
+    if mode is jax.jit:  # Its history keeps the writes.
+        np.testing.assert_allclose(debugger.graph(*debugger.graph.arguments), result, 1e-5)
 
 
 @MODES
