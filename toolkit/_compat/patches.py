@@ -157,7 +157,15 @@ def array_class(hooks: Hooks, *modules: types.ModuleType) -> tuple[types.ModuleT
         def __call__(cls, *args: PyTree, **kwargs: PyTree) -> PyTree:
             return private.ArrayImpl(*args, **kwargs)
 
-    return tuple(_with(module, ArrayImpl=Either("ArrayImpl", (), {})) for module in modules)
+    def spread(*args: PyTree, **kwargs: PyTree) -> Value:
+        """`lax.full` reads one shard, and copies it to each device."""
+        array = jax.make_array_from_callback(*args, **kwargs)
+        if hooks.is_recording():
+            tracing.state.trace.session.note_upload(array)
+        return array
+
+    lax, *others = (_with(module, ArrayImpl=Either("ArrayImpl", (), {})) for module in modules)
+    return _with(lax, make_array_from_callback=spread), *others
 
 
 @_row(Need.REQUIRED, "jax._src.api:_device_get")

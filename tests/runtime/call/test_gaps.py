@@ -103,6 +103,13 @@ def test_captured_weights_new_constants_and_refs_off_the_way_allow_gradients(mod
     np.testing.assert_allclose(debugger.gradient("x"), X * [3, 12] + 3 * X)
 
 
+def test_an_array_that_is_filled_on_a_device():
+    x = jax.device_put(X, jax.devices()[0])
+    debugger = toolkit.debug(lambda x: (x * x * jnp.ones_like(x)).sum(), x)
+    np.testing.assert_array_equal(debugger.gradient("x"), 2 * X)
+    assert_right_or_refused(toolkit.debug(lambda x: jnp.full_like(x, x.sum()).sum(), x), "x", 2)
+
+
 def test_the_gradient_after_a_gap_is_given():
     def loss(x):
         h = on_a_thread(x) + x

@@ -106,11 +106,10 @@ class LazyTrace(tracing.Trace):
         with jaxprs.eagerly():  # On a CPU an array may share the memory that it is given.
             arrays = transfer(*map(snapshot, values))
         for x, array in zip(values, arrays):
-            if self.session.private and is_inexact(array.dtype):
-                if not isinstance(x, jax.Array):
-                    self.session.uploads.append(self.session.recorded)
-                if not isinstance(x, jax.Array) or self.session.is_independent(x):
-                    self.session.independent[id(array)] = weakref.ref(array)
+            if not isinstance(x, jax.Array):
+                self.session.note_upload(array)
+            elif self.session.is_independent(x):
+                self.session.independent[id(array)] = weakref.ref(array)
             if not isinstance(x, jax.Array) and np.ndim(x):
                 self.session.names.note_conversion(x, array, RUNTIME.sites.here())
         return arrays

@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from ..._compat import Value, config, jaxprs, tracing
+from ..._values import is_inexact
 from .. import _compile
 from .._array import LazyArray, lazy_array
 from .._call_sites import CallSite
@@ -65,6 +66,12 @@ class Session:
     @property
     def remembers(self) -> bool:
         return bool(self.budget or RUNTIME.on_step)  # Observers read each step back from history.
+
+    def note_upload(self, array: Value) -> None:
+        """Note an array that was made from numbers that Python had."""
+        if self.private and is_inexact(array.dtype):
+            self.uploads.append(self.recorded)
+            self.independent[id(array)] = weakref.ref(array)
 
     def is_independent(self, x: Value) -> bool:
         return id(x) in self.independent and self.independent[id(x)]() is x
