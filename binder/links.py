@@ -20,7 +20,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 if not find_spec("toolkit"):
-    if not Path("../toolkit/_magics.py").exists():
+    if not Path("../binder/links.py").exists():
         raise RuntimeError("Run `%pip install PATH` first, with the path of a copy of the project.")
     %pip install -q .."""
 
@@ -29,7 +29,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 if not find_spec("toolkit"):
-    if Path("../toolkit/_magics.py").exists():
+    if Path("../binder/links.py").exists():
         %pip install -q ..
     else:
         %pip install -q git+https://github.com/{repository}"""
