@@ -182,6 +182,7 @@ def test_a_bad_line_leaves_the_logger_running(shell, tmp_path, monkeypatch, mist
     assert scalars(tmp_path / "good") == {"loss": [(0, 2), (1, 0)]}
 
 
+@pytest.mark.filterwarnings("default:.*Cannot write")  # If the writing thread meets it first.
 def test_a_full_disk_costs_a_cell_one_line(shell, tmp_path, capsys):
     run(shell, f"%summaries {tmp_path} --tensors loss")
     with full_disk(60):
