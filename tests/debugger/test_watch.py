@@ -1,6 +1,7 @@
 """`watch` stops a loop at its first bad call, and keeps that call."""
 
 import itertools
+import types
 
 import equinox as eqx
 import jax
@@ -350,3 +351,36 @@ def test_a_captured_ref_that_could_not_be_read_in_time_is_unavailable():
         toolkit.watch(step)(*args)
     with pytest.raises(toolkit.errors.UnavailableError, match="Pass the ref as an argument"):
         caught.value.debugger.value("doubled")
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        lambda f: f,
+        jax.jit,
+        lambda f: jax.jit(f, compiler_options={"xla_embed_ir_in_executable": False}),
+    ],
+    ids=["plain", "jit", "jit with options"],
+)
+def test_what_is_left_in_a_ref_is_a_result(wrap):
+    def accumulate(total, x):
+        total[...] += jnp.log(x)
+
+    total, watched = jax.new_ref(jnp.zeros(2)), toolkit.watch(wrap(accumulate))
+    assert watched(total, jnp.full(2, np.e)) is None
+    np.testing.assert_allclose(total[...], 1, rtol=1e-6)
+    with pytest.raises(toolkit.Alarm) as caught:
+        watched(total, jnp.array([1.0, -1.0]))
+    assert caught.value.step == 1
+    assert "logarithm of a negative" in caught.value.why().reason
+    assert caught.value.debugger.value("x").tolist() == [1, -1]
+
+
+def test_a_result_that_hides_its_arrays_is_not_called_finite():
+    def hiding(x):
+        return types.SimpleNamespace(loss=jnp.log(x))
+
+    with pytest.warns(UserWarning, match="gave no array"):
+        toolkit.watch(hiding)(-jnp.ones(2))
+    with pytest.raises(UsageError, match="returned no array"):
+        toolkit.why(hiding, -jnp.ones(2))

@@ -105,6 +105,11 @@ def why(target: Any, /, *args: Any, **kwargs: Any) -> Diagnosis | None:
     diagnosis = Debugger(recording).why()
     if diagnosis is None and recording.error is not None:
         raise recording.error
+    if diagnosis is None and not recording.results:
+        raise UsageError(
+            "The function returned no array, so `why` has nothing to test. Return the arrays, in "
+            "containers that JAX knows as pytrees, or look inside with `debug(fn, *args)`."
+        )
     return diagnosis
 
 

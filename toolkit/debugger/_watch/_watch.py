@@ -12,6 +12,7 @@ from jax.experimental import multihost_utils
 
 from ... import runtime
 from ..._compat import Function, PyTree, jaxprs, tracing
+from ..._source import warn_at_caller
 from ..._values import NON_FINITE, BadCount, count_bad_of_each
 from ...errors import ArgumentTypeError, ToolkitError, UsageError
 from ...replay import Filter, RunningLoop, passing
@@ -100,6 +101,11 @@ class _Watcher:
         return outcome.result
 
     def _test_results(self, step: int, outcome: Outcome) -> None:
+        if not step and not outcome.leaves():
+            warn_at_caller(
+                "The watched call gave no array, so it can raise no alarm. Return the arrays to "
+                "test, in containers that JAX knows as pytrees."
+            )
         bad = _bad_results(outcome)
         if not bad and jax.process_count() == 1:
             return

@@ -34,7 +34,8 @@ class Outcome(NamedTuple):
 def recorded(fn: Function, args: PyTree, kwargs: PyTree) -> Outcome:
     """Run the function's Python code in lazy mode, which records the call.
 
-    Arrays that it puts into its arguments, as Flax's nnx does, are tested with its results.
+    Arrays that it puts into its arguments, as Flax's nnx does, are tested with its results. So is
+    what it leaves in the refs among them.
     """
     result, returned = None, list[Value]()
 
@@ -46,7 +47,7 @@ def recorded(fn: Function, args: PyTree, kwargs: PyTree) -> Outcome:
         returned, tree = jax.tree.flatten(result)
         after = jax.tree.leaves((args, kwargs))
         written = [x for x in after if id(x) not in before and isinstance(x, jax.Array)]
-        return jax.tree.unflatten(tree, map(_as_output, returned)), written
+        return jax.tree.unflatten(tree, map(_as_output, returned)), written + _read_refs(after)
 
     both, error, recording = runtime.record_later(call, *args, **kwargs)
     if error is not None:
@@ -97,11 +98,12 @@ class JitCaller:
         @functools.wraps(fn, updated=())
         def checked(*args: PyTree, **kwargs: PyTree) -> PyTree:
             copies = runtime.Copies.of(*self._donated(args, kwargs))
-            given = [x[...] for x in _refs((args, kwargs))]
+            given = _read_refs((args, kwargs))
             constants = jaxprs.open_jaxpr(fn.trace(*args, **kwargs).jaxpr)[1]  # type: ignore[attr-defined]
             captured = {id(x): x[...] for x in _refs(list(constants))}
             result = fn(*args, **kwargs)
-            return result, checksums(jax.tree.leaves(result)), copies, given, captured
+            sums = checksums(jax.tree.leaves(result) + _read_refs((args, kwargs)))
+            return result, sums, copies, given, captured
 
         self._checked = jax.jit(checked, **options) if tracing.can_nest(fn) else None
 
@@ -110,15 +112,27 @@ class JitCaller:
         by_name = {k: x for k, x in kwargs.items() if k in self._options["donate_argnames"]}
         return jax.tree.leaves((by_position, by_name))
 
+    def _reading_refs(self) -> Function:
+        """The function, with what it leaves in its ref arguments as more results."""
+        fn = self._fn if self._checked else self._fn.__wrapped__  # type: ignore[attr-defined]
+
+        @functools.wraps(fn, updated=())
+        def reading(*args: PyTree, **kwargs: PyTree) -> PyTree:
+            return fn(*args, **kwargs), _read_refs((args, kwargs))
+
+        return jax.jit(reading, **self._options)
+
     def __call__(self, args: PyTree, kwargs: PyTree) -> Outcome:
         if self._checked:
             result, sums, copies, in_refs, in_captured = self._checked(*args, **kwargs)
         else:
             donated = runtime.materialize(self._donated(args, kwargs))
             apart = runtime.copy_arrays([x for x in donated if isinstance(x, jax.Array)])
-            in_refs, in_captured = [x[...] for x in _refs((args, kwargs))], {}
+            in_refs, in_captured = _read_refs((args, kwargs)), {}
             result, sums = self._fn(*args, **kwargs), None
-        results = functools.partial(jax.tree.leaves, result)
+
+        def results() -> list[Value]:
+            return jax.tree.leaves(result) + _read_refs((args, kwargs))
 
         def recording() -> Recording:
             """The graph comes from tracing, so that no effect happens twice."""
@@ -132,7 +146,7 @@ class JitCaller:
             leaves = [before.get(id(x), x) for x in leaves]
             leaves = runtime.materialize([kept[id(x)] if _is_deleted(x) else x for x in leaves])
             old_args, old_kwargs = jax.tree.unflatten(tree, leaves)
-            graph = trace(self._fn, *old_args, **old_kwargs)
+            graph = trace(self._reading_refs() if in_refs else self._fn, *old_args, **old_kwargs)
             for node in walk(graph.body):
                 if node.op == CONSTANT and node.stored and _refs(node.stored):
                     old = in_captured.get(id(node.stored[0]))
@@ -146,6 +160,10 @@ class JitCaller:
 
 def _is_deleted(leaf: object) -> bool:
     return isinstance(leaf, jax.Array) and leaf.is_deleted()
+
+
+def _read_refs(tree: PyTree) -> list[Value]:
+    return [ref[...] for ref in _refs(tree)]
 
 
 def _refs(tree: PyTree) -> list[Value]:
