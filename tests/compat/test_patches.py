@@ -74,6 +74,10 @@ def array_class():
     return jnp.zeros(3, device=jax.devices()[1]).device == jax.devices()[1]
 
 
+def pmap_shard():
+    return jax.pmap(jnp.negative)(jnp.ones((2, 1)))[0].tolist() == [-1]
+
+
 def device_get():
     return jax.random.key_data(jax.device_get(jax.random.key(7))).tolist() == [0, 7]
 

@@ -14,6 +14,7 @@ _AD = os.path.join(JAX_DIR, "_src", "interpreters", "ad.py")
 _API = os.path.join(JAX_DIR, "_src", "api.py")
 _LINEN = os.path.join("", "flax", "linen", "")
 _LAYER_FOLDERS = os.path.join("equinox", "nn", ""), os.path.join("flax", "nnx", "nn", "")
+_WRAPPER_FOLDERS = os.path.join("", "equinox", ""), os.path.join("", "flax", "nnx", "")
 
 
 class Role(enum.Flag):
@@ -27,11 +28,13 @@ class Role(enum.Flag):
     ENTER = enum.auto()  # A differentiation begins.
     GRAD = enum.auto()  # `grad` is running, whether or not JAX does the differentiating.
     GRAD_WITH_AUX = enum.auto()  # It returns `(gradient, aux)`.
+    DERIVATIVE_ONLY = enum.auto()  # It returns derivatives, and not the function's value.
     CAPTURE = enum.auto()  # The traceback was taken here. What follows ran later, under it.
     FORI_LOOP = enum.auto()
     LINEN = enum.auto()  # Flax linen's code. It names its modules itself, with named scopes.
     LINEN_METHOD = enum.auto()  # It opens that scope.
     LAYER = enum.auto()  # The code of a layer that comes with Equinox or Flax NNX.
+    WRAPPER = enum.auto()  # Their other code. Their transformations return what JAX's do.
 
 
 _ROLES_BY_NAME = {
@@ -49,7 +52,11 @@ def role_of(code: CodeType) -> Role:
     if _LINEN in file:
         opens_scope = code.co_name == "_call_wrapped_method"
         return Role.LINEN | Role.LINEN_METHOD if opens_scope else Role.LINEN
-    return Role.LAYER if any(folder in file for folder in _LAYER_FOLDERS) else Role.NONE
+    if any(folder in file for folder in _LAYER_FOLDERS):
+        return Role.LAYER
+    if not any(folder in file for folder in _WRAPPER_FOLDERS):
+        return Role.NONE
+    return Role.DERIVATIVE_ONLY if code.co_qualname.startswith("_GradWrapper.") else Role.WRAPPER
 
 
 def _role_in_jax(code: CodeType) -> Role:
@@ -67,4 +74,6 @@ def _role_in_jax(code: CodeType) -> Role:
             return Role.ENTER
     if code.co_filename == _API and name in ("grad_f_aux", "value_and_grad_f"):
         return Role.GRAD_WITH_AUX if name == "grad_f_aux" else Role.GRAD
+    if code.co_filename == _API and name in ("grad_f", "jacfun"):
+        return Role.DERIVATIVE_ONLY
     return _ROLES_BY_NAME.get(name, role)

@@ -168,6 +168,19 @@ def array_class(hooks: Hooks, *modules: types.ModuleType) -> tuple[types.ModuleT
     return _with(lax, make_array_from_callback=spread), *others
 
 
+@_row(Need.OPTIONAL, "jax._src.array:ArrayImpl.__getitem__", fixed_in=(0, 10))
+def pmap_shard(hooks: Hooks, original: Function) -> Function:
+    """Indexing a result of `pmap` builds an array straight from a shard."""
+
+    def getitem(array: Value, index: object) -> Value:
+        if type(array.sharding).__name__ != "PmapSharding" or not hooks.is_recording():
+            return original(array, index)
+        with jaxprs.eagerly():
+            return original(array, index)
+
+    return getitem
+
+
 @_row(Need.REQUIRED, "jax._src.api:_device_get")
 def device_get(hooks: Hooks, original: Function) -> Function:
     return _on_real_arrays(original, hooks)

@@ -97,10 +97,16 @@ class Listing:
     def in_with(self, offset: int) -> bool:
         return any(start <= offset < end for start, end in self._guarded)
 
+    def unpacks(self, offset: int) -> bool:
+        """Whether the instruction is that of `a, b = x`, which computes when `x` is an array."""
+        return self._instructions[bisect.bisect_left(self._offsets, offset)].op == "UNPACK_SEQUENCE"
+
     def destination(self, offset: int) -> Destination:
-        index = bisect.bisect_left(self._offsets, offset)
-        unpacks = self._instructions[index].op == "UNPACK_SEQUENCE"  # Iterating an array computes.
-        return self._follow(index + (not unpacks))
+        return self._follow(bisect.bisect_left(self._offsets, offset) + (not self.unpacks(offset)))
+
+    def adds_arguments(self) -> bool:
+        """Whether the function may have a call such as `f(extra, *args)`."""
+        return any(now.op == "LIST_EXTEND" for now in self._instructions)
 
     @functools.cached_property
     def returned(self) -> dict[Target, TuplePath]:

@@ -8,6 +8,8 @@ from collections.abc import Mapping, Sequence
 import jax
 
 from .._compat import Function, PyTree
+from ._bytecode import listing
+from ._files import is_user_file
 
 KeyPath = tuple[object, ...]  # Of JAX's `DictKey`, `SequenceKey` and the like.
 
@@ -30,11 +32,24 @@ def is_flax_variable(part: object) -> bool:
 def argument_names(fn: Function, args: Sequence[PyTree], kwargs: Mapping[str, PyTree]) -> list[str]:
     """A name for each leaf of `(args, kwargs)`, by parameter and tree path."""
     try:
-        parameters = list(inspect.signature(fn).parameters.values())
-    except ValueError:  # Some built-in functions have no signature.
+        wrapper = inspect.unwrap(fn, stop=_may_change_arguments)
+        signature = inspect.signature(fn)
+        if hasattr(wrapper, "__wrapped__"):
+            signature = inspect.signature(wrapper, follow_wrapped=False)
+        signature.bind(*args, **kwargs)
+        parameters = list(signature.parameters.values())
+    except (TypeError, ValueError):  # It has no signature, or shows that of what it wraps.
         parameters = []
     roots = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
     rest = next((p.name for p in parameters if p.kind is p.VAR_POSITIONAL), "args")
     roots += [f"{rest}/{i}" for i in range(len(args) - len(roots))]
     named = [*zip(roots, args), *sorted(kwargs.items())]
     return [name for root, tree in named for name in leaf_names(root, tree)]
+
+
+def _may_change_arguments(wrapper: Function) -> bool:
+    """Whether a decorator of the user's gives the function that it wraps other arguments."""
+    code = getattr(wrapper, "__code__", None)
+    if code is None or not is_user_file(code.co_filename):
+        return False
+    return code.co_argcount > inspect.ismethod(wrapper) or listing(code).adds_arguments()

@@ -55,6 +55,8 @@ class Directory:
     def _by_tail(self, name: str) -> Node | Tensor:
         leaf = name.rpartition("/")[2]
         matches = [full for full in self._by_leaf.get(leaf, ()) if full.endswith("/" + name)]
+        if name == leaf:
+            matches = [full for full in matches if not _is_a_librarys_word(self._entries[full])]
         best = min(map(self._obscurity, matches), default=None)
         matches = [full for full in matches if self._obscurity(full) == best]
         if len({_first(self._entries[full]) for full in matches}) == 1:
@@ -87,6 +89,16 @@ class Directory:
         inside = [full for full in self._entries if full.startswith(name + "/")]
         leaves = close_matches(name.rpartition("/")[2], self._by_leaf, cutoff=0.5)
         return inside or [full for leaf in leaves for full in self._by_leaf[leaf]]
+
+
+def _is_a_librarys_word(entry: Node | Tensor) -> bool:
+    """Whether it is a parameter in a library's function, whose `a` or `x` is not the user's."""
+    if isinstance(entry, Tensor) or entry.op != PARAMETER:
+        return False
+    while entry.parent is not None:
+        if (entry := entry.parent).is_library_call:
+            return True
+    return False
 
 
 def _first(entry: Node | Tensor) -> Node | Tensor:

@@ -12,8 +12,11 @@ from typing import NamedTuple
 
 from ..._compat.frames import Role
 from ..._source import CallStack, CodeFrame, Target, TuplePath, target_at
-from .._ir import Loop, Tensor
+from .._ir import IDENTITY, Loop, Node, Tensor
 from ._origins import NameScope, Origin
+
+_IN_ORDER = {IDENTITY, "split", "unstack", "sort", "top_k", "approx_top_k", "qr", "eigh", "lu"}
+_IN_ORDER |= {"optimization_barrier", "pure_callback", "io_callback", "pallas_call", "device_put"}
 
 
 class Event(NamedTuple):
@@ -63,12 +66,8 @@ class CallFollower:
         claim: Callable[[Claim], None],
         transitions: dict[tuple[CallStack, CallStack], Transition],
     ) -> None:
-        self._events, self._last_read, self._claim, self._transitions = (
-            events,
-            last_read,
-            claim,
-            transitions,
-        )
+        self._events, self._last_read = events, last_read
+        self._claim, self._transitions = claim, transitions
         self._calls: list[_OpenCall] = []
         self._scopes: list[tuple[NameScope, str]] = []
         self._runs: collections.Counter[str] = collections.Counter()
@@ -178,23 +177,8 @@ class CallFollower:
         inner = next(
             (depth for depth in stack.user_depths if depth > call.depth), len(stack.frames)
         )
-        if any(call.depth < depth < inner for depth in stack.differentiations):
-            derivatives = [tensor for tensor in results if tensor.phase == "backward"]
-            parts = {(0, *path): tensor for path, tensor in call.returned.items()}
-            # `grad` itself goes on to make the first cotangent, from another of its lines.
-            entry = max(depth for depth in stack.differentiations if depth < inner)
-            inside = (
-                event
-                for event in self._events[call.start : end]
-                if event.origin.stack.frames[entry : entry + 1] == (stack.frames[entry],)
-            )
-            values = [t for event in inside if not event.backward for t in event.outputs]
-            if len(stack.frames) == inner and values and not values[-1].shape:
-                parts = {(0,): values[-1]}  # A library's function was differentiated.
-            slot = 1
-            if any(call.depth < depth < inner for depth in stack.depths(Role.GRAD_WITH_AUX)):
-                parts, slot = {p: t for p, t in call.returned.items() if p[:1] == (1,)}, 0
-            return parts | ({(slot,): derivatives[0]} if len(derivatives) == 1 else {})
+        if entries := [depth for depth in stack.differentiations if call.depth < depth < inner]:
+            return self._parts_of_differentiation(call, results, end, entries[0], inner)
         if call.returned or not isinstance(target, tuple):
             last_read = self._last_read
             return {p: t for p, t in call.returned.items() if t in results or t not in last_read}
@@ -206,10 +190,48 @@ class CallFollower:
             elif loop.test is None:
                 halves = enumerate((outputs[: loop.carries], outputs[loop.carries :]))
                 pairings = [([path for path in paths if path[0] == i], half) for i, half in halves]
-        elif len(paths) != len(outputs) and last.origin.stack.tail == call.depth + 1:
+        elif call.frame.listing.unpacks(call.frame.offset) and len(paths) != len(
+            outputs
+        ):  # The rows of an array, in order.
             made = (t for event in self._events[call.start : end] for t in event.outputs)
             pairings = [(paths, [t for t in made if t in results or t not in self._last_read])]
+        elif outputs and not _keeps_order(outputs[0].node):
+            return {}
         return {p: t for ps, ts in pairings if len(ps) == len(ts) for p, t in zip(ps, ts)}
+
+    def _parts_of_differentiation(
+        self, call: _OpenCall, results: Mapping[Tensor, CallStack], end: int, entry: int, inner: int
+    ) -> dict[TuplePath, Tensor]:
+        """The same for a call that differentiates at depth `entry`, down to the user's `inner`."""
+        events = self._events[call.start : end]
+        frames = events[0].origin.stack.frames
+        callers = frames[call.depth + 1 : entry]
+        wrappers = [frame for frame in callers if frame.is_shown]
+        if any(frame.role is Role.DERIVATIVE_ONLY for frame in callers) or any(
+            frame.role is not Role.WRAPPER for frame in wrappers
+        ):
+            return {}  # The order of the derivatives is not recorded, nor what a library returns.
+        parts, slot = {(0, *path): tensor for path, tensor in call.returned.items()}, 1
+        # `grad` itself goes on to make the first cotangent, from another of its lines.
+        inside = (e for e in events if e.origin.stack.frames[entry : entry + 1] == (frames[entry],))
+        values = [t for event in inside if not event.backward for t in event.outputs]
+        if len(frames) == inner and values and not values[-1].shape:
+            parts = {(0,): values[-1]}  # A library's function was differentiated.
+        if any(frame.role is Role.GRAD_WITH_AUX for frame in callers):
+            parts, slot = {p: t for p, t in call.returned.items() if p[:1] == (1,)}, 0
+        derivatives = [tensor for tensor in results if tensor.phase == "backward"]
+        is_grad = frames[entry].role is Role.GRAD and (slot or not wrappers)
+        if len(derivatives) == 1 and (is_grad or events[0].origin.stack.forward_mode):
+            parts[slot,] = derivatives[0]
+        return parts
+
+
+def _keeps_order(node: Node) -> bool:
+    """Whether the function that binds this node returns its outputs in their order.
+
+    `lax.linalg.svd` does not: its primitive gives `s, u, vt`.
+    """
+    return bool(node.inner) or node.op in _IN_ORDER
 
 
 def _is_fori_loop(stack: CallStack) -> bool:

@@ -8,18 +8,7 @@ from collections.abc import Container, Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 from ..._source import CallStack
-from .._ir import (
-    CONSTANT,
-    INPUT,
-    PARAMETER,
-    Body,
-    Branch,
-    Loop,
-    Node,
-    Tensor,
-    set_fields,
-    walk,
-)
+from .._ir import CONSTANT, INPUT, PARAMETER, Body, Branch, Loop, Node, Tensor, set_fields, walk
 from ._assignments import CallFollower, Claim, Event, Transition
 from ._origins import Origin
 
