@@ -372,7 +372,8 @@ def test_what_is_left_in_a_ref_is_a_result(wrap):
     with pytest.raises(toolkit.Alarm) as caught:
         watched(total, jnp.array([1.0, -1.0]))
     assert caught.value.step == 1
-    assert "logarithm of a negative" in caught.value.why().reason
+    reason = caught.value.why().reason  # Outside `jit`, a write to a ref is not recorded.
+    assert ("not be followed" if wrap(accumulate) is accumulate else "logarithm of a") in reason
     assert caught.value.debugger.value("x").tolist() == [1, -1]
 
 
