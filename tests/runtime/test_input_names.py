@@ -16,6 +16,8 @@ import pytest
 from flax.training.train_state import TrainState
 
 import toolkit
+from toolkit._source import Variables
+from toolkit.runtime._record import _input_names
 from toolkit.runtime._state import RUNTIME
 
 Pair = collections.namedtuple("Pair", "left right")
@@ -162,3 +164,21 @@ def test_the_search_passes_over_refs_and_tokens():
         ref[0] = 1.0
         jax.lax.after_all(token)
     assert ref[...].tolist() == [1, 0, 0]
+
+
+def test_a_state_that_moves_to_another_variable_is_searched_for_once_more(monkeypatch):
+    searches = []
+    monkeypatch.setattr(
+        _input_names, "Variables", lambda depth: searches.append(depth) or Variables(depth)
+    )
+    step = jax.jit(lambda tree: [x + 1 for x in tree])
+    with toolkit.lazy():
+        first = [jnp.full(2, float(i)) for i in range(12)]
+        toolkit.barrier()
+        searches.clear()
+        state = first
+        for _ in range(12):
+            state = step(state)
+            toolkit.barrier()
+    assert len(searches) == 2
+    assert toolkit.debug(state).value("state/11").tolist() == [22, 22]

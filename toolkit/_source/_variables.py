@@ -41,10 +41,22 @@ class Variable(NamedTuple):
         return frame and (frame.f_globals if self.is_global else _locals(frame)).get(self.name)
 
 
-class Seen(dict[int, tuple[Variable, object]]):
-    """Variables that have been read, by `id`. It is good until the user's code runs again."""
+class Seen:
+    """What has been read of the user's variables. It is good until their code runs again."""
 
-    searched = False  # Whether a new `Variables` has been made in that time.
+    def __init__(self) -> None:
+        self.searched = False  # Whether a new `Variables` has been made in that time.
+        # Both are by `id`, and hold the object so that its `id` stays its own.
+        self.values: dict[int, tuple[Variable, object]] = {}
+        self._children: dict[int, tuple[object, dict[KeyPath, object]]] = {}
+
+    def child(self, node: object, key: object) -> object:
+        """What is under `key` in any node of a tree, or None."""
+        with contextlib.suppress(Exception):  # A key may refuse to be hashed or compared.
+            if id(node) not in self._children:
+                self._children[id(node)] = node, dict(_flatten(node, lambda part: part is not node))
+            return self._children[id(node)][1].get((key,))
+        return None
 
 
 class Holder(NamedTuple):
@@ -59,8 +71,8 @@ class Holder(NamedTuple):
 
     def value(self, variables: Seen) -> object:
         """What is there now, or None."""
-        if (seen := variables.get(id(self.variable))) is None:
-            seen = variables[id(self.variable)] = self.variable, self.variable.value()
+        if (seen := variables.values.get(id(self.variable))) is None:
+            seen = variables.values[id(self.variable)] = self.variable, self.variable.value()
         node: Any = seen[1]
         key: Any
         for key in self.path:
@@ -71,8 +83,10 @@ class Holder(NamedTuple):
                 node = node[key.idx] if key.idx < len(node) else None
             elif kind is GetAttrKey and key.name in getattr(node, "__dict__", ()):
                 node = node.__dict__[key.name]
+            elif kind is GetAttrKey and key.name in getattr(type(node), "_fields", ()):
+                node = getattr(node, key.name)
             else:
-                node = _child(node, key)
+                node = variables.child(node, key)
         return node
 
     def holds(self, array: Value, variables: Seen) -> bool:
@@ -187,13 +201,6 @@ def _flatten(
     with contextlib.suppress(Exception):  # Such as keys with no order, or a list that holds itself.
         return jax.tree.leaves_with_path(tree, is_leaf=stop)
     return []
-
-
-def _child(node: object, key: object) -> object:
-    children = _flatten(node, lambda part: part is not node)
-    with contextlib.suppress(Exception):  # A dict's keys may refuse to be compared.
-        return next((child for path, child in children if path == (key,)), None)
-    return None
 
 
 def _user_frames(outermost: int) -> list[FrameType]:

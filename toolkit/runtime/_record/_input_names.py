@@ -32,7 +32,7 @@ class InputNames:
         guesses = self._variables.guesses(x) if self._variables else []
         for holders in guesses, *(site.searches if usual is None else ()):
             if holders and holders[0].holds(x, variables):
-                site.holders[nth] = usual or holders
+                site.holders[nth] = holders if variables.searched else usual or holders
                 return holders[0]
         found = self._search(x, site, variables) if usual != () else ()
         site.holders[nth] = found or usual or ()
