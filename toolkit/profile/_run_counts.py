@@ -46,14 +46,16 @@ class RunCounts:
         if not isinstance(inner, Loop):
             return [(node.bodies[0], shard_count(node), inside)]
         if inner.test and not replay:
-            self.notes[node] = "is counted as one trip, as only a run can tell how many it makes"
+            self.notes[node] = (
+                "is counted as one iteration, as only a run can tell how many it makes"
+            )
             return [(body, 1, None) for body in inner.bodies]
         count = replay.iterations(node) if replay else self._sizes.of(inner.length)
         tests = [(inner.test, count + 1, None)] if inner.test else []
         if not (replay and count and any(map(_varies, inner.body.nodes))):
             return [*tests, (inner.body, count, None)]
         if count > self._visits:
-            self.notes[node] = "is counted as if every trip went the way of its first"
+            self.notes[node] = "is counted as if every iteration went the way of its first"
             return [*tests, (inner.body, count, inside)]
         self._visits -= count
         return [*tests, *((inner.body, 1, replay.enter(node, i)) for i in range(count))]

@@ -43,7 +43,7 @@ def gradients(
         except RuleError as error:
             raise RuleError(
                 f"The gradient of {loss.name} with respect to {unlinked[0].name} is unavailable. "
-                f"The run did not compute it, and it cannot be worked out afresh, as {error}. "
+                f"The run did not compute it, and it cannot be worked out now, as {error}. "
                 "Debug the loss function itself, without `grad`, to keep every rule."
             ) from None
         return [found[t] if t in found else _recorded(replay, t, choice) for t in tensors]

@@ -24,7 +24,7 @@ _RANGE = re.compile(rf"([\[(]){_TIME},{_TIME}([\])])")
 _METHOD = (
     f"Each node was compiled and timed alone, on this run's values: the best of up to {REPEATS} "
     "runs, times how often it ran. Op time leaves out the cost of launching a program. A loop's "
-    "row is the whole loop, and its nodes are timed in its first trip. Nothing is fused."
+    "row is the whole loop, and its nodes are timed in its first iteration. Nothing is fused."
 )
 
 
