@@ -101,14 +101,14 @@ def why(target: Any, /, *args: Any, **kwargs: Any) -> Diagnosis | None:
     ):
         if any(map(_is_nan, jax.tree.leaves((args, kwargs)))):  # A number would be a literal.
             args, kwargs = jax.tree.map(_nan_as_array, (args, kwargs))
-        recording = runtime.record(target, *args, **kwargs)[1]
+        result, recording = runtime.record(target, *args, **kwargs)
     diagnosis = Debugger(recording).why()
     if diagnosis is None and recording.error is not None:
         raise recording.error
-    if diagnosis is None and not recording.results:
+    if diagnosis is None and not recording.results and (opaque := jax.tree.leaves(result)):
         raise UsageError(
-            "The function returned no array, so `why` has nothing to test. Return the arrays, in "
-            "containers that JAX knows as pytrees, or look inside with `debug(fn, *args)`."
+            f"The function returned no array, only a {type(opaque[0]).__name__}, so `why` has "
+            "nothing to test. Return the arrays, in containers that JAX knows as pytrees."
         )
     return diagnosis
 
