@@ -115,7 +115,7 @@ def test_a_custom_rule_holds_beside_a_differentiated_ref():
         total = jax.new_ref(jnp.zeros(2))
         accumulate(total, x)
         accumulate(total, x * x)
-        return jax.freeze(total).sum()
+        return jax.ref.freeze(total).sum()
 
     assert_same(*both(lambda: jax.grad(loss)(jnp.arange(2.0))))
 

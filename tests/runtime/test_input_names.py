@@ -117,15 +117,14 @@ def test_one_line_that_reads_one_variable_and_then_another():
     assert inputs_of(scores[1]).keys() == {"test_x", "layer/weight", "layer/bias"}
 
 
-@pytest.mark.parametrize(
-    ("dtype", "names"), [("float32", {"b1", "b2", "x"}), ("float64", {"input", "x"})]
-)
-def test_equal_numpy_arrays_do_not_take_each_others_names(dtype, names):
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_equal_numpy_arrays_do_not_take_each_others_names(dtype):
     RUNTIME.sites.clear()
     b1, b2, x = np.zeros(2, dtype), np.zeros(2, dtype), jnp.ones(2)
     with toolkit.lazy():
         y = jnp.tanh(x + b2) + b1
-    assert inputs_of(y).keys() == names
+    is_converted = dtype == "float64" and jax.__version_info__ >= (0, 8)  # Before we see it.
+    assert list(inputs_of(y)) == (["x", "input"] if is_converted else ["x", "b2", "b1"])
 
 
 def test_an_argument_that_no_variable_holds_takes_the_parameter():
