@@ -95,10 +95,7 @@ def _is_a_librarys_word(entry: Node | Tensor) -> bool:
     """Whether it is a parameter in a library's function, whose `a` or `x` is not the user's."""
     if isinstance(entry, Tensor) or entry.op != PARAMETER:
         return False
-    while entry.parent is not None:
-        if (entry := entry.parent).is_library_call:
-            return True
-    return False
+    return any(outer.is_library_call for outer in entry.enclosing())
 
 
 def _first(entry: Node | Tensor) -> Node | Tensor:

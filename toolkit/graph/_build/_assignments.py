@@ -190,9 +190,8 @@ class CallFollower:
             elif loop.test is None:
                 halves = enumerate((outputs[: loop.carries], outputs[loop.carries :]))
                 pairings = [([path for path in paths if path[0] == i], half) for i, half in halves]
-        elif call.frame.listing.unpacks(call.frame.offset) and len(paths) != len(
-            outputs
-        ):  # The rows of an array, in order.
+        elif call.frame.listing.unpacks(call.frame.offset) and len(paths) != len(outputs):
+            # The rows of an array, in order.
             made = (t for event in self._events[call.start : end] for t in event.outputs)
             pairings = [(paths, [t for t in made if t in results or t not in self._last_read])]
         elif outputs and not _keeps_order(outputs[0].node):
