@@ -15,6 +15,7 @@ from ._non_finite import BadCount, any_bad, checksums, count_bad, count_bad_of_e
 from ._transfer import (
     IndexPart,
     by_devices,
+    is_deleted,
     is_key,
     is_spread,
     pieces,

@@ -74,6 +74,11 @@ def by_devices(
     return [results[i] for i in range(len(arrays))]
 
 
+def is_deleted(value: object) -> bool:
+    """Whether it is an array that was donated or deleted."""
+    return isinstance(value, jax.Array) and value.is_deleted()
+
+
 def snapshot(value: Value, canonical: bool = False) -> Value:
     """A copy of a ref or of NumPy data, safe from later writes. Anything else is immutable.
 

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 import jax
 import numpy as np
 
-from .._values import is_numeric
+from .._values import is_deleted, is_numeric
 from ..graph import (
     CONSTANT,
     IDENTITY,
@@ -46,7 +46,7 @@ def excerpts(graph: Graph, replay: Replay) -> dict[Tensor, Excerpt]:
     for tensor, value in values.items():
         if not tensor.shape or tensor.loss or tensor.is_ref or not is_numeric(tensor.dtype):
             continue
-        if isinstance(value, Missing) or (isinstance(value, jax.Array) and value.is_deleted()):
+        if isinstance(value, Missing) or is_deleted(value):
             continue
         try:
             reads = list(_reads(graph, replay, tensor))

@@ -11,7 +11,7 @@ import numpy as np
 
 from .._compat import Value, jaxprs
 from .._compat.meshes import Manual
-from .._values import difference, is_numeric
+from .._values import difference, is_deleted, is_numeric
 from ..errors import UnavailableError
 from ..graph import (
     IDENTITY,
@@ -189,7 +189,7 @@ class Replay:
     def as_recorded(self, tensor: Tensor) -> Value:
         """What the run itself gave for a result, or None."""
         value = self.recorded.get(tensor)
-        return None if isinstance(value, Missing) or _is_deleted(value) else value
+        return None if isinstance(value, Missing) or is_deleted(value) else value
 
     def check(self) -> dict[Tensor, str | None]:
         """Replay the results, which fills `departures`.
@@ -223,7 +223,7 @@ class Replay:
             return not_rerun(tensor.node)
         if stored is None or tensor.slot >= len(stored) or self.context.shard:
             kept = self.memory.get((self._key, tensor))
-            return None if _is_deleted(kept) else kept  # Whoever was given it may have donated it.
+            return None if is_deleted(kept) else kept  # Whoever was given it may have donated it.
         return _usable(stored[tensor.slot])
 
     def _compare(self, tensor: Tensor, value: Value) -> None:
@@ -335,8 +335,4 @@ def available(what: str, value: Value) -> Value:
 
 
 def _usable(value: Value) -> Value:
-    return _DELETED if _is_deleted(value) else value[...] if isinstance(value, jax.Ref) else value
-
-
-def _is_deleted(value: Value) -> bool:
-    return isinstance(value, jax.Array) and value.is_deleted()
+    return _DELETED if is_deleted(value) else value[...] if isinstance(value, jax.Ref) else value

@@ -8,11 +8,10 @@ import functools
 import math
 from collections.abc import Iterator, Sequence
 
-import jax
 import numpy as np
 
 from ..._compat import Value
-from ..._values import NON_FINITE, close, is_inexact
+from ..._values import NON_FINITE, close, is_deleted, is_inexact
 from ...errors import UnavailableError, UsageError
 from ...graph import CONSTANT, INPUT, Loop, Missing, Node, Tensor, ancestors
 from ...replay import Choice, Recording, Replay, available, first_bad_step, renumber, runs
@@ -195,7 +194,7 @@ class Search:
         for tensor, value in list(zip(self._graph.outputs, self._recording.results))[slots]:
             if not is_inexact(tensor.dtype):
                 continue
-            if isinstance(value, Missing) or (isinstance(value, jax.Array) and value.is_deleted()):
+            if isinstance(value, Missing) or is_deleted(value):
                 value = self._replay.value(tensor)
             if count := NON_FINITE.count(array := to_host(value)):
                 if tensor.node.op == CONSTANT:

@@ -12,7 +12,7 @@ import numpy as np
 
 from ... import runtime
 from ..._compat import Function, Params, PyTree, Value, jaxprs, tracing
-from ..._values import checksums, snapshot
+from ..._values import checksums, is_deleted, snapshot
 from ...graph import CONSTANT, Missing, is_array, set_fields, trace, walk
 from ...replay import Recording
 
@@ -144,7 +144,7 @@ class JitCaller:
             leaves, tree = jax.tree.flatten((args, kwargs))
             before = dict(zip(map(id, _refs(leaves)), map(jax.new_ref, in_refs)))
             leaves = [before.get(id(x), x) for x in leaves]
-            leaves = runtime.materialize([kept[id(x)] if _is_deleted(x) else x for x in leaves])
+            leaves = runtime.materialize([kept[id(x)] if is_deleted(x) else x for x in leaves])
             old_args, old_kwargs = jax.tree.unflatten(tree, leaves)
             graph = trace(self._reading_refs() if in_refs else self._fn, *old_args, **old_kwargs)
             for node in walk(graph.body):
@@ -158,15 +158,12 @@ class JitCaller:
         return Outcome(result, results, recording, sums)
 
 
-def _is_deleted(leaf: object) -> bool:
-    return isinstance(leaf, jax.Array) and leaf.is_deleted()
-
-
 def _read_refs(tree: PyTree) -> list[Value]:
     return [ref[...] for ref in _refs(tree)]
 
 
 def _refs(tree: PyTree) -> list[Value]:
+    """By their types, since a traced ref is no `jax.Ref` on jax 0.7."""
     return [
         x for x in jax.tree.leaves(tree) if isinstance(getattr(x, "aval", x), jaxprs.AbstractRef)
     ]
