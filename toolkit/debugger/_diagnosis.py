@@ -6,7 +6,7 @@ import dataclasses
 import itertools
 import textwrap
 from collections.abc import Hashable
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -24,6 +24,7 @@ _MOST_PATH_ROWS = 12
 class Diagnosis:
     """Where a NaN or an infinity came from. `print` it, or show it in a notebook."""
 
+    kind: Literal["nan", "check"]  # What was wrong: a NaN or inf, or a check that failed.
     tensor: str
     index: Index
     file: str | None  # With `line`, the user's innermost frame. An input has none.
@@ -40,6 +41,7 @@ class Diagnosis:
     path: tuple[str, ...]  # The tensors from here to the result.
     debugger: BaseDebugger  # A `Debugger` on the step that holds `tensor`.
     document: Document
+    examples: tuple[int, ...] | None = None  # The rows of the batch that account for a spike.
 
     @property
     def start(self) -> Start:
@@ -71,6 +73,7 @@ def diagnose(finding: Finding, debugger: BaseDebugger) -> Diagnosis:
     phase = (hop if cause.kind == Kind.WRITTEN else cause.hop).tensor.phase
     reason, repair = explain(finding)
     diagnosis = Diagnosis(
+        kind="check" if finding.check else "nan",
         tensor=hop.tensor.name,
         index=hop.index,
         file=frame and frame.file,

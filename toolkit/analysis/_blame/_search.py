@@ -17,7 +17,7 @@ from ...graph import CONSTANT, INPUT, Loop, Missing, Node, Tensor, ancestors
 from ...replay import Choice, Recording, Replay, available, first_bad_step, renumber, runs
 from . import _non_finite
 from ._backtrack import Backtrack
-from ._checks import failed_check
+from ._checks import Flag, failed_check
 from ._compiled_only import narrow
 from ._elements import only, to_host
 from ._trail import Cause, Hop, Kind, Position, Suspects
@@ -38,6 +38,7 @@ class Finding:
     mask: Cause | None = None  # For an infinity that turned into NaN: where it was written.
     later: tuple[Finding, ...] = ()  # The later steps that were given the bad value.
     problem: str | None = None  # Why the walk could not be made.
+    check: Flag | None = None  # The check that failed, if the walk began there.
 
     @property
     def is_harmless(self) -> bool:
@@ -56,7 +57,8 @@ class Search:
         """What to blame for a failed check, or else for the results. None when all is well."""
         if failed := failed_check(Position(self._replay), self._recording):
             position, flag = failed
-            return self._of_elements(position, flag, Suspects(position.array(flag)))
+            finding = self._of_elements(position, flag, Suspects(position.array(flag)))
+            return finding and dataclasses.replace(finding, check=failed)
         return self._of_results(slice(None)) if self._recording.error is None else None
 
     def of_tensor(self, tensor: Tensor, choice: Choice, mask: np.ndarray) -> Finding | None:
