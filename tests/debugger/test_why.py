@@ -63,10 +63,10 @@ def test_a_harmless_infinity_among_the_results_is_passed_over():
 
 
 def test_an_operation_with_no_rule_is_less_sure():
-    def solve(a):
-        return jnp.linalg.solve(jnp.eye(2), jnp.log(a))
+    def pooled(a):
+        return lax.reduce_window(jnp.log(a), 1.0, lax.mul, (2,), (1,), "VALID")
 
-    found = toolkit.why(solve, floats([1, -1]))
+    found = toolkit.why(pooled, floats([1, -1]))
     assert (found.sure, found.index) == (False, (1,))
     assert "less sure" in str(found)
 

@@ -14,7 +14,7 @@ from jax import lax
 from jax.extend import core, random
 
 from . import jaxprs, private
-from .aliases import Aval, Function, Params, Primitive, Value
+from .aliases import Aval, Eqn, Function, Jaxpr, Params, Primitive, Value
 
 # Only these modules' primitives are ever bound by name. None of them calls out of XLA.
 _MODULES = tuple(
@@ -27,6 +27,8 @@ _CLASSES = """AccuracyMode DotAlgorithmPreset FftType GatherScatterMode Precisio
     RoundingMethod Tolerance RaggedDotDimensionNumbers ConvDimensionNumbers GatherDimensionNumbers
     ScatterDimensionNumbers"""
 
+# Calls in all but name, each with its own derivative. `linear_solve` is Lineax's.
+HOLD_CODE = {"composite", "custom_linear_solve", "custom_vmap_call", "linear_call", "linear_solve"}
 TAKE_CLOSED_JAXPRS = {"custom_linear_solve", "reduce"}
 
 # Parameters that choose how to compute, and not what.
@@ -149,6 +151,22 @@ def expansion(primitive: Primitive, params: Params) -> Function:
     """What a primitive that is not in `by_name` computes, as a function that may be traceable."""
     rule = primitive.to_lojax if "_prim" in params else primitive.impl  # A hijax one, in jax 0.12.
     return functools.partial(rule, **params)
+
+
+def held_code(eqn: Eqn) -> Jaxpr | None:
+    """What one of `HOLD_CODE` runs, as a jaxpr of all its operands. None for any other."""
+    if eqn.primitive.name not in HOLD_CODE:
+        return None
+
+    def run(*operands: Value) -> Sequence[Value]:
+        return eqn.primitive.impl(*operands, **eqn.params)
+
+    run.__name__ = eqn.primitive.name
+    try:
+        with eqn.ctx.manager:
+            return jax.make_jaxpr(run)(*(atom.aval for atom in eqn.invars))
+    except Exception:  # A solver is somebody's Python. The node then stays closed.
+        return None
 
 
 def to_jaxpr(fn: Function, avals: Sequence[Aval], closed: bool) -> Any:

@@ -10,7 +10,7 @@ from typing import Any, Literal, TypeVar
 import numpy as np
 from jax.sharding import Sharding
 
-from .._compat import Aval, DType, Params, Primitive, Value, jaxprs
+from .._compat import Aval, DType, Params, Primitive, Value, jaxprs, primitives
 from .._source import Frame, is_user_file
 from .._values import is_inexact
 
@@ -120,7 +120,8 @@ class Node:
     def has_custom_rule(self) -> bool:
         """Whether it calls a `custom_jvp` or `custom_vjp`, so its derivative is not its body's."""
         name = self.primitive.name if self.primitive else ""
-        return isinstance(self.inner, Call) and name.startswith("custom_")
+        is_custom = name.startswith("custom_") or name in primitives.HOLD_CODE
+        return isinstance(self.inner, Call) and is_custom
 
     @property
     def uses_refs(self) -> bool:

@@ -131,7 +131,8 @@ def check_rules(region: Region) -> None:
                 f"it would pass through {node.name}, where a custom rule acted that is no longer "
                 "in the graph"
             )
-        if node.effectful and (node.has_custom_rule or (node.outputs and not node.inner)):
+        is_reached = node.effectful and all(outer.effectful for outer in node.enclosing())
+        if is_reached and (node.has_custom_rule or (node.outputs and not node.inner)):
             raise RuleError(f"it would run {node.name} again, which has an effect")
 
 

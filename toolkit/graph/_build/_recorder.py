@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ..._compat import Aval, Eqn, Jaxpr, Value, jaxprs, private
+from ..._compat import Aval, Eqn, Jaxpr, Value, jaxprs, primitives, private
 from .._graph import Graph
 from .._interpret import PureBody, PureNode, propagate
 from .._ir import (
@@ -207,7 +207,7 @@ class Recorder:
             return [self._named(inputs[0], params["name"], origin)]
         if op in _FOLDED and (folded := self._fold(inputs[0], eqn, origin)):
             return [folded]
-        if (called := jaxprs.call_body(op, params)) is not None:
+        if (called := jaxprs.call_body(op, params) or primitives.held_code(eqn)) is not None:
             title = params["name"] if op == "jit" else jaxprs.function_name(called)
             title = title.strip("_<>") or op
             library = op != "shard_map" and not self._factory.is_users(called, op, origin)
@@ -226,7 +226,8 @@ class Recorder:
             inner = Loop(self._body(loop.body, origin), test, *loop[2:])
         elif op == "cond":
             inner = Branch(tuple(self._body(branch, origin) for branch in params["branches"]))
-        if inner:
+        # JAX sees no effect in a Lineax solve, whose only callback is the one that raises.
+        if inner and eqn.primitive.name not in primitives.HOLD_CODE:
             effectful = any(node.effectful for body in inner.bodies for node in body.nodes)
         else:
             effectful = jaxprs.has_effects(eqn)

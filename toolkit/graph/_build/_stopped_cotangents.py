@@ -66,9 +66,8 @@ def _differentiable_ancestors(ends: Sequence[Tensor]) -> Iterator[Tensor]:
 
 def _sources(tensor: Tensor) -> Sequence[Tensor]:
     node, holder = tensor.node, tensor.node.parent
-    if node.op in _ZERO_DERIVATIVE or (
-        node.primitive and node.primitive.name.startswith("custom_")
-    ):
+    is_custom = node.primitive and node.primitive.name.startswith("custom_")
+    if node.op in _ZERO_DERIVATIVE or node.has_custom_rule or is_custom:
         return ()
     if node.inner:
         return body_results(tensor)
@@ -77,6 +76,6 @@ def _sources(tensor: Tensor) -> Sequence[Tensor]:
     body = next(body for body in holder.bodies if node in body.parameters)
     index, loop = body.parameters.index(node), holder.inner
     operand = holder.operands_for(body)[index]
-    if isinstance(loop, Loop) and 0 <= index - loop.consts < loop.carries:
+    if isinstance(loop, Loop) and body is loop.body and 0 <= index - loop.consts < loop.carries:
         return operand, body.results[index - loop.consts]
     return (operand,)
