@@ -20,7 +20,8 @@ LAYERS = [
     {"runtime", "analysis"},
     {"viz", "summary", "profile"},
     {"debugger"},
-    {"_ipython", "__main__"},
+    {"_api", "_ipython", "_runner"},
+    {"__main__", "_pytest"},
     {""},
 ]
 LEVEL = {part: level for level, parts in enumerate(LAYERS) for part in parts}
@@ -114,6 +115,9 @@ def test_only_compat_uses_private_jax():
 def test_importing_starts_no_backend_and_needs_no_notebook():
     script = """
 import sys, toolkit
+assert "jax" not in sys.modules
+from toolkit import *
+assert why is toolkit.why and "why" in dir(toolkit) and toolkit.errors.ToolkitError is ToolkitError
 assert not {"IPython", "ipywidgets", "tensorflow", "tensorboardX"} & set(sys.modules)
 assert str(toolkit.devices(cpus=3)).startswith("3 devices")
 """

@@ -2,14 +2,30 @@
 
 `runtime` records plain JAX code and `graph` holds what it did. `replay` computes any tensor again,
 and `analysis` asks questions of many. `viz`, `summary` and `profile` show the answers, and
-`debugger` puts them behind one set of commands. docs/architecture.md has the layers and the words.
+`debugger` puts them behind one set of commands. `_api` lists the public names.
+docs/architecture.md has the layers and the words.
 """
 
-from .debugger import Alarm, Debugger, Diagnosis, Difference, debug, diff, load, watch, why
-from .errors import ToolkitError
-from .graph import Graph, Node, Tensor, name, trace
-from .runtime import RecompileWarning, barrier, devices, graph_of, lazy, materialize, metrics
-from .summary import SummaryWriter, summaries, tensorboard
+import importlib
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from ._api import *  # noqa: F403
+else:
+
+    def __getattr__(name: str) -> object:
+        """JAX is imported on first use, so `run` and pytest let a script set its variables first."""
+        if name == "__all__" or not name.startswith("_"):
+            api = importlib.import_module("._api", __name__)
+            public = [key for key in vars(api) if not key.startswith("_")]
+            globals().update({key: getattr(api, key) for key in public}, __all__=public)
+        if name not in globals():
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return globals()[name]
+
+    def __dir__() -> list[str]:
+        __getattr__("__all__")
+        return list(globals())
 
 
 def load_ipython_extension(shell: object) -> None:
