@@ -116,9 +116,14 @@ def test_importing_starts_no_backend_and_needs_no_notebook():
     script = """
 import sys, toolkit
 assert "jax" not in sys.modules
+import toolkit.graph
 from toolkit import *
 assert why is toolkit.why and "why" in dir(toolkit) and toolkit.errors.ToolkitError is ToolkitError
 assert not {"IPython", "ipywidgets", "tensorflow", "tensorboardX"} & set(sys.modules)
 assert str(toolkit.devices(cpus=3)).startswith("3 devices")
 """
     subprocess.run([sys.executable, "-c", script], check=True, cwd=ROOT.parent)
+
+
+def test_no_public_name_is_hidden_by_a_module():
+    assert FILES.keys().isdisjoint(toolkit.__all__)

@@ -7,6 +7,7 @@ docs/architecture.md has the layers and the words.
 """
 
 import importlib
+import importlib.util
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -14,7 +15,9 @@ if TYPE_CHECKING:
 else:
 
     def __getattr__(name: str) -> object:
-        """JAX is imported on first use, so `run` and pytest let a script set its variables first."""
+        """JAX is imported on first use, so that a script under `run` can configure it first."""
+        if name[:1].isalpha() and importlib.util.find_spec(f".{name}", __name__):
+            return importlib.import_module(f".{name}", __name__)
         if name == "__all__" or not name.startswith("_"):
             api = importlib.import_module("._api", __name__)
             public = [key for key in vars(api) if not key.startswith("_")]
