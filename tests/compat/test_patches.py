@@ -167,6 +167,18 @@ def nested_compiler_options():
     return toolkit.trace(step, 1.0)(1.0) == 2
 
 
+def numpyro_sites():
+    import numpyro
+
+    runtime.reset()  # The row waits for that import.
+    with toolkit.lazy():
+        prior = numpyro.distributions.Normal()
+        traced = numpyro.handlers.trace(lambda x: numpyro.sample("x", prior, obs=x))
+        site = traced.get_trace(real([1]))["x"]
+        density = site["fn"].log_prob(site["value"])
+    return toolkit.graph_of(density).outputs[0].node.frame.function == "<site x>"
+
+
 def passes(row):
     runtime.reset()
     jax.clear_caches()
@@ -183,7 +195,7 @@ NEEDED_SINCE = {"jit": (0, 10), "asarray": (0, 12), "zeros_through_scan": (0, 10
 @pytest.mark.parametrize(
     "row",
     [
-        row
+        pytest.param(row, marks=[pytest.mark.libraries] * row.name.startswith("numpyro"))
         for row in patches.TABLE
         if NEEDED_SINCE.get(row.name, ()) <= VERSION < (row.fixed_in or (99,))
     ],

@@ -4,14 +4,17 @@ from __future__ import annotations
 
 import enum
 import os
-from types import CodeType
+from types import CodeType, FrameType
+from typing import NamedTuple
 
+from .aliases import Function, PyTree
 from .jaxprs import JAX_DIR
 
 RECOMPUTED_SCOPE = "rematted_computation"
 
 _AD = os.path.join(JAX_DIR, "_src", "interpreters", "ad.py")
 _API = os.path.join(JAX_DIR, "_src", "api.py")
+_PJIT = os.path.join(JAX_DIR, "_src", "pjit.py")
 _LINEN = os.path.join("", "flax", "linen", "")
 _LAYER_FOLDERS = os.path.join("equinox", "nn", ""), os.path.join("flax", "nnx", "nn", "")
 _WRAPPER_FOLDERS = os.path.join("", "equinox", ""), os.path.join("", "flax", "nnx", "")
@@ -77,3 +80,26 @@ def _role_in_jax(code: CodeType) -> Role:
     if code.co_filename == _API and name in ("grad_f", "jacfun"):
         return Role.DERIVATIVE_ONLY
     return _ROLES_BY_NAME.get(name, role)
+
+
+class JitCall(NamedTuple):
+    """A call of a jitted function. `function` is the Python beneath the `jit`."""
+
+    function: Function
+    args: tuple[PyTree, ...]
+    kwargs: dict[str, PyTree]
+
+
+def jit_call_around(frame: FrameType, within: FrameType | None) -> JitCall | None:
+    """The outermost call of a jitted function that a finished frame ran under, inside `within`.
+
+    JAX cuts its own frames out of a traceback, but those that are left still lead to them.
+    """
+    found = None
+    while (outer := frame.f_back) and outer is not within:
+        frame = outer
+        if frame.f_code.co_name == "cache_miss" and frame.f_code.co_filename == _PJIT:
+            names = frame.f_locals
+            if names.keys() >= {"fun", "args", "kwargs"}:
+                found = JitCall(names["fun"], names["args"], names["kwargs"])
+    return found

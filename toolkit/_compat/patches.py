@@ -17,7 +17,7 @@ import jax
 from jax.extend import source_info_util
 from jax.interpreters import ad
 
-from . import jaxprs, private, tracing
+from . import jaxprs, libraries, private, tracing
 from .aliases import Function, Params, Primitive, PyTree, Value
 from .patching import Installation, Need, Patch
 
@@ -225,6 +225,21 @@ def equinox_checkpoints(hooks: Hooks, original: type) -> type:
 @_row(Need.LIBRARY, "equinox._tree:type")
 def equinox_tree_equal(hooks: Hooks, original: type) -> type:
     return _type_of_real_array(hooks, original)
+
+
+@_row(Need.LIBRARY, "numpyro.primitives:apply_stack")
+def numpyro_sites(hooks: Hooks, original: Function) -> Function:
+    """A site's density is computed under the line that declared the site."""
+    sites = libraries.SampleSites()
+    _lasting.on_undo(sites.close)
+
+    @functools.wraps(original)
+    def apply_stack(message: dict[str, Any]) -> dict[str, Any]:
+        if (message := original(message))["type"] == "sample":
+            sites.note(message)
+        return message
+
+    return apply_stack
 
 
 # These spare a call that was seen before the checks that JAX made then.

@@ -99,6 +99,10 @@ class Installation:
             if module in sys.modules and (row := self._waiting.pop(module, None)):
                 row.apply(self._hooks, self._undo)
 
+    def on_undo(self, callback: Callable[[], None]) -> None:
+        """For a row that goes on to change more than its targets."""
+        self._undo.callback(callback)
+
     def undo(self) -> None:
         self._undo.close()
         self._hooks, self._waiting = None, {}

@@ -4,13 +4,14 @@
 `CallStack`, which serves both lazy mode's search for the training loop and the graph's names. Its
 frames ask `_bytecode` which loops lie around an instruction and which variable takes its result,
 so no source text is needed. `_variables` finds the variable that holds an array, and `_paths`
-spells a name such as `params/dense/kernel`.
+spells a name such as `params/dense/kernel`. `_statements` reads source text, for errors.
 """
 
 from ._bytecode import LoopSpan, Target, TuplePath, target_at
-from ._files import Frame, cell_label, is_installed, is_user_file, warn_at_caller
+from ._files import PACKAGE_DIR, Frame, cell_label, is_installed, is_user_file, warn_at_caller
 from ._paths import argument_names, leaf_names
 from ._stack import CallStack, CodeFrame, set_lazy_mode_folder
+from ._statements import expression_at, statement_at, statements_around
 from ._variables import (
     Holder,
     Seen,

@@ -15,6 +15,7 @@ from ._blame import (
     Shard,
     explain,
     label,
+    library_frames,
     number,
     shard_of,
     visible,

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import inspect
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NoReturn
 
 import jax
 import numpy as np
@@ -13,9 +14,10 @@ import numpy as np
 from .. import runtime
 from .._compat import PyTree, jaxprs
 from .._values import count_bad_of_each, has_inf_or_nan, snapshot
-from ..errors import ArgumentTypeError, UsageError
+from ..errors import ArgumentTypeError, NoHistoryError, UsageError
 from ..graph import Graph, Missing, flatten_arguments, without_callback_results
 from ..replay import Recording
+from . import _post_mortem
 from ._debugger import Debugger
 from ._diagnosis import Diagnosis
 from ._generator import Stepper
@@ -28,17 +30,18 @@ def debug(target: Any, /, *args: Any, **kwargs: Any) -> Debugger:
     - `debug(fn, *args, **kwargs)` runs `fn`, a function or a `Graph`, once, with its effects.
     - `debug(lazy_arrays, step=None)` opens their history, or an earlier step that is still kept.
     - `debug(generator)` opens a loop that yields once a step. The `run` command advances it.
+    - `debug(error)` opens the arrays of the frames that an exception passed through.
     """
+    if isinstance(target, BaseException) and not args and not kwargs:
+        return _debug_error(target)
     if inspect.isgeneratorfunction(target):
         return Debugger(Stepper(target(*args, **kwargs)))
     if isinstance(target, Graph):
         return Debugger(_run_graph(target, args, kwargs))
     if callable(target) and (args or set(kwargs) - {"step"} or not _holds_lazy_arrays(target)):
         recording = runtime.record(target, *args, **kwargs)[1]
-        if (error := recording.error) is not None:
-            error.__dict__["debugger"] = Debugger(recording)
-            error.add_note("This error's `.debugger` is open on what ran before it was raised.")
-            raise error
+        if recording.error is not None:
+            raise_with_debugger(recording.error, Debugger(recording))
         return Debugger(recording)
     if args or set(kwargs) - (set() if isinstance(target, Iterator) else {"step"}):
         raise ArgumentTypeError(
@@ -48,6 +51,29 @@ def debug(target: Any, /, *args: Any, **kwargs: Any) -> Debugger:
     if isinstance(target, Iterator):
         return Debugger(Stepper(target))
     return Debugger(runtime.recall(target, **kwargs))
+
+
+def raise_with_debugger(error: Exception, debugger: Debugger) -> NoReturn:
+    """Raise a recorded call's error, with the debugger on that call."""
+    error.__dict__["debugger"] = debugger
+    if debugger.recording.error is error and (note := _post_mortem.operands_note(error, debugger)):
+        error.add_note(note)
+    error.add_note("This error's `.debugger` is open on what ran before it was raised.")
+    raise error
+
+
+def _debug_error(error: BaseException) -> Debugger:
+    if isinstance(debugger := getattr(error, "debugger", None), Debugger):
+        return debugger
+    if recording := _post_mortem.failed_call(error):
+        return Debugger(recording)
+    if not (arrays := _post_mortem.arrays_of(error)):
+        raise UsageError(
+            f"No frame that this {type(error).__name__} passed through holds an array."
+        )
+    with contextlib.suppress(NoHistoryError):
+        return Debugger(runtime.recall(arrays))
+    return Debugger(runtime.record(lambda **arrays: arrays, **arrays)[1])
 
 
 def _holds_lazy_arrays(tree: PyTree) -> bool:

@@ -10,9 +10,22 @@ from typing import Any, Literal
 
 import numpy as np
 
+from .._compat import libraries
 from .._display import Cell, Document, Row, Span, Table, Text
-from .._source import Frame, is_user_file
-from ..analysis import Finding, Hop, Index, Kind, Shard, explain, label, number, shard_of, visible
+from .._source import Frame
+from ..analysis import (
+    Finding,
+    Hop,
+    Index,
+    Kind,
+    Shard,
+    explain,
+    label,
+    library_frames,
+    number,
+    shard_of,
+    visible,
+)
 from ..graph import CONSTANT, INPUT, PARAMETER, Node, Phase
 from ._base import BaseDebugger, Start
 from ._links import escaped, source_link, tensor_link
@@ -35,13 +48,16 @@ class Diagnosis:
     step: int | None
     shard: Shard | None
     shards: tuple[int, ...]  # Of each `shard_map` around it, outermost first.
-    sure: bool  # False when some operation on the way had no exact rule.
+    sure: bool  # False when some step on the way was a guess, or the reason could not be checked.
     reason: str
     repair: str
     path: tuple[str, ...]  # The tensors from here to the result.
     debugger: BaseDebugger  # A `Debugger` on the step that holds `tensor`.
     document: Document
     examples: tuple[int, ...] | None = None  # The rows of the batch that account for a spike.
+    message: str | None = None  # What the failed check says, in full.
+    is_fault: bool = True  # False for a value that was written on purpose, or only compared.
+    is_placeholder: bool = False  # The user wrote or gave it, and nothing was computed from it.
 
     @property
     def start(self) -> Start:
@@ -71,9 +87,9 @@ def diagnose(finding: Finding, debugger: BaseDebugger) -> Diagnosis:
     is_input = cause.kind == Kind.INPUT or hop.tensor.node.op == INPUT
     frame = None if is_input else hop.tensor.node.frame
     phase = (hop if cause.kind == Kind.WRITTEN else cause.hop).tensor.phase
-    reason, repair = explain(finding)
+    reason, repair, known = explain(finding)
     diagnosis = Diagnosis(
-        kind="check" if finding.check else "nan",
+        kind="check" if finding.is_check else "nan",
         tensor=hop.tensor.name,
         index=hop.index,
         file=frame and frame.file,
@@ -84,12 +100,15 @@ def diagnose(finding: Finding, debugger: BaseDebugger) -> Diagnosis:
         step=debugger.recording.step,
         shard=shard_of(cause),
         shards=hop.shards,
-        sure=cause.kind < Kind.FUSED and not (finding.problem or _guess(finding)),
+        sure=known and cause.kind < Kind.FUSED and not (finding.problem or _doubt(finding)),
         reason=reason,
         repair=repair,
         path=tuple(dict.fromkeys(h.tensor.name for h in _landmarks(hop))),
         debugger=debugger,
         document=Document(""),
+        message=finding.message,
+        is_fault=finding.is_fault,
+        is_placeholder=finding.is_placeholder,
     )
     return dataclasses.replace(diagnosis, document=_document(diagnosis, finding, hop))
 
@@ -98,8 +117,15 @@ def _document(diagnosis: Diagnosis, finding: Finding, hop: Hop) -> Document:
     debugger, cause = diagnosis.debugger, finding.cause
     blocks: list[Row | Table] = []
     if diagnosis.phase != "input":
-        blocks += _source_rows(debugger, hop)
+        blocks += _source_rows(debugger, hop.tensor.node, cause.node)
     blocks += [Row(), *_prose(diagnosis.reason), *_notes(debugger, finding), Row()]
+    if finding.choice and finding.choice.test:
+        node = finding.choice.test.node
+        if node.frame != hop.tensor.node.frame or library_frames(node):
+            blocks += [Row(Text("That test", "strong")), *_source_rows(debugger, node, node), Row()]
+    if finding.message and "\n\n" in finding.message:
+        lines = map(Row, finding.message.splitlines())
+        blocks += [Row(Text("The check's whole message", "strong")), *lines, Row()]
     blocks += [Row(Text("On its way to the result", "strong")), _path_table(debugger, hop)]
     for later in finding.later:
         *_, result = later.cause.hop.path()
@@ -133,20 +159,32 @@ def _prose(text: str) -> list[Row]:
     return [Row(line) for line in lines]
 
 
-def _source_rows(debugger: BaseDebugger, hop: Hop) -> list[Row]:
-    node = hop.tensor.node
+def _source_rows(debugger: BaseDebugger, node: Node, innermost: Node) -> list[Row]:
+    """The user's line of a node, and the library's line of the `innermost` part of it."""
     if (frame := node.frame) is None:
         return []
-    rows = [Row(source_link(debugger, frame), f", in {frame.function.rpartition('.')[2]}")]
+    site = libraries.site_of(frame.function)
+    within = f"the site {site}" if site else frame.function.rpartition(".")[2]
+    rows = [Row(source_link(debugger, frame), f", in {within}")]
     rows.append(Row(Text(_text(debugger, frame), "code"), depth=2))
-    if not is_user_file((inner := node.stack[-1]).file) and inner != frame:
-        function = inner.function.partition(".<")[0]
-        rows.append(Row(Text(f"inside {function}, ", "dim"), source_link(debugger, inner)))
+    frames = library_frames(innermost) if innermost.frame == frame else []
+    if frames and (inner := frames[-1]) != frame:
+        names = dict.fromkeys(f.function.partition(".<")[0] for f in (frames[0], inner))
+        rows.append(
+            Row(Text(f"inside {', in '.join(names)}, ", "dim"), source_link(debugger, inner))
+        )
+        rows += [Row(Text(text, "code"), depth=2) for text in [_text(debugger, inner)] if text]
     return rows
 
 
-def _guess(finding: Finding) -> Node | None:
-    return next(filter(None, (f.cause.hop.guess for f in (finding, *finding.later))), None)
+def _doubt(finding: Finding) -> str | None:
+    """What was guessed, in this step or a later one."""
+    for part in finding, *finding.later:
+        if guess := part.cause.hop.guess:
+            return f"which elements `{guess.op}` passed on is a guess"
+        if part.doubt:
+            return part.doubt
+    return None
 
 
 def _notes(debugger: BaseDebugger, finding: Finding) -> list[Row]:
@@ -158,10 +196,8 @@ def _notes(debugger: BaseDebugger, finding: Finding) -> list[Row]:
     if np.isinf(cause.hop.value) and (hop := next(turning, None)):
         place = _place(debugger, hop)
         notes.append(f"It turns into NaN in `{hop.tensor.node.op}`, {place}.")
-    if (guess := _guess(finding)) and not finding.problem:
-        notes.append(
-            f"This is less sure than usual: which elements `{guess.op}` passed on is a guess."
-        )
+    if (doubt := _doubt(finding)) and not finding.problem:
+        notes.append(f"This is less sure than usual: {doubt}.")
     return [row for note in notes for row in _prose(note)]
 
 

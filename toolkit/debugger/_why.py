@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 from collections.abc import Iterator
 from types import EllipsisType
 
@@ -18,10 +19,15 @@ from ._diagnosis import Diagnosis, diagnose
 Part = tuple[IndexPart, ...] | EllipsisType
 
 
-def why_run(debugger: BaseDebugger) -> Diagnosis | None:
-    """The diagnosis of a run's failed check, or else of its results."""
+def why_run(debugger: BaseDebugger, message: str | None = None) -> Diagnosis | None:
+    """The diagnosis of a run's failed check, or else of its results.
+
+    With a `message`, Python has raised an error about those results, which says so.
+    """
     with _looking():
         finding = Search(debugger.recording, debugger.replay).of_run()
+        if finding and message:
+            finding = dataclasses.replace(finding, is_check=True, message=message)
         return diagnose(finding, debugger) if finding else None
 
 
@@ -37,6 +43,13 @@ def why_tensor(
         search = Search(debugger.recording, debugger.replay)
         finding = search.of_tensor(tensor, choose(tensor, iteration), mask)
         return diagnose(finding, debugger) if finding else None
+
+
+def why_flag(debugger: BaseDebugger, flag: Tensor, mask: np.ndarray, message: str) -> Diagnosis:
+    """The diagnosis of some elements of a flag, on which Python raised an error."""
+    with _looking():
+        finding = Search(debugger.recording, debugger.replay).of_flag(flag, mask, message)
+        return diagnose(finding, debugger)
 
 
 def passes_infinity_through(debugger: BaseDebugger, slot: int) -> bool:

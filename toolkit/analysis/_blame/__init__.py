@@ -4,13 +4,14 @@
 when the cause is an input. For each start, `_backtrack` follows a mask of suspect elements through
 the nodes, last first, keeping the records of `_trail`. At each operation `_element_rules` says
 which elements were read, and `_non_finite` says which of those explain the NaN or infinity.
-`_through_loops` and `_through_shards` take the masks through those bodies. `_checks` finds the flag
-to start from when a check failed, and `_compiled_only` takes over when the replay is finite though
-the run was not. `_explain` puts the cause in words, from the phrases in `_faults`.
+`_flags` does the same for a flag or a status code. `_through_loops` and `_through_shards` take the
+masks through those bodies. `_checks` finds the flag to start from when a check failed, and
+`_conditions` the flag that chose a value on purpose. `_compiled_only` takes over when the replay is
+finite though the run was not. `_words` explains the cause.
 """
 
 from ._elements import Index
-from ._explain import explain, label, number, visible
 from ._search import Finding, Search
 from ._through_shards import Shard, shard_of
 from ._trail import Hop, Kind
+from ._words import explain, label, library_frames, number, visible

@@ -15,6 +15,7 @@ from ... import _progress
 from ..._values import is_inexact
 from ...graph import CONSTANT, INPUT, Branch, Loop, Node, PureNode, Shards, Tensor, Trait, traits
 from . import _non_finite
+from ._flags import Compared
 from ._through_loops import out_of_loop, through_loop
 from ._through_shards import across_shards, out_of_shard, through_shard_map
 from ._trail import Cause, Kind, Position, SuspectMap, Suspects
@@ -40,10 +41,16 @@ class Backtrack:
     @property
     def causes(self) -> list[Cause]:
         """The most blameworthy first, and among equals the one that ran first."""
-        return sorted(reversed(self._found.values()), key=lambda cause: cause.kind)
+        return sorted(reversed(self._found.values()), key=_rank)
 
     def _note(self, cause: Cause) -> None:
-        """Keep every input, and otherwise the earliest of a kind, as each holds on to values."""
+        """Keep every input, and otherwise the earliest of a kind, as each holds on to values.
+
+        Of comparisons it keeps the latest, which is the one that a solver gave up on.
+        """
+        if cause.kind == Kind.COMPARED:
+            self._found.setdefault(_rank(cause), cause)
+            return
         key = cause.kind, cause.node if cause.node.op == INPUT else cause.hop.tensor.phase
         self._found.pop(key, None)
         self._found[key] = cause
@@ -103,7 +110,12 @@ class Backtrack:
         elif isinstance(node.inner, Shards):
             leaving = through_shard_map(position, node, entering, self._results)
         else:
-            leaving = self._results(position.enter(node), entering)
+            inside = position.enter(node)
+            leaving = self._results(inside, entering)
+            for slot, suspects in entering.items() if isinstance(node.inner, Branch) else ():
+                result = inside.replay.body.results[slot]
+                if not is_inexact(result.dtype) and inside.is_literal(result):
+                    pending.add(node.inputs[0], suspects.over(np.asarray(True)))
         _suspect_operands(position, node, leaving, pending)
 
     def _operation(
@@ -125,6 +137,10 @@ class Backtrack:
             self._note(Cause(verdict.kind, position, hop))
         for tensor, mask in verdict.sources:
             pending.add(tensor, suspects.over(mask, None if exact else node))
+
+
+def _rank(cause: Cause) -> tuple[Kind, int]:
+    return cause.kind, Compared.by(cause.node) if cause.kind == Kind.COMPARED else 0
 
 
 def _parts(position: Position, tensor: Tensor, suspects: Suspects) -> Iterator[Suspects]:

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Iterator
 
-import jax
 import numpy as np
 from jax.experimental import checkify
+from jax.tree_util import PyTreeDef
 
 from ... import _progress
+from ..._compat import libraries
 from ...errors import UnavailableError
 from ...graph import Node, Tensor, is_error_if, walk
 from ...replay import Recording, repeats
@@ -17,29 +19,37 @@ from ._trail import Position
 Flag = tuple[Position, Tensor]
 
 
-def failed_check(position: Position, recording: Recording) -> Flag | None:
-    """The flag of the check that made the run raise, or that set an error among its results."""
+def failed_check(
+    position: Position, recording: Recording
+) -> tuple[Position, Tensor, str | None] | None:
+    """The flag and the message of the check that raised, or that set an error among the results."""
     graph = recording.graph
     if recording.error is not None:
-        try:
-            return next(_raised(position), None)
-        except UnavailableError:
-            return None
-    flags = (graph.outputs[slot] for slot in _error_leaves(graph.out_tree))
-    return next(((position, flag) for flag in flags if _is_set(position, flag)), None)
+        with contextlib.suppress(UnavailableError):
+            if (message := libraries.check_message(recording.error)) and (
+                flag := next(_raised(position), None)
+            ):
+                return *flag, message
+        return None
+    for start, tree in _errors(graph.out_tree):
+        slots = slice(start, start + tree.num_leaves)
+        if tensor := next((t for t in graph.outputs[slots] if _is_set(position, t)), None):
+            error = tree.unflatten(map(position.replay.value, graph.outputs[slots]))
+            return position, tensor, error.get().removesuffix(" (`check` failed)")
+    return None
 
 
 def _is_set(position: Position, tensor: Tensor) -> bool:
     return tensor.dtype == np.bool_ and bool(position.array(tensor).any())
 
 
-def _error_leaves(tree: jax.tree_util.PyTreeDef, start: int = 0) -> Iterator[int]:
-    """The numbers of the leaves that belong to a `checkify.Error`."""
+def _errors(tree: PyTreeDef, start: int = 0) -> Iterator[tuple[int, PyTreeDef]]:
+    """Each `checkify.Error` in a tree, with the number of its first leaf."""
     if (data := tree.node_data()) and data[0] is checkify.Error:
-        yield from range(start, start + tree.num_leaves)
+        yield start, tree
         return
     for child in tree.children():
-        yield from _error_leaves(child, start)
+        yield from _errors(child, start)
         start += child.num_leaves
 
 

@@ -4,19 +4,23 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from ..._compat import Function, Value
-from ..._values import is_inexact
-from ...graph import IDENTITY, Node, Tensor, Trait, apply_node, ops_with
+from ..._values import is_inexact, is_numeric
+from ...graph import IDENTITY, Node, Tensor, Trait, apply_node, ops_with, traits
 from ._elements import to_host, unbroadcast
 
 Reads = dict[int, np.ndarray]  # A mask for each operand that is read, by its position.
 Programs = dict[Tensor, Function]  # Kept so that each iteration of a loop need not compile again.
+
+# Output i is operand i. All but the first three are Equinox's.
+SLOTWISE = {IDENTITY, "device_put", "optimization_barrier", "announce_jaxpr", "nonbatchable"}
+SLOTWISE |= {"nondifferentiable_backward", "nontraceable"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -71,10 +75,7 @@ def is_elementwise(node: Node) -> bool:
     return _rule_of(node) is _elementwise
 
 
-@_rule(f"""
-    {IDENTITY} announce_jaxpr device_put nonbatchable nondifferentiable_backward nontraceable
-    optimization_barrier
-""")
+@_rule(" ".join(SLOTWISE))
 def _slotwise(q: Question) -> Reads:
     return {q.slot: q.mask}
 
@@ -85,7 +86,7 @@ def _first_choice(q: Question) -> Reads:
     return {1: q.mask}
 
 
-@_rule("unvmap_all unvmap_any")
+@_rule("unvmap_all unvmap_any unvmap_max")
 def _everything(q: Question) -> Reads:
     return {i: np.broadcast_to(True, shape) for i, shape in enumerate(q.shapes)}
 
@@ -117,11 +118,24 @@ def _transpose(q: Question) -> Reads:
 
 
 @_rule(Trait.INDEXES | Trait.UPDATES | Trait.SCATTERS | Trait.REARRANGES)
-@_rule("conv_general_dilated ragged_dot_general reduce_window_sum")
+@_rule("conv_general_dilated maybe_set ragged_dot_general reduce_window_sum")
 def _linear(q: Question) -> Reads:
     """An element is read where the derivative at all ones is not zero."""
     positions = [i for i, tensor in enumerate(q.node.inputs) if is_inexact(tensor.dtype)]
-    return _pull_back(q, {i: np.ones(q.shapes[i]) for i in positions})
+    if positions:
+        return _pull_back(q, {i: np.ones(q.shapes[i]) for i in positions})
+    # Flags and codes move as floats would. One that is looked up depends on its indices too.
+    found = _pull_back(q, {i: np.ones(q.shapes[i]) for i in _moved_operands(q.node)})
+    return _everything(q) | found if Trait.INDEXES in traits(q.node) else found
+
+
+def _moved_operands(node: Node) -> Sequence[int]:
+    """Those that hold data, and not indices."""
+    if Trait.REARRANGES in traits(node):
+        return range(len(node.inputs))
+    if not traits(node) & (Trait.INDEXES | Trait.UPDATES):
+        raise NotImplementedError
+    return {"dynamic_update_slice": (0, 1), "scatter": (0, 2)}.get(node.op, (0,))
 
 
 @_rule("slice")
@@ -137,6 +151,11 @@ def _concatenate(q: Question) -> Reads:
     axis = q.node.params["dimension"]
     ends = np.cumsum([shape[axis] for shape in q.shapes])
     return dict(enumerate(np.split(q.mask, ends[:-1], axis)))
+
+
+@_rule("stack")
+def _stack(q: Question) -> Reads:
+    return dict(enumerate(map(np.asarray, np.moveaxis(q.mask, q.node.params["axis"], 0))))
 
 
 @_rule(Trait.REDUCES)
@@ -222,7 +241,9 @@ def _spread(mask: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
 def _pull_back(q: Question, at: dict[int, np.ndarray]) -> Reads:
     """Where a cotangent of ones under the mask lands, with these operands replaced."""
     tensor = q.node.outputs[q.slot]
-    if not is_inexact(tensor.dtype):
+    if not (
+        is_inexact(tensor.dtype) or (traits(q.node) & Trait.MOVES and is_numeric(tensor.dtype))
+    ):
         raise NotImplementedError
     if tensor not in q.programs:
         q.programs[tensor] = jax.jit(functools.partial(_landing, q.node, q.slot))
@@ -235,7 +256,10 @@ def _landing(
 ) -> dict[int, Value]:
     def run(at: dict[int, Value]) -> Value:
         args = {**at, **fixed}
-        typed = [args[i].astype(tensor.dtype) for i, tensor in enumerate(node.inputs)]
+        typed = [
+            args[i] if i in at and not is_inexact(tensor.dtype) else args[i].astype(tensor.dtype)
+            for i, tensor in enumerate(node.inputs)
+        ]
         return apply_node(node, typed)[slot]
 
     result, pull = jax.vjp(run, at)

@@ -6,32 +6,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from typing import NamedTuple
-
 import numpy as np
 
 from ..._values import NON_FINITE, is_inexact
 from ...errors import UnavailableError
 from ...graph import CONSTANT, INPUT, Node, Tensor, Trait, ops_with
+from . import _flags
 from ._element_rules import Reads
-from ._trail import PASSING, Cause, Hop, Kind, Position, hidden_in_library
+from ._trail import PASSING, Cause, Elements, Hop, Kind, Position, Verdict, hidden_in_library
 
 _EXTREMES = {"max", "min", "reduce_max", "reduce_min", "cummax", "cummin", "clamp"}
-_MONOTONE = {"and", "or", "reduce_and", "reduce_or"}  # Flags with the result's value decide it.
 _KEEPING_ZERO = ops_with(Trait.BROADCASTS | Trait.CASTS) | {"abs", "reduce_sum", "reshape"}
 _UPDATES = ops_with(Trait.UPDATES)
-_CARRYING = PASSING | _UPDATES | ops_with(Trait.SELECTS) | {"device_put", "max", "min"}
 _MOST_FLAGS = 64
-
-Elements = tuple[Tensor, np.ndarray]  # A tensor, and a mask of some of its elements.
-
-
-class Verdict(NamedTuple):
-    """What one operation had to do with some bad elements of its result."""
-
-    kind: Kind | None  # None if it only passed them on.
-    sources: Sequence[Elements] = ()  # What to follow further back.
 
 
 def bad_elements(array: np.ndarray) -> np.ndarray:
@@ -62,24 +49,24 @@ def judge(position: Position, hop: Hop, mask: np.ndarray, read: Reads) -> Verdic
     node = hop.tensor.node
     arrays = _float_operands(position, node, read)
     if not is_inexact(hop.tensor.dtype):
-        return _judge_flag(position, hop, read, arrays)
+        return _flags.judge(position, hop, read, arrays)
 
     def predicate() -> Reads:
         return {0: mask if node.inputs[0].shape else np.asarray(True)}
 
     is_nan = np.isnan(hop.value)
-    found = _where(read, {i: np.isnan(x) for i, x in arrays.items()})
+    found = _flags.where(read, {i: np.isnan(x) for i, x in arrays.items()})
     if found and is_nan:
         if node.op == "select_n" and all(position.is_literal(node.inputs[i]) for i in found):
             # Code that tests for NaN and then writes one, as `median` does, only passes it on.
             found |= predicate()
-        return Verdict(None, _operands(node, found))
+        return Verdict.of(None, node, found)
     same_sign = node.op in _EXTREMES
     infs = {i: x == hop.value if same_sign else np.isinf(x) for i, x in arrays.items()}
-    if found := _where(read, infs) or found:
+    if found := _flags.where(read, infs) or found:
         if not is_nan and _is_special_case(position, node, found):
-            return Verdict(Kind.MADE, _operands(node, predicate()))
-        return Verdict(Kind.TURNED if is_nan else None, _operands(node, found))
+            return Verdict.of(Kind.MADE, node, predicate())
+        return Verdict.of(Kind.TURNED if is_nan else None, node, found)
     if node.op != "log" or is_nan:
         return Verdict(Kind.MADE)
     if masked := _exp_of_minus_inf(position, node.inputs[0], mask):
@@ -97,6 +84,15 @@ def is_harmless(cause: Cause) -> bool:
     )
 
 
+def is_placeholder(cause: Cause) -> bool:
+    """Whether the user's own literal or data reaches the result with no arithmetic on the way."""
+    node = cause.node
+    in_library = any(outer.is_library_call for outer in node.enclosing())
+    is_users = node.op == INPUT or (not in_library and node.stack[-1:] in ((), (node.frame,)))
+    given = cause.kind in (Kind.INPUT, Kind.WRITTEN) and is_users
+    return given and all(hop.is_copy for hop in cause.hop.path())
+
+
 def is_mask(earlier: Cause, given: Cause) -> bool:
     """Whether an input's infinity was written on purpose by an earlier step.
 
@@ -110,23 +106,8 @@ def is_mask(earlier: Cause, given: Cause) -> bool:
 def is_carried_infinity(cause: Cause) -> bool:
     """Whether an infinity goes from an input to the result with no arithmetic on the way."""
     hops = list(cause.hop.path())
-    carried = all(hop.tensor.node.inner or hop.tensor.node.op in _CARRYING for hop in hops[1:])
+    carried = all(hop.is_copy for hop in hops)
     return cause.node.op == INPUT and bool(np.isinf(hops[-1].value)) and carried
-
-
-def _judge_flag(
-    position: Position, hop: Hop, read: Reads, arrays: Mapping[int, np.ndarray]
-) -> Verdict:
-    """Follow the flags that decided a flag, and the bad numbers that a comparison saw."""
-    node = hop.tensor.node
-    test = bad_elements if node.op == "is_finite" else np.isnan
-    tests = {i: test(x) for i, x in arrays.items()}
-    for i, mask in read.items():
-        if (tensor := node.inputs[i]).dtype == np.bool_:
-            deciding = node.op in _MONOTONE or mask.shape != node.outputs[0].shape
-            tests[i] = position.array(tensor) == hop.value if deciding else mask
-    found = _where(read, tests)
-    return Verdict(None if found else Kind.COMPARED, _operands(node, found))
 
 
 def _float_operands(position: Position, node: Node, read: Reads) -> dict[int, np.ndarray]:
@@ -139,14 +120,6 @@ def _float_operands(position: Position, node: Node, read: Reads) -> dict[int, np
                 if not node.is_callback:  # A callback's result can outlive its operands.
                     raise
     return arrays
-
-
-def _where(read: Reads, tests: Mapping[int, np.ndarray]) -> Reads:
-    return {i: mask for i, test in tests.items() if (mask := np.asarray(read[i] & test)).any()}
-
-
-def _operands(node: Node, read: Reads) -> list[Elements]:
-    return [(node.inputs[i], mask) for i, mask in read.items()]
 
 
 def _is_special_case(position: Position, node: Node, found: Reads) -> bool:

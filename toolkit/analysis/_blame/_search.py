@@ -5,20 +5,24 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
+import itertools
 import math
+import re
 from collections.abc import Iterator, Sequence
 
 import numpy as np
 
 from ..._compat import Value
+from ..._source import statement_at
 from ..._values import NON_FINITE, close, is_deleted, is_inexact
-from ...errors import UnavailableError, UsageError
-from ...graph import CONSTANT, INPUT, Loop, Missing, Node, Tensor, ancestors
-from ...replay import Choice, Recording, Replay, available, first_bad_step, renumber, runs
-from . import _non_finite
+from ...errors import UnavailableError
+from ...graph import CONSTANT, INPUT, Missing, Node, Sources, Tensor, ancestors
+from ...replay import Choice, Recording, Replay, available, first_bad_step, runs
+from . import _conditions, _non_finite
 from ._backtrack import Backtrack
-from ._checks import Flag, failed_check
+from ._checks import failed_check
 from ._compiled_only import narrow
+from ._conditions import Condition
 from ._elements import only, to_host
 from ._trail import Cause, Hop, Kind, Position, Suspects
 
@@ -26,6 +30,13 @@ _NO_HISTORY = (
     "It was captured, or made by code that leaves no history, such as NumPy's or a function "
     "compiled ahead of time. For the latter, use the jitted function itself."
 )
+_FROM_HOST = (
+    "It reached JAX as a plain number, which this line does not spell out. Python or NumPy may "
+    "have computed it, or read it from an earlier array."
+)
+_THROUGH_HOST = "the bad value went through the host, and is only taken to be that of `{}`"
+_SPELLED_OUT = re.compile(r"(?<![a-z])(nan|n?inf)\b", re.IGNORECASE)
+_MOST_LEADS = 5  # How often in a row the walk may begin again from a flag.
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -38,11 +49,25 @@ class Finding:
     mask: Cause | None = None  # For an infinity that turned into NaN: where it was written.
     later: tuple[Finding, ...] = ()  # The later steps that were given the bad value.
     problem: str | None = None  # Why the walk could not be made.
-    check: Flag | None = None  # The check that failed, if the walk began there.
+    choice: Condition | None = None  # Why the written value, or else the `mask`, got through.
+    is_check: bool = False  # Whether the walk began at a check that failed.
+    message: str | None = None  # That check's own words.
+    doubt: str | None = None  # What was guessed on the way, apart from any `Hop.guess`.
 
     @property
     def is_harmless(self) -> bool:
         return _non_finite.is_harmless(self.cause)
+
+    @property
+    def is_placeholder(self) -> bool:
+        """Whether the user wrote or gave the bad value, and no arithmetic was done on it."""
+        return not (self.problem or self.later) and _non_finite.is_placeholder(self.cause)
+
+    @property
+    def is_fault(self) -> bool:
+        """Whether arithmetic went wrong or was given NaN, as against a choice or a bound."""
+        given_nan = self.cause.kind == Kind.INPUT and bool(np.isnan(self.cause.hop.value))
+        return given_nan or self.cause.kind in (Kind.MADE, Kind.TURNED)
 
 
 class Search:
@@ -56,19 +81,17 @@ class Search:
     def of_run(self) -> Finding | None:
         """What to blame for a failed check, or else for the results. None when all is well."""
         if failed := failed_check(Position(self._replay), self._recording):
-            position, flag = failed
-            finding = self._of_elements(position, flag, Suspects(position.array(flag)))
-            return finding and dataclasses.replace(finding, check=failed)
+            return self._of_check(*failed)
         return self._of_results(slice(None)) if self._recording.error is None else None
+
+    def of_flag(self, flag: Tensor, mask: np.ndarray, message: str) -> Finding:
+        """What to blame for some elements of a flag, on which Python then raised with `message`."""
+        return self._of_check(Position(self._replay), flag, message, mask)
 
     def of_tensor(self, tensor: Tensor, choice: Choice, mask: np.ndarray) -> Finding | None:
         """What to blame for some elements of a tensor, in the first run in which any is bad."""
         for numbers, _ in runs(self._replay, tensor, choice):
-            position = Position(self._replay)
-            for outer in tensor.node.enclosing():
-                position = position.enter(outer, renumber(outer, numbers.get(outer, 0)))
-            if tensor.node not in position.replay.body.nodes:
-                raise UsageError(f"{tensor.name} is in a loop's test. Ask about the loop's carry.")
+            position = Position(self._replay).down_to(tensor, numbers)
             if excerpt := position.excerpt(tensor):
                 available(tensor.name, excerpt)
             worst = NON_FINITE.worst_elements(np.where(mask, position.array(tensor), 0))
@@ -86,11 +109,35 @@ class Search:
     ) -> Finding:
         return Finding(self._recording, self._replay, cause, mask, problem=problem)
 
+    def _of_check(
+        self, position: Position, flag: Tensor, message: str | None, mask: np.ndarray | None = None
+    ) -> Finding:
+        array = position.array(flag)
+        suspects = Suspects(array if mask is None else mask)
+        itself = Cause(Kind.COMPARED, position, suspects.hop(position, flag, array))
+        try:
+            finding = self._of_elements(position, flag, suspects) or self._finding(itself)
+            finding = self._first_attempt(finding) or finding
+        except UnavailableError as error:
+            finding = self._finding(itself, problem=str(error))
+        return dataclasses.replace(finding, is_check=True, message=message)
+
+    def _first_attempt(self, finding: Finding) -> Finding | None:
+        """The same line's fault before a loop that only tried again, as NumPyro's does."""
+        for lead in _conditions.first_verdicts(finding.cause) if finding.is_fault else ():
+            other = self._of_elements(*lead)
+            if other and other.is_fault and other.cause.node.frame == finding.cause.node.frame:
+                return other
+        return None
+
     def _of_results(self, slots: slice) -> Finding | None:
         """The first real fault. With none, a walk that got stuck, or else a harmless infinity."""
         fallback = None
         for tensor, array in self._bad_results(slots):
-            finding = self._of_result(tensor, array)
+            read = self._read_by_host(array) if tensor.node.op == CONSTANT else None
+            finding = self._of_result(read or tensor, array)
+            if read:
+                finding = dataclasses.replace(finding, doubt=_THROUGH_HOST.format(read.node.name))
             if not finding.is_harmless and not finding.problem:
                 return finding
             if not fallback or (fallback.is_harmless and not finding.is_harmless):
@@ -113,7 +160,7 @@ class Search:
             return self._behind_callbacks(hop) or stuck
 
     def _of_elements(
-        self, position: Position, tensor: Tensor, suspects: Suspects
+        self, position: Position, tensor: Tensor, suspects: Suspects, leads: int = _MOST_LEADS
     ) -> Finding | None:
         """What to blame for some elements of a tensor, or None when the replay has them finite."""
         causes = Backtrack(position, tensor, suspects).causes
@@ -133,7 +180,53 @@ class Search:
         if not causes:
             return None
         mask = next((cause for cause in causes if cause.kind == Kind.WRITTEN), None)
-        return self._finding(self._prefer_derivative(causes), mask)
+        finding = self._finding(self._prefer_derivative(causes), mask)
+        with contextlib.suppress(UnavailableError):
+            finding = self._behind_flags(finding, leads - 1) if leads else finding
+        return self._behind_the_host(finding, leads - 1) if leads else finding
+
+    def _behind_flags(self, finding: Finding, leads: int) -> Finding:
+        """The fault behind a comparison or a value that was chosen, or else why it was chosen."""
+        cause = finding.cause
+        if cause.kind == Kind.COMPARED:
+            found = itertools.chain(
+                _conditions.infinite_operands(cause), _conditions.refusals(cause)
+            )
+            deeper = (self._of_elements(*lead, leads) for lead in found)
+            return next((other for other in deeper if other and other.is_fault), finding)
+        written = finding.mask if cause.kind == Kind.TURNED else cause
+        is_chosen = written and (written.kind == Kind.WRITTEN or written.node.op == "select_n")
+        if not (written and is_chosen and (chosen := _conditions.chooser(written))):
+            return finding
+        node, lead = chosen
+        other = self._of_elements(*lead, leads)
+        if other and other.is_fault:
+            return other
+        test = other.cause if other and other.cause.kind == Kind.COMPARED else None
+        return dataclasses.replace(finding, choice=Condition(node, test))
+
+    def _behind_the_host(self, finding: Finding, leads: int) -> Finding:
+        """A constant that is not in the source may be a tensor that Python read and gave back."""
+        cause, is_number = finding.cause, finding.cause.kind == Kind.WRITTEN
+        if cause.node.op != CONSTANT or finding.choice or (is_number and self._is_in_source(cause)):
+            return finding
+        top, outermost = Position(self._replay), [*cause.node.enclosing(), cause.node][0]
+        earlier = itertools.takewhile(lambda node: node is not outermost, self._graph.body.nodes)
+        read = [t for node in earlier if node.inputs for t in node.outputs if t.traced_until]
+        for tensor in (tensor for tensor in reversed(read) if is_inexact(tensor.dtype)):
+            with contextlib.suppress(UnavailableError):
+                suspects = Suspects(_non_finite.bad_elements(top.array(tensor)), cause.hop)
+                if (other := self._of_elements(top, tensor, suspects, leads)) and other.is_fault:
+                    return dataclasses.replace(other, doubt=_THROUGH_HOST.format(tensor.node.name))
+        return dataclasses.replace(finding, problem=_FROM_HOST) if is_number else finding
+
+    def _is_in_source(self, cause: Cause) -> bool:
+        """Whether a constant is a library's, or a line on its stack spells out NaN or inf."""
+        if any(outer.is_library_call for outer in cause.node.enclosing()):
+            return True
+        sources = Sources(self._graph)
+        texts = (statement_at(sources.lines(file), line) for file, line, _ in cause.node.stack)
+        return any(not text or _SPELLED_OUT.search(text) for text in texts)
 
     def _prefer_derivative(self, causes: Sequence[Cause]) -> Cause:
         """The first cause, unless the loss discards it and the same line's derivative fails too."""
@@ -172,7 +265,8 @@ class Search:
         tensors = [cause.hop.tensor]
         for position in cause.position.outward():
             for node in ancestors(position.replay.body.nodes, tensors):
-                for tensor in _tested_carry(node) if node is not tensors[0].node else ():
+                tested = _conditions.tested_carry(node) if node is not tensors[0].node else ()
+                for tensor in (tensor for tensor in tested if is_inexact(tensor.dtype)):
                     if (nan := np.asarray(np.isnan(position.array(tensor)))).any():
                         return self._of_elements(position, tensor, Suspects(nan, cause.hop, node))
             tensors = list(position.node.outputs) if position.node else []
@@ -198,9 +292,7 @@ class Search:
                 continue
             if isinstance(value, Missing) or is_deleted(value):
                 value = self._replay.value(tensor)
-            if count := NON_FINITE.count(array := to_host(value)):
-                if tensor.node.op == CONSTANT:
-                    tensor = self._read_by_host(array) or tensor
+            if count := NON_FINITE.count(to_host(value)):
                 after_backward, place = order[tensor.node]
                 found.append(((after_backward, not count.nan, place), tensor, value))
         found.sort(key=lambda entry: entry[0])
@@ -225,15 +317,6 @@ def loss_is_finite(replay: Replay) -> bool:
     except UnavailableError:
         return False
     return bool(values) and not any(NON_FINITE.count(to_host(value)) for value in values)
-
-
-def _tested_carry(node: Node) -> list[Tensor]:
-    """The floating-point results of a `while_loop` that its test reads."""
-    if not (isinstance(loop := node.inner, Loop) and loop.test):
-        return []
-    tested = set(ancestors(loop.test.nodes, loop.test.results))
-    pairs = zip(loop.test.parameters[loop.test_consts :], node.outputs)
-    return [t for parameter, t in pairs if parameter in tested and is_inexact(t.dtype)]
 
 
 def _order(nodes: Sequence[Node]) -> dict[Node, tuple[bool, int]]:

@@ -13,14 +13,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ..._compat import Function, PyTree, Value
-from ..._values import is_inexact
+from ..._compat import Function, PyTree, Value, primitives
+from ..._values import is_inexact, is_numeric
 from ...graph import Loop, Missing, Node, PureNode, advance, reached_by, walk
 from ...replay import jit_as_written
 from ._elements import to_host
 from ._trail import Follow, Position, SuspectMap, Suspects
 
-_HIDING_CODE = "custom_linear_solve", "linear_solve", "pallas_call"  # Their code has no nodes.
+_HIDING_CODE = {*primitives.HOLD_CODE, "pallas_call"}  # Without a body, their code has no nodes.
 _MOST_VISITS = 600  # In a loop that runs no more operations than this, every iteration is visited.
 _MOST_JUMPS = 6  # After so many, the bad elements must be moving about in the carry.
 
@@ -34,10 +34,17 @@ def through_loop(
 
 
 def out_of_loop(inside: Position, by_slot: SuspectMap[int], follow: Follow) -> SuspectMap[int]:
-    """The suspects of a loop's operands, given those of its body's parameters in one iteration."""
+    """The suspects of a loop's operands, given those of its body's or its test's parameters."""
     assert inside.parent and inside.node
     rewind = _Rewind(inside.parent, inside.node, SuspectMap(), follow)
-    rewind.pass_back(inside.number, by_slot)
+    if inside.is_test:
+        consts = rewind.loop.test_consts
+        for i, suspects in by_slot.items():
+            (rewind.leaving if i < consts else rewind.carry).add(
+                i if i < consts else i - consts, suspects
+            )
+    else:
+        rewind.pass_back(inside.number, by_slot)
     return rewind.run(inside.number - 1)
 
 
@@ -104,11 +111,7 @@ class _Rewind:
             return
         inside = self.position.enter(self.node, iteration)
         if loop.test and loop.test.results[0].shape:  # Under vmap, a finished example stands still.
-            test = Position(
-                self.position.replay.enter(self.node, iteration, test=True),
-                self.position,
-                self.node,
-            )
+            test = self.position.enter(self.node, iteration, test=True)
             running = test.array(loop.test.results[0])
             for k, suspects in list(by_slot.items()):
                 self.carry.add(k, suspects.over(suspects.mask & ~_leading(running, suspects.mask)))
@@ -135,6 +138,8 @@ class _Rewind:
 
         With `roughly` it is the one since which the carry as a whole has been worse than it began.
         """
+        if roughly and not any(is_inexact(self.node.outputs[k].dtype) for k in self.carry):
+            return -1  # It is a counter, which changes in every iteration.
         replay = self.position.replay
         args = [replay.value(tensor) for tensor in self.node.inputs]
         start = self.loop.split(args)[2]
@@ -153,11 +158,10 @@ class _Rewind:
                 if is_inexact(tensor.dtype):
                     self.carry.add(k, suspects.over(np.ones(tensor.shape, bool), self.node))
             return grown if grown <= iteration else -1
-        if fillers := [
-            k for k, suspects in self.carry.items() if (since[k][suspects.mask] < 0).any()
-        ]:
+        floats = ((k, suspects) for k, suspects in self.carry.items() if is_inexact(start[k].dtype))
+        if fillers := [k for k, suspects in floats if (since[k][suspects.mask] < 0).any()]:
             # They were bad from the start, but a filler may have been overwritten with worse.
-            if self._could_hang([k for k in fillers if is_inexact(start[k].dtype)]):
+            if self._could_hang(fillers):
                 self._can_jump = False
                 return iteration
             repaired = list(start)
@@ -202,7 +206,8 @@ class _Rewind:
 def _ages(pure: PureNode, args: list[Value], count: Value) -> tuple[list[Value], Value]:
     """For each element of the carry, which of `count` iterations left it as bad as it ends.
 
-    That is -1 if it began so, and `count` if it ends well. The last result is the iteration since
+    That is -1 if it began so, and `count` if it ends well. For a flag or a code it is the last
+    that changed it. The last result is the iteration since
     which the carry has had more bad elements than it began with. The parts that are missing, as
     they come from a callback, count as they began.
     """
@@ -225,14 +230,17 @@ def _ages(pure: PureNode, args: list[Value], count: Value) -> tuple[list[Value],
     _, end, (since, grown) = advance(
         pure, args, zero, count, test=False, fold=note, initial=initial
     )
-    return [jnp.where(_badness(x) > 0, age, count) for x, age in zip(filled(end), since)], grown
+    ends = zip(filled(end), since)
+    return [
+        jnp.where(jnp.isfinite(x), count, age) if is_inexact(x.dtype) else age for x, age in ends
+    ], grown
 
 
 def _badness(x: Value) -> jax.Array:
-    """2 for NaN, 1 for an infinity or a flag that is set, and otherwise 0."""
+    """2 for NaN, 1 for an infinity and 0 for any other float. A flag or a code is its own."""
     if is_inexact(x.dtype):
         return jnp.where(jnp.isnan(x), 2, jnp.isinf(x)).astype(np.int32)
-    return x.astype(np.int32) if x.dtype == np.bool_ else jnp.zeros(x.shape, np.int32)
+    return x.astype(np.int32) if is_numeric(x.dtype) else jnp.zeros(x.shape, np.int32)
 
 
 def _row(loop: Loop, iteration: int) -> int:
@@ -246,7 +254,7 @@ def _leading(flags: np.ndarray, like: np.ndarray) -> np.ndarray:
 def _may_loop(node: Node) -> bool:
     """Whether a node holds a `while_loop`, or code that the graph does not show."""
     parts = [node, *(inner for body in node.bodies for inner in walk(body))]
-    return any(getattr(part.inner, "test", None) or part.op in _HIDING_CODE for part in parts)
+    return any(getattr(p.inner, "test", None) if p.inner else p.op in _HIDING_CODE for p in parts)
 
 
 def _size(loop: Loop) -> int:

@@ -4,22 +4,40 @@ from __future__ import annotations
 
 import dataclasses
 import enum
-from collections.abc import Callable, Iterator
-from typing import TypeVar
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
 from ..._compat import Value
+from ..._values import is_inexact, is_numeric
 from ...errors import UnavailableError
-from ...graph import CONSTANT, PARAMETER, Excerpt, Loop, Node, Shards, Tensor, Trait, ops_with
-from ...replay import Replay, available, renumber
-from ._element_rules import Programs, Question, Reads, reads
-from ._elements import Index, first, to_host
+from ...graph import (
+    CONSTANT,
+    PARAMETER,
+    Branch,
+    Call,
+    Excerpt,
+    Loop,
+    Node,
+    Shards,
+    Tensor,
+    Trait,
+    ops_with,
+)
+from ...replay import Choice, Replay, available, choose, renumber
+from ._element_rules import SLOTWISE, Programs, Question, Reads, reads
+from ._elements import Index, first, only, to_host
 
 _Key = TypeVar("_Key", Tensor, int)
+Elements = tuple[Tensor, np.ndarray]  # A tensor, and a mask of some of its elements.
 
 # Operations that pass a value through, so that a literal is still a literal after them.
 PASSING = ops_with(Trait.COPIES | Trait.BROADCASTS | Trait.CASTS) | {PARAMETER, "neg", "pvary"}
+# Each element of their results is an element of an operand, or its negative.
+CARRYING = PASSING | SLOTWISE | ops_with(Trait.MOVES | Trait.SELECTS) | {"max", "min"}
+CARRYING |= {"maybe_set", "select_if_vmap", "stop_gradient"}
 
 
 @dataclasses.dataclass(eq=False)
@@ -32,8 +50,27 @@ class Position:
     number: int = 0  # The shard, or the iteration, counted in the order in which they ran.
     programs: Programs = dataclasses.field(default_factory=dict)
 
-    def enter(self, node: Node, number: int = 0) -> Position:
-        return Position(self.replay.enter(node, number), self, node, number, self.programs)
+    def enter(self, node: Node, number: int = 0, *, test: bool = False) -> Position:
+        inner = self.replay.enter(node, number, test=test)
+        return Position(inner, self, node, number, self.programs)
+
+    def down_to(self, tensor: Tensor, numbers: Choice) -> Position:
+        """From the top, the run of a tensor's body that has these iterations and shards."""
+        position, path = self, [*tensor.node.enclosing(), tensor.node]
+        for outer, child in itertools.pairwise(path):
+            test = getattr(outer.inner, "test", None)
+            number = renumber(outer, numbers.get(outer, 0))
+            position = position.enter(outer, number, test=bool(test and child in test.nodes))
+        return position
+
+    def at(self, hop: Hop) -> Position:
+        """From the top, where a hop was taken."""
+        return self.down_to(hop.tensor, choose(hop.tensor, hop.loops, hop.shards))
+
+    @property
+    def is_test(self) -> bool:
+        """Whether this is the test of a `while_loop`, before iteration `number`."""
+        return self.replay.body is getattr(self.node and self.node.inner, "test", None)
 
     def array(self, tensor: Tensor) -> np.ndarray:
         """A tensor of this body, on the host."""
@@ -100,7 +137,11 @@ class Position:
         while tensor.node.op == PARAMETER and position.node and position.parent:
             inner, body = position.node.inner, position.replay.body
             i = body.parameters.index(tensor.node)
-            if isinstance(inner, Shards) or (isinstance(inner, Loop) and i >= inner.consts):
+            if isinstance(inner, Shards):
+                break
+            if isinstance(inner, Loop) and i >= (
+                inner.test_consts if position.is_test else inner.consts
+            ):
                 break
             tensor = position.node.operands_for(body)[i]
             position = position.parent
@@ -113,8 +154,41 @@ class Position:
             position, tensor = position.source(tensor.node.inputs[tensor.slot])
         return tensor.node
 
+    def copied_from(self, tensor: Tensor, index: Index) -> Iterator[Element]:
+        """An element, and then each that it is a copy of, back to a loop or to what computed it."""
+        position = self
+        while True:
+            position, tensor = position.source(tensor)
+            yield Element(position, tensor, index)
+            node = tensor.node
+            if isinstance(node.inner, Call | Branch):
+                position = position.enter(node)
+                tensor = position.replay.body.results[tensor.slot]
+                continue
+            if node.inner or node.op not in CARRYING:
+                return
+            value, found = position.array(tensor)[index], None
+            for i, mask in position.reads(tensor, only(index, tensor.shape))[0].items():
+                if mask.any() and is_numeric(node.inputs[i].dtype):
+                    array = position.array(node.inputs[i])
+                    if (
+                        same := mask & ((array == value) | (array != array) & (value != value))
+                    ).any():
+                        found = found or (node.inputs[i], first(same))
+            if found is None:
+                return
+            tensor, index = found
+
     def is_literal(self, tensor: Tensor) -> bool:
         return self.maker(tensor).op == CONSTANT
+
+
+class Element(NamedTuple):
+    """One element of a tensor, in one run of its body."""
+
+    position: Position
+    tensor: Tensor
+    at: Index
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -128,6 +202,13 @@ class Hop:
     value: Value
     toward: Hop | None  # The next, on the way to the result.
     guess: Node | None  # A node between here and the result for which there is no exact rule.
+
+    @property
+    def is_copy(self) -> bool:
+        """Whether it is a float that no arithmetic has just made. A body has hops of its own."""
+        node = self.tensor.node
+        carries = node.inner or not node.inputs or node.op in CARRYING
+        return is_inexact(self.tensor.dtype) and bool(carries)
 
     def path(self) -> Iterator[Hop]:
         hop: Hop | None = self
@@ -181,6 +262,17 @@ class Kind(enum.IntEnum):
     COMPARED = enum.auto()  # A comparison of finite values gave the flag that was followed.
     FUSED = enum.auto()  # It is bad in the compiled program, and finite in the replay.
     UNREPEATABLE = enum.auto()  # It was bad in the run, and is finite however it is replayed.
+
+
+class Verdict(NamedTuple):
+    """What one operation had to do with some bad elements of its result."""
+
+    kind: Kind | None  # None if it only passed them on.
+    sources: Sequence[Elements] = ()  # What to follow further back.
+
+    @classmethod
+    def of(cls, kind: Kind | None, node: Node, read: Reads) -> Verdict:
+        return cls(kind, [(node.inputs[i], mask) for i, mask in read.items()])
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

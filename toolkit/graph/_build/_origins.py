@@ -155,7 +155,7 @@ def _join(call: Origin, own: CallStack, names: Sequence[str]) -> _Joined:
     stack, start = call.stack, len(call.stack.frames)
     # JAX gives the body of a custom rule's call the traceback of the call itself.
     repeats = stack.frames[start - len(own.frames) :] == own.frames
-    if not (repeats or (call.library and own.shown)):
+    if not (repeats or (call.library and own.user_depths)):
         stack = CallStack.of(stack.frames + own.frames)
     end = next(iter(own.depths(Role.DIFFERENTIATE | Role.CAPTURE)), None)
     return _Joined(stack, CallStack.of(own.frames[:end]), _scopes(stack, start, names))

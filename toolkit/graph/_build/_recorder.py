@@ -218,7 +218,11 @@ class Recorder:
                 return self._inline(called, inputs, origin, True)
             if op == "jit" and jaxprs.is_inlined(params):
                 return self._inline(called, inputs, origin, False)
-            body = self._body(called, origin, library)
+            # JAX differentiates a solve as a whole, so no node in it is the transpose of another.
+            whole = (
+                dataclasses.replace(origin, transforms=()) if op in primitives.HOLD_CODE else origin
+            )
+            body = self._body(called, whole, library)
             inner = Shards(body) if op == "shard_map" else Call(body, library)
             op = title if library else op
         elif loop := jaxprs.loop_form(op, params):

@@ -21,6 +21,7 @@ from .._recall import Assembly
 from .._segment import Step
 from .._state import RUNTIME
 from ._crossings import Crossings
+from ._failures import failed_operands
 from ._numpy import Follower, for_jax, plain
 from ._stand_ins import StandIns
 
@@ -78,7 +79,7 @@ def _record(
         try:
             result = fn(*args, **kwargs)
         except Exception as raised:
-            error = raised
+            error, result = raised, failed_operands(raised) if stand_in else None
         numbers = jax.tree.map(lambda x: x if _is_array(x := for_jax(x)) else None, result)
         leaves, structure = jax.tree.flatten(numbers)
     try:

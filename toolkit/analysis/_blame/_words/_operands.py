@@ -1,0 +1,201 @@
+"""The elements that an operation read, under the names that the user knows."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+from collections.abc import Iterable, Mapping
+
+import numpy as np
+
+from ...._compat import Value
+from ...._source import is_user_file
+from ...._values import NON_FINITE, is_numeric
+from ....errors import UnavailableError
+from ....graph import (
+    CONSTANT,
+    INPUT,
+    PARAMETER,
+    Call,
+    Node,
+    Tensor,
+    Trait,
+    inputs_across,
+    operands_of,
+    ops_with,
+)
+from ..._match import is_chosen
+from .._element_rules import SLOTWISE
+from .._elements import Index, first, only
+from .._trail import Element, Position
+
+_MOVES = ops_with(Trait.SHAPES | Trait.SELECTS | Trait.CASTS) | SLOTWISE | {"slice"}
+_LONGEST_NAME = 40
+_MOST_OPERANDS = 2
+_MOST_VARIABLES = 3
+_MOST_VISITS = 2000
+
+
+@dataclasses.dataclass(frozen=True)
+class Operand:
+    """The elements of an operand that one element was computed from."""
+
+    first: Element  # The first of them, where the user would look for it.
+    values: np.ndarray
+
+    @property
+    def tensor(self) -> Tensor:
+        return self.first.tensor
+
+    @property
+    def is_literal(self) -> bool:
+        return self.tensor.node.op == CONSTANT and not self.tensor.shape
+
+    @property
+    def name(self) -> str:
+        return f"{short(self.tensor)}{list(self.first.at) if self.first.at else ''}"
+
+    def __str__(self) -> str:
+        if self.values.size == 1:
+            name = "the constant" if self.is_literal else f"`{self.name}`"
+            return f"{name} is {number(self.values[0])}"
+        sizes = np.abs(self.values) if np.iscomplexobj(self.values) else self.values
+        low, high = number(sizes.min()), number(sizes.max())
+        spread = f"are all {low}" if low == high else f"lie between {low} and {high}"
+        return f"the {sizes.size:,} elements read from `{short(self.tensor)}` {spread}"
+
+
+Operands = Mapping[int, Operand]  # By their positions.
+
+
+def label(tensor: Tensor) -> str:
+    return tensor.node.name if len(tensor.node.outputs) == 1 else tensor.name
+
+
+def short(tensor: Tensor) -> str:
+    """A label for a sentence. One from deep in a library keeps only its end."""
+    name = label(tensor)
+    is_long = len(name) > _LONGEST_NAME and "/" in name and tensor.node.op != INPUT
+    *_, before, last = f"/{name}".split("/")
+    return f"…/{f'{before}/{last}' if last[:1].isdigit() else last}" if is_long else name
+
+
+def element(tensor: Tensor, index: Index) -> str:
+    return f"`{label(tensor)}{list(index) if index else ''}`"
+
+
+def number(value: Value) -> str:
+    """Six digits, or more where those would round it to a whole number that it is not."""
+    item = np.asarray(value).item()
+    if isinstance(item, int):
+        return str(item)
+    if item != item:
+        return "NaN"
+    text = f"{item + 0:.6g}"
+    return f"{item:.9g}" if text in ("1", "-1") else text
+
+
+def operands_at(position: Position, tensor: Tensor, index: Index) -> dict[int, Operand]:
+    """What one element was computed from."""
+    node, found = tensor.node, {}
+    read, _ = position.reads(tensor, only(index, tensor.shape))
+    if node.op == "gather":
+        read = {1: _stray_indices(position, node)}
+    for i, mask in read.items():
+        source = node.inputs[i]
+        if mask.any() and is_numeric(source.dtype):
+            with contextlib.suppress(UnavailableError):
+                values = position.array(source)[mask]
+                if node.op == "gather" or NON_FINITE.count(values):
+                    worst = int(
+                        np.argmax(np.abs(values.astype(np.result_type(values, np.float32))))
+                    )
+                    mask = only(tuple(np.argwhere(mask)[worst]), mask.shape)
+                    values = values[worst : worst + 1]
+                found[i] = Operand(_familiar(position, source, first(mask)), values)
+    return found
+
+
+def listed(operands: Iterable[Operand]) -> str:
+    """Such as "`x[1]` is 0 and the constant is 2"."""
+    return " and ".join(list(dict.fromkeys(map(str, operands)))[:_MOST_OPERANDS])
+
+
+def lineage(operands: Iterable[Operand]) -> str:
+    """A sentence with the user's variables behind the operands that a library made."""
+    shown = [x for x in operands if not x.is_literal][:_MOST_OPERANDS]
+    strange = [x for x in shown if not _is_users(x.tensor.node)]
+    if not (variables := _variables_behind([x.tensor for x in strange])):
+        return ""
+    *_, top = strange[0].first.position.outward()
+    *others, last = (f"`{short(t)}`{' (all 0)' * _is_all_zero(top, t)}" for t in variables)
+    names = f"{', '.join(others)} and {last}" if others else last
+    subject = f"`{short(strange[0].tensor)}` is" if len(shown) > 1 else "It is"
+    return f" {'They are' if len(strange) > 1 else subject} computed from {names}."
+
+
+def _is_all_zero(top: Position, tensor: Tensor) -> bool:
+    with contextlib.suppress(UnavailableError):
+        return not tensor.node.parent and is_numeric(tensor.dtype) and not top.array(tensor).any()
+    return False
+
+
+def _variables_behind(tensors: list[Tensor]) -> list[Tensor]:
+    """The nearest tensors of the user's that these depend on."""
+    queue, seen, found = list(tensors), set(tensors), list[Tensor]()
+    for tensor in queue:
+        node = tensor.node
+        if _is_users(node):
+            found.append(tensor)
+        elif len(seen) < _MOST_VISITS:
+            bodies = (b for b in node.bodies if b is not getattr(node.inner, "test", None))
+            sources = [body.results[tensor.slot] for body in bodies] or operands_of(tensor)
+            fresh = dict.fromkeys(t for t in sources or inputs_across(node) if t not in seen)
+            seen.update(fresh)
+            queue += fresh
+    return found[:_MOST_VARIABLES]
+
+
+def _is_users(node: Node) -> bool:
+    """Whether its name is that of one of the user's variables or arguments."""
+    if node.op == INPUT:
+        return True
+    if node.op == CONSTANT:
+        return not node.name.rpartition("/")[2].startswith("const")
+    if _is_hidden(node) or not is_chosen(node):
+        return False
+    return node.op != PARAMETER or not node.stack or is_user_file(node.stack[-1].file)
+
+
+def _is_hidden(node: Node) -> bool:
+    """Whether it is a part of a function that the user's line only calls."""
+    calls = (outer for outer in node.enclosing() if isinstance(outer.inner, Call))
+    return any(call.is_library_call or call.frame == node.frame for call in calls)
+
+
+def _familiar(position: Position, tensor: Tensor, index: Index) -> Element:
+    """The same element under the name that the user knows it by, before it was moved about."""
+    while True:
+        position, tensor = position.source(tensor)
+        node = tensor.node
+        if _is_users(node):
+            break
+        if node.is_library_call and _is_hidden(node):
+            position = position.enter(node)
+            tensor = position.replay.body.results[tensor.slot]
+            continue
+        narrows = node.op == "convert_element_type" and node.inputs[0].dtype != tensor.dtype
+        if node.inner or node.op not in _MOVES or narrows:
+            break
+        read = position.reads(tensor, only(index, tensor.shape))[0]
+        i = next(i for i, mask in read.items() if mask.any())
+        tensor, index = node.inputs[i], first(read[i])
+    return Element(position, tensor, index)
+
+
+def _stray_indices(position: Position, node: Node) -> np.ndarray:
+    """A mask of the indices of a `gather` that are out of bounds."""
+    indices = position.array(node.inputs[1])
+    axes = list(node.params["dimension_numbers"].start_index_map)
+    last = np.subtract(node.inputs[0].shape, node.params["slice_sizes"])[axes]
+    return (indices < 0) | (indices > last)

@@ -1,0 +1,33 @@
+"""The compiled call in which a run-time check failed, from the error that it raised."""
+
+from __future__ import annotations
+
+import dataclasses
+import traceback
+
+import jax
+
+from ... import runtime
+from ..._compat import libraries
+from ...graph import Missing, trace
+from ...replay import Recording
+from ._frames import chain_of
+
+
+def failed_call(error: BaseException) -> Recording | None:
+    """The call's graph comes from tracing, so that no effect happens twice."""
+    for link in chain_of(error):
+        if isinstance(link, Exception) and libraries.check_message(link):
+            frames = (
+                frame for e in chain_of(link) for frame, _ in traceback.walk_tb(e.__traceback__)
+            )
+            if call := next(filter(None, map(libraries.compiled_call, frames)), None):
+                args, kwargs = runtime.materialize((call.args, call.kwargs))
+                graph = trace(call.function, *args, **kwargs)
+                leaves = enumerate(jax.tree.leaves((args, kwargs)))
+                given = (x for i, x in leaves if i not in graph.fixed_arguments)
+                graph = dataclasses.replace(graph, arguments=tuple(given))
+                return Recording(
+                    graph, (Missing("the call raised."),) * len(graph.outputs), error=link
+                )
+    return None
