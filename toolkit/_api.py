@@ -1,6 +1,19 @@
 """The public names, which `toolkit` hands on when one is first used."""
 
-from .debugger import Alarm, Debugger, Diagnosis, Difference, debug, diff, load, watch, why
+from .debugger import (
+    Alarm,
+    CheckFinding,
+    Debugger,
+    Diagnosis,
+    Difference,
+    Report,
+    check,
+    debug,
+    diff,
+    load,
+    watch,
+    why,
+)
 from .errors import ToolkitError
 from .graph import Graph, Node, Tensor, name, trace
 from .runtime import RecompileWarning, barrier, devices, graph_of, lazy, materialize, metrics

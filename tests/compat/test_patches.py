@@ -12,7 +12,7 @@ import pytest
 
 import toolkit
 from toolkit import runtime
-from toolkit._compat import patches, private
+from toolkit._compat import jit_calls, patches, private
 from toolkit._compat.patching import Need, _locate
 
 VERSION = jax.__version_info__
@@ -177,6 +177,14 @@ def numpyro_sites():
         site = traced.get_trace(real([1]))["x"]
         density = site["fn"].log_prob(site["value"])
     return toolkit.graph_of(density).outputs[0].node.frame.function == "<site x>"
+
+
+def latest_jit_calls():
+    def double(x):
+        return 2 * x
+
+    jax.jit(double)(real([1]))
+    return double in jit_calls.LATEST
 
 
 def passes(row):

@@ -116,6 +116,7 @@ def test_every_command_says_the_same_without_the_code(again, tmp_path):
     debugger = toolkit.debug(jax.grad(code["loss"]), jnp.asarray(X) * jnp.arange(4), jnp.asarray(X))
     commands = ["lt", "lt -f has_inf_or_nan", "ni root", "li -r root", "lo h", "pt root -s", "pf w"]
     commands += ["ev `h`.sum()", "ls", "path w root", "grad h", "why", "ps model.py -b 22", "help"]
+    commands += ["check -i stale-jit"]
     expected = [str(debugger.command(line)) for line in commands]
     loaded = again(debugger)
     source.unlink()

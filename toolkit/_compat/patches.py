@@ -17,7 +17,7 @@ import jax
 from jax.extend import source_info_util
 from jax.interpreters import ad
 
-from . import jaxprs, libraries, private, tracing
+from . import jaxprs, jit_calls, libraries, private, tracing
 from .aliases import Function, Params, Primitive, PyTree, Value
 from .patching import Installation, Need, Patch
 
@@ -240,6 +240,12 @@ def numpyro_sites(hooks: Hooks, original: Function) -> Function:
         return message
 
     return apply_stack
+
+
+@_row(Need.OPTIONAL, "jax._src.pjit:_infer_params")
+def latest_jit_calls(hooks: Hooks, infer: Function) -> Function:
+    """`check` traces a jitted function afresh, and for that needs its arguments' structure."""
+    return jit_calls.noting(infer)
 
 
 # These spare a call that was seen before the checks that JAX made then.

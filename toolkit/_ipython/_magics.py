@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import re
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -202,6 +203,31 @@ class ToolkitMagics(Magics):
         else:
             self._debugger = _debugger_of(diagnosis)
         return diagnosis
+
+    @no_var_expand
+    @line_cell_magic
+    @_plain_errors
+    def check(self, line: str, cell: str | None = None) -> object:
+        """Find the faults that raise nothing, in the step that computed a value.
+
+        %check [--ignore NAMES] EXPR    such as `%check loss`
+        %%check [--ignore NAMES]        the value of the cell's last line
+
+        NAMES are rules or tensors, with commas between. `%dbg check --list` lists the rules.
+        Afterwards `%dbg COMMAND` works on that step.
+        """
+        ignore: list[str] = []
+        while option := re.match(r"\s*--ignore(?:=|\s+)(\S+)", line):
+            ignore, line = [*ignore, *option[1].split(",")], line[option.end() :]
+        if line.lstrip().startswith("--"):
+            raise UsageError(
+                "The one option is `--ignore NAMES`: `%check --ignore key-reuse loss`."
+            )
+        report = look_at(
+            self.shell, "check", line, cell, lambda value: debugger.check(value, ignore=ignore)
+        )
+        self._debugger = _debugger_of(report.debugger)
+        return report
 
     @no_var_expand
     @needs_local_scope

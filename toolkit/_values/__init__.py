@@ -18,6 +18,7 @@ from ._transfer import (
     is_deleted,
     is_key,
     is_spread,
+    on_accelerator,
     pieces,
     reading,
     snapshot,

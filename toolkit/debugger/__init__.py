@@ -8,11 +8,13 @@ one.
 """
 
 from ._asking import why
+from ._check import check
 from ._commands import COMMANDS, is_command, split
 from ._debug import debug, load
 from ._debugger import Debugger
 from ._diagnosis import Diagnosis
 from ._diff import diff
 from ._difference import Difference
+from ._report import CheckFinding, Report
 from ._saved import save_graph
 from ._watch import Alarm, watch

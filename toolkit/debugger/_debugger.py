@@ -13,6 +13,7 @@ from . import _commands
 from ._base import BaseDebugger, Start
 from ._diagnosis import Diagnosis
 from ._links import as_numbers, exact
+from ._report import Ignored, Report, check_run
 from ._saved import save
 from ._why import why_run
 
@@ -23,6 +24,10 @@ class Debugger(BaseDebugger):
     def why(self) -> Diagnosis | None:
         """Where the NaN or inf in this run's results came from, or None when they are finite."""
         return why_run(self)
+
+    def check(self, ignore: Ignored = ()) -> Report:
+        """The faults in this run that raise nothing. `ignore` takes rules and tensors' names."""
+        return check_run(self, ignore)
 
     def command(self, line: str) -> Document:
         """The output of a command such as `li -r x:1`. `help` lists them."""

@@ -88,6 +88,8 @@ class Node:
     # Code of a custom derivative rule, or code whose cotangent one stopped. Differentiating it
     # again would not follow that rule.
     from_rule: bool = False
+    # Those of "vmap", "jvp" and "transpose" that were applied to it, outermost first.
+    transforms: tuple[str, ...] = ()
     effectful: bool = False  # It, or something in it, prints, calls back or uses a ref.
     stored: tuple[Value, ...] | None = None  # The outputs' values, if they cannot be recomputed.
     device: str | None = None

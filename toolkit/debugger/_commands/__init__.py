@@ -6,7 +6,20 @@ a call. `_array_text` and `_shared` have what several commands need, and each ot
 command, or a few that belong together.
 """
 
-from . import _grad, _graph, _help, _info, _list, _list_profile, _print, _run, _source, _trees, _why
+from . import (
+    _check,
+    _grad,
+    _graph,
+    _help,
+    _info,
+    _list,
+    _list_profile,
+    _print,
+    _run,
+    _source,
+    _trees,
+    _why,
+)
 from ._parsing import (
     COMMANDS,
     Index,

@@ -49,6 +49,18 @@ class Origin:
     def transposed(self) -> bool:
         return "transpose" in self.transforms and not self.recomputed
 
+    @property
+    def applied(self) -> tuple[str, ...]:
+        """`transforms`, with the differentiation that a name stack leaves out.
+
+        Lazy mode's tape differentiates without JAX. And what `grad` makes by itself, such as the
+        zeros for an unused argument, is a cotangent although it was never transposed.
+        """
+        begun = self.stack.differentiations
+        if not begun or "jvp" in self.transforms:
+            return self.transforms
+        return *self.transforms, "jvp" if begun[0] < self.stack.tail else "transpose"
+
     def scoped(self, name: str) -> Origin:
         """This origin, as the call of a function that gives a scope."""
         scope = NameScope(len(self.stack.frames), name, object())

@@ -158,7 +158,7 @@ class Recorder:
         origin: Origin,
         **fields: object,
     ) -> list[Tensor]:
-        node = new_node(op, inputs, avals, **self._fields, **fields)
+        node = new_node(op, inputs, avals, transforms=origin.applied, **self._fields, **fields)
         self._nodes.append(node)
         self._origins[node] = origin
         return list(node.outputs)

@@ -206,6 +206,7 @@ class _Reader:
             phase=_PHASES[entry.get("phase", "forward")],
             effectful=typed(entry.get("effectful", False), bool),
             from_rule=typed(entry.get("from_rule", False), bool),
+            transforms=tuple(typed(word, str) for word in entry.get("transforms", ())),
             device=typed(entry.get("device"), str, type(None)),
         )
         set_fields(node, stored=self._values(entry.get("stored"), node.outputs, on_device=False))

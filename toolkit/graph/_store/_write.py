@@ -168,6 +168,7 @@ class _Writer:
             "phase": node.phase != "forward" and node.phase,
             "effectful": node.effectful,
             "from_rule": node.from_rule,
+            "transforms": list(node.transforms),
             "device": node.device,
             "stored": self._values(self._stored.get(node, node.stored), node.outputs),
             "old_threefry": not primitives.threefry_partitionable(node.context),

@@ -1,0 +1,12 @@
+"""Finding the faults that raise nothing, such as a clamped index or a key that is used twice.
+
+`_table` has the table of rules, and runs them on a `Subject`: one recorded step. The rules are in
+`_rules`, a file for each kind. They find their places in the graph with `_flow`, which sees through
+calls, and with `_patterns`, which knows an update and a softmax. `_probes` then tests the values
+that all the rules ask about in one pass. To confirm a sighting, `_masking` tells whether bad
+elements reach any result, and `_extract` runs a few operations again on other values.
+"""
+
+from . import _rules
+from ._subject import Called, Subject
+from ._table import RULES, Breach, Skip, apply_rules

@@ -1,0 +1,240 @@
+"""The flow of data through a graph, with every call opened."""
+
+from __future__ import annotations
+
+import collections
+import functools
+from collections.abc import Callable, Container, Iterable, Sequence
+
+import jax
+import numpy as np
+
+from ..._source import Frame, is_user_file
+from ..._values import is_numeric, to_numpy
+from ...graph import (
+    CONSTANT,
+    IDENTITY,
+    INPUT,
+    PARAMETER,
+    Call,
+    Graph,
+    Loop,
+    Node,
+    Tensor,
+    Trait,
+    body_of,
+    flows,
+    ops_with,
+    traits,
+    upstream,
+    walk,
+)
+
+SAME = ops_with(Trait.SHAPES | Trait.CASTS) | {"stop_gradient"}  # The same numbers, all of them.
+PRODUCTS = frozenset({"dot_general", "conv_general_dilated"})
+COMPARISONS = frozenset({"eq", "ne", "lt", "le", "gt", "ge"})
+
+Test = Callable[[Tensor], object]
+
+
+class Flow:
+    """Edges between operations, whatever calls they lie in.
+
+    A call's output, its parameter and a copy are all the same value as some operation's output,
+    their `source`. Every method gives sources.
+    """
+
+    def __init__(self, graph: Graph) -> None:
+        self.graph = graph
+        self.position = {node: i for i, node in enumerate(walk(graph.body))}
+        self._alias: dict[Tensor, Tensor] = {}
+        for node in self.position:
+            if isinstance(node.inner, Call):
+                body = node.inner.body
+                self._alias.update(zip((p.outputs[0] for p in body.parameters), node.inputs))
+                self._alias.update(zip(node.outputs, body.results))
+            elif traits(node) & (Trait.COPIES | Trait.PLACES):
+                self._alias.update(zip(node.outputs, node.inputs))
+        self._before = collections.defaultdict[Tensor, list[Tensor]](list)
+        self._after = collections.defaultdict[Tensor, list[Tensor]](list)
+        self._readers = collections.defaultdict[Tensor, list[Node]](list)
+        self._by_op = collections.defaultdict[str, list[Node]](list)
+        for node in self.position:
+            if not (node.outputs and node.outputs[0] in self._alias):
+                self._add(node)
+
+    def _add(self, node: Node) -> None:
+        if not node.inner:
+            self._by_op[node.op].append(node)
+        if is_forward(node):
+            for tensor in dict.fromkeys(self.inputs(node)):
+                self._readers[tensor].append(node)
+        own = ((a, b) for a in node.inputs for b in node.outputs)
+        for start, end in flows(node) if node.inner else own:
+            self._before[self.source(end)].append(self.source(start))
+            self._after[self.source(start)].append(self.source(end))
+
+    def source(self, tensor: Tensor) -> Tensor:
+        while tensor in self._alias:
+            tensor = self._alias[tensor]
+        return tensor
+
+    def inputs(self, node: Node) -> list[Tensor]:
+        return list(map(self.source, node.inputs))
+
+    def readers(self, tensor: Tensor) -> Sequence[Node]:
+        """The forward operations, loops and branches that read a tensor."""
+        return self._readers.get(self.source(tensor), ())
+
+    def every(self, *ops: str) -> list[Node]:
+        """These operations, in order, even in derivative code and in dead code."""
+        found = (node for op in ops for node in self._by_op.get(op, ()))
+        return sorted(found, key=self.position.__getitem__)
+
+    def forward(self, *ops: str) -> list[Node]:
+        """These operations, where they are forward code that some result or loss needs."""
+        return [n for n in self.every(*ops) if is_forward(n) and n.outputs[0] in self.live]
+
+    def upstream(self, roots: Iterable[Tensor], through: Test = bool) -> dict[Tensor, None]:
+        """The roots and what they come from. It goes on only from tensors that pass `through`."""
+        before = self._before
+        return upstream(map(self.source, roots), lambda t: before.get(t, ()) if through(t) else ())
+
+    def downstream(self, roots: Iterable[Tensor], into: Test = bool) -> dict[Tensor, None]:
+        """The roots and what forward code makes of them, as far as the tensors pass `into`."""
+
+        def onward(tensor: Tensor) -> list[Tensor]:
+            return [t for t in self._after.get(tensor, ()) if is_forward(t.node) and into(t)]
+
+        return upstream(map(self.source, roots), onward)
+
+    def same_shape_behind(self, tensor: Tensor) -> list[Tensor]:
+        """A tensor, and those of its shape from which it is computed element by element."""
+        found = self.upstream([tensor], lambda t: t.shape == tensor.shape and is_elementwise(t))
+        return [t for t in found if t.shape == tensor.shape]
+
+    def behind(self, tensor: Tensor, ops: Container[str] = SAME) -> Tensor:
+        """The tensor before a chain of these operations, each of which has one array operand."""
+        while (node := (tensor := self.source(tensor)).node).op in ops and not node.inner:
+            tensor = next((t for t in node.inputs if self.number(t) is None), node.inputs[0])
+        return tensor
+
+    def outside(self, tensor: Tensor) -> Tensor:
+        """For a parameter of a loop or a branch, what it starts from, outside all of them."""
+        while (node := (tensor := self.source(tensor)).node).op == PARAMETER:
+            body = body_of(node)
+            assert node.parent and body
+            tensor = node.parent.operands_for(body)[body.parameters.index(node)]
+        return tensor
+
+    def number(self, tensor: Tensor) -> float | None:
+        """The value of a real literal, or of an array that is filled with one."""
+        while (node := (tensor := self.source(tensor)).node).op in SAME | {"neg"}:
+            if node.op == "neg":
+                return None if (value := self.number(node.inputs[0])) is None else -value
+            tensor = node.inputs[0]
+        if node.op != CONSTANT or tensor.shape or not node.stored or not is_numeric(tensor.dtype):
+            return None
+        stored = node.stored[0]
+        if not isinstance(stored, jax.Array | int | float) and not hasattr(stored, "__array__"):
+            return None
+        literal = to_numpy(stored)
+        return None if np.iscomplexobj(literal) else float(literal)
+
+    @functools.cached_property
+    def results(self) -> set[Tensor]:
+        return set(map(self.source, self.graph.outputs))
+
+    @functools.cached_property
+    def losses(self) -> list[Tensor]:
+        """What the step differentiated."""
+        found = (t.loss for node in self.position for t in node.outputs if t.loss)
+        return list(dict.fromkeys(map(self.source, found)))
+
+    @functools.cached_property
+    def live(self) -> dict[Tensor, None]:
+        """What a result, a gradient or an effect depends on."""
+        effects = (
+            t for node in self.position if node.effectful and not node.inner for t in node.inputs
+        )
+        forward = (n.differentiates for n in self.position if "transpose" in n.transforms)
+        differentiated = (t for node in forward if node for t in node.outputs)
+        return self.upstream([*self.results, *self.losses, *effects, *differentiated])
+
+    def is_passed_in(self, tensor: Tensor, node: Node) -> bool:
+        """Whether the user made an operand, and not the library whose code reads it."""
+        if is_users(node):
+            return True
+        made = tensor
+        moves = SAME | ops_with(Trait.INDEXES) | {"random_wrap", "random_unwrap", "max"}
+        while (earlier := self.outside(self.behind(made, moves))) is not made:
+            made = earlier
+        maker = made.node
+        return maker.op == INPUT or is_users(maker) or user_stack(maker) != user_stack(node)
+
+    def name(self, tensor: Tensor) -> str:
+        """A name to show. A loop's state is called by the input that it starts from."""
+        outer = self.outside(tensor)
+        named = (
+            outer if outer.node.op in (INPUT, IDENTITY) and outer.shape == tensor.shape else tensor
+        )
+        return named.node.name if len(named.node.outputs) == 1 else named.name
+
+
+def is_forward(node: Node) -> bool:
+    return node.phase != "backward" and not node.repeats
+
+
+def is_at_users_line(node: Node) -> bool:
+    """Whether no library but JAX lies between the user's code and this operation."""
+    return not node.stack or is_user_file(node.stack[-1].file)
+
+
+def is_users(node: Node) -> bool:
+    """Whether the user asked for this very operation, and not for a function that has it."""
+    return is_at_users_line(node) and not any(outer.is_library_call for outer in node.enclosing())
+
+
+def is_elementwise(tensor: Tensor) -> bool:
+    return Trait.ELEMENTWISE in traits(tensor.node)
+
+
+def is_integer(tensor: Tensor) -> bool:
+    return is_numeric(tensor.dtype) and jax.dtypes.issubdtype(tensor.dtype, np.integer)
+
+
+def is_real(tensor: Tensor) -> bool:
+    return is_numeric(tensor.dtype) and jax.dtypes.issubdtype(tensor.dtype, np.floating)
+
+
+def user_stack(node: Node) -> tuple[Frame, ...]:
+    return tuple(frame for frame in node.stack if is_user_file(frame.file))
+
+
+def scope(node: Node) -> Node | None:
+    """The innermost loop, branch or `shard_map` around a node."""
+    outer = node.parent
+    while outer and isinstance(outer.inner, Call):
+        outer = outer.parent
+    return outer
+
+
+def carried_to(tensor: Tensor) -> Tensor | None:
+    """For a loop's carry, the result of the body that takes its place in the next iteration."""
+    node = tensor.node
+    loop = node.parent.inner if node.op == PARAMETER and node.parent else None
+    if not isinstance(loop, Loop) or node not in loop.body.parameters:
+        return None
+    slot = loop.body.parameters.index(node) - loop.consts
+    return loop.body.results[slot] if 0 <= slot < loop.carries else None
+
+
+def is_loop_constant(tensor: Tensor) -> bool:
+    node = tensor.node
+    loop = node.parent.inner if node.op == PARAMETER and node.parent else None
+    return isinstance(loop, Loop) and node in loop.body.parameters[: loop.consts]
+
+
+def visible(node: Node) -> Node:
+    """The node that views show for this one: the outermost library call around it, or itself."""
+    return next((outer for outer in node.enclosing() if outer.is_library_call), node)

@@ -1,0 +1,20 @@
+"""The rules of `check`. Importing a file adds those in it to the table.
+
+A rule finds its places in the graph, yields probes for the values there, and then yields `Breach`
+for each sighting that is not one of its innocent twins: the programs that do the same on purpose.
+docs/check.md shows how to add one.
+"""
+
+from . import (
+    _custom_rules,
+    _gradients,
+    _indices,
+    _information,
+    _layers,
+    _numbers,
+    _randomness,
+    _shapes,
+    _stale_jit,
+    _state,
+    _updates,
+)

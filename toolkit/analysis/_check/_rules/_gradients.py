@@ -1,0 +1,234 @@
+"""Parameters that get no gradient."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from ....graph import CONSTANT, Node, Tensor, is_float
+from .._flow import PRODUCTS, SAME, Flow, is_elementwise, is_users, scope, visible
+from .._patterns import is_cotangent
+from .._probes import Probe, Sighting
+from .._subject import Subject
+from .._table import Breach, Results, rule
+
+_FLAT = {"round", "floor", "ceil", "sign"}  # Their derivative is zero.
+_TITLE = "{} gets no gradient"
+
+
+@rule("no-gradient")
+def no_gradient(subject: Subject) -> Results:
+    """A parameter whose gradient is zero, with the operation or the missing link that stops it."""
+    flow = subject.flow
+    if not any({"jvp", "transpose"} & set(node.transforms) for node in flow.position):
+        return
+    transposed = (n.differentiates for n in flow.position if "transpose" in n.transforms)
+    reached = {flow.source(t) for node in transposed if node for t in node.outputs}
+    for parameter, zero in _unconnected(subject, reached).items():
+        if evidence := _why_unconnected(flow, parameter, zero, reached):
+            yield evidence
+    yield from _constant_softmaxes(subject)
+    gradients = {t: t.cotangent for t in flow.graph.inputs if t.cotangent}
+    gradients |= {
+        u.old: u.gradients[0] for u in subject.updates if u.kept and len(u.gradients) == 1
+    }
+    probes = {
+        parameter: Probe([gradient], lambda _, x: ~(x != 0).any())
+        for parameter, gradient in gradients.items()
+        if flow.number(gradient) is None
+        and scope(gradient.node) is scope(parameter.node)
+        and _is_stoppable(flow, parameter)
+    }
+    yield list(probes.values())
+    stuck = {
+        parameter: probe.sightings[0] for parameter, probe in probes.items() if probe.sightings
+    }
+    yield from _clipped(flow, stuck)
+    yield from _deadlocked(flow, stuck)
+
+
+def _unconnected(subject: Subject, reached: set[Tensor]) -> dict[Tensor, Tensor]:
+    """The parameters for which JAX made up a gradient of zeros, each with those zeros."""
+    flow, found = subject.flow, {}
+    trained = {
+        u.node.stack for u in subject.updates if any(flow.number(g) is None for g in u.gradients)
+    }
+    for update in (u for u in subject.updates if u.kept and not u.decayed):
+        zeros = [g for g in update.gradients if flow.number(g) == 0]
+        if not update.old.shape and not update.gradients and update.node.stack in trained:
+            behind = flow.upstream([update.change], lambda t: not t.shape)  # It is a mere literal.
+            zeros = [
+                t for t in behind if t.node.op == CONSTANT and is_float(t) and flow.number(t) == 0
+            ]
+        if zeros and len(zeros) >= len(update.gradients):
+            found[update.old] = zeros[0]
+    inputs, results = flow.graph.inputs, [flow.source(t) for t in flow.graph.outputs]
+    for slot, zero in enumerate(results):
+        if is_float(zero) and flow.number(zero) == 0 and (is_cotangent(zero) or not zero.shape):
+            candidates = [
+                (_agreement(inputs, results, i, slot), -i)
+                for i, tensor in enumerate(inputs)
+                if tensor.type == zero.type
+                and tensor not in found
+                and not _has_gradient(flow, tensor, reached)
+            ]
+            if candidates:
+                found[inputs[-max(candidates)[1]]] = zero
+    return {p: zero for p, zero in found.items() if not _has_gradient(flow, p, reached)}
+
+
+def _agreement(inputs: Sequence[Tensor], results: Sequence[Tensor], i: int, j: int) -> int:
+    """For how long the types agree on both sides. A gradient's tree is that of its parameters."""
+    count = 0
+    for a, b in (inputs[i:], results[j:]), (inputs[i::-1], results[j::-1]):
+        count += next(
+            (k for k, (x, y) in enumerate(zip(a, b)) if x.type != y.type), min(len(a), len(b))
+        )
+    return count
+
+
+def _differentiable_from(flow: Flow, parameter: Tensor, stops: set[str]) -> dict[Tensor, None]:
+    def passes(tensor: Tensor) -> bool:
+        node = tensor.node
+        return is_float(tensor) and node.op not in stops and "jvp" in node.transforms
+
+    return flow.downstream([parameter], passes)
+
+
+def _has_gradient(flow: Flow, parameter: Tensor, reached: set[Tensor]) -> bool:
+    after = _differentiable_from(flow, parameter, _FLAT | {"stop_gradient"})
+    linked = parameter.cotangent and flow.number(parameter.cotangent) != 0
+    return bool(linked) or not reached.isdisjoint(after)
+
+
+def _why_unconnected(
+    flow: Flow, parameter: Tensor, zero: Tensor, reached: set[Tensor]
+) -> Breach | None:
+    name, after = flow.name(parameter), _differentiable_from(flow, parameter, _FLAT)
+    frozen = next(
+        (t.node for t in after if t.node.op == "stop_gradient" and is_users(t.node)), None
+    )
+    readers = [n for t in after for n in flow.readers(t) if "jvp" in n.transforms and n.outputs]
+    flat = [n for n in readers if n.outputs[0] not in after and not n.inner]
+    # With no gradient at all, JAX shows no loss. It is then the last thing to be differentiated.
+    used = flow.live if reached else flow.upstream(_last_scalar(flow))
+    if frozen and (not reached.isdisjoint(after) or not flat or not reached):
+        if reached or frozen.outputs[0] not in used:
+            return None  # A frozen layer, or a target network.
+        flat = [frozen]
+    node: Node | None
+    if node := max(
+        (n for n in flat if n.outputs[0] in used), key=flow.position.__getitem__, default=None
+    ):
+        op = (
+            f"The cast to {node.outputs[0].dtype}"
+            if node.op in SAME - {"stop_gradient"}
+            else f"`{node.op}`"
+        )
+        reason = f"{op} lies on every path from `{name}` to the loss, and its derivative is zero."
+        repair = (
+            "Use a smooth function in its place, or a straight-through estimator: "
+            "`x + jax.lax.stop_gradient(f(x) - x)`."
+        )
+    elif node := max(readers, key=flow.position.__getitem__, default=None):
+        reason = (
+            f"`{name}` is used to compute `{flow.name(visible(node).outputs[0])}`, but the loss "
+            "does not depend on that."
+        )
+        repair = "Compute the loss from that result."
+    else:
+        node = zero.node if zero.node.stack else None
+        reason = f"The function that is differentiated never reads its argument `{name}`."
+        repair = "Use the argument, and not a copy that the function closes over, or leave it out."
+    return Breach(
+        parameter, node, _TITLE.format(name), f"Its gradient is exactly 0. {reason}", repair
+    )
+
+
+def _last_scalar(flow: Flow) -> list[Tensor]:
+    inside = (n for n in reversed(flow.position) if "jvp" in n.transforms and n.inputs)
+    return [
+        next((t for n in inside for t in n.outputs if is_float(t) and not t.shape), None)
+        or flow.graph.outputs[0]
+    ]
+
+
+def _is_stoppable(flow: Flow, parameter: Tensor) -> bool:
+    return any("jvp" in node.transforms for node in flow.readers(parameter))
+
+
+def _clipped(flow: Flow, stuck: dict[Tensor, Sighting]) -> Iterator[Breach]:
+    """Parameters that lie outside their own clip. No other batch will give them a gradient."""
+    for parameter, at in stuck.items():
+
+        def is_own(tensor: Tensor) -> bool:
+            alone = sum(flow.number(t) is None for t in tensor.node.inputs) == 1
+            return alone and (is_elementwise(tensor) or tensor.node.op in SAME)
+
+        own = flow.downstream([parameter], is_own)
+        for node in (
+            t.node for t in own if t.node.op in ("max", "min", "clamp") and t in flow.live
+        ):
+            operand = next(t for t in flow.inputs(node) if t in own)
+            before, after = at.values(operand, node.outputs[0])
+            if "jvp" in node.transforms and (before != after).all():
+                name = flow.name(parameter)
+                yield Breach(
+                    parameter,
+                    node,
+                    _TITLE.format(name),
+                    f"Its gradient is exactly 0, because every element is clipped: "
+                    f"{float(before.flat[0]):.3g} becomes {float(after.flat[0]):.3g}. It can "
+                    "never come back.",
+                    "Start it inside the bounds, and bound it smoothly, as with `softplus` or "
+                    "`tanh`.",
+                    choice=at.choice,
+                )
+                break
+
+
+def _deadlocked(flow: Flow, stuck: dict[Tensor, Sighting]) -> Iterator[Breach]:
+    """Two factors that are both zero. One alone, as in LoRA, is freed by the first step."""
+    zeros = [p for p, at in stuck.items() if len(p.shape) > 1 and not np.any(at.values(p)[0])]
+    for parameter in zeros:
+        after = flow.downstream([parameter], lambda t: "jvp" in t.node.transforms)
+        products = (t.node for t in after if t.node.op in PRODUCTS)
+        for node in products:
+            others = [t for t in map(flow.behind, node.inputs) if t in zeros and t is not parameter]
+            if others:
+                name = flow.name(parameter)
+                yield Breach(
+                    parameter,
+                    node,
+                    _TITLE.format(name),
+                    f"`{name}` and `{flow.name(others[0])}` are both all zeros, and they multiply "
+                    "each other. Each makes the other's gradient exactly 0, so neither will move.",
+                    "Start at least one of them from random values.",
+                    choice=stuck[parameter].choice,
+                )
+                break
+
+
+def _constant_softmaxes(subject: Subject) -> Iterator[Breach]:
+    flow = subject.flow
+    for softmax in subject.softmaxes:
+        logits, node = softmax.logits, softmax.total
+        if not softmax.axes or any(logits.shape[axis] > 1 for axis in softmax.axes):
+            continue
+        later = flow.downstream([softmax.result], lambda t: t.node.op in SAME or is_elementwise(t))
+        readers = [reader for tensor in later for reader in flow.readers(tensor)]
+        # Attention may have one key, and `logsumexp` one term.
+        attends = any(reader.op in PRODUCTS for reader in readers)
+        divides = not softmax.logged or any(
+            r.op == "sub" and r.frame == node.frame for r in readers
+        )
+        if divides and not attends and "jvp" in node.transforms and flow.is_passed_in(logits, node):
+            yield Breach(
+                visible(node).outputs[0],
+                node,
+                "A softmax over one class passes no gradient",
+                f"The softmax of {logits.type} is along an axis of size 1, so it is 1 whatever the "
+                "logits are.",
+                "For one logit use a sigmoid, and `optax.sigmoid_binary_cross_entropy`.",
+            )

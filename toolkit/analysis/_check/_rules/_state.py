@@ -1,0 +1,90 @@
+"""New state that is computed, and then dropped while the old is handed on."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from ...._values import is_numeric
+from ....graph import INPUT, Missing, Tensor, Trait, ops_with, traits
+from .._flow import SAME, Flow, carried_to, is_forward, is_loop_constant, visible
+from .._patterns import unscaled
+from .._probes import Probe, holds
+from .._subject import Subject
+from .._table import Breach, Results, rule
+
+_WRITES = Trait.UPDATES | Trait.SCATTERS
+
+
+@rule("state-dropped")
+def state_dropped(subject: Subject) -> Results:
+    """A new value of some state that is computed and dropped, while the old one is handed on."""
+    flow = subject.flow
+    found = dict(_dead_ends(flow))
+    for update in subject.updates:  # An optimizer's moments are read, even if they are not kept.
+        if update.decayed and update.gradients and not update.kept:
+            found.setdefault(update.old, update.new)
+    for old in [old for old in found if not _is_reused(subject, old)]:
+        del found[old]
+    probes = {old: Probe([old, new], lambda _, old, new: old != new) for old, new in found.items()}
+    yield list(probes.values())
+    for old, probe in probes.items():
+        for at in probe.sightings[:1]:
+            new, name = found[old], flow.name(old)
+            before, after = at.values(old, new)
+            where = (before != after).argmax()
+            yield Breach(
+                old,
+                new.node,
+                f"The new value of {name} is dropped",
+                f"`{flow.name(visible(new.node).outputs[0])}` is a new value for `{name}`, in "
+                "which "
+                f"{before.flat[where]:.6g} becomes {after.flat[where]:.6g}. But it is not handed "
+                f"on, and `{name}` is, so it never changes.",
+                "Return the new value and keep it. JAX's arrays are immutable: `x.at[i].set(v)` "
+                "and a model's `apply` change nothing in place.",
+                choice=at.choice,
+            )
+
+
+def _dead_ends(flow: Flow) -> Iterator[tuple[Tensor, Tensor]]:
+    """Each state with a new value of it that nothing needs."""
+    for node in flow.every("add", "sub", *ops_with(_WRITES)):
+        new = node.outputs[0]
+        if new in flow.live or not is_forward(node) or _is_only_unreported(flow, new):
+            continue
+        for operand in flow.inputs(node)[: 1 + (node.op == "add")]:
+            old = unscaled(flow, operand)[0]
+            while old not in flow.live and traits(old.node) & _WRITES:  # One write after another.
+                old = flow.source(old.node.inputs[0])
+            if _is_state(old) and old.type == new.type and is_numeric(old.dtype):
+                yield old, new
+
+
+def _is_state(tensor: Tensor) -> bool:
+    return not tensor.is_ref and bool(
+        tensor.node.op == INPUT or carried_to(tensor) or is_loop_constant(tensor)
+    )
+
+
+def _is_only_unreported(flow: Flow, new: Tensor) -> bool:
+    """Whether it is a step towards something else that is unused, such as a metric."""
+    return any(not (n.op in SAME or traits(n) & Trait.SELECTS) for n in flow.readers(new))
+
+
+def _is_reused(subject: Subject, old: Tensor) -> bool:
+    """Whether the next iteration or step starts from this very value."""
+    flow = subject.flow
+    after = carried_to(old)
+    if is_loop_constant(old) or old in ({flow.source(after)} if after else flow.results):
+        return True
+    if old.node.op != INPUT or not (other := subject.neighbour):
+        return False
+    twin = next(
+        (t for t in other.flow.graph.inputs if (t.name, t.type) == (old.name, old.type)), None
+    )
+    if twin is None:
+        return False
+    values = [*subject.replay.fetch([old]), *other.replay.fetch([twin])]
+    return not any(isinstance(x, Missing) for x in values) and not holds(
+        lambda _, a, b: a != b, values
+    )

@@ -1,0 +1,66 @@
+"""`Subject`: the step that is being checked, with what the rules share."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Hashable, Sequence
+from typing import NamedTuple
+
+from ...errors import NoHistoryError
+from ...graph import Tensor
+from ...replay import Memory, Recording, Replay
+from ._flow import Flow
+from ._masking import reaches_results
+from ._patterns import Softmax, StateUpdate, find_softmaxes, find_updates
+from ._probes import ValueTest
+
+
+class Called(NamedTuple):
+    """What is known when `check` itself called the function."""
+
+    # It is jitted and was given no Python integer, so its constants are the same in every call.
+    has_fixed_constants: bool
+
+
+@dataclasses.dataclass(eq=False)
+class Subject:
+    recording: Recording
+    replay: Replay
+    called: Called | None = None
+    _reaches: dict[Hashable, bool] = dataclasses.field(default_factory=dict)
+
+    @functools.cached_property
+    def flow(self) -> Flow:
+        return Flow(self.recording.graph)
+
+    @functools.cached_property
+    def updates(self) -> list[StateUpdate]:
+        return list(find_updates(self.flow))
+
+    @functools.cached_property
+    def softmaxes(self) -> list[Softmax]:
+        return list(find_softmaxes(self.flow))
+
+    @functools.cached_property
+    def neighbour(self) -> Subject | None:
+        """The step before this one in its run or, for the first step, the one after it."""
+        timeline, step = self.recording.timeline, self.recording.step
+        if timeline is None or step is None:
+            return None
+        steps = timeline.steps()
+        for number in (n for n in (step - 1, step + 1) if n in steps):
+            try:
+                other = timeline.recording(number)
+            except NoHistoryError:
+                continue
+            memory = Memory(self.replay.memory.room)
+            return Subject(other, Replay(other.graph.body, other.graph.arguments or (), memory))
+        return None
+
+    def matters(self, tensor: Tensor, operands: Sequence[Tensor], is_bad: ValueTest) -> bool:
+        """`reaches_results`, which compiles the step, and so is asked once for each call stack."""
+        key = tensor.node.stack, tensor.node.op, tensor.shape
+        if key not in self._reaches:
+            self._reaches[key] = reaches_results(self.flow, self.replay, tensor, operands, is_bad)
+        return self._reaches[key]
