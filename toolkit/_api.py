@@ -15,6 +15,6 @@ from .debugger import (
     why,
 )
 from .errors import ToolkitError
-from .graph import Graph, Node, Tensor, name, trace
+from .graph import Graph, Node, Tensor, intervene, name, trace
 from .runtime import RecompileWarning, barrier, devices, graph_of, lazy, materialize, metrics
 from .summary import SummaryWriter, summaries, tensorboard

@@ -253,6 +253,17 @@ def specs_of(avals: Sequence[Aval]) -> list[jax.ShapeDtypeStruct]:
     return [jax.ShapeDtypeStruct(x.shape, x.dtype, weak_type=x.weak_type) for x in avals]
 
 
+def stacked_type(aval: Aval, length: int) -> Aval:
+    """The type of what a `scan` stacks from rows of this type."""
+    sharding = aval.sharding.update(spec=jax.P(None, *aval.sharding.spec))
+    return aval.update(shape=(length, *aval.shape), sharding=sharding)
+
+
+def row_type(aval: Aval) -> Aval:
+    sharding = aval.sharding.update(spec=jax.P(*aval.sharding.spec[1:]))
+    return aval.update(shape=aval.shape[1:], sharding=sharding)
+
+
 def with_weak_type(value: Value, aval: Aval) -> Any:
     """`value`, weakly typed exactly when `aval` is."""
     if getattr(typeof(value), "weak_type", False) == getattr(aval, "weak_type", False):

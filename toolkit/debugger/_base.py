@@ -12,9 +12,8 @@ from .._compat import Value
 from .._display import Document
 from .._source import warn_at_caller
 from .._values import has_inf_or_nan
-from ..analysis import gradients, loss_for, original
 from ..errors import ArgumentTypeError, UsageError
-from ..graph import Graph, Missing, Sources, Tensor
+from ..graph import Change, Graph, Missing, Sources, Tensor
 from ..profile import Profile
 from ..replay import Filter, Iteration, Memory, Recording, Replay, choose, value_at
 from ._generator import Stepper
@@ -115,18 +114,6 @@ class BaseDebugger(abc.ABC):
             warn_at_caller(message, RuntimeWarning)
         return value
 
-    def gradient(
-        self, name: str | Tensor, of: str | Tensor | None = None, iteration: Iteration = None
-    ) -> Value:
-        """The gradient with respect to any tensor, in the shape that `value` gives.
-
-        It is of what the step differentiated, else of its scalar result, or of the sum of `of`.
-        """
-        tensor = original(name if isinstance(name, Tensor) else self.graph.tensor(name))
-        if not isinstance(of, Tensor):
-            of = loss_for(self.graph, tensor) if of is None else self.graph.tensor(of)
-        return gradients(self.graph, self.replay, [tensor], of, choose(tensor, iteration))[0]
-
     def add_tensor_filter(self, name: str, predicate: Filter) -> None:
         """Make `predicate(tensor, value) -> bool` a filter for `lt -f` and `run -f`."""
         if not isinstance(name, str) or not callable(predicate):
@@ -157,6 +144,9 @@ class BaseDebugger(abc.ABC):
 
     @abc.abstractmethod
     def command(self, line: str) -> Document: ...
+
+    @abc.abstractmethod
+    def edit(self, name: str | Tensor, change: Change) -> BaseDebugger: ...
 
     @abc.abstractmethod
     def complete(self, line: str) -> list[str]: ...

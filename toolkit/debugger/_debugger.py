@@ -5,10 +5,11 @@ from __future__ import annotations
 import os
 from typing import Any
 
-from .._compat import jaxprs
+from .._compat import Value, jaxprs
 from .._display import Document
-from ..graph import Tensor
-from ..replay import Iteration, choose
+from ..analysis import gradients, original
+from ..graph import Change, Patterns, Tensor, find_all
+from ..replay import Iteration, choose, edited_run, was_run
 from . import _commands
 from ._base import BaseDebugger, Start
 from ._diagnosis import Diagnosis
@@ -20,6 +21,41 @@ from ._why import why_run
 
 class Debugger(BaseDebugger):
     """One run of a graph, open for questions. `debug` makes one."""
+
+    def values(self, pattern: Patterns) -> dict[str, Value]:
+        """The value of every tensor that a regular expression finds, or any in a list of them.
+
+        It must match a whole name, a scope or the tail of a name, as in `summaries`. Tensors in a
+        branch that was never taken are left out.
+        """
+        found = find_all(self.graph, pattern)
+        ran = {name: tensor for name, tensor in found.items() if was_run(self.replay, tensor)}
+        return {name: self.value(tensor) for name, tensor in (ran or found).items()}
+
+    def gradient(
+        self, name: str | Tensor, of: str | Tensor | None = None, iteration: Iteration = None
+    ) -> Value:
+        """The gradient with respect to any tensor, in the shape that `value` gives.
+
+        It is of what the step differentiated, else of its scalar result, or of the sum of `of`,
+        which may be a slice such as `"logits[0, -1]"`.
+        """
+        tensor = original(name if isinstance(name, Tensor) else self.graph.tensor(name))
+        loss, choice = _commands.find_loss(self, of, tensor), choose(tensor, iteration)
+        return gradients(self.graph, self.replay, [tensor], loss.tensor, choice, loss.part)[0]
+
+    def edit(self, name: str | Tensor, change: Change) -> Debugger:
+        """A new debugger, on this run as it would have gone with one tensor changed.
+
+        `change` is an array, a number, or a JAX function of the old value. A function with a
+        parameter `iteration` also gets that of the innermost loop. Nothing is computed until it is
+        asked for, and this debugger stays as it is.
+        """
+        other = Debugger(
+            edited_run(self.recording, self.replay, name, change), sources=self.sources
+        )
+        other.filters, other.budget = dict(self.filters), self.budget
+        return other
 
     def why(self) -> Diagnosis | None:
         """Where the NaN or inf in this run's results came from, or None when they are finite."""

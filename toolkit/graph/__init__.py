@@ -12,7 +12,9 @@ indexed, and `_sources` the source text behind the nodes.
 
 from ._build import Recorder, SourceInfo
 from ._capture import trace
-from ._edges import body_of, effect_order, flows, inputs_across
+from ._choose import Patterns, choose, find_all, named_tensors, suggestions
+from ._edges import body_of, counts_backwards, effect_order, flows, inputs_across
+from ._edit import Change, edited
 from ._excerpt import Excerpt
 from ._graph import Graph
 from ._interpret import (
@@ -33,6 +35,7 @@ from ._interpret import (
     reached_by,
     rows_at,
 )
+from ._intervene import intervene
 from ._ir import (
     CONSTANT,
     IDENTITY,

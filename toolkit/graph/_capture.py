@@ -30,10 +30,17 @@ def trace(fn: Function, /, *args: PyTree, **kwargs: PyTree) -> Graph:
             f"`trace` takes a function and its arguments, not {type(fn).__name__}. "
             "For the history of a lazy array, use `graph_of`."
         )
+    return trace_call(fn, args, kwargs)
+
+
+def trace_call(
+    fn: Function, args: Sequence[PyTree], kwargs: Mapping[str, PyTree], *, integers: bool = True
+) -> Graph:
+    """`trace`. Without `integers`, Python's integers and booleans are always fixed."""
     leaves = jax.tree.leaves((args, kwargs))
     attempts = [
         {i: x for i, x in enumerate(leaves) if not (is_array(x) or isinstance(x, numbers))}
-        for numbers in _NUMBERS
+        for numbers in _NUMBERS[not integers :]
     ]
     for fixed in attempts:
         if len(fixed) == len(attempts[-1]):

@@ -41,6 +41,16 @@ def flows(node: Node) -> Iterator[tuple[Tensor, Tensor]]:
         yield from zip(loop.split(node.inputs)[2], node.outputs)
 
 
+def counts_backwards(node: Node) -> bool:
+    """Whether a `scan`'s iteration 0 has the last row. A transpose counts as its forward loop."""
+    loop = (
+        node.differentiates and node.differentiates.inner
+        if node.phase == "backward"
+        else node.inner
+    )
+    return isinstance(node.inner, Loop) and isinstance(loop, Loop) and loop.reverse
+
+
 def effect_order(graph: Graph) -> list[tuple[Node, Node]]:
     """Each effect with the one that follows it in the same body."""
     bodies = [graph.body, *(body for node in graph.nodes for body in node.bodies)]

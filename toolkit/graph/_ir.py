@@ -126,6 +126,14 @@ class Node:
         return isinstance(self.inner, Call) and is_custom
 
     @property
+    def inlined_results(self) -> list[Tensor]:
+        """What a custom function computed, if lazy mode ran it inline and left its node no body."""
+        if not self.has_custom_rule or self.bodies[0].nodes != self.bodies[0].parameters:
+            return []
+        results = self.inputs[: self.params.get("num_consts", 0)]
+        return [tensor.node.inputs[0] for tensor in results if tensor.node.op == "stop_gradient"]
+
+    @property
     def uses_refs(self) -> bool:
         return any(tensor.is_ref for tensor in (*self.inputs, *self.outputs))
 

@@ -28,6 +28,7 @@ class Trait(enum.Flag):
     CASTS = enum.auto()
     ELEMENTWISE = enum.auto()  # Each element depends only on the operands' elements at its index.
     TRANSCENDENTAL = enum.auto()  # Elementwise, and far slower than arithmetic.
+    FLAT = enum.auto()  # Its derivative is zero.
     ADDS = enum.auto()  # A sum or difference of two arrays.
     BILINEAR = enum.auto()  # Linear in each of two operands.
     REDUCES = enum.auto()  # It combines the elements along some axes.
@@ -68,6 +69,7 @@ _FAMILIES = {
         cbrt cos cosh cospi digamma erf erf_inv erfc exp exp2 exp2m1 expm1 igamma igamma_grad_a
         igammac lgamma log log1p log2 log2p1 logistic polygamma pow regularized_incomplete_beta
         rsqrt sin sinh sinpi sqrt tan tanh tanpi zeta""",
+    Trait.FLAT: "ceil floor round sign stop_gradient",
     Trait.ADDS: "add add_any sub",
     Trait.BILINEAR: "conv_general_dilated dot_general mul",
     Trait.REDUCES: """

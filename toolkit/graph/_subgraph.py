@@ -106,14 +106,25 @@ def without_callback_results(graph: Graph) -> Graph:
     """A graph to run on other inputs, for which what its callbacks once returned does not hold."""
     if not any(node.stored and node.effectful for node in walk(graph.body)):
         return graph
+    copy = copy_of(graph)[0]
+    for node in walk(copy.body):
+        set_fields(node, stored=None if node.effectful else node.stored)
+        for tensor in node.outputs:
+            set_fields(tensor, traced_until=None)
+    return copy
+
+
+def copy_of(graph: Graph) -> tuple[Graph, dict[Tensor, Tensor]]:
+    """An equal graph that shares no node with this one, and its tensor for each of this one's."""
     copier = _Copier()
-    body = copier.body(graph.body)
+    body, copies = copier.body(graph.body), copier.tensors
     copier.relink()
-    for old, new in copier.tensors.items():
-        if old.loss and old.cotangent:
-            set_fields(new, loss=copier.tensors[old.loss], cotangent=copier.tensors[old.cotangent])
-    aliases = {name: copier.tensors[tensor] for name, tensor in graph.aliases.items()}
-    return dataclasses.replace(graph, body=body, aliases=aliases)
+    for old, new in copies.items():
+        links = {"loss": old.loss, "cotangent": old.cotangent, "traced_until": old.traced_until}
+        set_fields(new, **{field: copies.get(link) for field, link in links.items() if link})
+        set_fields(new.node, stored=old.node.stored)
+    aliases = {name: copies[tensor] for name, tensor in graph.aliases.items() if tensor in copies}
+    return dataclasses.replace(graph, body=body, aliases=aliases), copies
 
 
 class _Same(NamedTuple):

@@ -7,9 +7,10 @@ devices and shards, and `_ahead` compiles many nodes at once. Entering a call, a
 iteration or a shard gives another `Replay`: `_checkpoints` reaches an iteration quickly, and
 `_position` finds the runs of a tensor at any depth. `_filter` tests many tensors in one pass, and
 `_finite` makes that cheap for NaN and inf. `_fetch` instead compiles one program for chosen
-tensors, to run after every step.
+tensors, to run after every step. `_edited` gives the recording of a run with one tensor changed.
 """
 
+from ._edited import edited_run
 from ._fetch import Fetcher
 from ._filter import Filter, Findings, passing
 from ._launch import jit_as_written
@@ -25,6 +26,7 @@ from ._position import (
     repeats,
     runs,
     value_at,
+    was_run,
 )
 from ._recording import Recording, RunningLoop, Timeline, Version, first_bad_step
 from ._replay import Replay, available

@@ -13,7 +13,7 @@ from .._display import counted
 from .._progress import report
 from .._values import is_key, take
 from ..errors import ArgumentTypeError, UnavailableError, UsageError
-from ..graph import Loop, Node, Shards, Tensor
+from ..graph import Branch, Loop, Node, Shards, Tensor, counts_backwards
 from ._memory import DEFAULT_BUDGET
 from ._replay import Replay
 
@@ -45,11 +45,10 @@ def renumber(node: Node, number: int) -> int:
 
     They differ in a backward loop, whose iterations are numbered as in the forward loop.
     """
-    loop, forward = node.inner, node.differentiates and node.differentiates.inner
-    if not isinstance(loop, Loop) or loop.test or node.phase != "backward":
+    loop = node.inner
+    if not isinstance(loop, Loop) or loop.test:
         return number
-    natural = forward.reverse if isinstance(forward, Loop) else False
-    return loop.length - 1 - number if loop.reverse != natural else number
+    return loop.length - 1 - number if loop.reverse != counts_backwards(node) else number
 
 
 def choose(tensor: Tensor, iteration: Iteration = None, shard: Iteration = None) -> Choice:
@@ -92,6 +91,12 @@ def _runs(
     for number in _numbers(replay, node, rest[0], choice):
         if inner := _enter(replay, node, rest[0], number):
             yield from _runs(inner, rest, choice, {**made, node: number} if repeats(node) else made)
+
+
+def was_run(replay: Replay, tensor: Tensor) -> bool:
+    """False for a tensor in a branch that was never taken."""
+    in_branch = any(isinstance(outer.inner, Branch) for outer in tensor.node.enclosing())
+    return not in_branch or any(True for _ in runs(replay, tensor, {}))
 
 
 def count_runs(replay: Replay, tensor: Tensor, node: Node, choice: Choice) -> int:

@@ -3,7 +3,7 @@
 `SummaryWriter` is built in three parts: `_writer_base` queues values, `_writer_media` adds images,
 sound and the like, and `_writer` the rest. `_held_values` keeps each logged array until it is
 ready, and `_storage` then calls back to write it. `_events` makes the events, with the encoders in
-`_histogram`, `_media`, `_graphdef` and `_embedding`. `_by_name` logs the tensors that `_choose`
+`_histogram`, `_media`, `_graphdef` and `_embedding`. `_by_name` logs the tensors that a pattern
 picks from each step of lazy mode, and `_notebook` starts TensorBoard.
 """
 

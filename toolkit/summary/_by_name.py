@@ -13,9 +13,8 @@ from .._cache import Cache
 from .._compat import Value
 from .._source import warn_at_caller
 from ..errors import ExecutionError, StorageError, UsageError
-from ..graph import Missing, Tensor
+from ..graph import Missing, Tensor, choose, named_tensors, suggestions
 from ..replay import Fetcher, Timeline
-from ._choose import choose, named_tensors, suggestions
 from ._writer import SummaryWriter
 
 _MOST_PLANS = 32

@@ -70,7 +70,7 @@ def region_of(
                 outputs = [t for t in outputs if node.inputs[t.slot] in varying]
             nodes += [node] * bool(outputs or node.effectful)
         else:
-            if not varying.isdisjoint(_computed_for(node)):
+            if not varying.isdisjoint(node.inlined_results):
                 raise RuleError(f"it is inside {node.name}, which has a custom derivative")
             outputs = [t for t in node.outputs if t in varying]
         for tensor in outputs:
@@ -140,14 +140,6 @@ def _parts(node: Node) -> Iterator[Node]:
     yield node
     for body in node.bodies:
         yield from walk(body)
-
-
-def _computed_for(node: Node) -> list[Tensor]:
-    """What a custom function computed, if lazy mode ran it inline and left its node no body."""
-    if not node.has_custom_rule or node.bodies[0].nodes != node.bodies[0].parameters:
-        return []
-    results = node.inputs[: node.params.get("num_consts", 0)]
-    return [tensor.node.inputs[0] for tensor in results if tensor.node.op == "stop_gradient"]
 
 
 class RegionVjp:

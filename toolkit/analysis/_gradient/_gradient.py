@@ -13,13 +13,16 @@ import jax.numpy as jnp
 import numpy as np
 
 from ..._compat import Value
-from ..._values import close, rounding_margin
+from ..._values import IndexPart, close, rounding_margin
 from ...errors import UnavailableError, UsageError
 from ...graph import Body, Graph, Loop, Tensor, is_float, operands_of
 from ...replay import Choice, Replay, loops_around, repeats, runs, value_at
 from ._again import Region, RegionVjp, RuleError, lifted, region_of
 from ._losses import needed_for
 from ._lost_rules import check_region
+
+# Which elements of the loss are summed, or None for all. The run's own cotangents are of them all.
+Seed = np.ndarray | None
 
 
 def original(tensor: Tensor) -> Tensor:
@@ -29,24 +32,42 @@ def original(tensor: Tensor) -> Tensor:
 
 
 def gradients(
-    graph: Graph, replay: Replay, tensors: Sequence[Tensor], loss: Tensor, choice: Choice
+    graph: Graph,
+    replay: Replay,
+    tensors: Sequence[Tensor],
+    loss: Tensor,
+    choice: Choice,
+    part: tuple[IndexPart, ...] = (),
 ) -> list[Value]:
-    """The gradient of `loss`, summed, for each tensor. Each loop not in `choice` adds an axis."""
+    """The gradient of `loss[part]`, summed, for each tensor.
+
+    Each loop that is not in `choice` adds an axis.
+    """
     for tensor in (*tensors, loss):
         if not is_float(tensor):
             raise UsageError(f"{tensor.name} is {tensor.type}. Only floating point has gradients.")
     with replay.replaying():
-        unlinked = [tensor for tensor in tensors if tensor.loss is not loss]
+        seed = _seed(loss, part)
+        unlinked = [tensor for tensor in tensors if tensor.loss is not loss or seed is not None]
         _check_host(graph, unlinked, loss)
         try:
-            found = dict(zip(unlinked, _differentiate_again(graph, replay, unlinked, loss, choice)))
+            again = _differentiate_again(graph, replay, unlinked, loss, choice, seed)
         except RuleError as error:
             raise RuleError(
                 f"The gradient of {loss.name} with respect to {unlinked[0].name} is unavailable. "
                 f"The run did not compute it, and it cannot be worked out now, as {error}. "
                 "Debug the loss function itself, without `grad`, to keep every rule."
             ) from None
+        found = dict(zip(unlinked, again))
         return [found[t] if t in found else _recorded(replay, t, choice) for t in tensors]
+
+
+def _seed(loss: Tensor, part: tuple[IndexPart, ...]) -> Seed:
+    if not part:
+        return None
+    picked = np.zeros(loss.shape, bool)
+    picked[part] = True
+    return None if picked.all() else picked
 
 
 def _check_host(graph: Graph, tensors: Sequence[Tensor], loss: Tensor) -> None:
@@ -83,7 +104,12 @@ def _recorded(replay: Replay, tensor: Tensor, choice: Choice) -> Value:
 
 
 def _differentiate_again(
-    graph: Graph, replay: Replay, tensors: Sequence[Tensor], loss: Tensor, choice: Choice
+    graph: Graph,
+    replay: Replay,
+    tensors: Sequence[Tensor],
+    loss: Tensor,
+    choice: Choice,
+    seed: Seed,
 ) -> list[Value]:
     """Work in the loss's body or, where a rule is in the way, in a smaller one."""
     if not tensors:
@@ -96,7 +122,7 @@ def _differentiate_again(
     errors = []
     for body in bodies[bodies.index(home) :]:
         try:
-            return _within(graph, replay, body, tensors, loss, choice)
+            return _within(graph, replay, body, tensors, loss, choice, seed)
         except RuleError as error:
             errors.append(error)
     needed = set(needed_for(graph, loss))
@@ -107,11 +133,8 @@ def _differentiate_again(
         uses = [p.outputs[0] for p, t in zip(loop.body.parameters, consts) if t is tensors[0]]
         if uses and tensors[0] not in (*carry, *scanned):
             axis = sum(repeats(n) and n not in choice for n in readers[0].enclosing())
-            return [
-                jnp.stack(_differentiate_again(graph, replay, uses, loss, choice)).sum(
-                    (0, axis + 1)
-                )
-            ]
+            each = _differentiate_again(graph, replay, uses, loss, choice, seed)
+            return [jnp.stack(each).sum((0, axis + 1))]
     raise errors[0]
 
 
@@ -136,9 +159,11 @@ def _within(
     tensors: Sequence[Tensor],
     loss: Tensor,
     choice: Choice,
+    seed: Seed,
 ) -> list[Value]:
     """Differentiate a region of `body`, once for each run of that body that `choice` allows."""
-    region = region_of(body, tensors, loss)
+    through = () if seed is None else {t for node in body.nodes for t in node.outputs}
+    region = region_of(body, tensors, loss, through)
     witnesses = check_region(graph, region, loss)
     pullback = RegionVjp(region)
     checks = [RegionVjp(witness) for witness, _ in witnesses]
@@ -157,7 +182,8 @@ def _within(
                         f"doing so gives another gradient for {tensor.name} than the run computed, "
                         "so a custom rule must lie on the way"
                     )
-        each.append(pullback(inner, _ends(replay, region, loss, numbers)))
+        ends = _ends(replay, region, loss, numbers) if seed is None else [seed] * len(region.ends)
+        each.append(pullback(inner, ends))
     found = []
     for tensor, values in zip(tensors, zip(*each)):
         loops = loops_around(tensor.node)[len(loops_around(anchor.node)) :]

@@ -16,10 +16,12 @@ from . import (
     _list_profile,
     _print,
     _run,
+    _set,
     _source,
     _trees,
     _why,
 )
+from ._grad import find_loss
 from ._parsing import (
     COMMANDS,
     Index,

@@ -6,7 +6,7 @@ import dataclasses
 import math
 import re
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -21,8 +21,8 @@ from ...replay import choose, repeats
 from .._base import BaseDebugger
 from .._links import exact
 from ._array_text import ALL, WRITE, PrintOptions, array_document
-from ._parsing import Argument, Option, command, integers, pattern, read_index
-from ._shared import find_sliced
+from ._parsing import Argument, Index, Option, command, integers, pattern, read_index
+from ._shared import find_tensor
 
 _MOST_ROWS = 200  # Without -a.
 _FAR = 1e4  # A gradient this many times from the typical one has vanished or exploded.
@@ -49,11 +49,31 @@ class Size:
         return cls(rms, largest, zeros, values.size - finite.size)
 
 
+class Loss(NamedTuple):
+    """What a gradient is of: the sum of a tensor, or of a slice of one."""
+
+    tensor: Tensor
+    part: Index = ()
+    brackets: str = ""  # The slice as it was typed, such as `[0, -1]`.
+
+    @property
+    def name(self) -> str:
+        return self.tensor.name + self.brackets
+
+
+def find_loss(debugger: BaseDebugger, of: str | Tensor | None, tensor: Tensor | None) -> Loss:
+    """What `of` names or, without it, what the run differentiated with respect to `tensor`."""
+    if of is None or isinstance(of, Tensor):
+        return Loss(of or loss_for(debugger.graph, tensor))
+    loss, cut = find_tensor(debugger, of)
+    return Loss(loss) if cut is None else Loss(loss, read_index(cut, loss.shape), f"[{cut}]")
+
+
 @command(
     "gradient",
     "grad",
     Argument("name", "A tensor, or a slice of one.", required=False),
-    Option("-o", "--of", "The tensor to differentiate, summed if need be.", "NAME"),
+    Option("-o", "--of", "The tensor or slice to differentiate, summed if need be.", "NAME"),
     Option("-n", "--number", "The iteration, or K,K for nested loops.", "K", integers),
     Option("-t", "--tensors", "With no NAME, list the tensors that match.", "RE", pattern),
     Option("-s", "--numeric_summary", "Count each kind of number, and give statistics."),
@@ -76,13 +96,12 @@ def gradient(
     if name is None:
         if options.number or options.write_path or options.numeric_summary:
             raise UsageError("-n, -s and -w need a tensor, as in `grad h -s`.")
-        loss = graph.tensor(of) if of else loss_for(graph, None)
-        return _by_layer(debugger, loss, tensors, options.all)
-    node, slot, cut = find_sliced(debugger, name)
-    tensor = original(graph.tensor(f"^{node.name}:{slot or 0}"))
-    loss = graph.tensor(of) if of else loss_for(graph, tensor)
+        return _by_layer(debugger, find_loss(debugger, of, None), tensors, options.all)
+    tensor, cut = find_tensor(debugger, name)
+    tensor = original(tensor)
+    loss = find_loss(debugger, of, tensor)
     choice = choose(tensor, options.number)
-    (value,) = gradients(graph, debugger.replay, [tensor], loss, choice)
+    (value,) = gradients(graph, debugger.replay, [tensor], loss.tensor, choice, loss.part)
     index = () if cut is None else read_index(cut, tensor.shape)
     title = f"Gradient of {loss.name} with respect to {tensor.name}" + f"[{cut}]" * bool(cut)
     title += "".join(f", iteration {number}" for number in choice.values())
@@ -104,14 +123,14 @@ def gradient(
     return Document(title, [Table(("Iteration", *_HEADER), rows)], array)
 
 
-def _words(tensor: Tensor, loss: Tensor) -> tuple[str, ...]:
-    return "grad", exact(tensor), "--of", exact(loss)
+def _words(tensor: Tensor, loss: Loss) -> tuple[str, ...]:
+    return "grad", exact(tensor), "--of", exact(loss.tensor) + loss.brackets
 
 
 def _by_layer(
-    debugger: BaseDebugger, loss: Tensor, pattern: re.Pattern[str] | None, everything: bool
+    debugger: BaseDebugger, loss: Loss, pattern: re.Pattern[str] | None, everything: bool
 ) -> Document:
-    listed = list(_layers(debugger.graph, loss, pattern))
+    listed = list(_layers(debugger.graph, loss.tensor, pattern))
     shown = listed if everything else listed[:_MOST_ROWS]
     sizes = dict(_sizes(debugger, shown, loss))
     cells = dict(zip(sizes, _cells(list(sizes.values()))))
@@ -144,7 +163,7 @@ def _layers(graph: Graph, loss: Tensor, pattern: re.Pattern[str] | None) -> Iter
 
 
 def _sizes(
-    debugger: BaseDebugger, tensors: Sequence[Tensor], loss: Tensor
+    debugger: BaseDebugger, tensors: Sequence[Tensor], loss: Loss
 ) -> Iterator[tuple[Tensor, Size]]:
     """One pullback serves many tensors. When it is refused, halving finds those to leave out."""
     pending, done = [tensors], 0
@@ -152,7 +171,7 @@ def _sizes(
         report("Gradients", done, len(tensors))
         batch = pending.pop()
         try:
-            found = gradients(debugger.graph, debugger.replay, batch, loss, {})
+            found = gradients(debugger.graph, debugger.replay, batch, loss.tensor, {}, loss.part)
         except UnavailableError:
             half = len(batch) // 2
             pending += [batch[half:], batch[:half]] if half else []

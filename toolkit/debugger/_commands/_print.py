@@ -3,18 +3,16 @@
 from __future__ import annotations
 
 import itertools
-import re
 from collections.abc import Iterable
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from ..._compat import Value
 from ..._display import Cell, Document, Link, Row, Table, Text, counted, plain
 from ..._values import health, is_key, is_numeric, take
-from ...errors import ToolkitError, UsageError
+from ...errors import UsageError
 from ...graph import Loop, Node, Tensor
 from ...replay import Choice, StackError, choose, repeats, runs, value_at
 from .._base import BaseDebugger
@@ -28,8 +26,9 @@ from ._array_text import (
     extra_blocks,
     health_cell,
 )
+from ._expression import evaluated
 from ._parsing import Argument, Index, Option, command, integers, ranges, read_index
-from ._shared import departure_rows, find_sliced
+from ._shared import departure_rows, find_sliced, find_tensor
 
 _PRINTING = (
     Option("-n", "--number", "The iteration, or K,K for nested loops.", "K", integers),
@@ -169,28 +168,15 @@ def evaluate(debugger: BaseDebugger, expression: str, **options: Any) -> Documen
 
     A tensor is a NumPy array. One inside a loop has a leading axis of iterations.
     """
-    scope: dict[str, object] = {"np": np, "jnp": jnp, "jax": jax}
 
-    def variable(match: re.Match[str]) -> str:
-        node, slot, cut = find_sliced(debugger, match[1].strip())
-        value = debugger.value(f"^{node.name}:{slot or 0}")
-        if cut is not None or not is_key(value):
-            value = take(value, () if cut is None else read_index(cut, value.shape))
-        scope[name := f"_tensor_{len(scope)}"] = value
-        return name
+    def value_of(text: str) -> Value:
+        tensor, cut = find_tensor(debugger, text)
+        value = debugger.value(exact(tensor))
+        if cut is None and is_key(value):
+            return value
+        return take(value, () if cut is None else read_index(cut, value.shape))
 
-    code = re.sub("`([^`]+)`", variable, expression).strip()
-    if "`" in code:
-        raise UsageError(f"A backtick in {expression[:80]!r} is never closed, or holds no name.")
-    try:
-        with np.errstate(all="ignore"):
-            value = eval(code, scope)
-    except (Exception, SystemExit) as error:
-        if isinstance(error, ToolkitError):
-            raise
-        hint = " Put a tensor's name in backticks." * isinstance(error, NameError | SyntaxError)
-        reason = f"{type(error).__name__}: {getattr(error, 'msg', error)}".rstrip(".")
-        raise UsageError(f"{expression[:200]!r} failed with {reason}.{hint}") from None
+    value = evaluated(expression, value_of)
     if isinstance(value, int | float | complex) or (options["write_path"] and not is_key(value)):
         value = _as_array(value)
     elif not isinstance(value, np.ndarray | np.generic | jax.Array):

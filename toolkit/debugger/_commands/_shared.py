@@ -23,6 +23,12 @@ def find_sliced(debugger: BaseDebugger, text: str) -> tuple[Node, int | None, st
     return *debugger.graph.directory.find(name), cut
 
 
+def find_tensor(debugger: BaseDebugger, text: str) -> tuple[Tensor, str | None]:
+    """The tensor and the slice in `x:1[0, :]`."""
+    node, slot, cut = find_sliced(debugger, text)
+    return debugger.graph.tensor(f"^{node.name}:{slot or 0}"), cut
+
+
 def sharding_text(sharding: Any) -> str:
     """Such as `P('data', None) on data=8`, or "" when it names no more than one device."""
     mesh = getattr(sharding, "mesh", None)

@@ -17,7 +17,7 @@ from ._op_groups import OpGroup, body_results
 
 # Transposing one of these may take no code.
 _PASSES_THROUGH = ops_with(Trait.ADDS | Trait.COPIES | Trait.CASTS) | {"pvary"}
-_ZERO_DERIVATIVE = {"stop_gradient", "sign", "floor", "ceil", "round"}
+_ZERO_DERIVATIVE = ops_with(Trait.FLAT)
 
 
 def mark_stopped(flow: CotangentFlow, loss: Tensor | None, groups: Sequence[OpGroup]) -> None:

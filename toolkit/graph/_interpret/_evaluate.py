@@ -46,6 +46,7 @@ class Tap:
     """
 
     folds = False
+    keeps_rules = False  # Whether a custom derivative survives when the tap opens its call.
 
     def __init__(self, tensors: Iterable[Tensor] = ()) -> None:
         self.tensors = dict.fromkeys(tensors)
@@ -188,6 +189,9 @@ class _Evaluator:
             return apply_node(node, args) if self.effects else self._operation(pure, args)
         opened = self.tap.opens(node)
         if self.effects and node.primitive and not (opened or isinstance(inner, Loop | Branch)):
+            return apply_node(node, args)
+        if self.effects and self.tap.keeps_rules and node.has_custom_rule:
+            dataclasses.replace(self, effects=False).node(pure, args, outputs)  # For the tap alone.
             return apply_node(node, args)
         missing = [None] * len(pure.outputs) if self.effects else missing_outputs(pure, args)
         if not self.effects and all(missing) and (not opened or missing_predicate(pure, args)):

@@ -11,6 +11,7 @@ from ._syntax import (
     Index,
     Pattern,
     count,
+    integer,
     integers,
     name_and_slice,
     pattern,

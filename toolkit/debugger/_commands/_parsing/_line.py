@@ -63,7 +63,8 @@ def _redirection(command: Command, words: list[Word]) -> tuple[list[Word], str |
     flag = command.flag(typed[-3])  # As in `lp -o >100us`.
     if typed[-2] != ">" or (flag and flag.takes):
         return words, None
-    if command.takes_expression and typed[3][0] not in "'\"" and _OPERAND.fullmatch(typed[-1]):
+    is_quoted = "".join(typed[2 + len(command.arguments) :])[:1] in ("'", '"')
+    if command.takes_expression and not is_quoted and _OPERAND.fullmatch(typed[-1]):
         return words, None
     if typed[-3] == ">":
         raise UsageError("`>>` is not supported. `> FILE` saves the output in a file of its own.")
@@ -91,7 +92,7 @@ def complete(debugger: BaseDebugger, line: str) -> list[str]:
         head, _, start = start.rpartition("`")
         return [f"{head}`{name}`" for name in _matching(_known(debugger, "node"), start)]
     elif command.arguments:
-        known = _known(debugger, command.arguments[-1].kind)
+        known = _known(debugger, command.arguments[0 if len(before) == 1 else -1].kind)
     else:
         known = []
     return [shlex.quote(word) for word in _matching(known, start)]

@@ -90,8 +90,9 @@ class Command:
             else:
                 plain.append(word)
         texts: list[str | None] = [word.text for word in plain]
-        if self.takes_expression and plain:
-            texts = [expression_of(plain)]
+        last = len(self.arguments) - 1
+        if self.takes_expression and plain[last:]:
+            texts[last:] = [expression_of(plain[last:])]
         if len(texts) > len(self.arguments):
             extra = plain[len(self.arguments)].text
             raise UsageError(f"{extra[:80]!r} is one word too many. Usage: {self.usage}")

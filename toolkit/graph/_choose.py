@@ -1,13 +1,51 @@
-"""Which tensors of a step a pattern asks for."""
+"""Which tensors of a graph a pattern asks for."""
 
 from __future__ import annotations
 
 import re
+from collections.abc import Iterable
+from typing import TypeAlias
 
-from .._display import close_matches
-from ..graph import CONSTANT, INPUT, PARAMETER, Graph, Tensor, is_float
+from .._display import close_matches, did_you_mean
+from ..errors import ArgumentTypeError, SlotError, UnknownNameError, UsageError
+from ._graph import Graph
+from ._ir import CONSTANT, INPUT, PARAMETER, Tensor, is_float
+
+Patterns: TypeAlias = str | re.Pattern[str] | Iterable[str | re.Pattern[str]]
 
 _DERIVED = ("gradients/", "recomputed/")
+
+
+def compiled_patterns(patterns: Patterns) -> list[re.Pattern[str]]:
+    """A regular expression, or each in a list of them."""
+    if isinstance(patterns, str | bytes) or not isinstance(patterns, Iterable):
+        patterns = [patterns]
+    found = []
+    for pattern in patterns:
+        if not isinstance(pattern, str | re.Pattern):
+            raise ArgumentTypeError(
+                f"A pattern is a string such as 'blocks/.*/attn', not {type(pattern).__name__}."
+            )
+        try:
+            found.append(re.compile(pattern))
+        except (re.error, OverflowError, RecursionError) as error:
+            hint = " For any text, write `.*`." if str(pattern).startswith("*") else ""
+            raise UsageError(
+                f"{pattern!r:.80} is not a regular expression: {error}.{hint}"
+            ) from None
+    return found
+
+
+def find_all(graph: Graph, patterns: Patterns) -> dict[str, Tensor]:
+    """What the patterns find, by name. Each must find something, as a pattern or else as a name."""
+    tensors, found = named_tensors(graph), dict[str, Tensor]()
+    for pattern in compiled_patterns(patterns):
+        try:
+            found |= choose(tensors, pattern) or {pattern.pattern: graph.tensor(pattern.pattern)}
+        except (SlotError, UnknownNameError):
+            hint = did_you_mean(suggestions(tensors, pattern)[:3])
+            raise UnknownNameError(f"No tensor matches {pattern.pattern!r:.200}. {hint}") from None
+    return found
 
 
 def named_tensors(graph: Graph) -> dict[str, Tensor]:
