@@ -178,7 +178,10 @@ class ToolkitMagics(Magics):
         if cell is None and is_command(line.strip(), self.shell.user_ns, bool(self._debugger)):
             if self._debugger is None:
                 raise UsageError("No debugger is open. Open one first, as in `%dbg loss`.")
-            return self._debugger.command(filled_command(line, self._variables(local_ns)))
+            document = self._debugger.command(filled_command(line, self._variables(local_ns)))
+            if isinstance(document.data, debugger.Debugger):  # `set` goes on with the edited run.
+                self._debugger = document.data
+            return document
         value, self._debugger = look_at(
             self.shell, "dbg", line, cell, lambda v: (v, _debugger_of(v))
         )

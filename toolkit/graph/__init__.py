@@ -5,16 +5,16 @@ holds more nodes in a `Body`. `_graph` has `Graph`, a body with names that `_loo
 `_op_traits` says what kind of operation a node is, `_walk` what a tensor needs, and `_edges` how
 values enter and leave bodies. `_capture` and `_name` are `trace` and `name`, and `_build` turns the
 jaxprs into nodes. `_interpret` evaluates a body, which `_run` does on a user's arguments, with the
-sizes that `_symbolic` works out. `_subgraph` cuts a graph at feeds and fetches, which `_tf2xla` can
-read from a file. `_store` is the file format, `_excerpt` what it keeps of an array that was only
-indexed, and `_sources` the source text behind the nodes.
+sizes that `_symbolic` works out. `_subgraph` cuts a graph at feeds and fetches, `_edit` changes its
+tensors, and `_choose` finds them by a pattern. `_store` is the file format, `_excerpt` what it
+keeps of an array that was only indexed, and `_sources` the source text behind the nodes.
 """
 
 from ._build import Recorder, SourceInfo
 from ._capture import trace
 from ._choose import Patterns, choose, find_all, named_tensors, suggestions
 from ._edges import body_of, counts_backwards, effect_order, flows, inputs_across
-from ._edit import Change, edited
+from ._edit import Change, edited, intervene
 from ._excerpt import Excerpt
 from ._graph import Graph
 from ._interpret import (
@@ -35,7 +35,6 @@ from ._interpret import (
     reached_by,
     rows_at,
 )
-from ._intervene import intervene
 from ._ir import (
     CONSTANT,
     IDENTITY,

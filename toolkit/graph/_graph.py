@@ -99,14 +99,12 @@ class Graph:
 
         `config` is a `tf2xla.Config` text file that lists them instead.
         """
-        from ._subgraph import cut, named_ends
+        from ._subgraph import cut, named_ends, subgraph_from
 
         if config is None:
             return cut(self, named_ends(self, feeds, "feed"), named_ends(self, fetches, "fetch"))
         if feeds or fetches:
             raise UsageError("Give either `feeds` and `fetches`, or a `config` that lists them.")
-        from ._tf2xla import subgraph_from
-
         return subgraph_from(self, config)
 
     def export(self, platforms: Sequence[str] | None = None) -> jax.export.Exported:

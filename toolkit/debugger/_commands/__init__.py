@@ -2,26 +2,12 @@
 
 A command is a function from a `BaseDebugger` and its options to a `Document`. It neither prints nor
 writes markup, so the terminal, the magics and the widget all share it. `_parsing` turns a line into
-a call. `_array_text` and `_shared` have what several commands need, and each other file has one
-command, or a few that belong together.
+a call. `_arrays` has those on values, `_shared` what several commands need, and each other file has
+one command, or a few that belong together.
 """
 
-from . import (
-    _check,
-    _grad,
-    _graph,
-    _help,
-    _info,
-    _list,
-    _list_profile,
-    _print,
-    _run,
-    _set,
-    _source,
-    _trees,
-    _why,
-)
-from ._grad import find_loss
+from . import _check, _graph, _help, _info, _list, _list_profile, _run, _source, _trees, _why
+from ._arrays import find_loss
 from ._parsing import (
     COMMANDS,
     Index,

@@ -10,7 +10,7 @@ from ...errors import UnavailableError
 from ...graph import Loop, Node, Tensor, inputs_across
 from .._base import BaseDebugger
 from .._links import node_link, source_link, tensor_link
-from ._array_text import health_cell, shard_table
+from ._arrays import health_cell, shard_table
 from ._parsing import Argument, Option, command
 from ._shared import placement
 

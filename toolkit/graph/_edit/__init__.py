@@ -1,13 +1,15 @@
 """Editing a graph: the graph that the program would have had with `h = change(h)` written in.
 
-`_edit` puts each change after its tensor. `_change` checks what the user gave, and traces it.
-`_draft` is the copy of the graph that they work on, and carries tensors between its bodies. Where
-the graph has a backward pass, `_derivatives` finds the code that must still read the old value.
-`_tangents` says whether the pass went through a tensor, `_cotangents` by which array, and
-`_cotangent_uses` where the change's own VJP belongs. `_zeros` ends the pass behind a tensor that
-was replaced. `_inlined_rules` deals with the custom functions that lazy mode ran inline, and
-`_stale` takes out what a run recorded and an edit has put in doubt.
+`_edit` puts each change after its tensor, and `_intervene` runs the result for a function.
+`_change` checks what the user gave, and traces it. `_draft` is the copy of the graph that they work
+on, and carries tensors between its bodies. Where the graph has a backward pass, `_derivatives`
+finds the code that must still read the old value. `_tangents` says whether the pass went through a
+tensor, `_cotangents` by which array, and `_cotangent_uses` where the change's own VJP belongs.
+`_zeros` ends the pass behind a tensor that was replaced. `_inlined_rules` deals with the custom
+functions that lazy mode ran inline, and `_stale` takes out what a run recorded and an edit has put
+in doubt.
 """
 
 from ._change import Change
-from ._edit import Edited, edited
+from ._edit import edited
+from ._intervene import intervene

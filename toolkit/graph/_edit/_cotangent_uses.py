@@ -61,7 +61,7 @@ def _uses_of_seed(facts: Derivatives, tensor: Tensor, terms: Sequence[Tensor]) -
     return uses
 
 
-class _Claim(enum.IntEnum):
+class _Ownership(enum.IntEnum):
     """Whether a use of a cotangent is on behalf of some tensor."""
 
     NO = 0
@@ -92,7 +92,7 @@ class _SharedCotangent:
         found = []
         for use in self._facts.uses(self._cotangent):
             ours, others = (
-                max((self._claim(use, term) for term in terms), default=_Claim.NO)
+                max((self._claim(use, term) for term in terms), default=_Ownership.NO)
                 for terms in (self._ours, self._others)
             )
             # A use that nobody claims is not that of a tensor whose own code is all accounted for.
@@ -104,27 +104,27 @@ class _SharedCotangent:
             found += [use] * (ours > others)
         return found
 
-    def _claim(self, use: Use, term: Tensor) -> _Claim:
+    def _claim(self, use: Use, term: Tensor) -> _Ownership:
         facts, reader = self._facts, use.reader
         adds = isinstance(reader, Node) and reader.op == "add_any"
         if not adds and is_code_of(reader, term.node):
-            return _Claim.YES if use_by_position(facts, term) in (None, use) else _Claim.NO
+            return _Ownership.YES if use_by_position(facts, term) in (None, use) else _Ownership.NO
         total = cotangent_of(facts, term)
         if total and total is not self._cotangent and adds:
-            return _Claim.YES if reader in self._additions(total) else _Claim.NO
+            return _Ownership.YES if reader in self._additions(total) else _Ownership.NO
         if total and total is not self._cotangent:  # A rule with no forward code may lie between.
-            return _Claim.MAYBE if is_stray(reader) else _Claim.NO
+            return _Ownership.MAYBE if is_stray(reader) else _Ownership.NO
         if self._may_hand_on(term.node, use):
-            return _Claim.MAYBE
+            return _Ownership.MAYBE
         if total and (passed_to(term) or facts.is_differentiated(term.node)):
-            return _Claim.NO
+            return _Ownership.NO
         if adds:
             is_shared = facts.forward_uses(term)[1:] or term.node.op == PARAMETER
-            return _Claim.MAYBE if is_shared else _Claim.NO
+            return _Ownership.MAYBE if is_shared else _Ownership.NO
         # The cotangent leaves as it is, which it cannot if another reader adds to it.
         senders = filter(facts.is_differentiated, facts.forward_readers(term))
         only_sums = all(any(term in passed_to(t) for t in node.outputs) for node in senders)
-        return _Claim.MAYBE if only_sums else _Claim.NO
+        return _Ownership.MAYBE if only_sums else _Ownership.NO
 
     def _may_hand_on(self, node: Node, use: Use) -> bool:
         """Whether a custom rule may be behind a use: by code of its own, or by doing nothing."""

@@ -113,7 +113,7 @@ def _edit(draft: Draft, tensor: Tensor, change: Change, has_derivatives: bool) -
         tensor = tensor.node.inputs[tensor.slot]
     elif len(tensor.node.outputs) > 1:
         _hand_over_name(draft, tensor.node)
-    plan = _plan(draft, tensor) if has_derivatives else _Plan(draft.uses(tensor))
+    plan = _plan(draft, tensor) if has_derivatives else _Rewiring(draft.uses(tensor))
     if _is_held(draft, tensor):
         name = draft.free_name(f"{tensor.node.name}/{EDIT}")
     else:
@@ -178,20 +178,20 @@ def _rename(draft: Draft, old: Tensor, new: Tensor) -> None:
                 set_fields(tensor, loss=new)
 
 
-class _Plan(NamedTuple):
+class _Rewiring(NamedTuple):
     new: Sequence[Use]  # These are to read the changed value,
     old: Sequence[Use] = ()  # and these the value as it was.
     onward: Onward = Onward()
 
 
-def _plan(draft: Draft, tensor: Tensor) -> _Plan:
+def _plan(draft: Draft, tensor: Tensor) -> _Rewiring:
     facts, node = Derivatives(draft), tensor.node
     if tensor.phase == "backward":
         if any(map(facts.is_differentiated, facts.forward_readers(tensor))):
             raise Unclear("it is a derivative that is differentiated again")
         # What `grad` returned may be the very array that the backward pass goes on with.
         returned = facts.forward_uses(tensor) if not node.parent else []
-        return _Plan(returned or facts.uses(tensor))
+        return _Rewiring(returned or facts.uses(tensor))
     if node.op == PARAMETER:
         _check_parameter(facts, tensor)
     copies, unsure = facts.recomputations(tensor)
@@ -201,7 +201,7 @@ def _plan(draft: Draft, tensor: Tensor) -> _Plan:
     own = [use for t in same for use in facts.own_reads(t, node)]
     if node.from_rule or node.has_custom_rule:
         own += _reads_of_own_rule(facts, same, onward)
-    return _Plan([use for t in same for use in facts.uses(t) if use not in own], own, onward)
+    return _Rewiring([use for t in same for use in facts.uses(t) if use not in own], own, onward)
 
 
 def _reads_of_own_rule(facts: Derivatives, same: Sequence[Tensor], onward: Onward) -> list[Use]:

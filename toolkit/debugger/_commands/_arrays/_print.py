@@ -9,14 +9,16 @@ from typing import Any
 import jax
 import numpy as np
 
-from ..._compat import Value
-from ..._display import Cell, Document, Link, Row, Table, Text, counted, plain
-from ..._values import health, is_key, is_numeric, take
-from ...errors import UsageError
-from ...graph import Loop, Node, Tensor
-from ...replay import Choice, StackError, choose, repeats, runs, value_at
-from .._base import BaseDebugger
-from .._links import exact, tensor_link
+from ...._compat import Value
+from ...._display import Cell, Document, Link, Row, Table, Text, counted, plain
+from ...._values import health, is_key, is_numeric, take
+from ....errors import UsageError
+from ....graph import Loop, Node, Tensor
+from ....replay import Choice, StackError, choose, repeats, runs, value_at
+from ..._base import BaseDebugger
+from ..._links import exact, tensor_link
+from .._parsing import Argument, Index, Option, command, integers, ranges, read_index
+from .._shared import departure_rows, find_sliced, find_tensor
 from ._array_text import (
     ALL,
     WRITE,
@@ -27,8 +29,6 @@ from ._array_text import (
     health_cell,
 )
 from ._expression import evaluated
-from ._parsing import Argument, Index, Option, command, integers, ranges, read_index
-from ._shared import departure_rows, find_sliced, find_tensor
 
 _PRINTING = (
     Option("-n", "--number", "The iteration, or K,K for nested loops.", "K", integers),

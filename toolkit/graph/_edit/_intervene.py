@@ -9,16 +9,17 @@ from collections.abc import Callable, Iterable, Mapping
 import jax
 import jax.numpy as jnp
 
-from .._compat import Function, PyTree, Value
-from .._source import warn_at_caller
-from ..errors import ArgumentTypeError, UnavailableError, UsageError
-from ._capture import trace_call
-from ._choose import Patterns, compiled_patterns, find_all, named_tensors
-from ._edges import counts_backwards
-from ._edit import Change, edited
-from ._graph import Graph
-from ._interpret import Tap, evaluate
-from ._ir import Branch, Loop, Node, Shards, Tensor, is_float
+from ..._compat import Function, PyTree, Value
+from ..._source import warn_at_caller
+from ...errors import ArgumentTypeError, UnavailableError, UsageError
+from .._capture import trace_call
+from .._choose import Patterns, compiled_patterns, find_all, named_tensors
+from .._edges import counts_backwards
+from .._graph import Graph
+from .._interpret import Tap, evaluate
+from .._ir import Branch, Loop, Node, Shards, Tensor, is_float
+from ._change import Change
+from ._edit import edited
 
 
 def intervene(

@@ -6,18 +6,18 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ..._compat import Value, jaxprs
-from ..._display import Cell, Document, Row, Table, Text, counted
-from ..._progress import report
-from ..._values import is_numeric, to_numpy
-from ...errors import UnavailableError, UsageError
-from ...graph import Loop, Tensor, describe_type, is_array
-from ...replay import count_runs, loops_around
-from .._base import BaseDebugger
-from .._links import exact, tensor_link
+from ...._compat import Value, jaxprs
+from ...._display import Cell, Document, Row, Table, Text, counted
+from ...._progress import report
+from ...._values import is_numeric, to_numpy
+from ....errors import UnavailableError, UsageError
+from ....graph import Loop, Tensor, describe_type, is_array
+from ....replay import count_runs, loops_around
+from ..._base import BaseDebugger
+from ..._links import exact, tensor_link
+from .._parsing import Argument, Index, Option, command, integer, read_index
+from .._shared import find_tensor
 from ._expression import evaluated
-from ._parsing import Argument, Index, Option, command, integer, read_index
-from ._shared import find_tensor
 
 _MOST_ROWS = 12
 

@@ -10,12 +10,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ..._compat import Device, Value
-from ..._display import Document, Row, Span, Table, Text
-from ..._values import KINDS, Health, as_real, health, is_key, is_numeric, is_spread, pieces, take
-from ...errors import UsageError
-from ._parsing import Index, Option, writing
-from ._shared import sharding_text
+from ...._compat import Device, Value
+from ...._display import Document, Row, Span, Table, Text
+from ...._values import KINDS, Health, as_real, health, is_key, is_numeric, is_spread, pieces, take
+from ....errors import UsageError
+from .._parsing import Index, Option, writing
+from .._shared import sharding_text
 
 Ranges = Sequence[tuple[float, float]]
 

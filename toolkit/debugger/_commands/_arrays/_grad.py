@@ -10,19 +10,19 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..._compat import Value
-from ..._display import Cell, Document, Link, Row, Table, Text, counted
-from ..._progress import report
-from ..._values import as_real, to_numpy
-from ...analysis import gradients, lifted, loss_for, original
-from ...errors import UnavailableError, UsageError
-from ...graph import CONSTANT, INPUT, PARAMETER, Graph, Tensor, ancestors, is_float
-from ...replay import choose, repeats
-from .._base import BaseDebugger
-from .._links import exact
+from ...._compat import Value
+from ...._display import Cell, Document, Link, Row, Table, Text, counted
+from ...._progress import report
+from ...._values import as_real, to_numpy
+from ....analysis import gradients, lifted, loss_for, original
+from ....errors import UnavailableError, UsageError
+from ....graph import CONSTANT, INPUT, PARAMETER, Graph, Tensor, ancestors, is_float
+from ....replay import choose, repeats
+from ..._base import BaseDebugger
+from ..._links import exact
+from .._parsing import Argument, Index, Option, command, integers, pattern, read_index
+from .._shared import find_tensor
 from ._array_text import ALL, WRITE, PrintOptions, array_document
-from ._parsing import Argument, Index, Option, command, integers, pattern, read_index
-from ._shared import find_tensor
 
 _MOST_ROWS = 200  # Without -a.
 _FAR = 1e4  # A gradient this many times from the typical one has vanished or exploded.

@@ -10,11 +10,11 @@ from typing import Any
 
 from google.protobuf import descriptor_pb2, descriptor_pool, message_factory, text_format
 
-from ..errors import ArgumentTypeError, StorageError, UsageError
-from ._graph import Graph
-from ._ir import Node, walk
-from ._subgraph import End, cut, find_end
-from ._symbolic import solve_sizes
+from ...errors import ArgumentTypeError, StorageError, UsageError
+from .._graph import Graph
+from .._ir import Node, walk
+from .._symbolic import solve_sizes
+from ._cut import End, cut, find_end
 
 MOST_BYTES = 16 << 20
 

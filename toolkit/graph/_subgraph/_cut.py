@@ -8,11 +8,11 @@ from typing import NamedTuple
 
 import jax
 
-from .._display import plural
-from ..errors import ArgumentTypeError, SlotError, UnknownNameError, UsageError
-from ._excerpt import excerpt_in, refuse_other_indices
-from ._graph import Graph
-from ._ir import (
+from ..._display import plural
+from ...errors import ArgumentTypeError, SlotError, UnknownNameError, UsageError
+from .._excerpt import excerpt_in, refuse_other_indices
+from .._graph import Graph
+from .._ir import (
     IDENTITY,
     INPUT,
     Body,

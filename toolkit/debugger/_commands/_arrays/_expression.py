@@ -9,8 +9,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ..._compat import Value
-from ...errors import ToolkitError, UsageError
+from ...._compat import Value
+from ....errors import ToolkitError, UsageError
 
 
 def evaluated(expression: str, value_of: Callable[[str], Value], **variables: Value) -> Value:
