@@ -37,7 +37,9 @@ def main(argv: list[str] | None = None) -> int:
             break
         try:
             if line and not line.startswith("#"):
-                print(debugger.command(line), flush=True)
+                print(document := debugger.command(line), flush=True)
+                if isinstance(document.data, Debugger):  # `set` goes on with the edited run.
+                    debugger = document.data
         except ToolkitError as error:
             print(error, file=sys.stderr)
             failed = True

@@ -194,6 +194,10 @@ class DebuggerBackend:
             note = Text("The panes have moved to that earlier step. ← goes back.", "dim")
             saved = [row for row in document.blocks if isinstance(row, SavedNote)]
             document = Document(document.title, [Row(note), *found.document.blocks, *saved])
+        elif isinstance(found, BaseDebugger):
+            panes = self._keep_earlier(found)
+            note = Text("The panes have moved to the edited run. ← goes back.", "dim")
+            document = Document(document.title, [Row(note), *document.blocks])
         number = max(self._outputs, default=0) + 1
         self._outputs.put(number, Document(document.title, document.blocks))  # Without its arrays.
         epoch = self._step(panes.epoch).epoch
