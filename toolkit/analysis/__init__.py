@@ -2,7 +2,7 @@
 
 Each part works by itself, on a `Graph` or a `Recording` and its `Replay`. `_blame` finds where a
 NaN or an infinity came from. `_gradient` gives the gradient of any tensor. `_match` pairs the nodes
-of two graphs, and `_compare` finds where their runs part. `_excerpts` finds the arrays of which a
+of two graphs, and `_diff` finds where their runs part. `_excerpts` finds the arrays of which a
 saved run needs only a part. `_check` has the rules that find faults which raise nothing.
 """
 
@@ -21,6 +21,6 @@ from ._blame import (
     visible,
 )
 from ._check import RULES, Breach, Called, Skip, Subject, apply_rules
-from ._compare import Comparison, Divergence, compare
+from ._diff import Comparison, Divergence, Foreign, compare, compare_arrays
 from ._excerpts import excerpts
 from ._gradient import gradients, lifted, loss_for, original

@@ -15,7 +15,8 @@ def match(a: Body, b: Body, parameters: Mapping[Node, Node]) -> dict[Node, Node]
     """The node of `b` that plays the part of each node of `a`, where there is one.
 
     A name that the user gave decides, unless one side uses it more often, since then the numbers
-    after it have shifted. Otherwise a node is the one that does the same to the same operands.
+    after it have shifted. It does so even if the shapes differ. Otherwise a node is the one that
+    does the same to the same operands.
     """
     pairs, taken = dict(parameters), set(parameters.values())
     own, other = operations(a), operations(b)
@@ -27,7 +28,7 @@ def match(a: Body, b: Body, parameters: Mapping[Node, Node]) -> dict[Node, Node]
             partner
             and is_chosen(node)
             and counts[stem] == other_counts[stem]
-            and _fit(node, partner)
+            and (_fit(node, partner) or len(node.outputs) == len(partner.outputs) == 1)
         ):
             pairs[node] = partner
             taken.add(partner)

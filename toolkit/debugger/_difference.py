@@ -5,8 +5,10 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Mapping, Sequence
 
-from .._display import Cell, Document, Row, Table, Text
-from ..analysis import Comparison, Divergence
+from .._display import Cell, Document, Link, Row, Table, Text
+from ..analysis import Comparison, Divergence, Foreign
+from ..graph import Tensor
+from ..replay import loops_around
 from ._base import BaseDebugger
 from ._links import source_link, tensor_link
 
@@ -18,14 +20,15 @@ class Difference:
     """Where two runs part. `print` it, or show it in a notebook."""
 
     tensor: str  # Its name in the first run.
-    other: str  # Its name in the second.
+    other: str  # Its name in the second, or its key.
     index: tuple[int, ...]
     file: str | None
     line: int | None
     iteration: int | None  # Of the innermost loop.
-    error: float  # Relative, and infinite when only one side is finite.
+    error: float  # Relative, and infinite when the shapes differ or only one is finite.
     tolerance: float
-    errors: Mapping[str, float]  # Of every tensor that both runs have, outside loops, in order.
+    errors: Mapping[str, float]  # Of every paired tensor, in order.
+    pairs: Mapping[str, str]  # The partner of each of those.
     only_in_a: tuple[str, ...]
     only_in_b: tuple[str, ...]
     document: Document
@@ -39,31 +42,24 @@ class Difference:
         return self.document._repr_html_()
 
 
-def describe(found: Divergence, debuggers: tuple[BaseDebugger, BaseDebugger]) -> Difference:
-    """Put a divergence into words."""
-    first, comparisons, only_a, only_b = found
+def describe(found: Divergence, a: BaseDebugger, b: BaseDebugger | None) -> Difference:
+    """Put a divergence into words. There is no `b` for the arrays of another program."""
+    first, comparisons, only_a, only_b, doubt = found
     node, iteration = first.tensor.node, first.iterations[-1] if first.iterations else None
-    blocks: list[Row | Table] = []
-    for debugger, tensor, value, run in zip(
-        debuggers, (first.tensor, first.other), first.values, "ab"
-    ):
-        element = f"{tensor.name}{list(first.element) if first.element else ''}"
-        blocks.append(Row(f"In {run}, {element} ({tensor.type}) is {value!s}"))
-        if frame := tensor.node.frame:
-            text = Text(debugger.sources.line(frame.file, frame.line).strip(), "code")
-            blocks.append(Row(source_link(debugger, frame), "  ", text, depth=1))
-    blocks += [
-        Row(f"The relative error is {first.error:.2g}, and {first.tolerance:.2g} is allowed."),
-        Row(),
-        Row(Text("Where the error grows", "strong")),
-        Table(("Tensor", "Error", "Allowed", "Line"), _growth(debuggers[0], comparisons)),
-    ]
-    for run, nodes in ("a", only_a), ("b", only_b):
-        if nodes:
-            more = f", and {len(nodes) - _MOST_ROWS:,} more" * (len(nodes) > _MOST_ROWS)
-            blocks.append(
-                Row(f"Only in {run}: {', '.join(n.name for n in nodes[:_MOST_ROWS])}{more}")
-            )
+    blocks: list[Row | Table] = [*_side(first, 0, a), *_side(first, 1, b)]
+    if first.values is None:
+        blocks.append(Row("Their shapes differ."))
+    else:
+        allowed = f"{first.tolerance:.2g} is allowed"
+        blocks.append(Row(f"The relative error is {first.error:.2g}, and {allowed}."))
+    blocks += [Row(Text(doubt, "dim"))] if doubt else []
+    header = "Tensor", *["Array"] * (b is None), "Error", "Allowed", "Line"
+    blocks += [Row(), Row(Text("Where the error grows", "strong"))]
+    blocks.append(Table(header, _growth(a, comparisons)))
+    for run, names in ("a", only_a), ("b", only_b):
+        if names:
+            more = f", and {len(names) - _MOST_ROWS:,} more" * (len(names) > _MOST_ROWS)
+            blocks.append(Row(f"Only in {run}: {', '.join(names[:_MOST_ROWS])}{more}"))
     during = "" if iteration is None else f", in iteration {iteration}"
     return Difference(
         tensor=first.tensor.name,
@@ -74,24 +70,55 @@ def describe(found: Divergence, debuggers: tuple[BaseDebugger, BaseDebugger]) ->
         iteration=iteration,
         error=first.error,
         tolerance=first.tolerance,
-        errors={comparison.tensor.name: comparison.error for comparison in comparisons},
-        only_in_a=tuple(node.name for node in only_a),
-        only_in_b=tuple(node.name for node in only_b),
+        errors={_label(comparison): comparison.error for comparison in comparisons},
+        pairs={_label(comparison): comparison.other.name for comparison in comparisons},
+        only_in_a=tuple(only_a),
+        only_in_b=tuple(only_b),
         document=Document(f"The runs part at {first.tensor.name}{during}", blocks),
     )
 
 
+def _side(comparison: Comparison, side: int, debugger: BaseDebugger | None) -> list[Row]:
+    """What one run has at the first difference, and the line that computes it."""
+    tensor = (comparison.tensor, comparison.other)[side]
+    text = f"{tensor.name} is {tensor.type}"
+    if comparison.values:
+        element = list(comparison.element) if comparison.element else ""
+        text = f"{tensor.name}{element} ({tensor.type}) is {comparison.values[side]!s}"
+    rows = [Row(f"In {'ab'[side]}, {text}")]
+    if debugger and isinstance(tensor, Tensor) and (frame := tensor.node.frame):
+        code = Text(debugger.sources.line(frame.file, frame.line).strip(), "code")
+        rows.append(Row(source_link(debugger, frame), "  ", code, depth=1))
+    return rows
+
+
+def _iterations(comparison: Comparison) -> tuple[int, ...]:
+    return comparison.iterations if loops_around(comparison.tensor.node) else ()
+
+
+def _label(comparison: Comparison) -> str:
+    """A tensor's name, as `pt` takes it for that iteration."""
+    numbers = ",".join(map(str, _iterations(comparison)))
+    return comparison.tensor.name + f" -n {numbers}" * bool(numbers)
+
+
 def _growth(debugger: BaseDebugger, comparisons: Sequence[Comparison]) -> list[list[Cell]]:
-    """The first that parts, each that doubles the largest error so far, and the last."""
-    first, shown, largest = next(c for c in comparisons if c.parts), [], 0.0
-    for c in comparisons:
-        if c.error > 2 * largest or c is first or c is comparisons[-1]:
+    """The first that parts, each that doubles the largest error so far, and the last.
+
+    For another program's arrays, the fault lies after the last that agrees, so that is shown too.
+    """
+    first = next(i for i, comparison in enumerate(comparisons) if comparison.parts)
+    is_foreign = isinstance(comparisons[first].other, Foreign)
+    always, shown, largest = {first - is_foreign, first, len(comparisons) - 1}, [], 0.0
+    for i, c in enumerate(comparisons):
+        if c.error > 2 * largest or i in always:
             shown.append(c)
             largest = max(largest, c.error)
     return [
         [
-            tensor_link(c.tensor),
-            Text(f"{c.error:.2g}", "bad" if c.parts else ""),
+            Link(_label(c), tensor_link(c.tensor, _iterations(c)).runs),
+            *[c.other.name] * is_foreign,
+            Text("shape" if c.values is None else f"{c.error:.2g}", "bad" if c.parts else ""),
             f"{c.tolerance:.2g}",
             source_link(debugger, c.tensor.node.frame),
         ]

@@ -32,6 +32,7 @@ from ._interpret import (
     missing_predicate,
     missing_tensors,
     not_rerun,
+    propagate,
     reached_by,
     rows_at,
 )

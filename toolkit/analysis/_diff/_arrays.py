@@ -1,0 +1,275 @@
+"""Comparing a run with a dict of arrays from another program, to find where a port goes wrong.
+
+A key that names a tensor is compared with it. Any other array is looked for among the tensors of
+its shape. One that equals none of them is either something that the run never computes, or the
+first difference. It is the former if all that could stand for it lead on to values that agree.
+"""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import dataclasses
+import functools
+import math
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+
+import jax
+import numpy as np
+
+from ..._compat import Value
+from ..._progress import report
+from ..._source import warn_at_caller
+from ..._values import as_real, is_inexact, is_numeric, relative_errors, to_numpy
+from ...errors import ToolkitError, UnavailableError, UsageError
+from ...graph import Graph, Tensor, walk
+from ...replay import Replay, loops_around
+from .._match import is_chosen
+from ._comparison import Comparison, Divergence, mismatch
+from ._foreign import Foreign, read_arrays
+from ._precision import rounding_behind, tolerance_for
+from ._sites import Site, behind, length_if_unrolled, sites
+
+_SAMPLE = 1024  # The elements of a tensor by which it is told from the others of its shape.
+_UNRELATED = 0.7  # The `_distance` from which two arrays have no more in common than by chance.
+_FEWEST = 16  # With fewer elements than this, two arrays can be correlated by chance.
+_MASK = 1e8  # Programs differ in the huge number by which they mask a score.
+_NUMBER = re.compile(r"[/_]?(?<![0-9])([0-9]{1,9})(?![0-9A-Za-z])")
+
+
+def compare_arrays(
+    graph: Graph, replay: Replay, arrays: Mapping[str, object], tolerance: float | None
+) -> Divergence | None:
+    """Where a run parts from the arrays, or None if they agree."""
+    port, others = _Port(graph, replay, tolerance), read_arrays(arrays)
+    found: dict[Foreign, Comparison] = {}
+    for done, other in enumerate(others):
+        report("Comparing", done, len(others))
+        latest = max((_site(c) for c in found.values()), key=port.order, default=None)
+        if pair := port.by_name(other, others) or port.by_value(other, latest):
+            found[other] = pair
+    agreed = [c for c in found.values() if not c.parts]
+    # A constant or a flag can be right for the wrong reasons.
+    settled = behind(_site(c) for c in agreed if _is_telling(c)) | set(map(_site, found.values()))
+    differing, doubt = [c for c in found.values() if c.parts], None
+    for position, other in enumerate(others):
+        if other in found:
+            continue
+        is_first = not any(c.parts for x in others[:position] if (c := found.get(x)))
+        later = (c for x in others[position:] if (c := found.get(x)) and not c.parts)
+        until = next(map(_site, later), None)
+        if guess := port.nearest(other, settled, until, or_next=is_first):
+            found[other], reason = guess
+            settled.add(_site(found[other]))
+            if is_first and found[other].parts:
+                differing.append(found[other])
+                doubt = found[other], reason
+    unpaired = [other for other in others if other not in found]
+    if not differing:
+        _check_cover(graph, others, found)
+        return None
+    first = min(differing, key=lambda c: port.order(_site(c)))
+    comparisons = [found[other] for other in others if other in found]
+    reason_for_first = doubt[1] if doubt and doubt[0] is first else None
+    return Divergence(first, comparisons, (), [x.name for x in unpaired], reason_for_first)
+
+
+def _site(comparison: Comparison) -> Site:
+    return Site(comparison.tensor, comparison.iterations)
+
+
+def _is_telling(comparison: Comparison) -> bool:
+    assert isinstance(comparison.other, Foreign)
+    array = comparison.other.array
+    varies = (array != array.flat[0]).any() if array.size > 1 else array.any()
+    return is_inexact(array.dtype) and bool(varies)
+
+
+def _check_cover(
+    graph: Graph, others: Sequence[Foreign], found: Mapping[Foreign, Comparison]
+) -> None:
+    """To say that the programs agree takes more than that nothing was compared."""
+    if not found:
+        listed = ", ".join(f"{other.name} ({other.type})" for other in others[:5])
+        raise UsageError(
+            f"No array could be paired with a tensor, by its name or by its shape: {listed}. "
+            "Name the keys as `lt` lists the tensors."
+        )
+    compared = {c.tensor for c in found.values()}
+    if others[-1] not in found and not compared.issuperset(graph.outputs):
+        last = next(other for other in reversed(others) if other in found)
+        warn_at_caller(
+            f"The programs agree as far as {last.name}. No later array has a tensor of its name or "
+            f"its shape, so the rest was not compared, down to {others[-1].name} "
+            f"({others[-1].type})."
+        )
+
+
+class _Port:
+    """The run that is compared, with the ways to find an array's partner in it."""
+
+    def __init__(self, graph: Graph, replay: Replay, tolerance: float | None) -> None:
+        self._graph, self._replay, self._tolerance = graph, replay, tolerance
+        self._positions = {node: i for i, node in enumerate(walk(graph.body))}
+        self._rounding = rounding_behind(replay)
+        self._named = {*graph.aliases.values(), *graph.outputs}
+        self._by_size = collections.defaultdict[int, list[Site]](list)
+        for site in sites(graph.body):
+            if is_numeric(site.tensor.dtype) and not site.tensor.is_ref:
+                self._by_size[math.prod(site.tensor.shape)].append(site)
+        self._samples: dict[Site, np.ndarray | None] = {}
+
+    def order(self, site: Site) -> list[int]:
+        return site.order(self._positions)
+
+    def _is_named(self, tensor: Tensor) -> bool:
+        return is_chosen(tensor.node) or tensor in self._named
+
+    def by_name(self, other: Foreign, others: Sequence[Foreign]) -> Comparison | None:
+        """`blocks.2.attn` is `blocks/2/attn`, `blocks_2/attn`, or `attn` in a `scan`."""
+        path = other.name.replace(".", "/")
+        for name in other.name, path, re.sub(r"/([0-9]+)\b", r"_\1", path):
+            if tensor := self._find(name):
+                if found := self._all_iterations(tensor, other):
+                    return found
+                break
+        if not (numbered := _NUMBER.search(path)):
+            return None
+        stem = _NUMBER.sub("", path, count=1).strip("/")
+        tensor = self._find(stem) or self._find(path[numbered.end() :].strip("/"))
+        loops = loops_around(tensor.node) if tensor else []
+        if not tensor or len(loops) != 1 or not (length := length_if_unrolled(loops[0])):
+            return None
+        # The other program may count its layers from 1.
+        paths = (x.name.replace(".", "/") for x in others)
+        alike = [p for p in paths if _NUMBER.sub("", p, count=1).strip("/") == stem]
+        number = alike.index(path) if len(alike) == length else int(numbered[1])
+        is_sure = len(alike) == length or any(
+            int(m[1]) == 0 for p in alike if (m := _NUMBER.search(p))
+        )
+        return (
+            self._compare(Site(tensor, (number,)), other) if is_sure and number < length else None
+        )
+
+    def _find(self, name: str) -> Tensor | None:
+        """A name that only says what an operation is could mean another call of it."""
+        with contextlib.suppress(ToolkitError):
+            tensor = self._graph.tensor(name)
+            is_exact = name in (tensor.name, tensor.node.name) and "/" in name
+            is_operation = re.sub(r"_[0-9]+$", "", name) == tensor.node.op and not is_exact
+            return tensor if is_numeric(tensor.dtype) and not is_operation else None
+        return None
+
+    def _all_iterations(self, tensor: Tensor, other: Foreign) -> Comparison | None:
+        """In a loop, the array is stacked as `value` stacks it, or else is of some one iteration."""
+        depth = len(loops_around(tensor.node))
+        if depth and other.laid_out_as(tensor.shape) is not None:
+            return None
+        if not (found := self._compare(Site(tensor), other)) or not depth:
+            return found
+        iterations, element = found.element[:depth], found.element[depth:]
+        if not found.parts:
+            iterations = tuple(size - 1 for size in other.array.shape[:depth])
+        return dataclasses.replace(found, iterations=iterations, element=element)
+
+    def by_value(self, other: Foreign, latest: Site | None) -> Comparison | None:
+        """An equal tensor. Of several, the first one after the `latest` pair that has a name."""
+        start = self.order(latest) if latest else []
+
+        def rank(site: Site) -> list[int]:
+            is_earlier = self.order(site) <= start
+            return [is_earlier, site.tensor.phase == "backward", not self._is_named(site.tensor)]
+
+        likely = (
+            site
+            for site, ours, theirs in self._candidates(other, rank)
+            if relative_errors(ours, theirs).max(initial=0) <= 2 * self._allowed(site, other)
+        )
+        return next(
+            (c for site in likely if (c := self._compare(site, other)) and not c.parts), None
+        )
+
+    def nearest(
+        self, other: Foreign, settled: set[Site], until: Site | None, or_next: bool
+    ) -> tuple[Comparison, str] | None:
+        """The likeliest partner of an array that equals no tensor, and what is known of it."""
+        distances = {
+            site: _distance(ours, theirs)
+            for site, ours, theirs in self._candidates(other, self.order)
+            if site not in settled and site.tensor.node.inputs
+            if site.tensor.phase != "backward" or self._is_named(site.tensor)
+        }
+        named = [site for site in distances if self._is_named(site.tensor)]
+        # A tensor without a name must be clearly nearer, since hooks see the results of layers.
+        best = min(distances, key=lambda s: distances[s] * (1 if s in named else 2), default=None)
+        if best and distances[best] < _UNRELATED:
+            reason = f"{best.tensor.name} is the nearest of those with its shape"
+        elif or_next and named and (until is None or self.order(named[0]) < self.order(until)):
+            best = named[0]
+            reason = f"None is near it, and {best.tensor.name} is just the next with its shape"
+        else:
+            return None
+        found = self._compare(best, other)
+        doubt = f"No tensor has the name or the values of {other.name}. {reason}."
+        return (found, doubt) if found else None
+
+    def _candidates(
+        self, other: Foreign, key: Callable[[Site], list[int]]
+    ) -> Iterator[tuple[Site, np.ndarray, np.ndarray]]:
+        """The sites that have an array's shape, each with the same few elements of both."""
+        size = other.array.size
+        picked = np.sort(np.random.default_rng(0).choice(size, min(size, _SAMPLE), replace=False))
+
+        @functools.cache
+        def theirs(shape: tuple[int, ...]) -> np.ndarray | None:
+            array = other.laid_out_as(shape)
+            return None if array is None else array.reshape(-1)[picked]
+
+        for site in sorted(self._by_size[size], key=key):
+            if (sample := theirs(site.tensor.shape)) is None:
+                continue
+            if site not in self._samples:
+                self._samples[site] = None
+                with contextlib.suppress(UnavailableError):
+                    self._samples[site] = to_numpy(_elements(site.value(self._replay), picked))
+            if (ours := self._samples[site]) is not None:
+                yield site, ours, sample
+
+    def _allowed(self, site: Site, other: Foreign) -> float:
+        if self._tolerance is not None:
+            return self._tolerance
+        if not is_inexact(site.tensor.dtype) and not is_inexact(other.array.dtype):
+            return 0
+        return tolerance_for(max(self._rounding.get(site.tensor, 0), other.rounding))
+
+    def _compare(self, site: Site, other: Foreign) -> Comparison | None:
+        try:
+            ours = to_numpy(site.value(self._replay))
+        except UnavailableError:
+            return None
+        theirs, allowed = other.laid_out_as(ours.shape), self._allowed(site, other)
+        found = mismatch(ours, other.array if theirs is None else theirs, allowed)
+        return Comparison(site.tensor, other, site.iterations, *found, allowed)
+
+
+@jax.jit
+def _elements(array: Value, positions: np.ndarray) -> jax.Array:
+    """They are picked where the array lies, so that little is read from an accelerator."""
+    return array.reshape(-1)[positions]
+
+
+def _distance(x: np.ndarray, y: np.ndarray) -> float:
+    """From 0 for equal arrays to about 1 for unrelated ones. A wrong scale counts for little."""
+    x, y = (as_real(array).astype(float).ravel() for array in (x, y))
+    if x.size != y.size:
+        return math.inf
+    is_masked = ~(np.abs(x) < _MASK) | ~(np.abs(y) < _MASK)
+    x, y = x[~is_masked], y[~is_masked]
+    if not (largest := max(np.linalg.norm(x), np.linalg.norm(y))):
+        return 1.0
+    apart = float(np.linalg.norm(x - y) / largest)
+    if x.size < _FEWEST or not (x.std() and y.std()):
+        return apart
+    sine = math.sqrt(max(0.0, 1 - np.corrcoef(x, y)[0, 1] ** 2))
+    return 0.9 * sine + 0.1 * apart
