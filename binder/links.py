@@ -77,8 +77,11 @@ def install_cell(repository: str, code: str) -> str:
         _FROM_ANYWHERE.format(repository=repository) if repository else _FROM_CLONE,
     ]
     if names := sorted(modules):
+        needs = f"needs = {json.dumps(names)}"
+        if len(needs) > 100:  # As Ruff formats it.
+            needs = "".join(["needs = [\n", *(f'    "{name}",\n' for name in names), "]"])
         lines += [
-            f"needs = {json.dumps(names)}",
+            needs,
             "if not all(map(find_spec, needs)):",
             f"    %pip install -q {' '.join(PACKAGES.get(name, name) for name in names)}",
         ]

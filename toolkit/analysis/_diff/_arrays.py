@@ -1,8 +1,9 @@
 """Comparing a run with a dict of arrays from another program, to find where a port goes wrong.
 
 A key that names a tensor is compared with it. Any other array is looked for among the tensors of
-its shape. One that equals none of them is either something that the run never computes, or the
-first difference. It is the former if all that could stand for it lead on to values that agree.
+its shape. One that is not even nearly equal to any is either something that the run never computes,
+or the first difference. It is the former if all that could stand for it lead on to values that
+agree.
 """
 
 from __future__ import annotations
@@ -13,7 +14,7 @@ import dataclasses
 import functools
 import math
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 
 import jax
 import numpy as np
@@ -32,6 +33,7 @@ from ._precision import rounding_behind, tolerance_for
 from ._sites import Site, behind, length_if_unrolled, sites
 
 _SAMPLE = 1024  # The elements of a tensor by which it is told from the others of its shape.
+_NEAR = 0.15  # Within this `_distance`, two arrays are taken for versions of one tensor.
 _UNRELATED = 0.7  # The `_distance` from which two arrays have no more in common than by chance.
 _FEWEST = 16  # With fewer elements than this, two arrays can be correlated by chance.
 _MASK = 1e8  # Programs differ in the huge number by which they mask a score.
@@ -51,28 +53,35 @@ def compare_arrays(
             found[other] = pair
     agreed = [c for c in found.values() if not c.parts]
     # A constant or a flag can be right for the wrong reasons.
-    settled = behind(_site(c) for c in agreed if _is_telling(c)) | set(map(_site, found.values()))
-    differing, doubt = [c for c in found.values() if c.parts], None
+    settled = behind(_site(c) for c in agreed if _is_telling(c)) | set(map(_site, agreed))
+    differing = [c for c in found.values() if c.parts]
+    unpaired: list[str] = []
+    guess, doubt = None, None
     for position, other in enumerate(others):
         if other in found:
             continue
-        is_first = not any(c.parts for x in others[:position] if (c := found.get(x)))
+        if guess or any(c.parts for x in others[:position] if (c := found.get(x))):
+            if near := port.nearest(other, settled):  # It only shows how the error grows.
+                found[other] = near
+            continue
         later = (c for x in others[position:] if (c := found.get(x)) and not c.parts)
-        until = next(map(_site, later), None)
-        if guess := port.nearest(other, settled, until, or_next=is_first):
-            found[other], reason = guess
-            settled.add(_site(found[other]))
-            if is_first and found[other].parts:
-                differing.append(found[other])
-                doubt = found[other], reason
-    unpaired = [other for other in others if other not in found]
+        guess = port.nearest(other, settled)
+        guess = guess or port.next_in_line(other, settled, next(map(_site, later), None))
+        if guess and guess.parts:
+            differing.append(found.setdefault(other, guess))
+            doubt = (
+                f"No tensor has the name or the values of {other.name}, so {guess.tensor.name} is "
+                "only its likeliest partner."
+            )
+        else:
+            guess = None
+            unpaired.append(other.name)
     if not differing:
         _check_cover(graph, others, found)
         return None
     first = min(differing, key=lambda c: port.order(_site(c)))
     comparisons = [found[other] for other in others if other in found]
-    reason_for_first = doubt[1] if doubt and doubt[0] is first else None
-    return Divergence(first, comparisons, (), [x.name for x in unpaired], reason_for_first)
+    return Divergence(first, comparisons, (), unpaired, doubt if first is guess else None)
 
 
 def _site(comparison: Comparison) -> Site:
@@ -162,7 +171,7 @@ class _Port:
         return None
 
     def _all_iterations(self, tensor: Tensor, other: Foreign) -> Comparison | None:
-        """In a loop, the array is stacked as `value` stacks it, or else is of some one iteration."""
+        """In a loop, the array is stacked as `value` stacks it, or else is of one iteration."""
         depth = len(loops_around(tensor.node))
         if depth and other.laid_out_as(tensor.shape) is not None:
             return None
@@ -174,45 +183,57 @@ class _Port:
         return dataclasses.replace(found, iterations=iterations, element=element)
 
     def by_value(self, other: Foreign, latest: Site | None) -> Comparison | None:
-        """An equal tensor. Of several, the first one after the `latest` pair that has a name."""
+        """An equal tensor or else one that has half the digits which it should have in common.
+
+        Of several that are equal, it is the first after the `latest` pair that has a name.
+        """
         start = self.order(latest) if latest else []
 
         def rank(site: Site) -> list[int]:
             is_earlier = self.order(site) <= start
             return [is_earlier, site.tensor.phase == "backward", not self._is_named(site.tensor)]
 
-        likely = (
-            site
-            for site, ours, theirs in self._candidates(other, rank)
-            if relative_errors(ours, theirs).max(initial=0) <= 2 * self._allowed(site, other)
-        )
-        return next(
-            (c for site in likely if (c := self._compare(site, other)) and not c.parts), None
-        )
+        misses: dict[Site, float] = {}
+        for site, ours, theirs in self._candidates(other, rank):
+            error, allowed = (
+                relative_errors(ours, theirs).max(initial=0),
+                self._allowed(site, other),
+            )
+            if error <= 2 * allowed and (found := self._compare(site, other)) and not found.parts:
+                return found
+            if error <= min(allowed**0.5, _NEAR / 10) and other.array.size >= _FEWEST:
+                misses[site] = error
+        return self._compare(min(misses, key=misses.__getitem__), other) if misses else None
 
-    def nearest(
-        self, other: Foreign, settled: set[Site], until: Site | None, or_next: bool
-    ) -> tuple[Comparison, str] | None:
-        """The likeliest partner of an array that equals no tensor, and what is known of it."""
-        distances = {
-            site: _distance(ours, theirs)
+    def nearest(self, other: Foreign, settled: Container[Site]) -> Comparison | None:
+        """The tensor that is most like an array, if it is much like it."""
+        distances = self._distances(other, settled)
+        best = min(distances, key=distances.__getitem__, default=None)
+        return self._compare(best, other) if best and distances[best] < _NEAR else None
+
+    def next_in_line(
+        self, other: Foreign, settled: Container[Site], until: Site | None
+    ) -> Comparison | None:
+        """One of the first tensors with an array's shape that are not known to be right.
+
+        They go as far as the first that has a name, and must come before `until`.
+        """
+        distances, line = self._distances(other, settled), []
+        for site in (s for s in distances if until is None or self.order(s) < self.order(until)):
+            line.append(site)
+            if self._is_named(site.tensor):
+                best = min(line, key=distances.__getitem__)
+                return self._compare(best if distances[best] < _UNRELATED else site, other)
+        return None
+
+    def _distances(self, other: Foreign, settled: Container[Site]) -> dict[Site, float]:
+        """In order. One without a name counts as further, since hooks see what layers return."""
+        return {
+            site: _distance(ours, theirs) * (1 if self._is_named(site.tensor) else 1.5)
             for site, ours, theirs in self._candidates(other, self.order)
             if site not in settled and site.tensor.node.inputs
             if site.tensor.phase != "backward" or self._is_named(site.tensor)
         }
-        named = [site for site in distances if self._is_named(site.tensor)]
-        # A tensor without a name must be clearly nearer, since hooks see the results of layers.
-        best = min(distances, key=lambda s: distances[s] * (1 if s in named else 2), default=None)
-        if best and distances[best] < _UNRELATED:
-            reason = f"{best.tensor.name} is the nearest of those with its shape"
-        elif or_next and named and (until is None or self.order(named[0]) < self.order(until)):
-            best = named[0]
-            reason = f"None is near it, and {best.tensor.name} is just the next with its shape"
-        else:
-            return None
-        found = self._compare(best, other)
-        doubt = f"No tensor has the name or the values of {other.name}. {reason}."
-        return (found, doubt) if found else None
 
     def _candidates(
         self, other: Foreign, key: Callable[[Site], list[int]]

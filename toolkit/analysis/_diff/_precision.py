@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Sequence
 
 import jax
@@ -16,6 +17,7 @@ from ...replay import Replay
 
 TF32 = 2.0**-10
 BFLOAT16 = 2.0**-7
+_TERMS_PER_EPSILON = 16  # A sum of up to so many counts as one rounding.
 _PRODUCTS = "dot_general", "conv_general_dilated", "ragged_dot_general"
 
 
@@ -70,7 +72,10 @@ def _platform(replay: Replay, node: Node) -> str:
 
 
 def rounding_behind(replay: Replay) -> dict[Tensor, float]:
-    """For each tensor, the epsilon of the coarsest dtype or product that it was computed with."""
+    """For each tensor, the epsilon of the coarsest dtype or product that it was computed with.
+
+    This is for comparing with another library, which also adds up a product in another order.
+    """
     own = [epsilon(tensor.dtype) for tensor in replay.pure.parameters]
     return propagate(replay.pure, own, functools.partial(_rounding, replay), max)
 
@@ -78,5 +83,18 @@ def rounding_behind(replay: Replay) -> dict[Tensor, float]:
 def _rounding(replay: Replay, pure: PureNode, inputs: Sequence[float]) -> list[float] | None:
     if pure.node.inner:
         return None
-    inherited = max([product_rounding(replay, pure.node), *inputs])
+    inherited = max([product_rounding(replay, pure.node), _reordering(pure.node), *inputs])
     return [max(inherited, epsilon(tensor.dtype)) for tensor in pure.outputs]
+
+
+def _reordering(node: Node) -> float:
+    """The rounding of a product's sums, which grows as the root of their length."""
+    if node.op == "dot_general":
+        terms = math.prod(node.inputs[0].shape[i] for i in node.params["dimension_numbers"][0][0])
+    elif node.op == "conv_general_dilated":
+        kernel = node.inputs[1].shape
+        terms = math.prod(kernel[i] for i in node.params["dimension_numbers"].rhs_spec[1:])
+    else:
+        return 0
+    accumulated = min(epsilon(node.outputs[0].dtype), epsilon(jnp.float32))
+    return accumulated * math.sqrt(terms / _TERMS_PER_EPSILON)
