@@ -105,7 +105,7 @@ def main(length):
             first.append(seconds(calls[1]))
             for got, wanted in zip(*(jax.tree.leaves(call()) for call in calls)):
                 np.testing.assert_allclose(got, wanted, rtol=1e-3, atol=1e-5)
-            rounds = [[seconds(call) for call in calls] for _ in range(21)]
+            rounds = [[seconds(call) for call in calls[::way]][::way] for way in (1, -1) * 15]
             ours, peer = map(statistics.median, zip(*rounds))
             print(
                 f"{form:9}{task:9}{ours * 1e3:6.0f} ms  {ours / peer:.3f}x by hand  "

@@ -85,7 +85,16 @@ def is_chosen(node: Node) -> bool:
 
 
 def _fit(a: Node, b: Node) -> bool:
-    return [t.shape for t in a.outputs] == [t.shape for t in b.outputs]
+    """Whether their outputs have the same shapes. A loop's residuals need not be the same."""
+    ours, theirs = ([t.shape for t in n.outputs if t.phase == n.phase] for n in (a, b))
+    return ours == theirs
+
+
+def paired_outputs(a: Node, b: Node) -> dict[Tensor, Tensor]:
+    """The outputs of two paired nodes that play the same part."""
+    if [t.shape for t in a.outputs] == [t.shape for t in b.outputs]:
+        return dict(zip(a.outputs, b.outputs))
+    return dict(zip(*([t for t in n.outputs if t.phase == n.phase] for n in (a, b))))
 
 
 def _root(tensor: Tensor) -> Tensor:

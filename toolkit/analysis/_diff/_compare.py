@@ -15,7 +15,7 @@ from ..._values import is_inexact, to_numpy
 from ...errors import UnavailableError
 from ...graph import Branch, Loop, Node, Tensor, walk
 from ...replay import Replay, renumber
-from .._match import is_plumbing, match, match_by_name, operations
+from .._match import is_plumbing, match, match_by_name, operations, paired_outputs
 from ._comparison import Comparison, Divergence, mismatch
 from ._layers import unrolled_pairs
 from ._precision import epsilon, product_rounding, tolerance_for
@@ -69,11 +69,11 @@ class _Pair:
         their_products = self._products_behind(self.b)
         for position, node in enumerate(nodes):
             report("Comparing", position, len(nodes))
-            partners = self.pairs[node].outputs if node in self.pairs else ()
+            partners = paired_outputs(node, self.pairs[node]) if node in self.pairs else {}
             inherited = max((rounding[t] for t in node.inputs), default=self.rounding)
             inherited = max(inherited, product_rounding(self.a, node))
             for tensor in node.outputs:
-                others = [t for t in (*partners[tensor.slot :][:1], results.get(tensor)) if t]
+                others = [t for t in (partners.get(tensor), results.get(tensor)) if t]
                 mixed = [epsilon(tensor.dtype, t.dtype) for t in others if t.dtype != tensor.dtype]
                 rounding[tensor] = max(
                     [inherited, *mixed, *(their_products[t.node] for t in others)]
