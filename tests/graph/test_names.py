@@ -196,9 +196,9 @@ def test_equinox_layers_get_distinct_scopes(build):
 
     blocks = [Block(eqx.nn.Linear(2, 2, key=jax.random.key(0)))] * 2
     graph = build(f, blocks, X[0])
-    assert graph.inputs_of("Block_1/Linear/dot_general")[1] == "Block/h:0"
+    assert graph.inputs_of("Block_1/Linear/dot_general")[1] == "blocks/0/h:0"
     assert graph.node("blocks/0/linear/weight").op == "input"
-    assert names(toolkit.trace(blocks[0], X[0])) == ["Linear/dot_general", "Linear/add", "h"]
+    assert names(toolkit.trace(blocks[0], X[0])) == ["linear/dot_general", "linear/add", "h"]
 
 
 @pytest.mark.nnx

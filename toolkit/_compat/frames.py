@@ -1,7 +1,8 @@
-"""What the frames of JAX, Flax and Equinox in a traceback say about its operation."""
+"""What the frames of JAX and its libraries in a traceback say about its operation."""
 
 from __future__ import annotations
 
+import contextlib
 import enum
 import os
 from types import CodeType, FrameType
@@ -15,9 +16,25 @@ RECOMPUTED_SCOPE = "rematted_computation"
 _AD = os.path.join(JAX_DIR, "_src", "interpreters", "ad.py")
 _API = os.path.join(JAX_DIR, "_src", "api.py")
 _PJIT = os.path.join(JAX_DIR, "_src", "pjit.py")
-_LINEN = os.path.join("", "flax", "linen", "")
-_LAYER_FOLDERS = os.path.join("equinox", "nn", ""), os.path.join("flax", "nnx", "nn", "")
-_WRAPPER_FOLDERS = os.path.join("", "equinox", ""), os.path.join("", "flax", "nnx", "")
+_TREES = os.path.join(JAX_DIR, "_src", "tree_util.py")
+_DECORATORS = contextlib.__file__
+
+
+def _paths(*paths: str) -> tuple[str, ...]:
+    return tuple(path.replace("/", os.sep) for path in paths)
+
+
+_LAYERS = _paths("/equinox/nn/", "/flax/nnx/nn/", "/flax/nnx/helpers.py")
+_WRAPPERS = _paths("/equinox/", "/flax/nnx/")
+# Each library that opens a named scope for a module, with the function that does so.
+_SELF_NAMING = dict(
+    zip(
+        _paths("/flax/linen/", "/keras/src/", "/haiku/_src/", "/flax/"),
+        ("Module._call_wrapped_method", "Layer.__call__", "wrap_method.<locals>.wrapped", ""),
+    )
+)
+_FUNCTIONS = _paths(*(f"{JAX_DIR}_src/{part}/" for part in ("nn", "scipy", "image", "ops")))
+_OPERATIONS = _paths(*(f"{JAX_DIR}_src/{part}" for part in ("numpy/", "lax/", "random")))
 
 
 class Role(enum.Flag):
@@ -34,8 +51,10 @@ class Role(enum.Flag):
     DERIVATIVE_ONLY = enum.auto()  # It returns derivatives, and not the function's value.
     CAPTURE = enum.auto()  # The traceback was taken here. What follows ran later, under it.
     FORI_LOOP = enum.auto()
-    LINEN = enum.auto()  # Flax linen's code. It names its modules itself, with named scopes.
-    LINEN_METHOD = enum.auto()  # It opens that scope.
+    SCAN = enum.auto()
+    TREE_MAP = enum.auto()
+    SELF_NAMING = enum.auto()  # Linen, Haiku or Keras. They name their modules with named scopes.
+    NAMES_MODULE = enum.auto()  # It opens that scope.
     LAYER = enum.auto()  # The code of a layer that comes with Equinox or Flax NNX.
     WRAPPER = enum.auto()  # Their other code. Their transformations return what JAX's do.
 
@@ -45,6 +64,7 @@ _ROLES_BY_NAME = {
     "bind_with_trace": Role.PASS_ON,
     "current": Role.CAPTURE,
     "fori_loop": Role.FORI_LOOP,
+    "scan": Role.SCAN,
 }
 
 
@@ -52,14 +72,34 @@ def role_of(code: CodeType) -> Role:
     file = code.co_filename
     if file.startswith(JAX_DIR):
         return _role_in_jax(code)
-    if _LINEN in file:
-        opens_scope = code.co_name == "_call_wrapped_method"
-        return Role.LINEN | Role.LINEN_METHOD if opens_scope else Role.LINEN
-    if any(folder in file for folder in _LAYER_FOLDERS):
+    if any(path in file for path in _LAYERS):
         return Role.LAYER
-    if not any(folder in file for folder in _WRAPPER_FOLDERS):
-        return Role.NONE
-    return Role.DERIVATIVE_ONLY if code.co_qualname.startswith("_GradWrapper.") else Role.WRAPPER
+    if any(path in file for path in _WRAPPERS):
+        is_grad = code.co_qualname.startswith("_GradWrapper.")
+        return Role.DERIVATIVE_ONLY if is_grad else Role.WRAPPER
+    for path, opener in _SELF_NAMING.items():
+        if path in file:
+            return Role.SELF_NAMING | (
+                Role.NAMES_MODULE if code.co_qualname == opener else Role.NONE
+            )
+    return Role.NONE
+
+
+def is_decorator(code: CodeType) -> bool:
+    """Whether it runs a function in a context, as `jax.named_call` has it do."""
+    return code.co_filename == _DECORATORS
+
+
+def is_operation(code: CodeType) -> bool:
+    """Whether it is JAX's code for arrays, such as `jnp`'s, and not that of a transformation."""
+    return code.co_filename.startswith((*_FUNCTIONS, *_OPERATIONS))
+
+
+def library_function(code: CodeType, is_library: bool) -> str:
+    """The name of a function of a library, or of `jax.nn` and its like, but not of `jnp`."""
+    is_public = is_library or code.co_filename.startswith(_FUNCTIONS)
+    is_named = "<" not in code.co_qualname and not code.co_name.startswith("__")
+    return code.co_name.strip("_") if is_public and is_named and not is_decorator(code) else ""
 
 
 def _role_in_jax(code: CodeType) -> Role:
@@ -69,6 +109,8 @@ def _role_in_jax(code: CodeType) -> Role:
     if name in ("_shard_map_linearize", "_shard_map_jvp"):
         mode = Role.FORWARD_MODE if name.endswith("jvp") else Role.NONE
         return Role.DIFFERENTIATE | Role.SHARDED | mode
+    if code.co_filename == _TREES and name.startswith("tree_map"):
+        return Role.TREE_MAP
     if code.co_filename == _AD:
         if name.startswith("process_"):
             forward = code.co_qualname.startswith("JVPTrace.")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import re
 from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
@@ -32,6 +33,7 @@ _TRACERS_FILE = os.path.join(JAX_DIR, "_src", "interpreters", "partial_eval.py")
 _TRACING_STARTS = {"trace_to_jaxpr_dynamic", "trace_to_jaxpr", "trace_to_jaxpr_nocache"}
 _CALLS = {"jit", "remat2", "shard_map", "closed_call", "call", "eval_jaxpr"}
 _CALLS |= {"custom_jvp_call", "custom_vjp_call"}
+_KEY = re.compile(r"\['(.*?)'\]|\[<flat index ([0-9]+)>\]|(\w+)")
 # The parameters that hold a call's custom derivative. They never change its results.
 RULE_PARAMETERS = {"jvp_jaxpr_fun", "fwd_jaxpr_thunk", "bwd", "out_trees"}
 
@@ -120,8 +122,24 @@ def function_name(jaxpr: Jaxpr) -> str:
 
 def parameter_names(jaxpr: Jaxpr) -> Sequence[str]:
     """Such as `carry/0`. One may be empty, and there are none after most transformations."""
-    names = ["/".join(re.findall(r"\w+", name)) for name in jaxpr.debug_info.arg_names or ()]
+    names = ["/".join(_keys(name)) for name in jaxpr.debug_info.arg_names or ()]
     return names if len(names) == len(jaxpr.invars) else ()
+
+
+def result_paths(jaxpr: Jaxpr) -> Sequence[tuple[str, ...]]:
+    """Where each result lies in what the function returned. Differentiation loses these."""
+    jaxpr = open_jaxpr(jaxpr)[0]
+    paths = jaxpr.debug_info.result_paths
+    found = [_keys(path)[1:] for path in paths] if isinstance(paths, tuple) else []
+    return found if len(set(found)) == len(jaxpr.outvars) else ()
+
+
+@functools.lru_cache(maxsize=65536)
+def _keys(path: str) -> tuple[str, ...]:
+    """The parts of `state.params['w'][0]`. The `.value` of a Flax variable is not one."""
+    return tuple(
+        "".join(groups) for groups in _KEY.findall(re.sub(r"\]\.(raw_)?value$", "]", path))
+    )
 
 
 def is_jaxpr(value: Value) -> bool:

@@ -2,12 +2,27 @@
 
 `_files` tells the user's files from those of libraries. `_stack` turns a traceback into a
 `CallStack`, which serves both lazy mode's search for the training loop and the graph's names. Its
-frames ask `_bytecode` which loops lie around an instruction and which variable takes its result,
-so no source text is needed. `_variables` finds the variable that holds an array, and `_paths`
-spells a name such as `params/dense/kernel`. `_statements` reads source text, for errors.
+frames ask `_bytecode` which loops lie around an instruction, `_expressions` which variable takes
+its result, and `_callees` what it calls, so no source text is needed. `_variables` finds the
+variable that holds an array, and `_paths` spells a name such as `params/dense/kernel`. `_objects`
+lists the arrays in any object. `_statements` reads source text, for errors.
 """
 
-from ._bytecode import LoopSpan, Target, TuplePath, target_at
+from ._bytecode import LoopSpan
+from ._callees import Callee, Index, path_of
+from ._expressions import (
+    Built,
+    Collected,
+    Either,
+    Expression,
+    Expressions,
+    Literal,
+    Lookup,
+    Name,
+    Result,
+    Store,
+    Unpacked,
+)
 from ._files import PACKAGE_DIR, Frame, cell_label, is_installed, is_user_file, warn_at_caller
 from ._paths import argument_names, leaf_names
 from ._stack import CallStack, CodeFrame, set_lazy_mode_folder
@@ -20,4 +35,5 @@ from ._variables import (
     generator_variables,
     is_copy_of,
     named_leaves,
+    visible_variables,
 )

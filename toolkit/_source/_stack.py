@@ -14,8 +14,10 @@ from collections.abc import Iterable
 from types import CodeType
 
 from .._compat import jaxprs
-from .._compat.frames import Role, role_of
-from ._bytecode import Destination, Listing, LoopSpan, instruction_start, listing
+from .._compat.frames import Role, library_function, role_of
+from ._bytecode import Listing, LoopSpan, instruction_start, listing
+from ._callees import Callee, callee_at
+from ._expressions import Expressions, expressions
 from ._files import PACKAGE_DIR, Frame, is_user_file
 
 _lazy_mode_folders: list[str] = []
@@ -56,24 +58,48 @@ class CodeFrame:
         return self.listing.hides_loop(self.offset)
 
     @functools.cached_property
-    def destination(self) -> Destination:
-        """What becomes of the instruction's result."""
-        return self.listing.destination(self.offset)
+    def expressions(self) -> Expressions:
+        return expressions(self.code)
+
+    @functools.cached_property
+    def callee(self) -> Callee | None:
+        """How the code spells what the instruction calls, such as `self.blocks[i]`."""
+        return callee_at(self.expressions, self.offset)
 
     @functools.cached_property
     def opens_scope(self) -> bool:
         """Whether it may be in a `with jax.named_scope(...)`."""
-        if self.role & Role.LINEN_METHOD:
-            return True
         mentions = self.is_shown and "named_scope" in self.code.co_names
-        return mentions and self.listing.in_with(self.offset)
+        return (mentions or bool(self.role & Role.NAMES_MODULE)) and self.listing.in_with(
+            self.offset
+        )
 
     @functools.cached_property
-    def module(self) -> str:
-        """The class of the layer that is being called, such as "Linear", or else ""."""
-        owner, _, method = self.code.co_qualname.rpartition(".")
-        is_layer = method == "__call__" and (self.is_users or self.role & Role.LAYER)
-        return owner.rpartition(".")[2] if is_layer else ""
+    def owner(self) -> str:
+        """The class of the method that is running, such as "Linear", or else ""."""
+        is_method = self.code.co_varnames[:1] == ("self",)
+        owner = self.code.co_qualname.rpartition(".")[0].rpartition(".")[2]
+        return owner if owner != "<locals>" and (is_method or self.is_call) else ""
+
+    @property
+    def is_call(self) -> bool:
+        return self.code.co_name == "__call__"
+
+    @functools.cached_property
+    def is_model_code(self) -> bool:
+        """Whether it is the user's, or that of a layer which comes with Equinox or Flax NNX."""
+        return self.is_users or bool(self.role & Role.LAYER)
+
+    @functools.cached_property
+    def is_framework(self) -> bool:
+        """Whether it belongs to Flax, Equinox, Haiku or Keras."""
+        return self.is_shown and self.role is not Role.NONE
+
+    @functools.cached_property
+    def library_function(self) -> str:
+        """The name of the function, if it is one such as `jax.nn.gelu` or an Optax loss."""
+        is_library = self.is_shown and not (self.is_users or self.is_framework)
+        return library_function(self.code, is_library)
 
 
 class CallStack:
@@ -116,9 +142,13 @@ class CallStack:
         return [depth for depth, frame in enumerate(self.frames) if frame.is_users]
 
     @functools.cached_property
+    def shown_depths(self) -> list[int]:
+        return [depth for depth, frame in enumerate(self.frames) if frame.is_shown]
+
+    @functools.cached_property
     def tail(self) -> int:
         """The depth from which no frame is shown."""
-        return max((i + 1 for i, frame in enumerate(self.frames) if frame.is_shown), default=0)
+        return self.shown_depths[-1] + 1 if self.shown_depths else 0
 
     def depths(self, role: Role) -> list[int]:
         return [depth for depth, found in self._roles if found & role]

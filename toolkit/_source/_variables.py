@@ -11,7 +11,7 @@ import contextlib
 import inspect
 import itertools
 import sys
-from collections.abc import Callable, Iterable, Iterator, MappingView
+from collections.abc import Callable, Iterable, Iterator, Mapping, MappingView
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
@@ -21,9 +21,9 @@ from jax.tree_util import DictKey, GetAttrKey, SequenceKey
 
 from .._compat import Function, Value
 from ._files import is_user_file
-from ._paths import KeyPath, is_flax_variable, path_name
+from ._objects import KerasWeight, flatten, held_leaves
+from ._paths import KeyPath, path_name
 
-MOST_LEAVES = 10_000  # In one variable. The rest of a larger one goes unnamed.
 _SHELL_NAMES = {"In", "Out"}
 
 
@@ -54,7 +54,7 @@ class Seen:
         """What is under `key` in any node of a tree, or None."""
         with contextlib.suppress(Exception):  # A key may refuse to be hashed or compared.
             if id(node) not in self._children:
-                self._children[id(node)] = node, dict(_flatten(node, lambda part: part is not node))
+                self._children[id(node)] = node, dict(flatten(node, lambda part: part is not node))
             return self._children[id(node)][1].get((key,))
         return None
 
@@ -64,10 +64,11 @@ class Holder(NamedTuple):
 
     variable: Variable
     path: KeyPath
+    boxes: int = 0  # How many of the last keys only open Flax's box around a parameter.
 
     @property
     def name(self) -> str:
-        return path_name(self.variable.name, self.path).rstrip("/")
+        return path_name(self.variable.name, self.path[: len(self.path) - self.boxes]).rstrip("/")
 
     def value(self, variables: Seen) -> object:
         """What is there now, or None."""
@@ -85,6 +86,8 @@ class Holder(NamedTuple):
                 node = node.__dict__[key.name]
             elif kind is GetAttrKey and key.name in getattr(type(node), "_fields", ()):
                 node = getattr(node, key.name)
+            elif kind is KerasWeight:
+                node = key.value()
             else:
                 node = variables.child(node, key)
         return node
@@ -102,10 +105,7 @@ class Variables:
         """Frames further out than depth `outermost` are not looked at."""
         self._holders: dict[int, list[Holder]] = {}
         self._on_host: dict[tuple[int, ...], list[Holder]] = {}
-        users = _user_frames(outermost)
-        spaces = [(frame.f_code, False, _locals(frame)) for frame in users]
-        spaces += [(f.f_code, True, f.f_globals) for f in users[-1:] if _is_function(f)]
-        for code, is_global, space in spaces:
+        for code, is_global, space in _spaces(outermost):
             found = (
                 pair
                 for name, value in list(space.items())
@@ -139,9 +139,9 @@ def named_leaves(
 ) -> Iterator[tuple[str, Value]]:
     """The `wanted` leaves of some variables, under names such as `params/dense/kernel`."""
     for variable, tree in variables:
-        for path, part in _flatten(tree, is_flax_variable):
-            leaves = [leaf for _, leaf in _flatten(part)] if is_flax_variable(part) else [part]
-            yield from ((path_name(variable, path), leaf) for leaf in leaves if wanted(leaf))
+        for path, boxes, leaf in held_leaves(tree):
+            if wanted(leaf):
+                yield path_name(variable, path[: len(path) - boxes]), leaf
 
 
 def captured_variables(fn: Function) -> Iterable[tuple[str, object]]:
@@ -154,6 +154,12 @@ def captured_variables(fn: Function) -> Iterable[tuple[str, object]]:
             with contextlib.suppress(ValueError):  # The variable is not yet assigned.
                 found[name] = cell.cell_contents
     return found.items()
+
+
+def visible_variables() -> Iterator[tuple[str, object]]:
+    """The variables that the user's running frames can see, the outermost first."""
+    for _, _, space in _spaces(0):
+        yield from (pair for pair in list(space.items()) if _is_users_name(pair[0]))
 
 
 def generator_variables(generator: object) -> Iterator[tuple[str, object]]:
@@ -190,19 +196,6 @@ def _address(array: Value) -> int:
     return np.asarray(array).ctypes.data if _is_on_host(array) else id(array)
 
 
-def _flatten(
-    tree: object, is_leaf: Callable[[object], bool] = lambda node: False
-) -> list[tuple[KeyPath, object]]:
-    """The leaves of any object, with their paths. What JAX cannot flatten has none."""
-
-    def stop(node: object) -> bool:
-        return is_leaf(node) or isinstance(node, Iterator | MappingView)  # JAX warns about these.
-
-    with contextlib.suppress(Exception):  # Such as keys with no order, or a list that holds itself.
-        return jax.tree.leaves_with_path(tree, is_leaf=stop)
-    return []
-
-
 def _user_frames(outermost: int) -> list[FrameType]:
     """The user's running frames, outermost first, from depth `outermost` on."""
     # This frame is left out. If it held itself, it would keep all the others alive.
@@ -210,6 +203,17 @@ def _user_frames(outermost: int) -> list[FrameType]:
     while caller := frames[-1].f_back:
         frames.append(caller)
     return [f for f in frames[::-1][outermost:] if is_user_file(f.f_code.co_filename)]
+
+
+def _spaces(outermost: int) -> list[tuple[CodeType, bool, Mapping[str, object]]]:
+    """The locals of each of those frames, and the globals of the last. Each says which it is."""
+    users = _user_frames(outermost)
+    spaces = [(frame.f_code, False, _locals(frame)) for frame in users]
+    return spaces + [(f.f_code, True, f.f_globals) for f in users[-1:] if _is_function(f)]
+
+
+def _is_users_name(name: object) -> bool:
+    return isinstance(name, str) and name[:1].isalpha() and name not in _SHELL_NAMES
 
 
 def _is_function(frame: FrameType) -> bool:
@@ -228,17 +232,10 @@ def _locals(frame: FrameType) -> Any:
 
 
 def _leaves(variable: Variable, value: object) -> list[tuple[Holder, object]]:
-    name = variable.name
-    if not isinstance(name, str) or not name[:1].isalpha() or name in _SHELL_NAMES:
+    if not _is_users_name(variable.name):
         return []
-    visits = itertools.count()
-
-    def too_large(node: Any) -> bool:
-        long = type(node) in (list, tuple, dict) and len(node) > MOST_LEAVES
-        return long or next(visits) > MOST_LEAVES
-
     return [
-        (Holder(variable, path), leaf)
-        for path, leaf in _flatten(value, too_large)
+        (Holder(variable, path, boxes), leaf)
+        for path, boxes, leaf in held_leaves(value)
         if issubclass(type(leaf), jax.Array | jax.Ref | np.ndarray)
     ]

@@ -101,13 +101,15 @@ class BaseDebugger(abc.ABC):
     def value(
         self, name: str | Tensor, iteration: Iteration = None, shard: Iteration = None
     ) -> Value:
-        """Any tensor, as an array.
+        """Any tensor, as an array. A name that holds a pytree gives that.
 
         Inside a loop, `iteration` counts from 0, as in the forward pass. Nested loops take a tuple,
         outermost first. Inside a `shard_map`, `shard` counts from 0. Each loop or `shard_map`
         that is given no number adds a leading axis.
         """
-        tensor = name if isinstance(name, Tensor) else self.graph.tensor(name)
+        tensor = name if isinstance(name, Tensor) else self.graph.find(name)
+        if not isinstance(tensor, Tensor):
+            return self.graph.unflatten(tensor, lambda t: self.value(t.name, iteration, shard))
         value = value_at(self.replay, tensor, choose(tensor, iteration, shard))
         if isinstance(name, str) and (how := self.replay.departures.get(tensor)):
             message = f"The replay does not reproduce the recorded {tensor.name}: {how}."

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import jax
 import numpy as np
 
 from .._compat import Function, PyTree, Value, jaxprs, patches, tracing
-from .._source import argument_names, captured_variables, named_leaves
+from .._source import argument_names, captured_variables, leaf_names, named_leaves
 from ..errors import ArgumentTypeError
 from ._build import Recorder
 from ._graph import Graph
@@ -57,16 +57,17 @@ def _trace(
 ) -> Graph:
     leaves, in_tree = jax.tree.flatten((args, kwargs))
     free = [i for i in range(len(leaves)) if i not in fixed]
-    out_trees, fixed_results = [], {}
+    out_trees, fixed_results, paths = [], {}, []
 
     def flat(*values: Value) -> list[Value]:
         given = {**fixed, **dict(zip(free, values))}
         args, kwargs = jax.tree.unflatten(in_tree, [given[i] for i in range(len(leaves))])
-        results, out_tree = jax.tree.flatten(fn(*args, **kwargs))
+        results, out_tree = jax.tree.flatten(returned := fn(*args, **kwargs))
         out_trees.append(out_tree)
         for i, result in enumerate(results):
             if not (is_array(result) or jax.export.is_symbolic_dim(result)):
                 fixed_results[i] = result
+        paths[:] = [p for i, p in enumerate(leaf_names("", returned)) if i not in fixed_results]
         return [result for i, result in enumerate(results) if i not in fixed_results]
 
     with patches.nested_compiler_options.applied():
@@ -77,12 +78,13 @@ def _trace(
     inputs = [recorder.input(names[i], aval) for i, aval in zip(free, jaxpr.in_avals)]
     results = recorder.operation(jaxpr, inputs, own_frames=True)
     if jaxprs.open_jaxpr(jaxpr)[1]:
-        recorder.suggest_constants(_captured(fn))
-    graph = recorder.finish(results, out_trees[0], in_tree=in_tree)
+        objects = [(names[i], x) for i, x in fixed.items()]
+        recorder.suggest_constants(_arrays_in([*captured_variables(fn), *objects]))
+    graph = recorder.finish(results, out_trees[0], in_tree=in_tree, paths=paths)
     return dataclasses.replace(graph, fixed_arguments=fixed, fixed_results=fixed_results)
 
 
-def _captured(fn: Function) -> dict[int, str]:
-    """The name of each array that a function or a model refers to, by the array's `id`."""
-    arrays = named_leaves(captured_variables(fn), lambda x: isinstance(x, jax.Array | np.ndarray))
+def _arrays_in(variables: Iterable[tuple[str, object]]) -> dict[int, str]:
+    """The name of each array that these variables hold, by the array's `id`."""
+    arrays = named_leaves(variables, lambda x: isinstance(x, jax.Array | np.ndarray))
     return {id(array): name for name, array in arrays if name}

@@ -6,7 +6,7 @@ import dataclasses
 import functools
 import os
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -15,6 +15,7 @@ from .._compat import PyTree, Value
 from ..errors import UsageError
 from ._ir import Body, Missing, Node, Tensor, walk
 from ._lookup import Directory
+from ._scopes import Scope, Tree
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -36,6 +37,11 @@ class Graph:
     sources: Mapping[str, Any] | None = None  # For a graph from a file: the lines of each source.
     # A file does not hold fixed arguments. For each fixed result that is one, its position there.
     returned_arguments: Mapping[int, int] = dataclasses.field(default_factory=dict)
+    scopes: Mapping[str, Scope] = dataclasses.field(default_factory=dict)  # By their paths.
+    # What each scope returned, and each variable that holds a pytree.
+    trees: Mapping[str, Tree] = dataclasses.field(default_factory=dict)
+    # The structure of the recorded call's `(args, kwargs)`, if the graph takes their leaves instead.
+    call_tree: jax.tree_util.PyTreeDef | None = None
 
     @functools.cached_property
     def nodes(self) -> tuple[Node, ...]:
@@ -55,7 +61,7 @@ class Graph:
 
     @functools.cached_property
     def directory(self) -> Directory:
-        return Directory(walk(self.body), self.aliases, self.dropped)
+        return Directory(walk(self.body), self.aliases, self.dropped, self.scopes, self.trees)
 
     @functools.cached_property
     def readers(self) -> Mapping[Tensor, list[Node]]:
@@ -71,11 +77,18 @@ class Graph:
         return self.directory.find(name)[0]
 
     def tensor(self, name: str) -> Tensor:
-        """The tensor called `name`. A node's name alone means its slot 0."""
-        node, slot = self.directory.find(name)
-        if not node.outputs:
-            self.directory.find(f"{node.name}:0")  # It raises.
-        return node.outputs[slot or 0]
+        """The tensor called `name`. A node's name means its slot 0, and a scope's its result."""
+        return self.directory.tensor(name)
+
+    def find(self, name: str) -> Tensor | Tree:
+        """The tensor called `name`, or the `Tree` of them, if that is what the name holds."""
+        return self.directory.value(name)
+
+    def unflatten(self, tree: Tree, value_of: Callable[[Tensor], Value]) -> PyTree:
+        """A tree's values, in the program's own containers where those are known."""
+        arguments = self.call_tree or self.in_tree
+        each = (part for group in arguments.children() for part in group.children())
+        return tree.unflatten(value_of, (self.out_tree, *each))
 
     def inputs_of(self, name: str) -> list[str]:
         """The names of the tensors that feed a node, in operand order."""

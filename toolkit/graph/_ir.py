@@ -37,10 +37,11 @@ class Tensor:
     # Python had this value too, so nodes after that tensor's may depend on it with no edge.
     traced_until: Tensor | None = None
     sharding: Sharding | None = None  # Of a run's input or result that spans devices.
+    label: str | None = None  # For one result of a library's call, its path in what that returned.
 
     @property
     def name(self) -> str:
-        return f"{self.node.name}:{self.slot}"
+        return f"{self.label}:0" if self.label else f"{self.node.name}:{self.slot}"
 
     @property
     def shape(self) -> tuple[Any, ...]:
@@ -265,8 +266,8 @@ def filler(name: str = "") -> Node:
     return new_node(CONSTANT, (), [aval], name=name, stored=(np.zeros(0, np.float32),))
 
 
-def set_fields(part: Node | Tensor, **fields: object) -> None:
-    """Fill in fields of a node or tensor. Only for one that is not yet part of a `Graph`."""
+def set_fields(part: Node | Tensor | Body, **fields: object) -> None:
+    """Fill in fields of a node, tensor or body that is not yet part of a `Graph`."""
     for field, value in fields.items():
         object.__setattr__(part, field, value)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Hashable, Iterator, Sequence
 from types import CodeType
 
@@ -24,6 +25,7 @@ def origins_of(
             if caller:
                 lost = ((), ()) if transforms else jaxprs.name_stack(caller.name_stack)
                 outer = factory.within(call, factory.stack_of(caller.traceback), *lost)
+                outer = dataclasses.replace(outer, hoisted=callers[index].primitive.name == "scan")
             made[key] = factory.within(outer, factory.stack_of(own), scopes, transforms)
         yield made[key]
 

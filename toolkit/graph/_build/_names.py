@@ -3,27 +3,26 @@
 from __future__ import annotations
 
 import collections
-import sys
-from collections.abc import Container, Iterable, Iterator, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from ..._source import CallStack
+from ..._compat import jaxprs
 from .._ir import CONSTANT, INPUT, PARAMETER, Body, Branch, Loop, Node, Tensor, set_fields, walk
-from ._assignments import CallFollower, Claim, Event, Transition
+from .._scopes import GRADIENTS, RECOMPUTED, Leaves, Scope, Tree, TreePath
+from ._claims import Claim, ScopeFinding, Survey, TreeClaim
+from ._library_calls import wrap_calls
 from ._origins import Origin
 
-GRADIENTS = "gradients/"
-RECOMPUTED = "recomputed/"
-
 # When two things want one name, the lower rank gets it.
-_CHOSEN, _ARGUMENT, _VARIABLE, _HELD, _PARAMETER, _OPERATION = range(6)
+_CHOSEN, _ARGUMENT, _MODULE, _VARIABLE, _HELD, _PARAMETER, _OPERATION = range(7)
 
 
-class Mark(NamedTuple):
-    """A call of `name` that renames the node that made its value."""
+class Names(NamedTuple):
+    """The fields of a `Graph` that hold names, apart from those of its nodes."""
 
-    origin: Origin
-    tensor: Tensor
+    aliases: dict[str, Tensor]
+    scopes: dict[str, Scope]
+    trees: dict[str, Tree]
 
 
 class _Candidate(NamedTuple):
@@ -32,72 +31,58 @@ class _Candidate(NamedTuple):
     rank: int
     scope: str
     leaf: str
-    owner: Node | Tensor  # A tensor takes the name as an alias.
+    owner: Node | Tensor | TreeClaim  # A tensor takes the name as an alias.
 
 
 class Namer:
-    """Gathers what is known about the names of one graph, and then hands them out."""
+    """Hands out the names of one graph, once a `Survey` has studied it."""
 
-    def __init__(self, origins: Mapping[Node, Origin]) -> None:
+    def __init__(self, origins: Mapping[Node, Origin], survey: Survey) -> None:
         self.chosen: dict[Node, str] = {}  # By `name`.
-        self.marks = collections.defaultdict[Node, list[Mark]](list)  # Those that follow a node.
         self.titles: dict[Node, str] = {}  # What to call some nodes in place of their `op`.
-        self._origins = origins
-        self._held = collections.defaultdict[Tensor, list[str]](list)  # By `suggest`.
+        self._origins, self._survey = origins, survey
+        self._held, self._scopes = survey.held, survey.scope_of
         self._claims = collections.defaultdict[Node, list[Claim]](list)
-        self._scopes: dict[Node, str] = {}
-        self._transitions: dict[tuple[CallStack, CallStack], Transition] = {}
-        self._taken: dict[str, Node | Tensor] = {}
+        self._trees = collections.defaultdict[Node, list[TreeClaim]](list)  # By their last nodes.
+        self._tree_names: dict[TreeClaim, Tree] = {}
+        self._aliased: dict[Tensor, str] = {}  # The first alias of each.
+        self._modules: set[str] = set()  # Their scopes.
+        self._roots: set[str] = set()  # The arguments, whose names no other tree may take.
+        self._names = Names({}, {}, {})
+        self._taken: dict[str, Node | Tensor | Tree] = {}
         self._reserved: set[str] = set()
         self._repeats: collections.Counter[str] = collections.Counter()
+        self._kept: set[Node] = set()
 
-    def suggest(self, tensor: Tensor, name: str) -> None:
-        self._held[tensor].append(name)
-
-    def holds(self, tensor: Tensor, name: str) -> bool:
-        return name in self._held.get(tensor, ())
-
-    def find_variables(self, body: Body) -> None:
-        """Find the scopes and variables of a body, before anything is pruned from it."""
-        events: list[Event] = []
-        owners: list[Node] = []
-        last_read: dict[Tensor, int] = {}
-        for node in body.nodes:
-            origin = self._origins.get(node)
-            backward = node.phase == "backward"
-            for tensor in node.inputs:
-                if not (backward or self._is_recomputed(node)) or tensor.phase == "backward":
-                    last_read[tensor] = len(events)
-            if origin is None or node.op in (CONSTANT, PARAMETER):
-                pass
-            elif not backward and not origin.recomputed:
-                events.append(Event(origin, [t for t in node.outputs if t.phase == "forward"]))
-                owners.append(node)
-                for inner in node.bodies:
-                    self.find_variables(inner)
-            elif backward and (origin.transposed or "jvp" not in origin.transforms):
-                events.append(Event(origin, node.outputs, backward=True))
-                owners.append(node)
-            for mark in self.marks.get(node, ()):
-                events.append(Event(mark.origin, [mark.tensor]))
-                owners.append(mark.tensor.node)
-        last_read.update(dict.fromkeys(body.results, sys.maxsize))
-        scopes = list(CallFollower(events, last_read, self._claim, self._transitions).scopes())
-        self._scopes.update(zip(owners, scopes))
-
-    def name(self, body: Body) -> dict[str, Tensor]:
-        """Name every node, and return further names for single tensors."""
+    def name(self, body: Body) -> Names:
+        """Make nodes of the library's functions, and name every node."""
+        self._wrap_library_calls(body)
         nodes = list(walk(body))
+        self._kept = set(nodes)
         self._reserved = {self.chosen[node] for node in nodes if node in self.chosen}
+        for claim in self._survey.claims:
+            self._claims[claim.tensor.node].append(claim)
         self._name_forward(body, "")
-        self._name_derived(body, set(nodes))
+        self._name_derived(body, self._kept)
         for node in nodes:
             if origin := self._origins.get(node):
                 set_fields(node, stack=origin.stack.shown)
-        return {name: owner for name, owner in self._taken.items() if isinstance(owner, Tensor)}
+        self._names.aliases.update((n, t) for n, t in self._taken.items() if isinstance(t, Tensor))
+        return self._names
 
-    def _claim(self, claim: Claim) -> None:
-        self._claims[claim.tensor.node].append(claim)
+    def _wrap_library_calls(self, body: Body) -> None:
+        for node in body.nodes:
+            for inner in node.bodies:
+                self._wrap_library_calls(inner)
+        if calls := self._survey.findings_of(body).library_calls:
+            for node in wrap_calls(body, calls, self.chosen):
+                (inner,) = node.bodies
+                last = inner.results[0].node
+                self._scopes[node] = self._scopes.get(last, "")
+                if last in self.chosen:
+                    self.chosen[node] = self.chosen.pop(last)
+                for member in inner.nodes:
+                    self._scopes.pop(member, None)
 
     def _name_forward(self, body: Body, prefix: str) -> None:
         nodes = [
@@ -109,23 +94,104 @@ class Namer:
             for tensor in node.inputs:
                 if tensor.node.op == CONSTANT and tensor not in self._held:
                     self._scopes[tensor.node] = self._scopes.get(node, "")
-        candidates = [candidate for node in nodes for candidate in self._candidates(node)]
+        findings = self._survey.findings_of(body)
+        candidates = self._name_scopes(findings.scopes, nodes, prefix)
+        leaves = self._place_trees(findings.trees, nodes)
+        for node in nodes:
+            candidates += self._aliases(node, None) if node in leaves else self._candidates(node)
         derived = (node for node in body.nodes if node.phase == "backward")
         candidates += [candidate for node in derived for candidate in self._aliases(node, None)]
         self._grant(prefix, sorted(candidates, key=lambda candidate: candidate.rank))
+        self._grant(prefix, [self._leaf(node, *leaves[node]) for node in nodes if node in leaves])
+        for node in nodes:
+            if node.is_library_call and len(node.outputs) > 1:
+                self._label_results(node)
         for node in nodes:
             for inner, inner_prefix in _bodies(node):
                 for parameter, leaf in zip(inner.parameters, self._parameter_names(node, inner)):
                     self.titles[parameter] = leaf
                 self._name_forward(inner, inner_prefix)
 
+    def _name_scopes(
+        self, scopes: Sequence[ScopeFinding], nodes: Sequence[Node], prefix: str
+    ) -> list[_Candidate]:
+        """Note the scopes that have nodes, and what each returned. A module's result is an alias."""
+        paths = {self._scopes.get(node, "") for node in nodes}
+        used = {path[:end] for path in paths for end, c in enumerate(path) if c == "/"}
+        candidates, runs = [], collections.Counter[str]()
+        for path, scope, leaves in scopes:
+            if path in used:
+                self._names.scopes.setdefault(prefix + path, scope)
+                self._modules.update([path + "/"] if scope.module is not None else ())
+                runs[path] += 1
+                name = prefix + path + f"_{runs[path] - 1}" * (runs[path] > 1)
+                if not (tree := self._tree(name, leaves)):
+                    continue
+                if scope.module is not None and (tensor := tree.leaves.get(())):
+                    candidates.append(_Candidate(_MODULE, "", path, tensor))
+                elif self._names.trees.setdefault(name, tree) is tree and scope.module is not None:
+                    self._taken.setdefault(name, tree)
+        return candidates
+
+    def _tree(self, name: str, leaves: Leaves | None) -> Tree | None:
+        kept = {p: t if t and t.node in self._kept else None for p, t in (leaves or {}).items()}
+        return Tree(name, kept) if any(kept.values()) else None
+
+    def _place_trees(
+        self, claims: Sequence[TreeClaim], nodes: Sequence[Node]
+    ) -> dict[Node, tuple[TreeClaim, TreePath]]:
+        """Have each tree named along with its last node. Give the nodes that it will name."""
+        leaves: dict[Node, tuple[TreeClaim, TreePath]] = {}
+        self._roots.update(self._held[n.outputs[0]][0].split("/")[0] for n in nodes if n.op == INPUT)
+        for claim in claims:
+            made = [(p, t) for p, t in claim.leaves.items() if t and t.node in self._kept]
+            if not made:
+                continue
+            self._trees[made[-1][1].node].append(claim)
+            is_one_node = claim.whole and len({tensor.node for _, tensor in made}) == 1
+            for path, tensor in made:
+                node = tensor.node
+                has_name = node in self.chosen or any(c.whole for c in self._claims.get(node, ()))
+                if has_name or node.op in (INPUT, PARAMETER, CONSTANT):
+                    continue
+                if sum(t.phase == "forward" for t in node.outputs) > 1:
+                    leaves.update({node: (claim, ())} if is_one_node and node not in leaves else {})
+                elif claim.names_nodes or not all(str(key).isdigit() for key in path):
+                    leaves.setdefault(node, (claim, path))
+        return leaves
+
+    def _leaf(self, node: Node, claim: TreeClaim, path: TreePath) -> _Candidate:
+        """Such as `new/dense/kernel`. The elements of a comprehension are `heads`, `heads_1`."""
+        tree = self._tree_names[claim]
+        label = tree.name.rpartition("/")[2]
+        if not claim.is_repeated:
+            label = "/".join(map(str, (label, *path)))
+        elif node is not tree.tensors[0].node:
+            label = claim.variable
+        return _Candidate(_HELD, self._scopes.get(node, ""), label, node)
+
+    def _label_results(self, node: Node) -> None:
+        """Tell apart the many results of a library's jitted function, by their paths."""
+        called = node.params.get("jaxpr")
+        if called is None or jaxprs.defined_in(called).startswith(jaxprs.JAX_DIR):
+            return
+        paths = jaxprs.result_paths(called)
+        if all(key.isdigit() for path in paths for key in path):
+            return
+        trees = (self._tree_names[claim] for claim in self._trees.get(node, ()))
+        named = {t: n for tree in reversed([*trees]) for n, t in tree.named().items()}
+        for tensor, path in zip(node.outputs, paths):
+            name = self._aliased.get(tensor) or named.get(tensor)
+            name = name or "/".join((node.name, "result", *path))
+            if self._taken.setdefault(name, tensor) is tensor:
+                set_fields(tensor, label=name)
+
     def _is_recomputed(self, node: Node) -> bool:
         return node in self._origins and self._origins[node].recomputed
 
     def _candidates(self, node: Node) -> Iterator[_Candidate]:
         scope = self._scopes.get(node, "")
-        claims = [claim for claim in self._claims.get(node, ()) if claim.whole]
-        claim = next((claim for claim in claims if not claim.shared), None)
+        claim = next((claim for claim in self._claims.get(node, ()) if claim.whole), None)
         held = self._held.get(node.outputs[0]) if len(node.outputs) == 1 else None
         if node in self.chosen:
             candidate = _Candidate(_CHOSEN, scope, self.chosen[node], node)
@@ -135,8 +201,6 @@ class Namer:
             candidate = _Candidate(_VARIABLE, scope, claim.variable, node)
         elif held:
             candidate = _Candidate(_HELD, scope, held[0], node)
-        elif claims:
-            candidate = _Candidate(_HELD, scope, claims[0].variable, node)
         else:
             candidate = _Candidate(
                 _PARAMETER if node.op == PARAMETER else _OPERATION, scope, self._word(node), node
@@ -145,19 +209,22 @@ class Namer:
         yield from self._aliases(node, candidate.leaf)
 
     def _aliases(self, node: Node, leaf: str | None) -> Iterator[_Candidate]:
+        if node in self._trees:
+            yield from (_Candidate(_VARIABLE, c.scope, c.variable, c) for c in self._trees[node])
         if node not in self._claims and self._held.keys().isdisjoint(node.outputs):
             return
-        claims = (claim for claim in self._claims.get(node, ()) if not claim.shared)
+        claims = self._claims.get(node, ())
         candidates = [_Candidate(_VARIABLE, c.scope, c.variable, c.tensor) for c in claims]
         candidates += [
             _Candidate(_HELD, "", name, t) for t in node.outputs for name in self._held.get(t, ())
         ]
-        seen: set[tuple[str | None, Node | Tensor]] = {
-            (leaf, tensor) for tensor in node.outputs[:1]
-        }
+        # For `h = self.linear(x)` the node is `linear/h`, and `h` is wanted in the caller too.
+        scope = self._scopes.get(node, "")
+        by_scope = scope in self._modules
+        seen: set[object] = {(scope * by_scope, leaf, tensor) for tensor in node.outputs[:1]}
         for candidate in candidates:
-            if (candidate.leaf, candidate.owner) not in seen:
-                seen.add((candidate.leaf, candidate.owner))
+            if (key := (candidate.scope * by_scope, candidate.leaf, candidate.owner)) not in seen:
+                seen.add(key)
                 yield candidate
 
     def _word(self, node: Node) -> str:
@@ -168,14 +235,21 @@ class Namer:
         late = []
         for candidate in candidates:
             name = prefix + candidate.scope + candidate.leaf
-            if name in self._taken or (
-                candidate.rank != _CHOSEN and candidate.leaf in self._reserved
-            ):
+            if isinstance(owner := candidate.owner, Tensor) and self._taken.get(name) is owner:
+                continue
+            is_reserved = candidate.rank != _CHOSEN and candidate.leaf in self._reserved
+            if is_reserved or not self._is_free(name, owner):
                 late.append((name + "_in" if candidate.rank == _PARAMETER else name, candidate))
             else:
-                self._give(name, candidate.owner)
+                self._give(name, owner)
         for name, candidate in late:
             self._give(self._free(name, candidate.rank != _PARAMETER), candidate.owner)
+
+    def _is_free(self, name: str, owner: Node | Tensor | TreeClaim) -> bool:
+        """A node may share the name of a tree whose first leaf it makes."""
+        if (holder := self._taken.get(name)) is None:
+            return not (isinstance(owner, TreeClaim) and name in self._roots)
+        return isinstance(holder, Tree) and holder.tensors[0].node is owner
 
     def _free(self, base: str, suffixed: bool = False) -> str:
         name = base
@@ -184,10 +258,17 @@ class Namer:
             name, suffixed = f"{base}_{self._repeats[base]}", False
         return name
 
-    def _give(self, name: str, owner: Node | Tensor) -> None:
+    def _give(self, name: str, owner: Node | Tensor | TreeClaim) -> None:
+        if isinstance(owner, TreeClaim):
+            tree = self._tree(name, owner.leaves)
+            assert tree
+            self._taken[name] = self._names.trees[name] = self._tree_names[owner] = tree
+            return
         self._taken[name] = owner
         if isinstance(owner, Node):
             set_fields(owner, name=name)
+        else:
+            self._aliased.setdefault(owner, name)
 
     def _name_derived(self, body: Body, kept: Container[Node], outer: str = "") -> None:
         """Name derivative and recomputed code after the forward code, which has its names."""

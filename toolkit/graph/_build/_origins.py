@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Sequence
+import itertools
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from ..._compat import Jaxpr, jaxprs
-from ..._compat.frames import RECOMPUTED_SCOPE, Role
+from ..._compat.frames import RECOMPUTED_SCOPE, Role, is_decorator
 from ..._source import CallStack, CodeFrame, is_user_file
 
 _EMPTY = CallStack.of(())
@@ -29,6 +30,7 @@ class NameScope(NamedTuple):
     depth: int
     name: str
     call: object = None  # Scopes with different calls get different names. A module has its frame.
+    is_module: bool = False  # With no `call`, its library has named it.
 
 
 @dataclasses.dataclass(eq=False, slots=True)
@@ -44,6 +46,7 @@ class Origin:
     base: int = 0  # The depth at which the body that holds the nodes begins.
     custom: bool = False  # They are a call with a custom derivative, or the code of its rule.
     library: bool = False  # They are in a library's cached body, whose lines are not the user's.
+    hoisted: bool = False  # Differentiation moved them out of a loop.
 
     @property
     def transposed(self) -> bool:
@@ -128,6 +131,7 @@ class OriginFactory:
             call.base,
             call.custom or (own.custom and joined.stack is not call.stack),
             call.library,
+            call.hoisted,
         )
 
     def is_users(self, called: Jaxpr, op: str, origin: Origin) -> bool:
@@ -178,14 +182,37 @@ def _scopes(stack: CallStack, start: int, names: Sequence[str]) -> tuple[NameSco
     frames = stack.frames
     # Equinox's layers are found by their frames, and `einsum` names a scope after its subscripts.
     names = [n for n in names if n != RECOMPUTED_SCOPE and "->" not in n and n[:4] != "eqx."]
-    openers = [depth for depth in range(start, stack.tail) if frames[depth].opens_scope]
-    openers = [openers[0] if openers else start] * (len(names) - len(openers)) + openers
+    openers = list(_openers(stack, start))
+    openers = [(openers[0][0] if openers else start, False)] * (len(names) - len(openers)) + openers
     scopes = [
-        NameScope(depth, name) for depth, name in zip(openers[len(openers) - len(names) :], names)
+        NameScope(depth, name, None, is_module)
+        for (depth, is_module), name in zip(openers[len(openers) - len(names) :], names)
     ]
-    called = False  # The function that was traced adds no scope, even when it is a module.
-    for depth, frame in enumerate(frames[: stack.tail]):
-        if frame.module and called and depth >= start and not frames[depth - 1].role & Role.LINEN:
-            scopes.append(NameScope(depth, frame.module, frame))
-        called = called or frame.is_users or bool(frame.module)
+    caller = None  # The function that was traced has none, and adds no scope even as a module.
+    for depth in stack.shown_depths:
+        if (frame := frames[depth]).is_model_code:
+            if caller and depth >= start and _runs_module(frame, caller, frames[depth - 1]):
+                scopes.append(NameScope(depth, frame.owner, frame, True))
+            caller = frame
     return tuple(sorted(scopes, key=lambda scope: (scope.depth, scope.call is None)))
+
+
+def _openers(stack: CallStack, start: int) -> Iterator[tuple[int, bool]]:
+    """The depth of each frame that may have opened a named scope, and whether for a module."""
+    for depth in stack.shown_depths:
+        frame = stack.frames[depth]
+        if depth >= start and frame.opens_scope:
+            yield depth, bool(frame.role & Role.NAMES_MODULE)
+        elif depth >= start and frame.role & Role.NAMES_MODULE:  # Haiku uses `jax.named_call`.
+            inner = (later.code for later in stack.frames[depth + 1 :] if later.is_shown)
+            yield from ((depth, True) for _ in itertools.takewhile(is_decorator, inner))
+
+
+def _runs_module(frame: CodeFrame, caller: CodeFrame, before: CodeFrame) -> bool:
+    """Whether a frame is that of `layer(x)` or `self.layer.forward(x)`, and has no named scope."""
+    if not frame.owner or before.role & Role.SELF_NAMING:
+        return False
+    path = caller.callee.path if caller.callee else ()
+    if frame.is_call:
+        return path[:1] != ("super",)
+    return len(path) > 2 and path[-1] == frame.code.co_name

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import collections
 import dataclasses
+import functools
 import itertools
 import operator
-from collections.abc import Callable, Container, Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -13,6 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from ..._compat import Aval, Eqn, Jaxpr, Value, jaxprs, primitives, private
+from ..._source import named_leaves, visible_variables
 from .._graph import Graph
 from .._interpret import PureBody, PureNode, propagate
 from .._ir import (
@@ -31,13 +34,16 @@ from .._ir import (
     filler,
     new_node,
     set_fields,
+    walk,
 )
 from .._lookup import parse_name
 from .._op_traits import Trait, traits
 from .._walk import pruned
+from ._calls import Returned
+from ._claims import Mark, Survey
 from ._cotangents import link_cotangents
 from ._equations import origins_of
-from ._names import Mark, Namer
+from ._names import Namer
 from ._origins import Origin, OriginFactory, SourceInfo
 from ._phases import mark_phases
 from ._rule_lines import restore_lines
@@ -59,7 +65,8 @@ class Recorder:
         self._inputs: dict[Node, Value] = {}
         self._factory = OriginFactory()
         self._origins: dict[Node, Origin] = {}
-        self._namer = Namer(self._origins)
+        self._survey = Survey(self._origins)
+        self._namer = Namer(self._origins, self._survey)
         self._derivatives: dict[Node, Node] = {}
         self._fields: Mapping[str, object] = {}
         self._folded: set[Node] = set()
@@ -77,7 +84,7 @@ class Recorder:
 
     def suggest(self, tensor: Tensor, name: str) -> None:
         """Say that the user holds `tensor` under this variable and tree path."""
-        self._namer.suggest(tensor, name)
+        self._survey.hold(tensor, name)
 
     def suggest_constants(self, names: Mapping[int, str]) -> None:
         """Say which variables hold captured values, given by their `id`."""
@@ -131,24 +138,39 @@ class Recorder:
         in_tree: Any = None,
         prune: bool = False,
         backward: bool = False,
+        paths: Sequence[str] = (),
     ) -> Graph:
         """The graph of `results`. Without an `in_tree`, it takes its inputs one by one.
 
-        `prune` leaves out what the results do not need, apart from their `backward` pass.
+        `prune` leaves out what the results do not need, apart from their `backward` pass. If the
+        graph is that of a function, `paths` says where each result lies in what it returned.
         """
         body = self._close(tuple(self._inputs), [*self._inputs, *self._nodes], results)
         groups = mark_phases(body, self._origins, self._derivatives)
         link_cotangents(body, groups)
         restore_lines(itertools.chain(*groups.values()), self._origins, self._factory)
-        self._namer.find_variables(body)
+        returned = {tuple(filter(None, path.split("/"))): t for path, t in zip(paths, results)}
+        self._survey.study(body, returned, functools.partial(self._visible_arrays, body))
         if prune:
             body = pruned(body, backward)
-        aliases, dropped = self._namer.name(body), self._factory.droppable()
-        if in_tree is not None:
-            return Graph(body, in_tree, out_tree, aliases, dropped=dropped)
-        arguments = tuple(self._inputs[node] for node in body.parameters)
-        in_tree = jax.tree.structure(((0,) * len(arguments), {}))
-        return Graph(body, in_tree, out_tree, aliases, arguments, dropped=dropped)
+        aliases, scopes, trees = self._namer.name(body)
+        arguments = None
+        if in_tree is None:
+            arguments = tuple(self._inputs[node] for node in body.parameters)
+            in_tree = jax.tree.structure(((0,) * len(arguments), {}))
+        dropped = self._factory.droppable()
+        return Graph(
+            body, in_tree, out_tree, aliases, arguments, dropped=dropped, scopes=scopes, trees=trees
+        )
+
+    def _visible_arrays(self, body: Body) -> Iterator[tuple[Tensor, str]]:
+        """The tensors of the arrays that the user's variables hold now, with their names."""
+        constants = collections.defaultdict[int, list[Tensor]](list)
+        for node in walk(body):
+            if node.op == CONSTANT and node.stored:
+                constants[id(node.stored[0])] += node.outputs
+        for name, x in named_leaves(visible_variables(), lambda x: isinstance(x, jax.Array)):
+            yield from ((t, name) for t in (*constants.get(id(x), ()), self._find(x)) if t)
 
     def _add(
         self,
@@ -214,7 +236,9 @@ class Recorder:
             users_jit = op == "jit" and not library
             if users_jit and origin.stack.user_depths and params["name"] != "__call__":
                 origin = origin.scoped(title)
-            if users_jit or Trait.INLINED in traits(op):
+            if users_jit:
+                return self._jitted(called, inputs, origin)
+            if Trait.INLINED in traits(op):
                 return self._inline(called, inputs, origin, True)
             if op == "jit" and jaxprs.is_inlined(params):
                 return self._inline(called, inputs, origin, False)
@@ -242,6 +266,18 @@ class Recorder:
             self._namer.titles[self._nodes[-1]] = title
         return outputs
 
+    def _jitted(self, called: Jaxpr, inputs: Sequence[Tensor], origin: Origin) -> list[Tensor]:
+        """Inline a user's jitted function, and note the paths of its arguments and its results."""
+        first = len(self._nodes)
+        results = self._inline(called, inputs, origin, True)
+        if "jvp" not in origin.transforms:  # Differentiation adds to both.
+            names = jaxprs.parameter_names(jaxprs.open_jaxpr(called)[0])
+            self._survey.parameters += zip(inputs, names)
+            last = next((n for n in reversed(self._nodes[first:]) if n.op != CONSTANT), None)
+            if last and (leaves := dict(zip(jaxprs.result_paths(called), results))):
+                self._survey.returns[last].append(Returned(len(origin.stack.frames), leaves))
+        return results
+
     def _body(self, closed: Jaxpr, call: Origin, library: bool = False) -> Body:
         call = call.opened(library)
         outer, self._nodes = self._nodes, []
@@ -262,7 +298,7 @@ class Recorder:
         if unread:
             unread.difference_update(t.node for node in nodes for t in node.inputs)
             unread.difference_update(t.node for t in results)
-            nodes = [n for n in nodes if n not in unread or n in self._namer.marks]
+            nodes = [n for n in nodes if n not in unread or n in self._survey.marks]
         return Body(parameters, tuple(nodes), tuple(results))
 
     def _fold(self, operand: Tensor, eqn: Eqn, origin: Origin) -> Tensor | None:
@@ -283,13 +319,13 @@ class Recorder:
         """What `name` gave back. Its label is `x` for one value, and `x:1` for one of several."""
         name, digits = parse_name(label)
         producer, chosen = tensor.node, self._namer.chosen
-        if origin.recomputed or (producer.op == INPUT and self._namer.holds(tensor, label)):
+        if origin.recomputed or (producer.op == INPUT and self._survey.holds(tensor, label)):
             return tensor
         if digits is None or len(digits) > 6:
             if len(producer.outputs) > 1 or not producer.primitive or producer in chosen:
                 (tensor,) = self._add(IDENTITY, [tensor], [tensor.aval], origin)
             else:
-                self._namer.marks[self._nodes[-1]].append(Mark(origin, tensor))
+                self._survey.marks[self._nodes[-1]].append(Mark(origin, tensor))
             chosen[tensor.node] = label
             return tensor
         # Each slot comes on its own, and joins the node of the slots just before it.

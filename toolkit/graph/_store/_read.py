@@ -32,6 +32,7 @@ from .._ir import (
     new_node,
     set_fields,
 )
+from .._scopes import Scope, Tree, TreePath
 from . import _archive, _portable, _trees
 from ._decode import Decoder, check, row, typed
 from ._loaded_ops import LoadedPrimitive, SavedSettings
@@ -145,13 +146,25 @@ class _Reader:
         check(
             all(position < i < len(self._document["runs"]) for i in gone_bad.values()), "a bad link"
         )
+        graph = Graph(
+            body, *trees, aliases, arguments, fixed[0], fixed[1], dropped, sources, returned
+        )
         return Run(
-            Graph(body, *trees, aliases, arguments, fixed[0], fixed[1], dropped, sources, returned),
+            dataclasses.replace(graph, scopes=_scopes(entry), trees=self._trees(entry)),
             self._values(entry["results"], body.results, on_device=True),
             typed(entry["step"], int, type(None)),
             typed(entry["error"], str, type(None)),
             gone_bad,
         )
+
+    def _trees(self, entry: Any) -> dict[str, Tree]:
+        """A file from before these were kept has none, as it has no `_scopes`."""
+        trees = {
+            name: Tree(name, {_path(p): None if t is None else self._tensor(t) for p, t in leaves})
+            for name, leaves in entry.get("trees", {}).items()
+        }
+        check(all(tree.tensors for tree in trees.values()), "an empty tree")
+        return trees
 
     def _values(
         self, positions: Sequence[int | str] | None, tensors: Sequence[Tensor], on_device: bool
@@ -252,12 +265,28 @@ class _Reader:
             set_fields(
                 row(node.outputs, facts["slot"]),
                 phase=_PHASES[facts.get("phase", node.phase)],
+                label=typed(facts.get("label"), str, type(None)),
                 sharding=self._decoder.sharding(facts.get("sharding")),
                 **{
                     key: self._tensor(facts[key])
                     for key in facts.keys() & {"loss", "cotangent", "traced_until"}
                 },
             )
+
+
+def _scopes(entry: Any) -> dict[str, Scope]:
+    return {
+        path: Scope(typed(label, str), _words(others), typed(module, str, type(None)))
+        for path, (label, others, module) in entry.get("scopes", {}).items()
+    }
+
+
+def _words(entry: Any) -> tuple[str, ...]:
+    return tuple(typed(word, str) for word in entry)
+
+
+def _path(entry: Any) -> TreePath:
+    return tuple(typed(key, str, int) for key in entry)
 
 
 def _check_joints(node: Node) -> None:

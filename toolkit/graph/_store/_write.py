@@ -105,6 +105,11 @@ class _Writer:
                 for name, t in graph.aliases.items()
                 if t.node in self._numbers
             },
+            "scopes": {path: list(scope) for path, scope in graph.scopes.items()},
+            "trees": {
+                name: [[list(path), t and self._tensor(t)] for path, t in tree.leaves.items()]
+                for name, tree in graph.trees.items()
+            },
             "fixed_arguments": self.encoder.fixed(graph.fixed_arguments, graph.fixed_arguments),
             "fixed_results": self.encoder.fixed(graph.fixed_results, returned),
             "returned_arguments": list(returned.items()),
@@ -228,6 +233,8 @@ class _Writer:
             }
             if tensor.phase != node.phase:
                 facts["phase"] = tensor.phase
+            if tensor.label:
+                facts["label"] = tensor.label
             if sharding := self.encoder.sharding(tensor.sharding):
                 facts["sharding"] = sharding
             if facts:

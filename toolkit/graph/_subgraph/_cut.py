@@ -28,6 +28,7 @@ from .._ir import (
     set_fields,
     walk,
 )
+from .._scopes import kept_trees
 
 _KINDS: dict[type, str] = {Loop: "loop", Branch: "branch", Shards: "shard_map"}
 
@@ -97,8 +98,12 @@ def cut(graph: Graph, feeds: Sequence[End], fetches: Sequence[End], source: str 
         if old.node in opened and not old.slot and new.node.name != old.node.name:
             aliases[old.node.name] = new
     in_tree = jax.tree.structure(((0,) * len(inputs), {}))
+    out_tree, trees = (
+        jax.tree.structure((0,) * len(fetches)),
+        kept_trees(graph.trees, copier.tensors.get),
+    )
     return Graph(
-        body, in_tree, jax.tree.structure((0,) * len(fetches)), aliases, sources=graph.sources
+        body, in_tree, out_tree, aliases, sources=graph.sources, scopes=graph.scopes, trees=trees
     )
 
 
@@ -124,7 +129,8 @@ def copy_of(graph: Graph) -> tuple[Graph, dict[Tensor, Tensor]]:
         set_fields(new, **{field: copies.get(link) for field, link in links.items() if link})
         set_fields(new.node, stored=old.node.stored)
     aliases = {name: copies[tensor] for name, tensor in graph.aliases.items() if tensor in copies}
-    return dataclasses.replace(graph, body=body, aliases=aliases), copies
+    trees = kept_trees(graph.trees, copies.get)
+    return dataclasses.replace(graph, body=body, aliases=aliases, trees=trees), copies
 
 
 class _Same(NamedTuple):
@@ -205,7 +211,7 @@ class _Copier:
         avals = [t.aval for t in (inputs if old.op == IDENTITY else old.outputs)]
         node = self._nodes[old] = new_node(old.op, inputs, avals, **fields)
         for before, after in zip(old.outputs, node.outputs):
-            set_fields(after, phase=before.phase, sharding=before.sharding)
+            set_fields(after, phase=before.phase, sharding=before.sharding, label=before.label)
             self.tensors.setdefault(before, after)
         return [*fillers, node]
 

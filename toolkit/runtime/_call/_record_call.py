@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import weakref
 from collections.abc import Callable
 
@@ -10,7 +11,7 @@ import jax
 import numpy as np
 
 from ..._compat import Function, PyTree, Value, jaxprs, patches, tracing
-from ..._source import argument_names, warn_at_caller
+from ..._source import argument_names, leaf_names, warn_at_caller
 from ..._values import snapshot
 from ...graph import Missing, set_fields
 from ...replay import Recording
@@ -51,7 +52,8 @@ def _record(
     fn: Function, args: tuple[Value, ...], kwargs: dict[str, PyTree], stand_in: bool
 ) -> tuple[PyTree, Exception | None, Callable[[], Recording]]:
     history, result, error = History(bounded=False), None, None
-    names, given = argument_names(fn, args, kwargs), jax.tree.leaves((args, kwargs))
+    names = argument_names(fn, args, kwargs)
+    given, call_tree = jax.tree.flatten((args, kwargs))
     jitted = isinstance(fn, _JITTED)
     if outer := RUNTIME.thread.session:  # What `fn` captures from it must exist before the call.
         outer.cut("the debugger recorded a call")
@@ -81,7 +83,7 @@ def _record(
         except Exception as raised:
             error, result = raised, failed_operands(raised) if stand_in else None
         numbers = jax.tree.map(lambda x: x if _is_array(x := for_jax(x)) else None, result)
-        leaves, structure = jax.tree.flatten(numbers)
+        (leaves, structure), paths = jax.tree.flatten(numbers), leaf_names("", numbers)
     try:
         values = list(map(force, leaves))
     except RuntimeError as raised:
@@ -103,7 +105,8 @@ def _record(
         tensors = [
             assembly.find(x) or recorder.constant(force(x), jaxprs.typeof(x)) for x in leaves
         ]
-        graph = recorder.finish(tensors, structure)
+        graph = recorder.finish(tensors, structure, paths=paths)
+        graph = dataclasses.replace(graph, call_tree=call_tree)
         crossings.mark(graph, assembly, segments, known, jitted)
         followed = set(map(id, known))
         for tensor, (_, x, _) in zip(graph.inputs, arguments):

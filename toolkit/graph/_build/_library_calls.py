@@ -1,0 +1,128 @@
+"""Making one node of a library's function that JAX has not wrapped, such as `jax.nn.softmax`.
+
+This comes after the phases and the cotangents, which are found among the single operations. The
+node is like the one that JAX gives a jitted function: its result, and then its residuals.
+"""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Container, Iterator, Sequence
+from typing import NamedTuple
+
+from ..._compat.frames import Role
+from ..._source import Frame
+from .._ir import CONSTANT, IDENTITY, PARAMETER, Body, Loop, Node, Tensor, new_node, set_fields
+from .._ir import Call as CallBody
+from ._calls import Call, CallTree
+
+
+class LibraryCall(NamedTuple):
+    function: str
+    nodes: Sequence[Node]
+    result: Tensor
+    stack: tuple[Frame, ...]
+
+
+def find_library_calls(tree: CallTree) -> Iterator[LibraryCall]:
+    """The calls from a model's code to a function that computes one array in several operations."""
+    pending = [tree.root]
+    while pending:
+        call = pending.pop()
+        if call.end - call.start > 1:
+            if found := _as_library_call(call, tree):
+                yield found
+            else:
+                pending += [inner for run in call.runs for inner in run.calls]
+
+
+def _as_library_call(call: Call, tree: CallTree) -> LibraryCall | None:
+    frame, stack = call.frame, tree.events[call.start].origin.stack
+    if not frame or not (frame.is_users or frame.is_framework) or len(call.results) > 1:
+        return None
+    if any(run.frame.is_users or run.frame.is_framework for run in call.runs):
+        return None
+    names = [f.library_function for f in stack.frames[call.depth + 1 :] if f.library_function]
+    events = tree.events[call.start : call.end] if names else ()
+    for origin, node, outputs, backward in events:
+        inner = origin.stack
+        runs_more = inner.user_depths and inner.user_depths[-1] > call.depth
+        differentiates = any(call.depth < depth < inner.tail for depth in inner.differentiations)
+        maps_tree = any(call.depth < depth < inner.tail for depth in inner.depths(Role.TREE_MAP))
+        if backward or runs_more or differentiates or maps_tree or origin.hoisted or not outputs:
+            return None
+        if node.effectful or node.stored or node.op == IDENTITY or isinstance(node.inner, Loop):
+            return None
+    if not events or len(set(tree.scope_of[call.start : call.end])) > 1:
+        return None
+    spelled = frame.expressions.calls.get(frame.offset)
+    function = spelled.function if spelled and spelled.function in names else names[0]
+    if not (call.runs or stack.frames[call.depth + 1].library_function or spelled and spelled.function in names):
+        return None
+    result = call.results[0] if call.results else events[-1].outputs[0]
+    shown = stack.shown[: stack.shown_depths.index(call.depth) + 1]
+    return LibraryCall(function, [event.node for event in events], result, shown)
+
+
+def wrap_calls(body: Body, calls: Sequence[LibraryCall], named: Container[Node]) -> list[Node]:
+    """Give a body a node for each of these calls, and return those. `named` nodes stay in view.
+
+    The body must not yet be part of a `Graph`.
+    """
+    position = {node: i for i, node in enumerate(body.nodes)}
+    readers = collections.defaultdict[Tensor, list[Node | None]](list)
+    for node in body.nodes:
+        for tensor in node.inputs:
+            readers[tensor].append(node)
+    for tensor in body.results:
+        readers[tensor].append(None)
+    nodes, done, made = list[Node](), 0, list[Node]()
+    kept = ([node for node in dict.fromkeys(call.nodes) if node in position] for call in calls)
+    pairs = [(own, call) for own, call in zip(kept, calls) if call.result.node in own]
+    for own, call in sorted(pairs, key=lambda pair: position[pair[0][0]]):
+        start, end, members = position[own[0]], position[own[-1]] + 1, set(own)
+        read = dict.fromkeys(t for node in own for t in node.inputs if t.node not in members)
+        numbers = [t.node for t in read if _is_number(t) and members.issuperset(readers[t])]
+        operands = [tensor for tensor in read if tensor.node not in numbers]
+        others = [node for node in body.nodes[start:end] if node not in members]
+        reads_residual = any(t.node in others and t.node.op != CONSTANT for t in operands)
+        if reads_residual or start < done or any(n in named for n in own if n is not call.result.node):
+            continue
+        shared = (t for node in own for t in node.outputs if not members.issuperset(readers[t]))
+        node = _wrapped(call, [*numbers, *own], operands, [call.result, *shared])
+        constants = [n for n in others if n.op == CONSTANT]
+        nodes += [*body.nodes[done:start], *constants, node]
+        nodes += [n for n in others if n.op != CONSTANT]
+        made.append(node)
+        done = end
+    wrappers = set(made)
+    set_fields(body, nodes=tuple(n for n in (*nodes, *body.nodes[done:]) if n.parent not in wrappers))
+    return made
+
+
+def _is_number(tensor: Tensor) -> bool:
+    return tensor.node.op == CONSTANT and not tensor.shape and not tensor.node.repeats
+
+
+def _wrapped(
+    call: LibraryCall, nodes: Sequence[Node], operands: Sequence[Tensor], outputs: Sequence[Tensor]
+) -> Node:
+    """The new node takes over the tensors that others read, so nothing outside it has to change."""
+    last, outputs = call.result.node, list(dict.fromkeys(outputs))
+    fields = {"stack": call.stack, "device": last.device, "pending": last.pending}
+    parameters = [new_node(PARAMETER, (), [tensor.aval], **fields) for tensor in operands]
+    inside = {tensor: node.outputs[0] for tensor, node in zip(operands, parameters)}
+    for t in outputs:
+        inside[t] = Tensor(t.node, t.slot, t.aval, t.phase, t.loss, t.cotangent)
+    for node in nodes:
+        inputs, results = (tuple(inside.get(t, t) for t in ts) for ts in (node.inputs, node.outputs))
+        set_fields(node, inputs=inputs, outputs=results)
+    body = Body(tuple(parameters), (*parameters, *nodes), tuple(inside[t] for t in outputs))
+    outer = last.parent
+    node = new_node(call.function, operands, (), inner=CallBody(body, True), parent=outer, **fields)
+    for slot, tensor in enumerate(outputs):
+        set_fields(tensor, node=node, slot=slot)
+        if slot:
+            set_fields(tensor, phase="backward", loss=None, cotangent=None)
+    set_fields(node, outputs=tuple(outputs))
+    return node
