@@ -59,7 +59,7 @@ from ._ir import (
 from ._name import name
 from ._op_traits import Trait, ops_with, traits
 from ._run import flatten_arguments, is_array
-from ._scopes import Scope, Tree
+from ._scopes import GRADIENTS, RECOMPUTED, Scope, Tree
 from ._sources import Sources
 from ._store import Run, Saved, read, statements, unstorable, write
 from ._subgraph import without_callback_results

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from ..._source import Result, Store
-from .._ir import CONSTANT, INPUT, PARAMETER, Body, Loop, Node, Tensor
+from .._ir import CONSTANT, INPUT, PARAMETER, Body, Loop, Node, Tensor, walk
 from .._scopes import Leaves, Scope, TreePath
 from ._calls import Call, CallTree, Event, Events, Returned, Transitions
 from ._library_calls import LibraryCall, find_library_calls
@@ -129,13 +129,18 @@ class Survey:
         found.library_calls = list(find_library_calls(tree))
         for (origin, node, _, backward), within in zip(events.items, tree.scope_of):
             self.scope_of[node] = within.path if within else ""
-            if node.inner and not (backward or node.is_library_call) and origin is self._origins[node]:
+            if node.inner and not backward and origin is self._origins[node] and self._is_deep(node):
                 paths.enter(node)
                 for inner in node.bodies:
                     results_of = _forward_results(node, inner)
                     module = modules.module_of(within)
                     self._findings[inner] = self._study(inner, results_of, None, paths, module)
         return found
+
+    def _is_deep(self, node: Node) -> bool:
+        """Whether a node's bodies may hold variables or scopes. Most of a library's do not."""
+        inside = (self._origins.get(inner) for body in node.bodies for inner in walk(body))
+        return not node.is_library_call or any(origin and origin.scopes for origin in inside)
 
     def _events(self, body: Body, wanted: Sequence[Tensor]) -> Events:
         events = Events()

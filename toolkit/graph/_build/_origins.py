@@ -135,7 +135,7 @@ class OriginFactory:
         )
 
     def is_users(self, called: Jaxpr, op: str, origin: Origin) -> bool:
-        """Whether the user wrote a function, or code that it calls, or asked to see it alone."""
+        """Whether a function runs the user's code or layers, or the user asked to see it alone."""
         file = jaxprs.defined_in(called)
         if is_user_file(file) or self._reaches_user(called):
             return True
@@ -146,6 +146,7 @@ class OriginFactory:
         if jaxpr not in self._has_user_code:
             self._has_user_code[jaxpr] = any(
                 self.stack_of(eqn.source_info.traceback).runs_user_code
+                or self.stack_of(eqn.source_info.traceback).depths(Role.NAMES_MODULE | Role.LAYER)
                 or any(map(self._reaches_user, jaxprs.jaxprs_in(eqn.params)))
                 for eqn in jaxpr.eqns
             )
