@@ -21,13 +21,20 @@ def objective(x):
 
 @pytest.mark.parametrize(
     "fn",
-    [objective, jax.grad(objective), jax.jit(jax.grad(objective)), jax.jit(jax.grad(jax.checkpoint(objective)))],
+    [
+        objective,
+        jax.grad(objective),
+        jax.jit(jax.grad(objective)),
+        jax.jit(jax.grad(jax.checkpoint(objective))),
+    ],
     ids=["forward", "grad", "jit", "checkpoint"],
 )
 def test_each_function_is_one_node_with_the_right_value_and_gradient(fn):
     debugger = toolkit.debug(fn, X)
     graph, loss = debugger.graph, optax.softmax_cross_entropy_with_integer_labels
-    forward = (n for n in graph.nodes if n.phase == "forward" and not n.name.startswith("recomputed"))
+    forward = (
+        n for n in graph.nodes if n.phase == "forward" and not n.name.startswith("recomputed")
+    )
     assert [node.op for node in forward if node.op not in ("constant", "reduce_precision")] == [
         *("mul", "gelu", "softmax", "add", loss.__name__, "reduce_sum")
     ]

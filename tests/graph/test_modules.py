@@ -206,7 +206,7 @@ def test_a_module_gives_what_it_returned_and_not_what_it_kept(wrap):
     close(debugger.value("cell"), (out, {"probs": jnp.exp(X), "given": None}))
     close(debugger.value("cell:0"), out)
     close(debugger.value("other"), jnp.sin(out))
-    with pytest.raises(UnknownNameError, match="tree of 2 arrays.*cell/0"):
+    with pytest.raises(UnknownNameError, match=r"tree of 2 arrays.*cell/0"):
         debugger.graph.tensor("cell")
     with pytest.raises(UnknownNameError, match="What Holder/observer returned cannot be told"):
         debugger.value("observer")

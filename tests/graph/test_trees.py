@@ -53,7 +53,7 @@ def test_the_result_of_tree_map(wrap):
     close(debugger.value("params/out"), PARAMS["out"])
     assert debugger.graph.outputs[1].name == "new/dense/kernel:0"
     assert debugger.graph.node("kernel").op == "input"
-    with pytest.raises(UnknownNameError, match="tree of 4 arrays.*new/dense/bias"):
+    with pytest.raises(UnknownNameError, match=r"tree of 4 arrays.*new/dense/bias"):
         debugger.gradient("new")
 
 
@@ -161,7 +161,7 @@ def test_the_results_of_a_librarys_jitted_function():
     )["step"]
 
     def f(before):
-        obs, after, *_ = step(before, 0.5)
+        obs, after, *_ = step(before, 0.5)  # noqa: RUF059
         return obs
 
     debugger = toolkit.debug(f, (X, -X))
@@ -194,9 +194,11 @@ def test_a_subgraph_keeps_the_leaves_that_it_has():
 
 trees = st.recursive(
     st.just(0),
-    lambda parts: st.lists(parts, min_size=1, max_size=3)
-    | st.tuples(parts, parts)
-    | st.dictionaries(st.sampled_from("abc"), parts, min_size=1),
+    lambda parts: (
+        st.lists(parts, min_size=1, max_size=3)
+        | st.tuples(parts, parts)
+        | st.dictionaries(st.sampled_from("abc"), parts, min_size=1)
+    ),
     max_leaves=5,
 )
 

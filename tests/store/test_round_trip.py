@@ -59,7 +59,9 @@ def test_no_field_is_forgotten():
     kinds = toolkit.Graph, toolkit.Node, toolkit.Tensor
     fields = {field.name for kind in kinds for field in dataclasses.fields(kind)}
     # A loaded node is never pending, and its parent follows from the body that it is in.
-    assert {name for name in fields if f".{name}" not in code} == {"pending", "parent"}
+    # `call_tree` is there for its classes, which a file does not hold.
+    unsaved = {"pending", "parent", "call_tree"}
+    assert {name for name in fields if f".{name}" not in code} == unsaved
 
 
 def test_version_1_always_opens():

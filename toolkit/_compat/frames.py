@@ -91,7 +91,6 @@ def is_decorator(code: CodeType) -> bool:
 
 
 def is_operation(code: CodeType) -> bool:
-    """Whether it is JAX's code for arrays, such as `jnp`'s, and not that of a transformation."""
     return code.co_filename.startswith((*_FUNCTIONS, *_OPERATIONS))
 
 

@@ -14,7 +14,7 @@ from collections.abc import Iterable
 from types import CodeType
 
 from .._compat import jaxprs
-from .._compat.frames import Role, library_function, role_of
+from .._compat.frames import Role, is_operation, library_function, role_of
 from ._bytecode import Listing, LoopSpan, instruction_start, listing
 from ._callees import Callee, callee_at
 from ._expressions import Expressions, expressions
@@ -94,6 +94,11 @@ class CodeFrame:
     def is_framework(self) -> bool:
         """Whether it belongs to Flax, Equinox, Haiku or Keras."""
         return self.is_shown and self.role is not Role.NONE
+
+    @functools.cached_property
+    def is_operation(self) -> bool:
+        """Whether it is JAX's code for arrays, such as `jnp`'s, and not that of a transformation."""
+        return is_operation(self.code)
 
     @functools.cached_property
     def library_function(self) -> str:

@@ -9,9 +9,8 @@ from __future__ import annotations
 
 import contextlib
 import inspect
-import itertools
 import sys
-from collections.abc import Callable, Iterable, Iterator, Mapping, MappingView
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
 

@@ -2,7 +2,8 @@
 
 `_ir` has its parts: a `Node` reads and gives `Tensor`s, and a call, loop, branch or `shard_map`
 holds more nodes in a `Body`. `_graph` has `Graph`, a body with names that `_lookup` resolves, and
-`_scopes` the names that stand for a module or a pytree.
+`_scopes` the names that stand for a module or a pytree. `_overview` lists those that the author
+wrote.
 `_op_traits` says what kind of operation a node is, `_walk` what a tensor needs, and `_edges` how
 values enter and leave bodies. `_capture` and `_name` are `trace` and `name`, and `_build` turns the
 jaxprs into nodes. `_interpret` evaluates a body, which `_run` does on a user's arguments, with the
@@ -58,6 +59,7 @@ from ._ir import (
 )
 from ._name import name
 from ._op_traits import Trait, ops_with, traits
+from ._overview import Entry, overview, variable_of
 from ._run import flatten_arguments, is_array
 from ._scopes import GRADIENTS, RECOMPUTED, Scope, Tree
 from ._sources import Sources

@@ -31,10 +31,11 @@ class Digraph(graphviz.Digraph):
 
 
 def to_digraph(view: View, tints: Mapping[Box, Tint], marked: Collection[Node] = ()) -> Digraph:
+    ranksep, height = ("0.17", "0.26") if view.is_overview else ("0.2", "0.3")
     dot = Digraph(
-        graph_attr=_text(10, _DIM, nodesep="0.22", ranksep="0.2", pad="0.15", tooltip=" ")
+        graph_attr=_text(10, _DIM, nodesep="0.22", ranksep=ranksep, pad="0.15", tooltip=" ")
         | {"newrank": "true"},
-        node_attr=_text(11, _INK, shape="box", height="0.3", width="0.5", margin="0.09,0.03"),
+        node_attr=_text(11, _INK, shape="box", height=height, width="0.5", margin="0.09,0.03"),
         edge_attr=_text(9, _DIM, color=_LINE, arrowsize="0.55", tooltip=" "),
     )
     stubs = {stub.target: stub for stub in view.stubs}
@@ -47,11 +48,11 @@ def to_digraph(view: View, tints: Mapping[Box, Tint], marked: Collection[Node] =
             if isinstance(item, Cluster):
                 graph.subgraph(graphs[item])
                 continue
-            graph.node(item.id, **_box(item, tints[item], item not in sources, item in bold))
+            graph.node(item.id, **_box(item, view, tints[item], item not in sources, item in bold))
             if stub := stubs.get(item):
                 graph.node(stub.id, **_stub(stub))
     for edge in view.edges:
-        dot.edge(edge.source.id, edge.target.id, **_edge(edge))
+        dot.edge(edge.source.id, edge.target.id, **_edge(edge, view.is_overview))
     for stub in view.stubs:
         dot.edge(stub.id, stub.target.id, id=f"{stub.id}-{stub.target.id}", style="dotted")
     return dot
@@ -75,16 +76,20 @@ def _over_white(tint: Tint) -> str:
     return "#" + bytes(channels).hex()
 
 
-def _box(box: Box, tint: Tint, last: bool, bold: bool) -> dict[str, str]:
+def _box(box: Box, view: View, tint: Tint, last: bool, bold: bool) -> dict[str, str]:
     phase, closed = phase_of(box), isinstance(box.part, Group)
     title = _markup("∂ " * (phase == "backward") + _labels.title(box)) or " "
     gives = _labels.types(box.node.outputs) if last and box.node else ""
-    detail = " · ".join(filter(None, [_labels.detail(box), gives, _labels.short(tint.note)]))
+    facts = [_labels.summary(box, view)] if view.is_overview else [_labels.detail(box), gives]
+    detail = " · ".join(filter(None, [*facts, _labels.short(tint.note)]))
     label = f"<b>{title}</b>" if isinstance(box.part, Group) and box.part.kind in _LAYERS else title
     if closed:
         label += f'<font color="{_DIM}">  +</font>'
     lines = [label, f'<font point-size="9" color="{_DIM}">{_markup(detail)}</font>']
-    rows = "".join(f"<tr><td>{line}</td></tr>" for line in lines[: 1 + bool(detail)])
+    cells = [f"<td>{line}</td>" for line in lines[: 1 + bool(detail)]]
+    rows = (
+        "<tr>" + ('<td width="4"></td>' if view.is_overview else "</tr><tr>").join(cells) + "</tr>"
+    )
     styles = ["filled", *["rounded"] * (phase != "backward"), *["dashed"] * _labels.is_pending(box)]
     return {
         "label": f'<<table border="0" cellpadding="0" cellspacing="2">{rows}</table>>',
@@ -124,12 +129,13 @@ def _cluster(cluster: Cluster) -> Digraph:
     )
 
 
-def _edge(edge: Edge) -> dict[str, str]:
+def _edge(edge: Edge, is_bare: bool) -> dict[str, str]:
     look = {"id": f"{edge.source.id}-{edge.target.id}"}
     if edge.carried:
         return look | {"style": "dashed", "constraint": "false", "label": " next"}
-    lines = [_labels.types(edge.tensors)]
+    lines = [] if is_bare else [_labels.types(edge.tensors)]
     if moved := _labels.transfer(edge):
         lines.append(moved)
         look |= {"penwidth": "2.2", "color": _INK, "class": "transfer"}
-    return look | {"label": _plain(*(f" {line} " for line in lines)), "weight": "3"}
+    label = {"label": _plain(*(f" {line} " for line in lines))} if lines else {}
+    return look | label | {"weight": "3"}

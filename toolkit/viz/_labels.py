@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import itertools
+import math
 import re
 from collections.abc import Sequence
 
 from .._compat import Value
-from .._display import counted
+from .._display import amount, counted
 from ..graph import INPUT, PARAMETER, Loop, Node, Sources, Tensor
 from ._outline import Group, is_literal, shared_start
 from ._paint import devices_of, phase_of
-from ._view import Box, Cluster, Edge, Stub
+from ._view import Box, Cluster, Edge, Stub, View
 
 TIMES = "\N{MULTIPLICATION SIGN}"
 _WIDEST = 44
@@ -58,6 +60,11 @@ def detail(box: Box) -> str:
     """The second line: what a node does and gives, or how much a group holds."""
     node = box.node
     if node is None:
+        assert isinstance(box.part, Group)
+        if (scope := box.part.scope) and scope.module:
+            return (
+                "" if box.part.label.rstrip("_0123456789") == scope.module else short(scope.module)
+            )
         return counted(len(box.members), "input" if phase_of(box) == "input" else "node")
     if box.ends_cluster:
         return "results"
@@ -66,6 +73,38 @@ def detail(box: Box) -> str:
     named = re.sub(r".*/|_[0-9]+$", "", title(box)) != _kind(node)
     literals = filter(None, map(literal_text, [node, *(t.node for t in node.inputs)]))
     return short(" ".join([*[_kind(node)] * named, *list(literals)[:_MOST_LISTED]]))
+
+
+def summary(box: Box, view: View) -> str:
+    """What an overview says beside a name, as its edges have no words: kind, result and weights."""
+    group = box.part if isinstance(box.part, Group) and not box.node else None
+    given = _results(box, view)
+    gives = short(given[0].type) if len(given) == 1 else ""
+    is_plain = group and gives and not (group.scope and group.scope.module)
+    sizes = [math.prod(tensor.shape) for tensor in view.weights.get(box, ())]
+    is_layer = group and (group.scope or group.kind == "copies")
+    has_weights = is_layer and sizes and all(isinstance(size, int) for size in sizes)
+    weights = f"{amount(sum(sizes))} weights" if has_weights else ""
+    return " · ".join(filter(None, ["" if is_plain else detail(box), gives, weights]))
+
+
+def _results(box: Box, view: View) -> list[Tensor]:
+    """What a box gives to other boxes and to the caller, without the residuals."""
+    if box.node:
+        return [tensor for tensor in box.node.outputs if tensor.phase == box.node.phase]
+    if phase_of(box) != "forward":
+        return []
+    graph = box.within.group.outline.graph
+    outputs = set(graph.outputs)
+
+    def leaves(tensor: Tensor) -> bool:
+        readers = graph.readers.get(tensor, ())
+        return tensor in outputs or any(
+            reader.phase == "forward" and view.box_of.get(reader) is not box for reader in readers
+        )
+
+    made = (tensor for node in box.members for tensor in node.outputs if tensor.phase == "forward")
+    return list(itertools.islice(filter(leaves, made), 2))
 
 
 def literal_text(node: Node) -> str:

@@ -11,15 +11,16 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Literal, TypeVar
 
 from .._source import Frame, is_user_file
-from ..graph import CONSTANT, Body, Branch, Graph, Loop, Node, Sources
+from ..graph import CONSTANT, Body, Branch, Graph, Loop, Node, Scope, Sources, variable_of
+from ._levels import Levels
 from ._repeats import find_repeats
 
 Kind = Literal["scope", "statement", "range", "repeat", "copies", "body", "loop", "branch", "call"]
 Kept = Mapping[Body, Sequence[Node]]  # The nodes in focus. A body that is absent is kept whole.
-_Path = TypeVar("_Path", str, tuple[Frame, ...])
+_Path = TypeVar("_Path", str, tuple[str, ...], tuple[Frame, ...])
 
 _MOST_PARTS = 16  # A scope with more parts than this is divided further.
-_LEAST_STATEMENT = 3  # Fewer parts from one line are not grouped.
+_LEAST_STATEMENT = 2  # Fewer parts from one line are not grouped.
 _LEAST_REPEAT = 6  # Fewer nodes in like layers are not folded.
 _FEW_LAYERS = 3  # A small graph shows this many without folding them.
 
@@ -32,7 +33,7 @@ class Group:
     kind: Kind
     label: str
     nodes: Sequence[Node]
-    depth: int = 0  # How many leading parts of its nodes' names are already accounted for.
+    depth: int = 0  # How many of its nodes' levels are already accounted for.
     path: str = ""  # The name by which users ask for it, if it has one.
     count: int = 1  # How many like layers it stands for.
     given: Sequence[Part] | None = None  # Its parts, when they are known from the start.
@@ -41,6 +42,12 @@ class Group:
     def owner(self) -> Node | None:
         """The loop, branch or call that this group opens."""
         return self.nodes[0] if self.kind in ("loop", "branch", "call") else None
+
+    @property
+    def scope(self) -> Scope | None:
+        """The module, the jitted function or the named scope that this group is."""
+        is_code = self.kind == "scope" and not self.outline.levels.is_given(self.nodes[-1])
+        return self.outline.graph.scopes.get(self.path) if is_code else None
 
     @property
     def starts_closed(self) -> bool:
@@ -76,6 +83,7 @@ class Outline:
     def __init__(self, graph: Graph, sources: Sources, kept: Kept | None, fold: bool) -> None:
         self.graph, self.sources = graph, sources
         self._kept, self._folds = kept or {}, fold
+        self.levels = Levels(graph)
         self._position: dict[Node, int] = {}
         self.literals: dict[Node, list[Node]] = {}  # Scalar constants, by their first reader.
         self.root = Group(self, "scope", "", self._members(graph.body))
@@ -99,7 +107,12 @@ class Outline:
         if group.owner:
             return [*self._bodies(group.owner), group.owner]
         parts = self._by_scope(group)
-        if len(parts) > _MOST_PARTS or (self._crowded and len(parts) > _MOST_PARTS / 2):
+        has_layers = any(
+            isinstance(p, Group) and p.scope and p.scope.module is not None for p in parts
+        )
+        if len(parts) > _MOST_PARTS or (
+            self._crowded and (has_layers or len(parts) > _MOST_PARTS / 2)
+        ):
             parts = self._by_statement(parts, group.depth)
         if self._folds and (len(parts) > _MOST_PARTS or not self._kept):
             parts = self._fold(parts)
@@ -138,9 +151,9 @@ class Outline:
 
     def _scope(self, nodes: list[Node], depth: int = 0) -> Group:
         """The innermost scope that holds all of these nodes."""
-        path, slash, _ = (shared_start([node.name for node in nodes])).rpartition("/")
-        inner = path.count("/") + len(slash)
-        return Group(self, "scope", path.split("/", depth)[-1], nodes, inner, path)
+        shared = shared_start(list({self.levels.of(node) for node in nodes}))
+        label, path = "/".join(shared[depth:]), "/".join(shared)
+        return Group(self, "scope", label, nodes, len(shared), path)
 
     def _single(self, node: Node) -> Part:
         if node.inner is None:
@@ -154,33 +167,49 @@ class Outline:
         depth, parts = group.depth, list[Part]()
         scopes = collections.defaultdict(list)
         for node in group.nodes:
-            words = node.name.split("/", depth + 1)
-            if len(words) > depth + 1:
-                scopes[words[depth]].append(node)
+            if level := self.levels.of(node)[depth : depth + 1]:
+                scopes[level, self.levels.is_given(node)].append(node)
             else:
                 parts.append(self._single(node))
         for nodes in scopes.values():
-            parts.append(self._scope(nodes, depth) if nodes[1:] else self._single(nodes[0]))
+            scope = self._scope(nodes, depth)
+            is_layer = scope.scope and scope.scope.module is not None
+            parts.append(scope if nodes[1:] or is_layer else self._single(nodes[0]))
         # By their ends, since JAX computes some of the backward pass early.
         return sorted(parts, key=lambda part: self._position[nodes_of(part)[-1]])
 
     def _by_statement(self, parts: list[Part], depth: int) -> list[Part]:
-        """Gather neighbours from one line: the user's or, if they all share that, a library's."""
-        nodes = {part: node for part in parts if (node := node_of(part)) and node.stack}
-        lines = {part: node.frame for part, node in nodes.items()}
-        level = len(shared_start([node.stack for node in nodes.values()] or [()]))
-        if len(set(lines.values())) == 1:
-            lines = {p: node.stack[level] for p, node in nodes.items() if len(node.stack) > level}
-        found = list[Part]()
-        for frame, items in itertools.groupby(parts, lines.get):
-            run = list(items)
-            if frame and _LEAST_STATEMENT <= len(run) < len(parts):
-                members = _joined(run)
-                label = _statement(self.sources, frame, members)
-                found.append(Group(self, "statement", label, members, depth))
-            else:
-                found += run
-        return found
+        """Gather neighbours from one line, in the outermost function where their lines differ.
+
+        A line that calls most of the user's code is the model, and shows that code's lines instead.
+        """
+        stacks = {part: node.stack for part in parts if (node := node_of(part)) and node.stack}
+        users = {stack: _users_depth(stack) for stack in set(stacks.values())}
+
+        def gather(some: list[Part], level: int) -> Iterator[Part]:
+            deeper = {part for part in some if part in stacks and users[stacks[part]] > level}
+            for line, items in itertools.groupby(some, lambda p: stacks.get(p, ())[level:][:1]):
+                run = list(items)
+                if line and (
+                    len(run) == len(parts) or 2 * len(deeper.intersection(run)) > len(deeper)
+                ):
+                    yield from gather(run, level + 1)
+                elif line and len(run) >= _LEAST_STATEMENT:
+                    members = _joined(run)
+                    yield Group(
+                        self,
+                        "statement",
+                        _statement(self.sources, self.levels, members, level),
+                        members,
+                        depth,
+                    )
+                else:
+                    yield from run
+
+        level = len(shared_start(list(users) or [()]))
+        if len(stacks) < len(parts):  # Even if they all come from one line, they are not alone.
+            level = max(min(level - 1, min(users.values(), default=0)), 0)
+        return list(gather(parts, level))
 
     def _fold(self, parts: list[Part]) -> list[Part]:
         """Show a layer that repeats once, followed by one box for its copies."""
@@ -198,10 +227,27 @@ class Outline:
             copies.given = rest.parts if isinstance(rest, Group) and count > 2 else [rest]
             first = self._in_ranges(parts[start : start + period])
             repeat = Group(self, "repeat", _span(parts[start:end]), nodes, count=count)
+            if line := self._calling_line(parts[start : start + period], nodes, parts):
+                repeat.label = copies.label = line
             repeat.given = [*first, copies]
             found += [*parts[done:start], repeat]
             done = end
         return found + parts[done:]
+
+    def _calling_line(
+        self, layer: Sequence[Part], nodes: Sequence[Node], parts: Sequence[Part]
+    ) -> str | None:
+        """For layers that have no scopes, the user's line that runs them and none of the other `parts`."""
+        if any(isinstance(part, Group) and part.kind == "scope" for part in layer):
+            return None
+        stack = shared_start([node.stack for node in nodes])
+        frame = next((frame for frame in reversed(stack) if is_user_file(frame.file)), None)
+        inside = set(nodes)
+        if not frame or any(
+            frame in n.stack for n in _joined(parts) if n not in inside and n.op != CONSTANT
+        ):
+            return None
+        return self.sources.line(frame.file, frame.line).strip()
 
     def _range(self, parts: list[Part]) -> Part:
         if len(parts) == 1:
@@ -235,12 +281,22 @@ def _body_label(owner: Node, number: int) -> str:
     return ("false", "true")[number] if len(owner.bodies) == 2 else f"branch {number}"
 
 
-def _statement(sources: Sources, frame: Frame, nodes: Sequence[Node]) -> str:
+def _users_depth(stack: tuple[Frame, ...]) -> int:
+    """The depth of the user's innermost function that is no `lambda`."""
+    frames = reversed(list(enumerate(stack)))
+    named = (i for i, f in frames if is_user_file(f.file) and not f.function.endswith("<lambda>"))
+    return next(named, 0)
+
+
+def _statement(sources: Sources, levels: Levels, nodes: Sequence[Node], level: int) -> str:
     """The user's own words for a line, or the function that a library's line calls."""
+    stack = shared_start([node.stack for node in nodes if len(node.stack) > level])
+    frame = next((f for f in reversed(stack[level:]) if is_user_file(f.file)), stack[level])
     if is_user_file(frame.file) and (text := sources.line(frame.file, frame.line).strip()):
-        return text
-    stack = shared_start([node.stack for node in nodes])
-    if called := stack[stack.index(frame) + 1 :] if frame in stack else ():
+        variable = None if levels.is_leaf(nodes[-1]) else variable_of(nodes[-1])
+        returns = variable and text.startswith("return ") and nodes[-1].phase == "forward"
+        return f"{variable} = {text.removeprefix('return ')}" if returns else text
+    if called := stack[stack.index(frame) + 1 :]:
         return called[0].function.rpartition(".")[2]
     return f"{frame.function.split('.<locals>')[0]}:{frame.line}"
 

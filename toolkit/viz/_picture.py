@@ -12,11 +12,10 @@ from ..graph import Graph, Sources
 from . import _paint
 from ._layout import TIMEOUT
 from ._scene import Scene
+from ._view import MAX_BOXES
 
 if TYPE_CHECKING:
     from .widgets import Widget
-
-MAX_BOXES = 50
 
 
 class Picture(Scene):
@@ -60,7 +59,7 @@ class Picture(Scene):
 
     def open(self, name: str) -> None:
         """Open a scope, loop or call, given its path or a tail of it, or show a node."""
-        scope = f"/{name.strip('/')}/"
+        scope = f"/{self.graph.directory.scope(name) or name.strip('/')}/"
         inside = [node for node in self.graph.nodes if scope in f"/{node.name}"]
         forward = [node for node in inside if node.phase != "backward"] or inside
         outermost = min(forward, key=lambda node: f"/{node.name}".index(scope), default=None)

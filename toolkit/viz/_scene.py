@@ -11,6 +11,7 @@ from . import _focus, _labels, _paint
 from ._dot import Digraph, to_digraph
 from ._layout import TIMEOUT, lay_out
 from ._outline import Group, Outline
+from ._search import Index
 from ._view import Box, Cluster, View, fit, lay_open
 
 FORMATS = ("svg", "png", "pdf", "dot")
@@ -26,6 +27,7 @@ class Scene:
         self._fold = fold
         self.painters: dict[str, _paint.Painter] = {"phase": _paint.by_phase}
         self.color = "phase"
+        self.index = Index(graph, sources)
 
     def paint(self, color: str) -> None:
         if color not in self.painters:
@@ -46,11 +48,13 @@ class Scene:
             kept = _focus.neighbourhood(self.graph, focus[0], self.radius)
         self.focus, self._outline = focus, Outline(self.graph, self.sources, kept, self._fold)
         trails = {group for node in focus for group in self._outline.trail(node)}
-        self._show(fit(self._outline, self.max_boxes, trails))
+        opened, self._is_overview = fit(self._outline, self.max_boxes, trails)
+        self._is_overview &= not focus
+        self._show(opened)
 
     def _show(self, opened: set[Group]) -> None:
         self._opened = opened
-        self.view: View = lay_open(self._outline, opened)
+        self.view: View = lay_open(self._outline, opened, self._is_overview)
 
     def toggle(self, group: Group) -> None:
         self._show(self._opened ^ {group})
@@ -65,7 +69,7 @@ class Scene:
         if not trail <= self._opened:
             crowded = len(self.view.boxes) > 2 * self.max_boxes
             self._show(
-                fit(self._outline, self.max_boxes, trail) if crowded else self._opened | trail
+                fit(self._outline, self.max_boxes, trail)[0] if crowded else self._opened | trail
             )
 
     def tints(self) -> dict[Box, _paint.Tint]:

@@ -6,14 +6,20 @@ import collections
 import dataclasses
 import heapq
 import itertools
+import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 from .._source import is_user_file
-from ..graph import PARAMETER, Branch, Loop, Node, Tensor
+from ..graph import PARAMETER, Branch, Loop, Node, Tensor, is_float
 from ._outline import Group, Outline, Part, is_literal, node_of, nodes_of
 
+MAX_BOXES = 50
+_MAIN, _LAYERS, _DETAIL = range(3)  # Kinds of group, in the order in which they are opened.
 _LONGEST_EDGE = 10  # In rows of the drawing. Long edges are what makes layout slow.
 _SMALL = 40  # Up to this many single nodes keep all their edges.
+_ROWS_PER_BOX = 0.38  # Of `max_boxes`. For 50, that is the 19 rows which a laptop's window holds.
+_LARGEST_BATCH = 3  # A tree with more arrays than this is taken for weights.
 _MOST_EDGES = 3  # Out of one box, apart from those to the next row. A tree of inputs gets one.
 
 
@@ -71,6 +77,8 @@ class View:
     edges: Sequence[Edge]
     stubs: Sequence[Stub]
     box_of: Mapping[Node, Box]
+    weights: Mapping[Box, Sequence[Tensor]]  # In an overview, these are counted and not drawn.
+    is_overview: bool
 
     def showing(self, node: Node | None) -> Box | None:
         """The box that is `node`, or that has it inside."""
@@ -78,54 +86,92 @@ class View:
         return next(filter(None, map(self.box_of.get, outward)), None)
 
 
-def fit(outline: Outline, max_boxes: int, opened: Collection[Group] = ()) -> set[Group]:
-    """The groups to open, `opened` among them: all if `max_boxes` allows, or else an overview."""
-    found, whole = _fill(outline, max_boxes, max_boxes, opened)
-    return found if whole else _fill(outline, max_boxes, max_boxes // 4, opened)[0]
+class Fit(NamedTuple):
+    opened: set[Group]
+    is_overview: bool
+
+
+def fit(outline: Outline, max_boxes: int, opened: Collection[Group] = ()) -> Fit:
+    """The groups to open, `opened` among them: all if `max_boxes` allows, or else an overview.
+
+    A model is an overview even then, unless all its operations would fit in the window.
+    """
+    found, is_whole = _fill(outline, max_boxes, math.inf, opened)
+    rows = _ROWS_PER_BOX * max_boxes
+    is_model = any(group.scope and group.scope.module is not None for group in found)
+    if is_whole and (opened or not is_model or 2 * sum(map(_height, found)) <= rows):
+        return Fit(found, False)
+    return Fit(_fill(outline, max_boxes, rows, opened)[0], True)
 
 
 def _fill(
-    outline: Outline, most: int, enough: int, opened: Collection[Group]
+    outline: Outline, most: int, rows: float, opened: Collection[Group]
 ) -> tuple[set[Group], bool]:
-    """Open the model's structure, and then details until there are `enough` boxes."""
-    found, whole, boxes, order = set[Group](), True, 1, itertools.count()
-    large = len(outline.root.nodes) > most  # Then trees of inputs stay closed.
-    queue = [((False, 0), next(order), outline.root)]
+    """Open the model's layers while there are `rows` for them, and details in half of those."""
+    found, whole, boxes, height, order = set[Group](), True, 1, 0.0, itertools.count()
+    large = rows < math.inf or len(outline.root.nodes) > most  # Then trees of inputs stay closed.
+    queue = [((_MAIN, 0), next(order), outline.root)]
+    has_layers = False
     while queue:
-        (detail, depth), _, group = heapq.heappop(queue)
+        (kind, depth), _, group = heapq.heappop(queue)
         if group not in opened:
-            if group.starts_closed or (large and group.path and group.nodes[-1].phase == "input"):
+            is_given = group.path and outline.levels.is_given(group.nodes[-1])
+            if group.starts_closed or (large and is_given):
                 continue
-            if (detail and boxes >= enough) or boxes + len(group.parts) - 1 > most:
+            room = {_MAIN: math.inf, _LAYERS: rows, _DETAIL: rows / 2}[kind]
+            is_spare = kind == _DETAIL and has_layers and rows <= _ROWS_PER_BOX * MAX_BOXES
+            if is_spare or boxes + len(group.parts) - 1 > most or height + _height(group) > room:
                 whole = False
                 continue
         found.add(group)
-        boxes += len(group.parts) - 1
+        boxes, height = boxes + len(group.parts) - 1, height + _height(group)
         for part in group.parts:
             if isinstance(part, Group):
-                rank = (False, -1) if part in opened else (_is_detail(part), max(depth, 0) + 1)
+                has_layers |= bool(part.scope and part.scope.module is not None)
+                rank = (
+                    (_MAIN, -1)
+                    if part in opened
+                    else (_kind(part, group, kind == _MAIN), max(depth, 0) + 1)
+                )
                 heapq.heappush(queue, (rank, next(order), part))
     return found, whole
 
 
-def _is_detail(group: Group) -> bool:
-    """Whether it holds only operations, inputs or derivative code, and no layers of the model."""
+def _height(group: Group) -> float:
+    """At most how many rows opening a group adds. Its frame takes nearly the row of its box."""
+    is_given = group.outline.levels.is_given
+    return sum(not is_given(nodes_of(part)[-1]) for part in group.parts) - 0.25
+
+
+def _kind(group: Group, outer: Group, is_main: bool) -> int:
+    """Whether it is most of the model, or holds layers, or only operations and derivative code."""
     if group.nodes[-1].phase != "forward" or group.kind in ("statement", "range"):
-        return True
+        return _DETAIL
     if group.kind != "scope":
-        return group.kind in ("loop", "branch") and not _is_users(group.nodes[0])
-    scopes = collections.Counter(node.name.rpartition("/")[0] for node in group.nodes)
-    has_layers = any(size > 1 for scope, size in scopes.items() if scope != group.path)
+        is_librarys = group.kind in ("loop", "branch") and not _is_users(group.nodes[0])
+        return _DETAIL if is_librarys and not _has_modules(group) else _LAYERS
+    levels = group.outline.levels
+    scopes = collections.Counter(levels.of(node)[group.depth :] for node in group.nodes)
+    has_layers = any(size > 1 for scope, size in scopes.items() if scope)
     has_loops = any(isinstance(n.inner, Loop) and _is_users(n) for n in group.nodes)
+    others = (p for p in outer.parts if isinstance(p, Group) and p.scope and p is not group)
     is_most = 2 * len(group.nodes) > len(group.outline.root.nodes)
-    return not (has_layers or has_loops or is_most)
+    if is_main and has_layers and not any(others):
+        return _MAIN
+    return _LAYERS if has_layers or has_loops or is_most or _has_modules(group) else _DETAIL
+
+
+def _has_modules(group: Group) -> bool:
+    inside = (group.path + "/") if group.path else None
+    scopes = group.outline.graph.scopes.items()
+    return any(inside and s.module is not None and path.startswith(inside) for path, s in scopes)
 
 
 def _is_users(node: Node) -> bool:
     return not node.stack or is_user_file(node.stack[-1].file)
 
 
-def lay_open(outline: Outline, opened: Collection[Group]) -> View:
+def lay_open(outline: Outline, opened: Collection[Group], is_overview: bool) -> View:
     """The view in which `opened` are clusters, and all other groups are boxes."""
     root = Cluster("c0", outline.root, "", [])
     clusters, boxes = [root], list[Box]()
@@ -153,9 +199,12 @@ def lay_open(outline: Outline, opened: Collection[Group]) -> View:
                 if (source := box_of.get(tensor.node)) is not box:
                     flows[source, box, False][tensor] = None
     edges, far = list[Edge](), collections.defaultdict[Box, list[Tensor]](list)
+    weights = collections.defaultdict[Box, list[Tensor]](list)
     for (source, target, carried), found in flows.items():
         if source is not target and (tensors := [t for t in found if not is_literal(t.node)]):
-            if source is None:
+            if is_overview and source and _gives_weights(source, target, tensors):
+                weights[target] += tensors
+            elif source is None:
                 far[target] += tensors
             else:
                 edges.append(Edge(source, target, tensors, carried))
@@ -163,7 +212,16 @@ def lay_open(outline: Outline, opened: Collection[Group]) -> View:
     for edge in (edge for edge in edges if edge in long):
         far[edge.target] += edge.tensors
     stubs = [Stub(f"s{i}", box, tensors) for i, (box, tensors) in enumerate(far.items())]
-    return View(root, clusters[1:], boxes, [e for e in edges if e not in long], stubs, box_of)
+    edges = [edge for edge in edges if edge not in long]
+    return View(root, clusters[1:], boxes, edges, stubs, box_of, dict(weights), is_overview)
+
+
+def _gives_weights(source: Box, target: Box, tensors: Sequence[Tensor]) -> bool:
+    """Whether an edge goes from a closed tree of inputs, which is no batch, to a closed group."""
+    if source.node or target.node or not isinstance(tree := source.part, Group):
+        return False
+    is_tree = tree.outline.levels.is_given(tree.nodes[-1]) and len(tree.nodes) > len(tensors)
+    return is_tree and len(tree.nodes) > _LARGEST_BATCH and all(map(is_float, tensors))
 
 
 def _through(node: Node) -> Iterator[tuple[Tensor, Node, bool]]:

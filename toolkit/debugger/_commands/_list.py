@@ -8,27 +8,32 @@ from typing import Any
 
 from ..._display import Cell, Document, Link, OnDemand, Row, Table, Text, counted, size_text
 from ...errors import UsageError
-from ...graph import Graph, Tensor
+from ...graph import Entry, Graph, Tensor, Tree, overview
 from ...replay import Filter, Findings, passing
 from .._base import BaseDebugger
-from .._links import node_link, tensor_link
+from .._links import escaped, node_link, tensor_link
 from ._parsing import Option, Pattern, command, pattern, suggestion
 from ._shared import departure_rows, placement
 
 EXCLUDE = Option(
     "-fenn", "--filter_exclude_node_names", "Keep these nodes from passing -f.", "RE", pattern
 )
-_ORDERS: dict[str, Callable[[Tensor], Any]] = {
-    "timestamp": lambda tensor: 0,
-    "dump_size": lambda tensor: size if isinstance(size := tensor.nbytes, int) else math.inf,
-    "op_type": lambda tensor: tensor.node.op,
-    "tensor_name": lambda tensor: (tensor.node.name, tensor.slot),
+_HEADER = "#", "Size", "Op", "Tensor"
+_ORDERS: dict[str, Callable[[Entry], Any]] = {
+    "timestamp": lambda entry: 0,
+    "dump_size": lambda entry: size if isinstance(size := entry.nbytes, int) else math.inf,
+    "op_type": lambda entry: entry.kind,
+    "tensor_name": lambda entry: (
+        entry.name.rpartition(":")[0] or entry.name,
+        entry.tensors[0].slot,
+    ),
 }
 
 
 @command(
     "list_tensors",
     "lt",
+    Option("-a", "--all", "Every tensor, constants and unnamed operations too."),
     Option("-f", "--tensor_filter", "Only tensors that pass, such as has_inf_or_nan.", "FILTER"),
     EXCLUDE,
     Option("-n", "--node_name_filter", "Only nodes whose names start with a match.", "RE", pattern),
@@ -38,6 +43,7 @@ _ORDERS: dict[str, Callable[[Tensor], Any]] = {
 )
 def list_tensors(
     debugger: BaseDebugger,
+    all: bool,
     tensor_filter: str | None,
     filter_exclude_node_names: Pattern,
     node_name_filter: Pattern,
@@ -45,28 +51,41 @@ def list_tensors(
     sort_by: str,
     reverse: bool,
 ) -> Document:
-    """List the tensors, in execution order. Filters combine with AND.
+    """List the layers' outputs and the variables, in execution order.
 
+    Filters look at every tensor, and combine with AND.
     Only -f computes anything. A tensor inside a loop passes if it does in any iteration.
     """
     check_exclusion(tensor_filter, filter_exclude_node_names)
-    tensors = select(debugger.graph, node_name_filter, op_type_filter, filter_exclude_node_names)
-    found = None
+    graph, found = debugger.graph, None
+    is_overview = not (all or node_name_filter or op_type_filter or tensor_filter is not None)
+    tensors = select(graph, node_name_filter, op_type_filter, filter_exclude_node_names)
     if tensor_filter is not None:
         found = passing(debugger.replay, tensors, find_filter(debugger, tensor_filter))
         tensors = [tensor for tensor in tensors if tensor in found.passed]
-    tensors.sort(key=_ORDERS[sort_by])
+    entries = overview(graph) if is_overview else list(map(Entry.of, tensors))
+    entries.sort(key=_ORDERS[sort_by])
 
     def sorter(title: str, key: str) -> Link:
         flags = {"-f": tensor_filter, "-fenn": filter_exclude_node_names}
         flags |= {"-n": node_name_filter, "-t": op_type_filter, "-s": key}
         words = [w for flag, x in flags.items() if x for w in (flag, str(getattr(x, "pattern", x)))]
-        return Link(title, ("lt", *words, *["-r"] * (key == sort_by and not reverse)))
+        return Link(
+            title, ("lt", *["-a"] * all, *words, *["-r"] * (key == sort_by and not reverse))
+        )
 
     header = [*map(sorter, ("#", "Size", "Op", "Tensor"), _ORDERS)]
-    return tensor_list(
-        debugger, tensors[::-1] if reverse else tensors, tensor_filter, found, header
-    )
+    entries = entries[::-1] if reverse else entries
+    if not is_overview:
+        return tensor_list(
+            debugger, [entry.tensors[0] for entry in entries], tensor_filter, found, header
+        )
+    shown = list(dict.fromkeys(tensor for entry in entries for tensor in entry.tensors))
+    blocks = _table(debugger, entries, header)
+    if hidden := len(set(tensors).difference(shown)):
+        more = f" also lists the {counted(hidden, 'tensor')} with no name of yours."
+        blocks += [Row(), Row(Link("lt -a", ("lt", "-a")), Text(more, "dim"))]
+    return Document(f"Layers and variables: {counted(len(shown), 'tensor')}", blocks, shown)
 
 
 def check_exclusion(tensor_filter: str | None, exclude: Pattern) -> None:
@@ -101,29 +120,9 @@ def tensor_list(
     tensors: Sequence[Tensor],
     tensor_filter: str | None = None,
     found: Findings | None = None,
-    header: Sequence[Cell] = ("#", "Size", "Op", "Tensor"),
+    header: Sequence[Cell] = _HEADER,
 ) -> Document:
-    graph = debugger.graph
-    position = {node: i for i, node in enumerate(graph.nodes)}
-    telling = (*graph.inputs, *graph.outputs, *(tensor for tensor in tensors if tensor.sharding))
-    columns = 5 + any(placement(debugger, tensor) for tensor in telling)
-    shardings = [placement(debugger, tensor) for tensor in tensors] if columns > 5 else []
-
-    def row(i: int) -> Sequence[Cell]:
-        tensor = tensors[i]
-        node, size = tensor.node, tensor.nbytes
-        return (
-            str(position[node]),
-            size_text(size) if isinstance(size, int) else f"{size} B",
-            Link(node.op, node_link(node).runs),
-            tensor.type,
-            tensor_link(tensor),
-            *shardings[i : i + 1],
-        )
-
-    rows = OnDemand(row, range(len(tensors)))
-    titles = [*header[:3], "Type", header[3], "Sharding"][:columns]
-    blocks: list[Row | Table] = [Table(titles, rows)] if rows else []
+    blocks = _table(debugger, list(map(Entry.of, tensors)), header)
     title = counted(len(tensors), "tensor")
     if found is not None:
         title += f" {'passes' if len(tensors) == 1 else 'pass'} the filter {tensor_filter}"
@@ -132,3 +131,42 @@ def tensor_list(
             blocks += [Row(), Row(Text(note, "dim"))]
         blocks += departure_rows(debugger)
     return Document(title, blocks, list(tensors))
+
+
+def tree_list(debugger: BaseDebugger, tree: Tree) -> Document:
+    """The leaves of a tree, to pick from."""
+    entries = [Entry.of(tensor, name) for name, tensor in tree.named().items()]
+    title = f"{tree.name} is a tree of {counted(len(entries), 'array')}. Pick one:"
+    return Document(title, _table(debugger, entries, _HEADER), tree.tensors)
+
+
+def _table(
+    debugger: BaseDebugger, entries: Sequence[Entry], header: Sequence[Cell]
+) -> list[Row | Table]:
+    graph = debugger.graph
+    position = {node: i for i, node in enumerate(graph.nodes)}
+    sharded = (entry.tensors[0] for entry in entries if entry.tensors[0].sharding)
+    has_shards = any(placement(debugger, t) for t in (*graph.inputs, *graph.outputs, *sharded))
+    # Rows are made later, when the debugger may have moved to another step.
+    shardings = [
+        "" if entry.is_tree else placement(debugger, entry.tensors[0])
+        for entry in (entries if has_shards else ())
+    ]
+
+    def row(i: int) -> Sequence[Cell]:
+        entry = entries[i]
+        node, size = entry.tensors[-1].node, entry.nbytes
+        is_own = entry.name == entry.tensors[0].name
+        return (
+            str(position.get(node, "")),
+            size_text(size) if isinstance(size, int) else f"{size} B",
+            entry.kind if entry.is_tree else Link(entry.kind, node_link(node).runs),
+            entry.type,
+            tensor_link(entry.tensors[0])
+            if is_own
+            else Link(entry.name, ("pt", escaped(entry.name))),
+            *shardings[i : i + 1],
+        )
+
+    titles = [*header[:3], "Type", header[3], *["Sharding"] * has_shards]
+    return [Table(titles, OnDemand(row, range(len(entries))))] if entries else []

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import math
 import re
 from collections.abc import Callable
@@ -11,21 +12,20 @@ from typing import Any
 from ... import _progress
 from ..._values import health
 from ...errors import UnavailableError
-from ...graph import CONSTANT, Graph, Loop, Tensor
+from ...graph import CONSTANT, Entry, Graph, Loop, Tensor, overview
 from ...replay import Replay, value_at
-from ...viz import bad_tensors
+from ...viz import bad_tensors, has_words
 from ...viz.widgets import Reply
 
 MOST_ROWS = 200
 _MOST_STACKED = 1 << 24  # Elements over all iterations, past which a row's health is left out.
 
-_ORDERS: dict[str, Callable[[Tensor], Any]] = {
-    "order": lambda tensor: 0,
-    "name": lambda tensor: [
-        int(x) if i % 2 else x for i, x in enumerate(re.split(r"([0-9]{1,9})", tensor.name))
+_ORDERS: dict[str, Callable[[Entry], Any]] = {
+    "name": lambda entry: [
+        int(x) if i % 2 else x for i, x in enumerate(re.split(r"([0-9]{1,9})", entry.name))
     ],
-    "op": lambda tensor: tensor.node.op,
-    "size": lambda tensor: tensor.nbytes,
+    "op": lambda entry: entry.kind,
+    "size": lambda entry: entry.nbytes,
 }
 
 
@@ -34,8 +34,8 @@ class TensorList:
         self._graph, self._replay = graph, replay
         self.tensors = [tensor for node in graph.nodes for tensor in node.outputs]
         self._numbers = {tensor: number for number, tensor in enumerate(self.tensors)}
-        self._query: tuple[str, str, bool, bool] | None = None
-        self._matches = self.tensors
+        self._query: tuple[str, str, bool, bool, bool] | None = None
+        self._matches: list[Entry] = []
         self._bad: dict[Tensor, str] | None = None
         self._health: dict[Tensor, Reply] = {}
 
@@ -47,23 +47,24 @@ class TensorList:
         sort: str = "order",
         reverse: bool = False,
         bad: bool = False,
+        every: bool = False,
         around: str | None = None,
     ) -> Reply:
         """Rows from `start` on, or with the tensor `around` in their middle if it is listed.
 
-        Each word of `text` must be somewhere in a row. `bad` needs a `scan` first. Scalar constants
-        are listed only for a `text`.
+        They are the layers and the variables, unless `every` tensor is asked for, or the `bad`
+        ones, which needs a `scan` first, or those with each word of `text`. Only that lists
+        numbers.
         """
-        if (query := (text, sort, reverse, bad and self._bad is not None)) != self._query:
-            found = [t for t in self.tensors if not query[-1] or t in (self._bad or ())]
-            found = [t for t in found if text or t.shape or t.node.op != CONSTANT]
-            for word in text.casefold().split():
-                found = [t for t in found if word in f"{t.name} {t.node.op} {t.type}".casefold()]
-            self._matches = sorted(found, key=_ORDERS[sort])[:: -1 if reverse else 1]
-            self._query = query
+        bad = bad and self._bad is not None
+        if (query := (text, sort, reverse, bad, every)) != self._query:
+            found = self._entries(text, bad, every)
+            found.sort(key=_ORDERS.get(sort, self._position))
+            self._matches, self._query = found[::-1] if reverse else found, query
         at = None
         with contextlib.suppress(ValueError):
-            at = self._matches.index(self._graph.tensor(around)) if around else None
+            shown = [None if entry.is_tree else entry.tensors[0] for entry in self._matches]
+            at = shown.index(self._graph.tensor(around)) if around else None
         count = min(count, MOST_ROWS)
         start = start if at is None else at - count // 2
         start = max(0, min(start, len(self._matches) - count))
@@ -76,13 +77,45 @@ class TensorList:
             "of": len(self.tensors),
         }
 
-    def _row(self, tensor: Tensor) -> Reply:
+    @functools.cached_property
+    def _overview(self) -> list[Entry]:
+        return overview(self._graph)
+
+    @functools.cached_property
+    def _named(self) -> list[Entry]:
+        """Each tensor under its own name, and again as a layer's output or a variable's leaf."""
+        trees = (tree for name, tree in self._graph.trees.items() if name not in self._graph.scopes)
+        leaves = (Entry.of(t, n) for tree in trees for n, t in tree.named().items())
+        entries = (*map(Entry.of, self.tensors), *self._overview, *leaves)
+        return list(
+            {e.name: e for e in entries if not e.is_tree and e.tensors[0] in self._numbers}.values()
+        )
+
+    def _entries(self, text: str, bad: bool, every: bool) -> list[Entry]:
+        if not (text or bad or every):
+            return list(self._overview)
+        if text:
+            matches = has_words(text)
+            found = [e for e in self._named if matches(f"{e.name} {e.kind} {e.type}")]
+        else:
+            found = [Entry.of(t) for t in self.tensors if t.shape or t.node.op != CONSTANT]
+        return [entry for entry in found if not bad or entry.tensors[0] in (self._bad or ())]
+
+    def _position(self, entry: Entry) -> int:
+        return self._numbers.get(entry.tensors[-1], 0)
+
+    def _row(self, entry: Entry) -> Reply:
+        """A tree's row has no `tensor`, and no health."""
+        tensor = None if entry.is_tree else entry.tensors[0]
         return {
-            "number": self._numbers[tensor],
-            "name": tensor.name,
-            "op": tensor.node.op,
-            "type": tensor.type,
-            "health": self._health.get(tensor),
+            "number": self._position(entry),
+            "name": entry.name,
+            "tensor": tensor and tensor.name,
+            "op": entry.kind,
+            "type": entry.type,
+            "health": self._health.get(tensor)
+            if tensor
+            else {"reason": "Click it for its leaves."},
         }
 
     def scan(self) -> dict[Tensor, str]:

@@ -97,8 +97,10 @@ class Survey:
         for tensor, names in self.held.items():
             for name in names if tensor.node.op in (INPUT, CONSTANT) else ():
                 paths.add(tensor, name)
-        for tensor, name in self.parameters:
-            paths.add(tensor, name)
+        roots = {names[0].partition("/")[0] for names in self.held.values()}
+        for tensor, name in self.parameters:  # A library's `jit` spells the same tree otherwise.
+            if tensor not in self.held or name.partition("/")[0] not in roots:
+                paths.add(tensor, name)
         self._top = self._study(body, body.results, returned, paths, None)
         if returned and () not in returned:
             self._top.trees.append(TreeClaim(RESULT, "", returned, names_nodes=False))

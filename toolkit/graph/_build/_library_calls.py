@@ -6,15 +6,18 @@ node is like the one that JAX gives a jitted function: its result, and then its 
 
 from __future__ import annotations
 
+import bisect
 import collections
+import itertools
 from collections.abc import Container, Iterator, Sequence
+from types import CodeType
 from typing import NamedTuple
 
 from ..._compat.frames import Role
-from ..._source import Frame
+from ..._source import CallStack, CodeFrame, Frame
 from .._ir import CONSTANT, IDENTITY, PARAMETER, Body, Loop, Node, Tensor, new_node, set_fields
 from .._ir import Call as CallBody
-from ._calls import Call, CallTree
+from ._calls import Call, CallTree, Event
 
 
 class LibraryCall(NamedTuple):
@@ -22,6 +25,7 @@ class LibraryCall(NamedTuple):
     nodes: Sequence[Node]
     result: Tensor
     stack: tuple[Frame, ...]
+    inner: Sequence[LibraryCall]  # The public functions that it calls in turn.
 
 
 def find_library_calls(tree: CallTree) -> Iterator[LibraryCall]:
@@ -42,26 +46,62 @@ def _as_library_call(call: Call, tree: CallTree) -> LibraryCall | None:
         return None
     if any(run.frame.is_users or run.frame.is_framework for run in call.runs):
         return None
-    names = [f.library_function for f in stack.frames[call.depth + 1 :] if f.library_function]
-    events = tree.events[call.start : call.end] if names else ()
-    for origin, node, outputs, backward in events:
-        inner = origin.stack
-        runs_more = inner.user_depths and inner.user_depths[-1] > call.depth
-        differentiates = any(call.depth < depth < inner.tail for depth in inner.differentiations)
-        maps_tree = any(call.depth < depth < inner.tail for depth in inner.depths(Role.TREE_MAP))
-        if backward or runs_more or differentiates or maps_tree or origin.hoisted or not outputs:
-            return None
-        if node.effectful or node.stored or node.op == IDENTITY or isinstance(node.inner, Loop):
-            return None
-    if not events or len(set(tree.scope_of[call.start : call.end])) > 1:
+    if not (depths := list(_function_depths(stack, call.depth))):
         return None
-    spelled = frame.expressions.calls.get(frame.offset)
-    function = spelled.function if spelled and spelled.function in names else names[0]
-    if not (call.runs or stack.frames[call.depth + 1].library_function or spelled and spelled.function in names):
+    if len(set(tree.scope_of[call.start : call.end])) > 1:
         return None
-    result = call.results[0] if call.results else events[-1].outputs[0]
-    shown = stack.shown[: stack.shown_depths.index(call.depth) + 1]
-    return LibraryCall(function, [event.node for event in events], result, shown)
+    if not all(_is_plain(event, call.depth) for event in tree.events[call.start : call.end]):
+        return None
+    spelled = frame.expressions.calls.get(frame.offset)  # It tells a function from its decorators.
+    named = (d for d in depths if spelled and stack.frames[d].library_function == spelled.function)
+    return _function_at(next(named, depths[0]), call.start, call.end, tree)
+
+
+def _function_depths(stack: CallStack, caller: int) -> Iterator[int]:
+    """The frames of a library's functions beneath a caller, down to the first `jnp` or `lax` one."""
+    for depth in range(caller + 1, len(stack.before_bind)):
+        if stack.frames[depth].library_function:
+            yield depth
+        elif stack.frames[depth].is_operation and not stack.frames[depth - 1].library_function:
+            return
+
+
+def _is_plain(event: Event, caller: int) -> bool:
+    """Whether nothing would be lost by keeping an operation out of sight."""
+    origin, node, outputs, backward = event
+    stack = origin.stack
+    around = *stack.user_depths[-1:], *stack.differentiations, *stack.depths(Role.TREE_MAP)
+    if backward or origin.hoisted or not outputs or any(caller < d < stack.tail for d in around):
+        return False
+    return not (node.effectful or node.stored or node.op == IDENTITY or isinstance(node.inner, Loop))
+
+
+def _function_at(depth: int, start: int, end: int, tree: CallTree) -> LibraryCall | None:
+    """The run of the function at `depth` that made these events, if it gave one array."""
+    events = tree.events[start:end]
+    results = [t for event in events for t in event.outputs if tree.last_read.get(t, -1) >= end]
+    if len(events) < 2 or len(results) > 1:
+        return None
+
+    def callee(index: int) -> tuple[tuple[CodeFrame, ...], CodeType | None]:
+        stack = tree.events[index].origin.stack
+        depths = _function_depths(stack, depth)
+        inner = next((d for d in depths if not stack.frames[d].code.co_name.startswith("_")), None)
+        return (stack.frames[:inner], stack.frames[inner].code) if inner else ((), None)
+
+    inner = []
+    for (callers, code), group in itertools.groupby(range(start, end), callee):
+        indices = list(group)
+        if code and len(indices) < len(events):
+            inner.append(_function_at(len(callers), indices[0], indices[-1] + 1, tree))
+    stack = events[0].origin.stack
+    return LibraryCall(
+        stack.frames[depth].library_function,
+        [event.node for event in events],
+        results[0] if results else events[-1].outputs[0],
+        stack.shown[: bisect.bisect_left(stack.shown_depths, depth)],
+        list(filter(None, inner)),
+    )
 
 
 def wrap_calls(body: Body, calls: Sequence[LibraryCall], named: Container[Node]) -> list[Node]:
@@ -69,6 +109,7 @@ def wrap_calls(body: Body, calls: Sequence[LibraryCall], named: Container[Node])
 
     The body must not yet be part of a `Graph`.
     """
+    made = wrap_calls(body, inner, named) if (inner := [i for c in calls for i in c.inner]) else []
     position = {node: i for i, node in enumerate(body.nodes)}
     readers = collections.defaultdict[Tensor, list[Node | None]](list)
     for node in body.nodes:
@@ -76,8 +117,8 @@ def wrap_calls(body: Body, calls: Sequence[LibraryCall], named: Container[Node])
             readers[tensor].append(node)
     for tensor in body.results:
         readers[tensor].append(None)
-    nodes, done, made = list[Node](), 0, list[Node]()
-    kept = ([node for node in dict.fromkeys(call.nodes) if node in position] for call in calls)
+    nodes, done = list[Node](), 0
+    kept = (list(dict.fromkeys(filter(None, (_within(n, position) for n in c.nodes)))) for c in calls)
     pairs = [(own, call) for own, call in zip(kept, calls) if call.result.node in own]
     for own, call in sorted(pairs, key=lambda pair: position[pair[0][0]]):
         start, end, members = position[own[0]], position[own[-1]] + 1, set(own)
@@ -98,6 +139,13 @@ def wrap_calls(body: Body, calls: Sequence[LibraryCall], named: Container[Node])
     wrappers = set(made)
     set_fields(body, nodes=tuple(n for n in (*nodes, *body.nodes[done:]) if n.parent not in wrappers))
     return made
+
+
+def _within(node: Node | None, nodes: Container[Node]) -> Node | None:
+    """The one of `nodes` that is this node, or that holds it by now."""
+    while node and node not in nodes:
+        node = node.parent
+    return node
 
 
 def _is_number(tensor: Tensor) -> bool:

@@ -7,11 +7,12 @@ bytecode leaves a choice, as two `return` statements do, we take what later code
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
 
 from ..._compat import jaxprs
-from ..._compat.frames import Role, is_operation
+from ..._compat.frames import Role
 from ..._source import (
     Built,
     CodeFrame,
@@ -84,29 +85,27 @@ class Results:
 
     def pass_down(self, call: Call) -> None:
         """Give what JAX recorded of a call's results to the variables that they came from."""
-        leaves = call.returned
-        if leaves and len(call.runs) == 1 and (moves := self._moves(call)) is not None:
-            back = {after: before for before, after in moves.items()}
-            run = call.runs[0]
-            self._values[run] = leaves = {p: t and back.get(t, t) for p, t in leaves.items()}
-            returns = [x for x in run.frame.expressions.returns if not isinstance(x, Literal)]
-            fitting = [x for x in returns if _parts_of(x, run.calls).keys() >= _keys(leaves)]
-            if len(chosen := fitting or returns) == 1:
-                self._bind(chosen[0], run, leaves)
+        if not call.returned or len(call.runs) != 1 or (moves := self._moves(call)) is None:
+            return
+        back, run = {after: before for before, after in moves.items()}, call.runs[0]
+        leaves = {path: t and back.get(t, t) for path, t in call.returned.items()}
+        returns = [x for x in run.frame.expressions.returns if not isinstance(x, Literal)]
+        fitting = [x for x in returns if _parts_of(x, run.calls).keys() >= _keys(leaves)]
+        chosen = fitting or returns
+        parts = list(_sources(chosen[0], run, leaves)) if len(chosen) == 1 else []
+        # A transformation such as `checkify` returns more than the function did.
+        if all(self._made_at.get(t, -1) < end.end for end, _, x in parts for t in _tensors(x)):
+            self._values[run] = leaves
+            for source, store, part in parts:
+                if store:
+                    self._exact[source, store] = part
+                else:
+                    source.returned = source.returned or part
 
-    def _bind(self, value: Expression, run: Run, leaves: Leaves) -> None:
-        if parts := _parts_of(value, run.calls):
-            for key, part in parts.items():
-                if inside := _under(leaves, key):
-                    self._bind(part, run, inside)
-        elif isinstance(value, Result) and (call := _latest(run.calls, value.offset)):
-            if not _tensors(leaves).isdisjoint(call.results):
-                call.returned = call.returned or leaves
-        elif isinstance(value, Name) and (binding := _binding(value.name, run, run.calls)):
-            store, calls = binding
-            if not _tensors(leaves).isdisjoint(t for call in calls for t in call.results):
-                self._exact[calls[-1], store] = leaves
-                self._bind(store.value, run, leaves)
+    @functools.cached_property
+    def _made_at(self) -> dict[Tensor, int]:
+        events = reversed(list(enumerate(self._events)))
+        return {tensor: index for index, event in events for tensor in event.outputs}
 
     def _stored(self, store: Store, run: Run, calls: Sequence[Call]) -> Leaves | None:
         if exact := self._exact.get((calls[-1], store)):
@@ -250,7 +249,7 @@ class Results:
         is_changed = "jvp" in self._events[call.start].origin.transforms  # It may have residuals.
         if not is_changed and "jaxpr" in node.params:
             paths = jaxprs.result_paths(node.params["jaxpr"])
-            if len(paths) == len(outputs) and not any(is_operation(f.code) for f in beneath):
+            if len(paths) == len(outputs) and not any(f.is_operation for f in beneath):
                 return dict(zip(paths, outputs))
         if not set(call.results) <= set(outputs):
             return None
@@ -300,6 +299,25 @@ class Results:
         if frame.role is not Role.GRAD and "has_aux" in getattr(_expression(call), "arguments", ()):
             return _joined({"0": _under(value, "0"), "1": gradient, "2": _under(value, "1")})
         return _joined({"0": value, "1": gradient})
+
+
+def _sources(
+    value: Expression, run: Run, leaves: Leaves
+) -> Iterator[tuple[Call, Store | None, Leaves]]:
+    """The calls that gave the parts of a returned value, and the assignments that took them."""
+    if parts := _parts_of(value, run.calls):
+        for key, part in parts.items():
+            if inside := _under(leaves, key):
+                yield from _sources(part, run, inside)
+    elif isinstance(value, Result) and (call := _latest(run.calls, value.offset)):
+        if not _tensors(leaves).isdisjoint(call.results):
+            yield call, None, leaves
+    elif isinstance(value, Name) and (binding := _binding(value.name, run, run.calls)):
+        store, calls = binding
+        if not _tensors(leaves).isdisjoint(t for call in calls for t in call.results):
+            yield calls[-1], store, leaves
+            if isinstance(store.value, Result):
+                yield calls[-1], None, leaves
 
 
 def _offset(call: Call) -> int:

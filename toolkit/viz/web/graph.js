@@ -32,10 +32,11 @@ export class GraphPane {
     this.search = field("Find a node", {
       oninput: async () => {
         const text = this.search.value;
-        const found = text ? await this.shell.ask("search", { text }) : [];
+        const found = text ? await this.shell.ask("search", { text }) : { names: [] };
         if (!found || text !== this.search.value) return;
-        menu.show(found, 0);
-        this.say(text && !found.length ? `No name contains “${text}”.` : "");
+        menu.show(found.names, 0);
+        const more = found.more ? `${found.more.toLocaleString("en")} more not listed. Add a word to narrow the search.` : "";
+        this.say(text && !found.names.length ? `Nothing matches “${text}”.` : more);
       },
     });
     const menu = new Menu(this.search, (name, event) => {

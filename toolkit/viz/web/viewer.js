@@ -2,11 +2,14 @@
 import { GraphPane } from "./graph.js";
 import { Shell } from "./shell.js";
 
+const NOTEBOOK_BARS = 130; // The height of the menus and toolbars round a notebook.
+
 function render({ model, el: host }) {
   const shell = new Shell(model, host);
   let height = 0;
   const graph = new GraphPane(shell, (name) => graph.select(name), () => {
-    const wanted = Math.max(220, Math.min(820, 1.2 * graph.canvas.height + 70));
+    const room = Math.max(400, Math.min(820, window.innerHeight - NOTEBOOK_BARS));
+    const wanted = Math.max(220, Math.min(room, 1.2 * graph.canvas.height + 70));
     if (wanted > height) graph.element.style.height = `${(height = wanted)}px`;
   });
   shell.root.classList.add("tk-viewer");

@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from ...errors import LayoutError
 from .. import _labels
 from .._layout import lay_out
-from .._outline import Group, is_literal
+from .._outline import Group
 from .._scene import Scene
 from ._widget import STATIC_NOTE, WEB, Handler, Reply, Widget
 
@@ -105,15 +105,10 @@ class Viewer:
             "summary": scene.summary(),
         }
 
-    def search(self, text: str) -> list[str]:
-        """Names with `text` in them. Those that end in it come first, and derivative code last."""
-        text = text.strip().casefold()
-        nodes = (node for node in self.scene.graph.nodes if not is_literal(node))
-        found = [node for node in nodes if text in node.name.casefold()]
-        found.sort(
-            key=lambda n: (n.phase == "backward", not f"/{n.name}".casefold().endswith(f"/{text}"))
-        )
-        return [node.name for node in found[:_MOST_MATCHES]]
+    def search(self, text: str) -> Reply:
+        """The best names that have all the words of `text`, and how many `more` there are."""
+        found = self.scene.index.search(text)
+        return {"names": found[:_MOST_MATCHES], "more": max(len(found) - _MOST_MATCHES, 0)}
 
     def export(self, format: str) -> str:
         return base64.b64encode(self.scene.export(format)).decode()

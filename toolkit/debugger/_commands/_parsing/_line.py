@@ -100,7 +100,9 @@ def complete(debugger: BaseDebugger, line: str) -> list[str]:
 
 def _known(debugger: BaseDebugger, kind: str | None) -> Iterable[str]:
     if kind == "node":
-        return [*(node.name for node in debugger.graph.nodes), *debugger.graph.aliases]
+        graph = debugger.graph
+        leaves = (name for tree in graph.trees.values() for name in (tree.name, *tree.named()))
+        return dict.fromkeys((*(node.name for node in graph.nodes), *graph.aliases, *leaves))
     if kind == "input":
         return [tensor.node.name for tensor in debugger.graph.inputs]
     if kind == "source":

@@ -9,9 +9,11 @@ const COLUMNS = { order: "#", name: "Tensor", op: "Op", size: "Type" };
 export class TensorList {
   constructor(shell, onpick) {
     Object.assign(this, { shell, onpick, rows: [], start: 0, total: 0, at: null, id: uniqueId() });
-    this.query = { text: "", sort: "order", reverse: false, bad: false };
+    this.query = { text: "", sort: "order", reverse: false, bad: false, every: false };
     this.filter = field("Filter tensors", { oninput: () => this.change({ text: this.filter.value }) });
     this.badOnly = button("NaN / inf", "List only the tensors with NaN or inf", () => this.scan());
+    this.every = button("All", "List every tensor, and not only layers and variables", () =>
+      this.change({ every: !this.query.every }));
     this.headings = Object.entries(COLUMNS).map(([sort, words]) =>
       button(words, `Sort by ${sort}`, () =>
         this.change({ sort, reverse: sort === this.query.sort && !this.query.reverse })));
@@ -24,7 +26,7 @@ export class TensorList {
     }, this.body);
     this.note = el(".tk-note");
     this.element = el("section.tk-list", { "aria-label": "Tensor list" },
-      el(".tk-bar", {}, el(".tk-grow", {}, this.filter), this.badOnly),
+      el(".tk-bar", {}, el(".tk-grow", {}, this.filter), this.every, this.badOnly),
       el(".tk-tensor.tk-headings", {}, this.headings, el("span", {}, "Health")),
       this.scroller, this.note);
     new ResizeObserver(() => this.total && this.scrolled()).observe(this.scroller);
@@ -36,6 +38,7 @@ export class TensorList {
       PageUp: () => this.go(this.at - page()),
       Home: () => this.go(0),
       End: () => this.go(this.total - 1),
+      Enter: () => this.activate(this.at),
       "/": () => this.filter.select(),
     });
     const enter = () => this.scroller.focus() ?? this.go(0);
@@ -53,7 +56,9 @@ export class TensorList {
     const reply = await this.shell.ask("rows", { ...this.query, ...window, ...more });
     if (!reply) return;
     Object.assign(this, { rows: reply.rows, start: reply.start, total: reply.total });
-    const some = reply.total < reply.of ? `${reply.total.toLocaleString("en")} of ` : "";
+    const { text, bad, every } = this.query;
+    const kind = text || bad || every ? "" : " layers and variables,";
+    const some = kind || reply.total < reply.of ? `${reply.total.toLocaleString("en")}${kind} of ` : "";
     this.note.textContent = `${some}${reply.of.toLocaleString("en")} tensors`;
     if (more.around) this.at = reply.at;
     this.paint();
@@ -82,7 +87,8 @@ export class TensorList {
 
   select(name, title) {
     this.selected = title;
-    const i = this.rows.findIndex((row) => row.name === title);
+    const stays = this.rows[this.at - this.start]?.tensor === title; // A tensor may have several rows.
+    const i = stays ? this.at - this.start : this.rows.findIndex((row) => row.tensor === title);
     if (i < 0) return this.load({ around: name });
     this.at = this.start + i;
     this.paint();
@@ -95,7 +101,15 @@ export class TensorList {
     this.scrollTo(at);
     if (!this.rows[at - this.start]) await this.load();
     const row = this.rows[at - this.start];
-    if (row && at === this.at) this.onpick(row.name);
+    if (row && at === this.at) row.tensor ? this.onpick(row.name) : this.paint();
+  }
+
+  /** Selects a row's tensor, or lists the leaves of its tree. */
+  activate(at) {
+    const row = this.rows[at - this.start];
+    this.at = at;
+    if (row?.tensor) this.onpick(row.name);
+    else if (row) this.change({ text: (this.filter.value = `${row.name}/`) });
   }
 
   scrollTo(at, centred = false) {
@@ -133,8 +147,13 @@ export class TensorList {
     return result;
   }
 
+  isSelected(row, at) {
+    return at === this.at && (!row.tensor || row.tensor === this.selected);
+  }
+
   paint() {
-    const { sort, reverse, bad } = this.query;
+    const { sort, reverse, bad, every } = this.query;
+    this.every.setAttribute("aria-pressed", every);
     this.badOnly.setAttribute("aria-pressed", bad);
     Object.keys(COLUMNS).forEach((key, i) => {
       this.headings[i].dataset.arrow = key !== sort ? "" : reverse ? " ▾" : " ▴";
@@ -145,9 +164,9 @@ export class TensorList {
       return (row.element = el(".tk-tensor", {
         id: `${this.id}-${this.start + i}`,
         role: "option",
-        "aria-selected": `${row.name === this.selected}`,
+        "aria-selected": `${this.isSelected(row, this.start + i)}`,
         "data-name": row.name,
-        onmousedown: () => this.onpick(row.name),
+        onmousedown: () => this.activate(this.start + i),
       }, el("span", {}, `${row.number}`),
       el("span.tk-name", { title: row.name }, el("span", {}, el("bdi", {}, row.name.slice(0, cut))),
         el("span", {}, row.name.slice(cut))),
