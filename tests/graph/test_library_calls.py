@@ -69,3 +69,14 @@ def test_jnp_and_an_optimizer_stay_operations():
         return adam.update(x.mean(0), adam.init(x[0]))[0]
 
     assert {"reduce_sum", "sqrt"} <= {node.op for node in toolkit.trace(f, X).nodes}
+
+
+def test_a_function_in_a_function():
+    def f(q):
+        return jax.nn.dot_product_attention(q, q, q).sum()
+
+    q = X[:, None]
+    debugger = toolkit.debug(jax.jit(jax.grad(f)), q)
+    assert debugger.graph.node("softmax").parent.op == "dot_product_attention"
+    close(debugger.value("softmax").reshape(2, 2), jax.nn.softmax(X @ X.T / 3**0.5))
+    close(debugger.graph(), jax.grad(f)(q))

@@ -73,6 +73,29 @@ def test_names_follow_the_weights_and_classes_still_find_them():
         graph.tensor("blocks/2/atn")
 
 
+def test_lt_lists_the_layers_and_pt_the_leaves_of_a_tree():
+    debugger = toolkit.debug(*models.in_equinox(), X)
+    listed = debugger.command("lt")
+    links = {link.text: link.runs for link in listed.links()}
+    for path in models.outputs():
+        name = f"Transformer/{path.replace('softmax', 'probs')}:0"
+        close(debugger.command(" ".join(links[name])).data, models.outputs()[path])
+    assert "dot_general" not in str(listed) and links["lt -a"] == ("lt", "-a")
+    assert debugger.command(" ".join(links["model"])).data == list(debugger.graph.inputs[:-1])
+
+
+@pytest.mark.parametrize("library", LIBRARIES)
+def test_layers_are_edited_and_collected_by_their_paths(library):
+    apply, weights = library()
+    run = toolkit.intervene(apply, {"blocks/2/attn/v": 0.0}, collect=r"blocks/\d/attn/out")
+    collected = jax.jit(run)(weights, X)[1]
+    first, last = (
+        next(x for n, x in collected.items() if n.endswith(f"{i}/attn/out")) for i in "02"
+    )
+    close(first, models.outputs()["blocks/0/attn"])
+    close(last, np.broadcast_to(models.weights("blocks/2/attn/out")[1], X.shape))
+
+
 def linear(seed, bias=True):
     return eqx.nn.Linear(4, 4, use_bias=bias, key=jax.random.key(seed))
 

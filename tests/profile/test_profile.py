@@ -9,6 +9,7 @@ from jax import export, lax
 
 import toolkit
 from benchmarks import workloads
+from toolkit._display import size_text
 from toolkit.profile import Cost
 
 
@@ -135,3 +136,23 @@ def test_the_model_summary_counts_parameters_alone():
     assert summary.data == {"variables/params/layers_0": 20, "variables/params/layers_1": 12}
     assert "32 parameters" in str(summary)
     assert graph.profile(parameters="x").parameter_count == 21
+
+
+def test_a_loops_residuals_go_by_their_variables_and_lines_beside_xlas_peak():
+    def layer(x, w):
+        scores = jnp.einsum("bqd,bkd->bqk", x @ w, x)
+        probs = jax.nn.softmax(scores)
+        return x + probs @ x, None
+
+    grad = jax.jit(jax.grad(lambda ws, x: jax.lax.scan(layer, x, ws)[0].sum()))
+    specs = [jax.ShapeDtypeStruct(shape, "float32") for shape in ((12, 8, 8), (2, 256, 8))]
+    profile = toolkit.trace(grad, *specs).profile()
+    totals, _, live = str(profile).partition("Live at the peak")
+    rows = [row for row in live.splitlines() if "[12,2,256,256]" in row]
+    line = f"test_profile.py:{layer.__code__.co_firstlineno + 2}"
+    assert rows and all(row.startswith("scan/probs") and row.endswith(line) for row in rows)
+    own = grad.lower(*specs).compile().memory_analysis()
+    expected = own.argument_size_in_bytes + own.output_size_in_bytes + own.temp_size_in_bytes
+    assert profile.xla_peak() == pytest.approx(expected, rel=0.25)
+    assert f"XLA's peak, with fusion  {size_text(profile.xla_peak())}" in totals
+    assert "XLA's peak" not in str(profile.report(xla=False))

@@ -222,7 +222,7 @@ def test_no_effect_is_repeated(capsys):
     debugger.add_tensor_filter("any", lambda tensor, value: False)
     for line in "lt -f has_inf_or_nan", "lt -f any":
         assert debugger.command(line).blocks == []
-    for tensor in debugger.command("lt").data:
+    for tensor in debugger.command("lt -a").data:
         debugger.command(f"ni {tensor.name} -d")
     jax.effects_barrier()
     assert debugger.replay.results() == [28]

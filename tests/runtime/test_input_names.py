@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import types
 
 import equinox as eqx
 import flax.core
@@ -134,6 +135,41 @@ def test_an_argument_that_no_variable_holds_takes_the_parameter():
         for i in range(3):
             w = step(w, {"pixels": data[i]})
     assert inputs_of(w).keys() == {"w", "batch/pixels"}
+
+
+def test_a_batch_that_is_converted_on_its_way_in_takes_the_parameter():
+    step = jax.jit(lambda w, batch: jax.lax.scan(lambda c, row: (c + row @ w, None), 0.0, batch)[0])
+    w, batches = jnp.ones(3), iter([np.ones((2, 3), "f")])
+    with toolkit.lazy():
+        loss = step(w, next(batches))
+    assert inputs_of(loss).keys() == {"w", "batch"}
+
+
+def test_the_attributes_of_a_plain_object():
+    class Net:
+        def __init__(self):
+            self.layers, self.owner = [types.SimpleNamespace(w=jnp.ones(2))], self
+
+        def __call__(self, x):
+            return self.layers[0].w * x
+
+    net, x = Net(), jnp.ones(2)
+    with toolkit.lazy():
+        y = net(x)
+    assert inputs_of(y).keys() == {"net/layers/0/w", "x"}
+    assert toolkit.trace(lambda net, x: net(x), net, x).inputs_of("mul")[0] == "net/layers/0/w:0"
+
+
+@pytest.mark.libraries
+def test_the_weights_of_a_keras_model():
+    import keras
+
+    model = keras.Sequential([keras.Input((2,)), keras.layers.Dense(3, name="head")], name="net")
+    x = jnp.ones((1, 2))
+    with toolkit.lazy():
+        y = model(x)
+    assert inputs_of(y).keys() == {"model/net/head/kernel", "model/net/head/bias", "x"}
+    assert toolkit.debug(y).graph.node("net/head/dot_general")
 
 
 @pytest.mark.parametrize("convert", [jnp.asarray, jnp.array, jax.device_put])

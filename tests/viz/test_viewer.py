@@ -14,10 +14,11 @@ import pytest
 from IPython.core.interactiveshell import InteractiveShell
 
 import toolkit
+from tests.graph import models
 from tests.viz.programs import control_flow, training_step
 from toolkit import _progress, viz
 from toolkit.errors import LayoutError, UsageError
-from toolkit.viz import _cells, _scene
+from toolkit.viz import _cells, _labels, _scene, picture_of
 from toolkit.viz.widgets import Handler, Widget
 from toolkit.viz.widgets._widget import MOST_VIEWS
 
@@ -66,9 +67,30 @@ def test_a_failed_layout_leaves_the_picture_as_it_was(monkeypatch):
 
 
 def test_search_puts_the_forward_node_of_that_name_first():
-    found = training_step().widget().backend.search(" block_2/dense_0/DOT_general")
+    found = training_step().widget().backend.search(" block_2/dense_0/DOT_general")["names"]
     assert found[0] == "Model/Block_2/Dense_0/dot_general"
     assert all(name.startswith("gradients/") for name in found[1:]) and found[1:]
+
+
+def test_search_takes_several_words_and_counts_what_it_leaves_out():
+    search = toolkit.trace(*models.in_equinox(), models.X).widget().backend.search
+    assert search("block 1 softmax")["names"][0] == "Transformer/blocks/1/attn/probs"
+    assert search("attention 2")["names"][0] == "Transformer/blocks/2/attn"
+    assert search("block 4") == search(" ") == {"names": [], "more": 0}
+    found = search("blocks")
+    assert len(found["names"]) == 30 and found["more"] > 100
+    assert search("blocks/0/up/bias")["more"] == 0
+
+
+@pytest.mark.parametrize("make", [training_step, control_flow])
+def test_search_finds_every_word_that_is_drawn(make):
+    picture = picture_of(make())
+    texts = [_labels.title(box) for box in picture.view.boxes]
+    texts += [cluster.group.label for cluster in picture.view.clusters]
+    texts += [tensor.type for edge in picture.view.edges for tensor in edge.tensors]
+    words = {word for text in texts for word in text.split() if not {"…", _labels.TIMES} & {*word}}
+    assert len(words) > 15
+    assert [word for word in words if not picture.index.search(word)] == []
 
 
 class Page:

@@ -1,4 +1,4 @@
-"""The path by which code reaches what it calls: `self.blocks[i].attn` is `self, blocks, ?, attn`."""
+"""The path by which code reaches what it calls, such as `self.blocks[i].attn`."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from typing import NamedTuple
 from ._expressions import Element, Expression, Expressions, Literal, Lookup, Name, Result, Unpacked
 
 # Functions that give a function which calls their first argument.
-_TRANSFORMATIONS = {"vmap", "jit", "checkpoint", "remat", "partial", "Partial", "named_call"}
+_WRAPPERS = {"vmap", "jit", "checkpoint", "remat", "partial", "Partial", "named_call"}
 
 
 class Index(enum.Enum):
@@ -32,9 +32,7 @@ def callee_at(code: Expressions, offset: int) -> Callee | None:
         return None
     callee = _assigned(code.calls[offset].callee, code, offset)
     transformed = False
-    while (
-        isinstance(callee, Result) and callee.function.removeprefix("filter_") in _TRANSFORMATIONS
-    ):
+    while isinstance(callee, Result) and callee.function.removeprefix("filter_") in _WRAPPERS:
         callee, transformed = callee.arguments.get("0"), True
     path = path_of(callee if transformed else code.calls[offset].callee, code, offset)
     return Callee(path, transformed) if path else None

@@ -97,7 +97,7 @@ class CodeFrame:
 
     @functools.cached_property
     def is_operation(self) -> bool:
-        """Whether it is JAX's code for arrays, such as `jnp`'s, and not that of a transformation."""
+        """Whether it is JAX's code for arrays, such as `jnp`'s, and not a transformation's."""
         return is_operation(self.code)
 
     @functools.cached_property

@@ -10,10 +10,11 @@ from .._display import close_matches, did_you_mean
 from ..errors import ArgumentTypeError, SlotError, UnknownNameError, UsageError
 from ._graph import Graph
 from ._ir import CONSTANT, INPUT, PARAMETER, Tensor, is_float
+from ._scopes import GRADIENTS, RECOMPUTED
 
 Patterns: TypeAlias = str | re.Pattern[str] | Iterable[str | re.Pattern[str]]
 
-_DERIVED = ("gradients/", "recomputed/")
+_DERIVED = GRADIENTS, RECOMPUTED
 
 
 def compiled_patterns(patterns: Patterns) -> list[re.Pattern[str]]:
@@ -39,13 +40,31 @@ def compiled_patterns(patterns: Patterns) -> list[re.Pattern[str]]:
 def find_all(graph: Graph, patterns: Patterns) -> dict[str, Tensor]:
     """What the patterns find, by name. Each must find something, as a pattern or else as a name."""
     tensors, found = named_tensors(graph), dict[str, Tensor]()
+    for tree in graph.trees.values():
+        tensors |= {name: tensor for name, tensor in tree.named().items() if name not in tensors}
     for pattern in compiled_patterns(patterns):
         try:
-            found |= choose(tensors, pattern) or {pattern.pattern: graph.tensor(pattern.pattern)}
+            chosen = choose(tensors, pattern) or choose(_by_attributes(graph, tensors), pattern)
+            found |= chosen or {pattern.pattern: graph.tensor(pattern.pattern)}
         except (SlotError, UnknownNameError):
             hint = did_you_mean(suggestions(tensors, pattern)[:3])
             raise UnknownNameError(f"No tensor matches {pattern.pattern!r:.200}. {hint}") from None
     return found
+
+
+def _by_attributes(graph: Graph, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    """The same tensors, with `blocks/4` for a module that its library calls `blocks_4`."""
+    paths = {"": ""}
+    for path, scope in graph.scopes.items():
+        outer = path.removesuffix(scope.label)
+        label = next((x for x in scope.other_labels[:1] if x[0].islower()), scope.label)
+        paths[path + "/"] = f"{paths.get(outer, outer)}{label}/"
+
+    def respelled(tag: str) -> str:
+        scope, slash, leaf = tag.rpartition("/")
+        return paths.get(tag + "/", "")[:-1] or paths.get(scope + slash, scope + slash) + leaf
+
+    return {respelled(tag): tensor for tag, tensor in tensors.items()}
 
 
 def named_tensors(graph: Graph) -> dict[str, Tensor]:
@@ -64,10 +83,22 @@ def choose(tensors: dict[str, Tensor], pattern: re.Pattern[str] | None) -> dict[
     """The tensors with a piece of their tag that matches, or else those whose tag begins so."""
     if pattern is None:
         losses = {tensor.loss for tensor in tensors.values()}
-        return {tag: t for tag, t in tensors.items() if t in losses or _is_users_number(tag, t)}
+        return _once({n: t for n, t in tensors.items() if t in losses or _is_users_number(n, t)})
     found = (tag for tag in tensors if any(map(pattern.fullmatch, _pieces(tag, tensors))))
-    whole = {tag: tensors[tag] for tag in found}
+    whole = _once({tag: tensors[tag] for tag in found})
     return whole or {tag: tensor for tag, tensor in tensors.items() if pattern.match(tag)}
+
+
+def _once(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    """`h = self.linear(x)` is both `linear/h` and `h`. Where both are found, keep the second."""
+    others = {(tensor, _stem(tag)) for tag, tensor in tensors.items() if tag != tensor.node.name}
+    return {
+        tag: t for tag, t in tensors.items() if tag != t.node.name or (t, _stem(tag)) not in others
+    }
+
+
+def _stem(tag: str) -> str:
+    return re.sub(r"(_[0-9]+)?(:[0-9]+)?$", "", tag.rpartition("/")[2], count=1)
 
 
 def _pieces(tag: str, tensors: dict[str, Tensor]) -> list[str]:
@@ -86,8 +117,7 @@ def _is_users_number(tag: str, tensor: Tensor) -> bool:
     node = tensor.node
     if tensor.shape or not is_float(tensor) or node.op in (INPUT, PARAMETER) or node.parent:
         return False
-    leaf = re.sub(r"(_[0-9]+)?(:[0-9]+)?$", "", tag.rpartition("/")[2], count=1)
-    return not tag.startswith(_DERIVED) and leaf != node.op
+    return not tag.startswith(_DERIVED) and _stem(tag) != node.op
 
 
 def suggestions(tensors: dict[str, Tensor], pattern: re.Pattern[str] | None) -> list[str]:

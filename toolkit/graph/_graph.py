@@ -40,7 +40,7 @@ class Graph:
     scopes: Mapping[str, Scope] = dataclasses.field(default_factory=dict)  # By their paths.
     # What each scope returned, and each variable that holds a pytree.
     trees: Mapping[str, Tree] = dataclasses.field(default_factory=dict)
-    # The structure of the recorded call's `(args, kwargs)`, if the graph takes their leaves instead.
+    # The structure of a recorded call's `(args, kwargs)`, if the graph takes just their leaves.
     call_tree: jax.tree_util.PyTreeDef | None = None
 
     @functools.cached_property

@@ -106,8 +106,8 @@ class Directory:
         if isinstance(found, Tensor):
             return found
         raise UnknownNameError(
-            f"{text[:200]!r} is a tree of {counted(len(found.tensors), 'array')}, and one is wanted "
-            f"here. Pick a leaf: {_listed(list(found.named()))}."
+            f"{text[:200]!r} is a tree of {counted(len(found.tensors), 'array')}, and one is "
+            f"wanted here. Pick a leaf: {_listed(list(found.named()))}."
         )
 
     def _value(self, name: str, digits: str | None, text: str) -> Tensor | Tree:
@@ -157,7 +157,7 @@ class Directory:
         raise UnknownNameError(f"There is no node named {name[:200]!r}. {hint}")
 
     def _matches(self, name: str) -> list[str]:
-        """What `name` may stand for. With a slash at its end, it is the weights and not the layer."""
+        """What `name` may stand for. With a slash at its end, it is a layer's weights."""
         if name.endswith("/") and (path := name.rstrip("/")):
             found = [path] if path in self.parts else self._tails(path)
             return [full + "/" for full in found if isinstance(self.parts.get(full), Tree)]
@@ -180,7 +180,7 @@ class Directory:
         return [n for n in found if name != leaf or not _is_a_librarys_word(self._entries.get(n))]
 
     def _library_calls(self, name: str) -> list[str]:
-        """For `probs = jax.nn.softmax(x)`, `softmax` finds `probs`, and `softmax/exp` what is in it."""
+        """For `probs = jax.nn.softmax(x)`, `softmax` finds `probs`, and `softmax/exp` its part."""
         found = []
         for node in self._nodes.values():
             if node.is_library_call and node.phase == "forward" and node.op in name:

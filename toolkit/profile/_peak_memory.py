@@ -6,7 +6,7 @@ import dataclasses
 from collections import defaultdict
 from collections.abc import Container
 
-from ..graph import PARAMETER, Body, Loop, Node, Tensor
+from ..graph import PARAMETER, Body, Call, Loop, Node, Tensor
 from ._cost import FREE, Sizes, shard_count
 
 
@@ -56,6 +56,22 @@ def peak_of(body: Body, sizes: Sizes, ran: Container[Node], copies: int = 1) -> 
     if within and not node.is_library_call:
         node = within.node or node
     return Peak(most, node, dict(sorted(found.items(), key=lambda item: -item[1])))
+
+
+def origin_of(tensor: Tensor) -> tuple[str, Node]:
+    """What to call a live tensor, and the node that computed it.
+
+    A residual that a loop stacks is only `scan:3` by itself, so it goes by the body's name for it.
+    """
+    source = tensor
+    while source.phase == "backward" and source.node.phase == "forward":
+        if not isinstance(inner := source.node.inner, Loop | Call):
+            break
+        source = inner.body.results[source.slot]
+    node = source.node
+    if source is tensor:
+        return tensor.name, node
+    return f"{(node.differentiates or node).name}, a residual ({tensor.name})", node
 
 
 def _allocates_first(node: Node) -> bool:

@@ -15,12 +15,12 @@ import jax
 from .._compat import jaxprs
 from .._display import Document, Row, Table, Text, amount, size_text
 from .._source import cell_label
-from ..errors import UsageError
+from ..errors import ToolkitError, UnavailableError, UsageError
 from ..graph import Graph, Node, Tensor, walk
 from ..replay import Replay
 from ._cost import Cost, Sizes, cost_of, has_rule
 from ._model import model_summary, parameters_of
-from ._peak_memory import Peak, peak_of
+from ._peak_memory import Peak, origin_of, peak_of
 from ._run_counts import RunCounts
 
 Key = TypeVar("Key", bound=Hashable)
@@ -79,7 +79,7 @@ class Profile:
 
     def __getitem__(self, name: str) -> Cost:
         """The cost of a node, or of a scope."""
-        inside = name.rstrip("/") + "/"
+        inside = (self.graph.directory.scope(name) or name.rstrip("/")) + "/"
         scope = self._grouped(lambda node: node.name.startswith(inside)).get(True)
         return scope or self.costs[self.graph.node(name)]
 
@@ -123,19 +123,36 @@ class Profile:
 
         XLA counts a loop's body once, and a LAPACK call as nothing.
         """
-        specs = [jax.ShapeDtypeStruct(self._sizes.shape(t), t.dtype) for t in self.graph.inputs]
-        with jaxprs.eagerly():
-            found = self.graph.compiled.lower(*specs).compile().cost_analysis() or {}
+        found = self._compiled.cost_analysis() or {}
         keys = "flops", "transcendentals", "bytes accessed"
         return Cost(*(max(round(found.get(key, 0)), 0) for key in keys))
+
+    def xla_peak(self) -> int:
+        """The bytes that XLA sets aside for the graph, once compiled for the default device.
+
+        They are those of the inputs, the results and the temporaries, with nothing donated.
+        """
+        if (found := self._compiled.memory_analysis()) is None:
+            raise UnavailableError("XLA gives no analysis of memory for this device.")
+        given = found.argument_size_in_bytes + found.output_size_in_bytes
+        return int(given - found.alias_size_in_bytes + found.temp_size_in_bytes)
+
+    @functools.cached_property
+    def _compiled(self) -> jax.stages.Compiled:
+        specs = [jax.ShapeDtypeStruct(self._sizes.shape(t), t.dtype) for t in self.graph.inputs]
+        with jaxprs.eagerly():
+            return self.graph.compiled.lower(*specs).compile()
 
     def model_summary(self) -> Document:
         """The parameters, layer by layer."""
         return model_summary(self.parameters, self._sizes)
 
-    def report(self, rows: int = 10) -> Document:
-        """The totals, and the costliest scopes, lines, nodes and tensors."""
-        return _report(self, rows)
+    def report(self, rows: int = 10, xla: bool = True) -> Document:
+        """The totals, and the costliest scopes, lines, nodes and tensors.
+
+        With `xla` it compiles the graph, to show XLA's peak memory too.
+        """
+        return _report(self, rows, xla)
 
     def to_graphviz(self, by: str = "flops", **options: Any) -> Any:
         """The graph coloured by "flops", "transcendentals" or "bytes"."""
@@ -157,7 +174,14 @@ class Profile:
         return self.report()._repr_html_()
 
 
-def _report(profile: Profile, rows: int) -> Document:
+def _xla_peak(profile: Profile) -> str:
+    try:
+        return size_text(profile.xla_peak())
+    except (ToolkitError, RuntimeError, TypeError, ValueError) as error:
+        return f"not known, as the graph does not compile here: {str(error).splitlines()[0]:.200}"
+
+
+def _report(profile: Profile, rows: int, xla: bool) -> Document:
     total, peak = profile.total, profile.peak
 
     def table(title: str, costs: Mapping[str, Cost]) -> list[Row | Table]:
@@ -178,6 +202,7 @@ def _report(profile: Profile, rows: int) -> Document:
             "Peak live memory",
             size_text(peak.bytes) + (f", at {peak.node.name}" if peak.node else ""),
         ],
+        *([["XLA's peak, with fusion", _xla_peak(profile)]] if xla else []),
         ["Parameters", f"{profile.parameter_count:,}"],
     ]
     lines = profile.by_line()
@@ -185,7 +210,13 @@ def _report(profile: Profile, rows: int) -> Document:
     if len(set(labels.values())) < len(labels):
         labels = {file: file for file in labels}
     places = {f"{labels[f]}:{n}" if f else "(none)": cost for (f, n), cost in lines.items()}
-    live = [[t.name, t.type, size_text(n)] for t, n in itertools.islice(peak.tensors.items(), rows)]
+    live: list[list[str]] = []
+    for tensor, size in itertools.islice(peak.tensors.items(), rows):
+        name, node = origin_of(tensor)
+        place = (
+            f"{labels.get(node.file, os.path.basename(node.file))}:{node.line}" if node.file else ""
+        )
+        live.append([name, tensor.type, size_text(size), place])
     blocks = [
         Table([], totals),
         *(Row(Text(note, "dim")) for note in profile.notes),
@@ -193,7 +224,7 @@ def _report(profile: Profile, rows: int) -> Document:
         *table("Line", places),
         *table("Node", profile.by_node()),
         Row(),
-        Table(["Live at the peak", "Type", "Bytes"], live),
+        Table(["Live at the peak", "Type", "Bytes", "Line"], live),
         *more(len(peak.tensors)),
     ]
     return Document("Cost of one run, counted from shapes, with no fusion", blocks, profile)

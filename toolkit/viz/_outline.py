@@ -237,7 +237,7 @@ class Outline:
     def _calling_line(
         self, layer: Sequence[Part], nodes: Sequence[Node], parts: Sequence[Part]
     ) -> str | None:
-        """For layers that have no scopes, the user's line that runs them and none of the other `parts`."""
+        """For layers with no scopes, the user's line that runs them and no other of `parts`."""
         if any(isinstance(part, Group) and part.kind == "scope" for part in layer):
             return None
         stack = shared_start([node.stack for node in nodes])

@@ -54,13 +54,14 @@ ORDER += ["left:0", "right:0", "both:0", "top:0"]
 @pytest.mark.parametrize(
     ("line", "expected"),
     [
-        ("lt", ORDER),
-        ("list_tensors --reverse", ORDER[::-1]),
+        ("lt -a", ORDER),
+        ("lt", [name for name in ORDER if name not in ("neg:0", "log:0")]),
+        ("list_tensors --all --reverse", ORDER[::-1]),
         ("lt -n l", ["log:0", "left:0"]),
         ("lt -n eft", []),
         ("lt -t 'abs|exp'", ["left:0", "right:0"]),
         ("lt -n l -t abs", ["left:0"]),
-        ("lt -s tensor_name", sorted(ORDER)),
+        ("lt -a -s tensor_name", sorted(ORDER)),
         ("lt -n t -s dump_size", ["top:0", "total:0"]),
         ("lt -n '[lr]' --sort_by=op_type -r", ["log:0", "right:0", "left:0"]),
         ("lt -f has_inf_or_nan", ["log:0", "x:1", "right:0"]),

@@ -103,7 +103,7 @@ def test_the_sweep_agrees_with_reading_every_tensor(program, start):
             made.append(op(*operands[: 1 + (op in BINARY)]))
 
     debugger = toolkit.debug(toolkit.trace(fn, *start), *start)
-    expected = [t for t in debugger.command("lt").data if has_inf_or_nan(t, debugger.value(t))]
+    expected = [t for t in debugger.command("lt -a").data if has_inf_or_nan(t, debugger.value(t))]
     assert debugger.command("lt -f has_inf_or_nan").data == expected
 
 

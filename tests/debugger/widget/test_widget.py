@@ -12,6 +12,7 @@ import pytest
 
 import toolkit
 from tests.debugger.test_steps import BAD, STEP_FORMS, STEPS, train
+from tests.graph import models
 
 
 def program(a, rows):
@@ -94,6 +95,21 @@ def test_the_list_filters_sorts_and_sends_only_a_window(page):
     assert page.names(around="logs", count=3)[1] == "logs:0"
     assert page.rows(around="a", text="log")["at"] is None
     assert page.scan() == 1 and page.names(bad=True) == ["logs:0"]
+
+
+def test_the_list_opens_on_layers_and_variables():
+    page = Page(toolkit.debug(*models.in_equinox(), models.X))
+    rows = page.rows(count=7)["rows"]
+    assert [(row["name"].removeprefix("Transformer/blocks/0/"), row["op"]) for row in rows] == [
+        *(("model", "input"), ("x:0", "input"), ("attn/q:0", "Linear"), ("attn/q_1:0", "div")),
+        *(("attn/k:0", "Linear"), ("attn/probs:0", "softmax"), ("attn/v:0", "Linear")),
+    ]
+    assert (rows[0]["type"], rows[0]["tensor"]) == ("38 arrays", None)
+    assert page.rows(text="model/")["total"] == 38
+    assert page.names(text="1 attention") == ["Transformer/blocks/1/attn:0"]
+    assert page.rows(around="blocks/2/attn/probs")["at"] > 20
+    assert not any("dot_general" in name for name in page.names(count=200))
+    assert "Transformer/blocks/0/attn/q/dot_general:0" in page.names(count=200, every=True)
 
 
 def test_health_covers_all_iterations_and_gives_reasons(page):
@@ -314,7 +330,7 @@ def test_the_pane_draws_as_far_as_the_graph_command_says(depth):
 
 def test_long_output_comes_a_page_at_a_time():
     page = Page(toolkit.debug(lambda *xs: xs, *[jnp.ones(1)] * 250))
-    first = page.command(line="lt")
+    first = page.command(line="lt -a")
     assert first["length"] >= 250 and first["html"].count("<tr>") <= 101
     assert "xs/249:0" in page.page(output=first["output"], start=200)["html"]
 

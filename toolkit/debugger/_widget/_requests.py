@@ -51,6 +51,7 @@ class Panes:
         self.source = _node_pane.SourcePane(self.graph, self.sources)
 
     def draw_around(self, name: str | None) -> None:
+        """Draw a large graph round a tensor or, given none, as an overview."""
         picture = Picture(self.graph, self.sources, health=node_health(self.list.scan))
         if name and len(self.graph.nodes) > picture.max_boxes:
             picture.look_at([self.graph.node(name)])
@@ -140,8 +141,8 @@ class DebuggerBackend:
     def open(self, name: str | None = None, epoch: int | None = None) -> Reply:
         """Move the panes to a step, and say where to start: on `name`, if that step has it too."""
         panes, start = self._step(epoch), self._start
-        name = panes.selection(name, start.name)
-        panes.draw_around(name)
+        is_chosen, name = bool(name or start.name), panes.selection(name, start.name)
+        panes.draw_around(name if is_chosen else None)
         self.panes, error = panes, panes.recording.error
         problems = [f"The run raised {type(error).__name__}: {error}"] if error else []
         if start.step not in (None, panes.recording.step):

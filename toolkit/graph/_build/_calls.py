@@ -16,7 +16,6 @@ from .._scopes import Leaves
 from ._origins import NameScope, Origin
 
 
-
 class Event(NamedTuple):
     """An operation, or a call of `name`."""
 

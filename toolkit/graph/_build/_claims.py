@@ -131,7 +131,12 @@ class Survey:
         found.library_calls = list(find_library_calls(tree))
         for (origin, node, _, backward), within in zip(events.items, tree.scope_of):
             self.scope_of[node] = within.path if within else ""
-            if node.inner and not backward and origin is self._origins[node] and self._is_deep(node):
+            if (
+                node.inner
+                and not backward
+                and origin is self._origins[node]
+                and self._is_deep(node)
+            ):
                 paths.enter(node)
                 for inner in node.bodies:
                     results_of = _forward_results(node, inner)
@@ -199,7 +204,9 @@ class Survey:
         origins = (self._origins.get(tensor.node) for tensor in leaves.values() if tensor)
         stacks = {origin and origin.stack.shown for origin in origins}
         is_repeated = len(stacks) == 1 and not _has_words(leaves) and max(map(len, leaves)) == 1
-        return TreeClaim(variable, scope, leaves, isinstance(store.value, Result), True, is_repeated)
+        return TreeClaim(
+            variable, scope, leaves, isinstance(store.value, Result), True, is_repeated
+        )
 
     def _claim_held(self, trees: list[TreeClaim]) -> None:
         """Make a tree of each variable in which the user holds results, or captured arrays."""
@@ -210,7 +217,12 @@ class Survey:
                     by_variable[variable][tuple(path)] = tensor
         for variable, leaves in by_variable.items():
             held = set(leaves.values())
-            same = [c for c in trees if (c.variable, c.scope) == (variable, "") and not held.isdisjoint(c.leaves.values())]
+            same = [
+                c
+                for c in trees
+                if (c.variable, c.scope) == (variable, "")
+                and not held.isdisjoint(c.leaves.values())
+            ]
             if not same:
                 trees.append(TreeClaim(variable, "", leaves))
             elif len(leaves) >= len(same[-1].leaves):  # These paths were seen, and not worked out.

@@ -73,7 +73,9 @@ def _is_plain(event: Event, caller: int) -> bool:
     around = *stack.user_depths[-1:], *stack.differentiations, *stack.depths(Role.TREE_MAP)
     if backward or origin.hoisted or not outputs or any(caller < d < stack.tail for d in around):
         return False
-    return not (node.effectful or node.stored or node.op == IDENTITY or isinstance(node.inner, Loop))
+    return not (
+        node.effectful or node.stored or node.op == IDENTITY or isinstance(node.inner, Loop)
+    )
 
 
 def _function_at(depth: int, start: int, end: int, tree: CallTree) -> LibraryCall | None:
@@ -118,7 +120,9 @@ def wrap_calls(body: Body, calls: Sequence[LibraryCall], named: Container[Node])
     for tensor in body.results:
         readers[tensor].append(None)
     nodes, done = list[Node](), 0
-    kept = (list(dict.fromkeys(filter(None, (_within(n, position) for n in c.nodes)))) for c in calls)
+    kept = (
+        list(dict.fromkeys(filter(None, (_within(n, position) for n in c.nodes)))) for c in calls
+    )
     pairs = [(own, call) for own, call in zip(kept, calls) if call.result.node in own]
     for own, call in sorted(pairs, key=lambda pair: position[pair[0][0]]):
         start, end, members = position[own[0]], position[own[-1]] + 1, set(own)
@@ -127,7 +131,11 @@ def wrap_calls(body: Body, calls: Sequence[LibraryCall], named: Container[Node])
         operands = [tensor for tensor in read if tensor.node not in numbers]
         others = [node for node in body.nodes[start:end] if node not in members]
         reads_residual = any(t.node in others and t.node.op != CONSTANT for t in operands)
-        if reads_residual or start < done or any(n in named for n in own if n is not call.result.node):
+        if (
+            reads_residual
+            or start < done
+            or any(n in named for n in own if n is not call.result.node)
+        ):
             continue
         shared = (t for node in own for t in node.outputs if not members.issuperset(readers[t]))
         node = _wrapped(call, [*numbers, *own], operands, [call.result, *shared])
@@ -137,7 +145,9 @@ def wrap_calls(body: Body, calls: Sequence[LibraryCall], named: Container[Node])
         made.append(node)
         done = end
     wrappers = set(made)
-    set_fields(body, nodes=tuple(n for n in (*nodes, *body.nodes[done:]) if n.parent not in wrappers))
+    set_fields(
+        body, nodes=tuple(n for n in (*nodes, *body.nodes[done:]) if n.parent not in wrappers)
+    )
     return made
 
 
@@ -157,13 +167,20 @@ def _wrapped(
 ) -> Node:
     """The new node takes over the tensors that others read, so nothing outside it has to change."""
     last, outputs = call.result.node, list(dict.fromkeys(outputs))
-    fields = {"stack": call.stack, "device": last.device, "pending": last.pending}
+    fields: dict[str, object] = {
+        "stack": call.stack,
+        "device": last.device,
+        "pending": last.pending,
+    }
+    fields["transforms"] = last.transforms
     parameters = [new_node(PARAMETER, (), [tensor.aval], **fields) for tensor in operands]
     inside = {tensor: node.outputs[0] for tensor, node in zip(operands, parameters)}
     for t in outputs:
         inside[t] = Tensor(t.node, t.slot, t.aval, t.phase, t.loss, t.cotangent)
     for node in nodes:
-        inputs, results = (tuple(inside.get(t, t) for t in ts) for ts in (node.inputs, node.outputs))
+        inputs, results = (
+            tuple(inside.get(t, t) for t in ts) for ts in (node.inputs, node.outputs)
+        )
         set_fields(node, inputs=inputs, outputs=results)
     body = Body(tuple(parameters), (*parameters, *nodes), tuple(inside[t] for t in outputs))
     outer = last.parent

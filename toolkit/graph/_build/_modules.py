@@ -125,7 +125,11 @@ class ModuleNamer:
         if len(choices) == 1:
             return choices.pop()
         index = None if choices else self._count(scope, call, pattern, outer)
-        return None if index is None else tuple(str(index) if isinstance(w, Index) else w for w in pattern)
+        return (
+            None
+            if index is None
+            else tuple(str(index) if isinstance(w, Index) else w for w in pattern)
+        )
 
     @functools.cached_property
     def _reads(self) -> list[_Read]:

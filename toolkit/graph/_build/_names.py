@@ -142,7 +142,9 @@ class Namer:
     ) -> dict[Node, tuple[TreeClaim, TreePath]]:
         """Have each tree named along with its last node. Give the nodes that it will name."""
         leaves: dict[Node, tuple[TreeClaim, TreePath]] = {}
-        self._roots.update(self._held[n.outputs[0]][0].split("/")[0] for n in nodes if n.op == INPUT)
+        self._roots.update(
+            self._held[n.outputs[0]][0].split("/")[0] for n in nodes if n.op == INPUT
+        )
         for claim in claims:
             made = [(p, t) for p, t in claim.leaves.items() if t and t.node in self._kept]
             if not made:

@@ -140,7 +140,9 @@ class Results:
                 inside = list(itertools.takewhile(lambda c: _offset(c) > start, reversed(calls)))
                 rows_of = (self._evaluate(element, run, c) for c in _iterations(inside[::-1]))
                 return _collected(rows_of)
-            case Result(_, callee, arguments):  # It computed nothing, so it may return its argument.
+            case Result(
+                _, callee, arguments
+            ):  # It computed nothing, so it may return its argument.
                 given = [*arguments.values(), *([callee.of] if isinstance(callee, Lookup) else [])]
                 values = (self._evaluate(x, run, calls) for x in given)
                 kept = [x for x in values if not _tensors(x).isdisjoint(run.results)]
@@ -172,7 +174,9 @@ class Results:
 
         possible = [x for x in candidates if x]
         if len(possible) > 1:  # What only the function itself reads was not its result.
-            possible = [x for x in possible if any(t in results or t not in read for t in _tensors(x))]
+            possible = [
+                x for x in possible if any(t in results or t not in read for t in _tensors(x))
+            ]
         return max(possible, key=merit, default=None)
 
     def _of_call(self, call: Call) -> Leaves | None:
@@ -270,7 +274,11 @@ class Results:
             return None
         callers = (frame for frame in stack.frames[call.depth + 1 : entry] if frame.is_shown)
         is_known = all(frame.role & (Role.WRAPPER | Role.DERIVATIVE_ONLY) for frame in callers)
-        return (entry, run) if is_known and (call.frame is None or not call.frame.role & Role.WRAPPER) else None
+        return (
+            (entry, run)
+            if is_known and (call.frame is None or not call.frame.role & Role.WRAPPER)
+            else None
+        )
 
     def _of_differentiation(self, call: Call) -> Leaves | None:
         """The results of `grad`, `vjp` or `jvp`. The order of several derivatives is not recorded."""
@@ -289,7 +297,9 @@ class Results:
         gradient = _only(derivatives) if frame.role is Role.GRAD or stack.forward_mode else None
         if frame.role is Role.GRAD:
             nodes = {event.node for event in events if event.backward}
-            by_path = self._paths.gradient(lambda t: t.node in nodes, derivatives, _argument(call, 0))
+            by_path = self._paths.gradient(
+                lambda t: t.node in nodes, derivatives, _argument(call, 0)
+            )
             gradient = by_path or gradient
         if any(c.role & (Role.DERIVATIVE_ONLY | Role.GRAD_WITH_AUX) for c in callers):
             has_aux = bool(value) and () not in (value or ())

@@ -76,7 +76,10 @@ class TreePaths:
         returned = set(results)
         primals = [t for t in primals if t.cotangent in returned] or primals
         for tree in self._trees_with(primals, max(len(results), len(primals)), argument):
-            found = {p: t.cotangent if t.cotangent and made(t.cotangent) else None for p, t in tree.items()}
+            found = {
+                p: t.cotangent if t.cotangent and made(t.cotangent) else None
+                for p, t in tree.items()
+            }
             spare = returned.difference(found.values())
             lacking = {path: tree[path] for path, cotangent in found.items() if cotangent is None}
             types = collections.Counter(t.type for t in (*spare, *lacking.values()))

@@ -27,6 +27,7 @@ from .._ir import (
     new_node,
     set_fields,
 )
+from .._scopes import kept_trees
 from ._change import Change, as_function
 from ._cotangent_uses import Onward, onward_uses
 from ._derivatives import Derivatives, Unclear, is_code_of, is_recomputed
@@ -73,7 +74,10 @@ def edited(graph: Graph, edits: Mapping[Tensor, Change]) -> Edited:
     for tensor in varying:
         if tensor.traced_until:
             forget_after(draft, tensor)
-    result = dataclasses.replace(draft.graph, aliases=draft.aliases, arguments=tuple(arguments))
+    trees = kept_trees(graph.trees, draft.copies.get)
+    result = dataclasses.replace(
+        draft.graph, arguments=tuple(arguments), aliases=draft.aliases, trees=trees
+    )
     return Edited(result, draft.without_rule)
 
 
@@ -171,7 +175,8 @@ def _rename(draft: Draft, old: Tensor, new: Tensor) -> None:
     draft.aliases.update({name: new for name, t in draft.aliases.items() if t is old})
     draft.copies.update({first: new for first, t in draft.copies.items() if t is old})
     set_fields(new, loss=old.loss, cotangent=old.cotangent, traced_until=old.traced_until)
-    set_fields(old, traced_until=None)
+    set_fields(new, label=old.label)
+    set_fields(old, traced_until=None, label=None)
     if old.loss is old:
         for tensor in (new, *(t for node in draft.nodes() for t in node.outputs)):
             if tensor.loss is old:

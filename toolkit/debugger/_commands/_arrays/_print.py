@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 from collections.abc import Iterable
 from typing import Any
@@ -12,11 +13,12 @@ import numpy as np
 from ...._compat import Value
 from ...._display import Cell, Document, Link, Row, Table, Text, counted, plain
 from ...._values import health, is_key, is_numeric, take
-from ....errors import UsageError
-from ....graph import Loop, Node, Tensor
+from ....errors import SlotError, UnknownNameError, UsageError
+from ....graph import Loop, Node, Tensor, Tree
 from ....replay import Choice, StackError, choose, repeats, runs, value_at
 from ..._base import BaseDebugger
 from ..._links import exact, tensor_link
+from .._list import tree_list
 from .._parsing import Argument, Index, Option, command, integers, ranges, read_index
 from .._shared import departure_rows, find_sliced, find_tensor
 from ._array_text import (
@@ -48,7 +50,12 @@ def print_tensor(debugger: BaseDebugger, name: str, **options: Any) -> Document:
 
     A slice is NumPy's basic indexing. Past 2,000 elements, only the edges are printed.
     Inside a loop it lists the value of each iteration, and -n picks one.
+    For a tree it lists the leaves.
     """
+    with contextlib.suppress(UnknownNameError, SlotError):  # It may be a slice.
+        found = debugger.graph.find(name)
+        if isinstance(found, Tree) and not options["write_path"]:
+            return tree_list(debugger, found)
     return _print(debugger, *find_sliced(debugger, name), PrintOptions(**options))
 
 
