@@ -25,13 +25,17 @@ def links(picture):
 
 
 def assert_nothing_is_lost(picture):
-    """Each node is in just one box, and each tensor that crosses boxes is on an edge or a stub."""
+    """Each node is in just one box, and each tensor that crosses boxes is on an edge or a stub.
+
+    In an overview it may be among the weights of the box that reads it.
+    """
     view, held = picture.view, collections.Counter()
     for box in view.boxes:
         inside = walk(Body((), tuple(box.members), ()))
         held.update(box.members if box.ends_cluster else inside)
     assert held == collections.Counter(walk(picture.graph.body))
     arriving = {(t, link.target) for link in (*view.edges, *view.stubs) for t in link.tensors}
+    arriving |= {(t, box) for box, weights in view.weights.items() for t in weights}
     for node, box in view.box_of.items():
         for tensor in () if box.ends_cluster else node.inputs:
             near = is_literal(tensor.node) or view.box_of[tensor.node] is box

@@ -6,4 +6,4 @@ plurals, sizes and suggestions for a mistyped name.
 """
 
 from ._document import STYLE, Cell, Document, Link, OnDemand, Row, Span, Table, Text, plain, to_html
-from ._words import amount, close_matches, counted, did_you_mean, plural, size_text
+from ._words import amount, close_matches, counted, did_you_mean, plural, shared_start, size_text

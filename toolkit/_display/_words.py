@@ -1,7 +1,12 @@
 """Phrases that messages share: plurals, sizes and suggestions."""
 
 import difflib
+import itertools
+import operator
 from collections.abc import Iterable, Sequence
+from typing import Any, TypeVar
+
+_Parts = TypeVar("_Parts", str, tuple[Any, ...])
 
 
 def plural(number: int, noun: str) -> str:
@@ -40,3 +45,9 @@ def amount(number: float) -> str:
             break
         number /= 1000
     return f"{number:.3g}{prefix}"
+
+
+def shared_start(sequences: Sequence[_Parts]) -> _Parts:
+    """The longest start that all of these names, paths or stacks have."""
+    low, high = min(sequences), max(sequences)
+    return low[: sum(1 for _ in itertools.takewhile(bool, map(operator.eq, low, high)))]

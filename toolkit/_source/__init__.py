@@ -13,7 +13,7 @@ from ._callees import Callee, Index, path_of
 from ._expressions import (
     Built,
     Collected,
-    Either,
+    Conditional,
     Expression,
     Expressions,
     Literal,

@@ -5,7 +5,16 @@ from __future__ import annotations
 import enum
 from typing import NamedTuple
 
-from ._expressions import Element, Expression, Expressions, Literal, Lookup, Name, Result, Unpacked
+from ._expressions import (
+    Expression,
+    Expressions,
+    Literal,
+    Lookup,
+    LoopVariable,
+    Name,
+    Result,
+    Unpacked,
+)
 
 # Functions that give a function which calls their first argument.
 _WRAPPERS = {"vmap", "jit", "checkpoint", "remat", "partial", "Partial", "named_call"}
@@ -39,7 +48,7 @@ def callee_at(code: Expressions, offset: int) -> Callee | None:
 
 
 def path_of(value: Expression, code: Expressions, offset: int) -> Path | None:
-    """The path that an expression spells, looking through the variables assigned before `offset`."""
+    """The path that an expression spells, through the variables assigned before `offset`."""
     match value:
         case Name(name):
             earlier = [store for store in code.stores.get(name, ()) if store.offset < offset]
@@ -51,23 +60,23 @@ def path_of(value: Expression, code: Expressions, offset: int) -> Path | None:
         case Lookup(_, of, key):
             counts = _counts(_assigned(key, code, offset))
             return _below(of, Index.ITERATION if counts else Index.UNKNOWN, code, offset)
-        case Unpacked(_, Element(Result() as call), index):
+        case Unpacked(_, LoopVariable(Result() as call), index):
             function = call.function
             if function == "zip" or (function, index) == ("enumerate", 1):
                 rows = call.arguments.get(str(index) if function == "zip" else "0")
-                return path_of(Element(rows), code, offset)
+                return path_of(LoopVariable(rows), code, offset)
             if (function, index) == ("items", 1) and isinstance(call.callee, Lookup):
                 return _below(call.callee.of, Index.UNKNOWN, code, offset)
         case Unpacked(_, of, index):
             return _below(of, str(index), code, offset)
-        case Element(Result() as call):
+        case LoopVariable(Result() as call):
             if call.function == "values" and isinstance(call.callee, Lookup):
                 return _below(call.callee.of, Index.UNKNOWN, code, offset)
             if call.function == "reversed":
                 return _below(call.arguments.get("0"), Index.UNKNOWN, code, offset)
-        case Element(Lookup(_, of, Literal(slice()))):
+        case LoopVariable(Lookup(_, of, Literal(slice()))):
             return _below(of, Index.UNKNOWN, code, offset)
-        case Element(of):
+        case LoopVariable(of):
             return _below(of, Index.ITERATION, code, offset)
         case Result(callee=Name("super")):
             return ("super",)
@@ -88,8 +97,8 @@ def _assigned(value: Expression, code: Expressions, offset: int) -> Expression:
 def _counts(value: Expression) -> bool:
     """Whether it is the `i` of `for i in range(n)` or of `for i, x in enumerate(xs)`."""
     match value:
-        case Element(Result() as call):
+        case LoopVariable(Result() as call):
             return call.function == "range" and len(call.arguments) == 1
-        case Unpacked(_, Element(Result() as call), 0):
+        case Unpacked(_, LoopVariable(Result() as call), 0):
             return call.function == "enumerate" and len(call.arguments) == 1
     return False

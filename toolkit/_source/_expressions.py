@@ -16,20 +16,18 @@ from typing import Any, TypeAlias
 
 from ._bytecode import ALWAYS_JUMPS, COLLECTS, ENDS, IGNORED, PyInstruction, listing
 
-_expression = dataclasses.dataclass(eq=False, slots=True)
 
-
-@_expression
+@dataclasses.dataclass(eq=False, slots=True)
 class Name:
     name: str
 
 
-@_expression
+@dataclasses.dataclass(eq=False, slots=True)
 class Literal:
     value: object
 
 
-@_expression
+@dataclasses.dataclass(eq=False, slots=True)
 class Lookup:
     """`of.key` or `of[key]`."""
 
@@ -38,7 +36,7 @@ class Lookup:
     key: Expression
 
 
-@_expression
+@dataclasses.dataclass(eq=False, slots=True)
 class Unpacked:
     """One target of `a, b = of`. A starred target leaves the `count` unknown."""
 
@@ -48,14 +46,14 @@ class Unpacked:
     count: int | None
 
 
-@_expression
-class Element:
+@dataclasses.dataclass(eq=False, slots=True)
+class LoopVariable:
     """The variable of a `for` loop."""
 
     of: Expression
 
 
-@_expression
+@dataclasses.dataclass(eq=False, slots=True)
 class Result:
     """What a call or an operator gave. Arguments go by their keywords, or else their positions."""
 
@@ -72,14 +70,14 @@ class Result:
         return ""
 
 
-@_expression
+@dataclasses.dataclass(eq=False, slots=True)
 class Built:
     """A tuple, a list or a dict that is written out."""
 
     parts: dict[str, Expression]
 
 
-@_expression
+@dataclasses.dataclass(eq=False, slots=True)
 class Collected:
     """A comprehension, whose loop starts at `offset`. It is `[]` until it has an `element`."""
 
@@ -87,8 +85,8 @@ class Collected:
     element: Expression = None
 
 
-@_expression
-class Either:
+@dataclasses.dataclass(eq=False, slots=True)
+class Conditional:
     """`first if condition else second`."""
 
     first: Expression
@@ -96,11 +94,20 @@ class Either:
 
 
 Expression: TypeAlias = (
-    Name | Literal | Lookup | Unpacked | Element | Result | Built | Collected | Either | None
+    Name
+    | Literal
+    | Lookup
+    | Unpacked
+    | LoopVariable
+    | Result
+    | Built
+    | Collected
+    | Conditional
+    | None
 )
 
 
-@_expression
+@dataclasses.dataclass(eq=False, slots=True)
 class Store:
     """An assignment. The variable of `self.h = ...` is `.h`."""
 
@@ -162,15 +169,15 @@ class Expressions:
         elif op in _KEEPS_TOP:
             pass
         elif op.startswith(_LOADS):
-            stack += [_NULL, Name(argument)][-effect:]
+            stack += [_NULL] * (effect - 1)
+            stack.append(Name(argument))
         elif op in ("LOAD_CONST", "LOAD_SMALL_INT", "PUSH_NULL"):
             stack.append(_NULL if op == "PUSH_NULL" else Literal(argument))
         elif op in ("LOAD_ATTR", "LOAD_METHOD"):
-            stack += [Lookup(offset, pop(1)[0], Literal(argument)), _NULL][: 1 + effect]
+            stack += [Lookup(offset, pop(1)[0], Literal(argument)), *[_NULL] * effect]
         elif op == "LOAD_SUPER_ATTR":
-            stack += [Lookup(offset, Result(offset, pop(3)[0]), Literal(argument)), _NULL][
-                : 3 + effect
-            ]
+            parent = Result(offset, pop(3)[0])
+            stack += [Lookup(offset, parent, Literal(argument)), *[_NULL] * (2 + effect)]
         elif op == "BINARY_SUBSCR":
             stack.append(Lookup(offset, *pop(2)))
         elif op == "BUILD_SLICE":
@@ -195,7 +202,7 @@ class Expressions:
             if len(stack) >= argument and isinstance(made := stack[-argument], Collected):
                 made.element = element if argument > 1 else None  # `[*a, b]` has no loop.
         elif op == "FOR_ITER":
-            stack.append(Element(stack[-1] if stack else None))
+            stack.append(LoopVariable(stack[-1] if stack else None))
         elif op == "COPY":
             stack.append(stack[-argument] if len(stack) >= argument else None)
         elif op == "SWAP":
@@ -244,7 +251,7 @@ def _built(now: PyInstruction, taken: list[Any]) -> Expression:
 
 
 def _merged(first: list[Expression], second: list[Expression]) -> list[Expression]:
-    return [a if a is b else Either(a, b) for a, b in zip(first, second)]
+    return [a if a is b else Conditional(a, b) for a, b in zip(first, second)]
 
 
 def _parts(value: Expression) -> Iterator[Expression]:
@@ -260,5 +267,5 @@ def _parts(value: Expression) -> Iterator[Expression]:
                 pending.append(inner)
             case Built(parts):
                 pending += parts.values()
-            case Either(first, second):
+            case Conditional(first, second):
                 pending += first, second

@@ -1,8 +1,8 @@
 """The graph that every other part of toolkit reads.
 
 `_ir` has its parts: a `Node` reads and gives `Tensor`s, and a call, loop, branch or `shard_map`
-holds more nodes in a `Body`. `_graph` has `Graph`, a body with names that `_lookup` resolves, and
-`_scopes` the names that stand for a module or a pytree. `_overview` lists those that the author
+holds more nodes in a `Body`. `_graph` has `Graph`, a body with names that `_lookup` resolves.
+`_overview` lists those that the author
 wrote.
 `_op_traits` says what kind of operation a node is, `_walk` what a tensor needs, and `_edges` how
 values enter and leave bodies. `_capture` and `_name` are `trace` and `name`, and `_build` turns the
@@ -57,11 +57,11 @@ from ._ir import (
     set_fields,
     walk,
 )
+from ._lookup import GRADIENTS, RECOMPUTED, RESULT, Scope, Tree
 from ._name import name
 from ._op_traits import Trait, ops_with, traits
-from ._overview import Entry, overview, variable_of
+from ._overview import Listed, overview, variable_of
 from ._run import flatten_arguments, is_array
-from ._scopes import GRADIENTS, RECOMPUTED, Scope, Tree
 from ._sources import Sources
 from ._store import Run, Saved, read, statements, unstorable, write
 from ._subgraph import without_callback_results

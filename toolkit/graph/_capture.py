@@ -57,7 +57,7 @@ def _trace(
 ) -> Graph:
     leaves, in_tree = jax.tree.flatten((args, kwargs))
     free = [i for i in range(len(leaves)) if i not in fixed]
-    out_trees, fixed_results, paths = [], {}, []
+    out_trees, fixed_results, paths = [], {}, list[str]()
 
     def flat(*values: Value) -> list[Value]:
         given = {**fixed, **dict(zip(free, values))}

@@ -10,7 +10,7 @@ from .._display import close_matches, did_you_mean
 from ..errors import ArgumentTypeError, SlotError, UnknownNameError, UsageError
 from ._graph import Graph
 from ._ir import CONSTANT, INPUT, PARAMETER, Tensor, is_float
-from ._scopes import GRADIENTS, RECOMPUTED
+from ._lookup import GRADIENTS, RECOMPUTED
 
 Patterns: TypeAlias = str | re.Pattern[str] | Iterable[str | re.Pattern[str]]
 

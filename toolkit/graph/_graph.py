@@ -14,8 +14,7 @@ import jax
 from .._compat import PyTree, Value
 from ..errors import UsageError
 from ._ir import Body, Missing, Node, Tensor, walk
-from ._lookup import Directory
-from ._scopes import Scope, Tree
+from ._lookup import Directory, Scope, Tree
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)

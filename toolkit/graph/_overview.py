@@ -13,13 +13,13 @@ from .._display import counted
 from .._source import is_user_file
 from ._graph import Graph
 from ._ir import CONSTANT, INPUT, PARAMETER, Node, Tensor
-from ._scopes import GRADIENTS, RECOMPUTED, Tree
+from ._lookup import GRADIENTS, RECOMPUTED, RESULT, Tree
 
 _MOST_LEAVES = 8  # A tree with more is one entry.
 _NUMBER = re.compile(r"_[0-9]+$")
 
 
-class Entry(NamedTuple):
+class Listed(NamedTuple):
     """A tensor under one of its names, or a whole tree."""
 
     name: str
@@ -28,9 +28,9 @@ class Entry(NamedTuple):
     is_tree: bool = False
 
     @staticmethod
-    def of(tensor: Tensor, name: str | None = None, kind: str | None = None) -> Entry:
+    def of(tensor: Tensor, name: str | None = None, kind: str | None = None) -> Listed:
         is_own = name is None or name == tensor.node.name
-        return Entry(tensor.name if is_own else f"{name}:0", kind or tensor.node.op, (tensor,))
+        return Listed(tensor.name if is_own else f"{name}:0", kind or tensor.node.op, (tensor,))
 
     @property
     def type(self) -> str:
@@ -49,10 +49,10 @@ def variable_of(node: Node) -> str | None:
     return None if is_own or is_derived or node.op == PARAMETER else leaf
 
 
-def overview(graph: Graph) -> list[Entry]:
+def overview(graph: Graph) -> list[Listed]:
     """What has a name of the user's or a layer's, and the results, in execution order."""
     position = {node: i for i, node in enumerate(graph.nodes)}
-    entries, listed = list[Entry](), set[Tensor]()
+    entries, listed = list[Listed](), set[Tensor]()
     for tree in _trees(graph):
         if not listed.issuperset(tree.tensors):
             entries += _leaves(tree, listed)
@@ -66,12 +66,12 @@ def overview(graph: Graph) -> list[Entry]:
         is_passing = tensor in outputs and repeats[_NUMBER.sub("", name)] > 1
         if not (is_passing or name in graph.scopes or tensor in listed):
             entries.append(
-                Entry.of(tensor, name if name != tensor.name else None, outputs.get(tensor))
+                Listed.of(tensor, name if name != tensor.name else None, outputs.get(tensor))
             )
     listed.update(variables, outputs)
     calls = (node.outputs[:1] for node in graph.nodes if _is_written(node))
     for tensor in dict.fromkeys((*graph.inputs, *(t for ts in calls for t in ts), *graph.outputs)):
-        entries += [] if tensor in listed else [Entry.of(tensor)]
+        entries += [] if tensor in listed else [Listed.of(tensor)]
     shown = (entry for entry in (*layers, *entries) if entry.tensors[-1].node in position)
     return sorted(shown, key=lambda e: (position[e.tensors[-1].node], e.tensors[-1].slot))
 
@@ -83,12 +83,12 @@ def _trees(graph: Graph) -> Iterator[Tree]:
     yield from (tree for name, tree in graph.trees.items() if name not in graph.scopes)
 
 
-def _leaves(tree: Tree, listed: set[Tensor]) -> list[Entry]:
+def _leaves(tree: Tree, listed: set[Tensor]) -> list[Listed]:
     """A tree as one entry or, if few of its leaves are news, as those."""
     new = {name: tensor for name, tensor in tree.named().items() if tensor not in listed}
     if len(new) > _MOST_LEAVES:
         return [
-            Entry(
+            Listed(
                 tree.name,
                 "input" if tree.tensors[0].node.op == INPUT else "tree",
                 tree.tensors,
@@ -96,20 +96,20 @@ def _leaves(tree: Tree, listed: set[Tensor]) -> list[Entry]:
             )
         ]
     own = {t for t in new.values() if t.label or (variable_of(t.node) and not t.node.inner)}
-    is_result = tree.name == "result"
-    return [Entry.of(t, None if t in own or is_result else name) for name, t in new.items()]
+    is_result = tree.name == RESULT
+    return [Listed.of(t, None if t in own or is_result else name) for name, t in new.items()]
 
 
-def _layers(graph: Graph) -> Iterator[Entry]:
+def _layers(graph: Graph) -> Iterator[Listed]:
     """What each scope returned. A scope comes after those in it, which may give the same tensor."""
     for path, scope in sorted(graph.scopes.items(), key=lambda item: -item[0].count("/")):
         tree, tensor = graph.trees.get(path), graph.aliases.get(path)
         if scope.module is not None and tensor:
-            yield Entry.of(tensor, path, scope.module)
+            yield Listed.of(tensor, path, scope.module)
         elif tree and (
             scope.module is not None or tree.leaves.get(()) not in (None, *graph.outputs)
         ):
-            yield from (Entry.of(t, name, scope.module) for name, t in tree.named().items())
+            yield from (Listed.of(t, name, scope.module) for name, t in tree.named().items())
 
 
 def _variables(graph: Graph) -> Iterator[tuple[Tensor, str]]:

@@ -8,9 +8,9 @@ import re
 from collections.abc import Sequence
 
 from .._compat import Value
-from .._display import amount, counted
+from .._display import amount, counted, shared_start
 from ..graph import INPUT, PARAMETER, Loop, Node, Sources, Tensor
-from ._outline import Group, is_literal, shared_start
+from ._outline import Group, is_literal
 from ._paint import devices_of, phase_of
 from ._view import Box, Cluster, Edge, Stub, View
 

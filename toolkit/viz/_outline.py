@@ -6,10 +6,10 @@ import collections
 import dataclasses
 import functools
 import itertools
-import operator
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Literal, TypeVar
+from typing import Literal
 
+from .._display import shared_start
 from .._source import Frame, is_user_file
 from ..graph import CONSTANT, Body, Branch, Graph, Loop, Node, Scope, Sources, variable_of
 from ._levels import Levels
@@ -17,7 +17,7 @@ from ._repeats import find_repeats
 
 Kind = Literal["scope", "statement", "range", "repeat", "copies", "body", "loop", "branch", "call"]
 Kept = Mapping[Body, Sequence[Node]]  # The nodes in focus. A body that is absent is kept whole.
-_Path = TypeVar("_Path", str, tuple[str, ...], tuple[Frame, ...])
+
 
 _MOST_PARTS = 16  # A scope with more parts than this is divided further.
 _LEAST_STATEMENT = 2  # Fewer parts from one line are not grouped.
@@ -46,7 +46,9 @@ class Group:
     @property
     def scope(self) -> Scope | None:
         """The module, the jitted function or the named scope that this group is."""
-        is_code = self.kind == "scope" and not self.outline.levels.is_given(self.nodes[-1])
+        is_code = (
+            self.kind == "scope" and self.path and not self.outline.levels.is_given(self.nodes[-1])
+        )
         return self.outline.graph.scopes.get(self.path) if is_code else None
 
     @property
@@ -145,7 +147,7 @@ class Outline:
                 for stray in strays:
                     stray.label = "gradients"
                 parts = [*first.parts, *strays]
-                label = _body_label(owner, number)
+                label = body_label(owner, number)
                 group = Group(self, "body", label, nodes, path=first.path, given=parts)
                 yield from parts if len(owner.bodies) == 1 else [group]
 
@@ -265,17 +267,11 @@ def is_literal(node: Node) -> bool:
     return node.op == CONSTANT and not node.outputs[0].shape
 
 
-def shared_start(sequences: Sequence[_Path]) -> _Path:
-    """The longest start that all of these names or stacks have."""
-    low, high = min(sequences), max(sequences)
-    return low[: sum(1 for _ in itertools.takewhile(bool, map(operator.eq, low, high)))]
-
-
 def _joined(parts: Sequence[Part]) -> list[Node]:
     return [node for part in parts for node in nodes_of(part)]
 
 
-def _body_label(owner: Node, number: int) -> str:
+def body_label(owner: Node, number: int) -> str:
     if isinstance(owner.inner, Loop):
         return ("test", "body")[number]
     return ("false", "true")[number] if len(owner.bodies) == 2 else f"branch {number}"

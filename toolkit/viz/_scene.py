@@ -11,7 +11,7 @@ from . import _focus, _labels, _paint
 from ._dot import Digraph, to_digraph
 from ._layout import TIMEOUT, lay_out
 from ._outline import Group, Outline
-from ._search import Index
+from ._search import SearchIndex
 from ._view import Box, Cluster, View, fit, lay_open
 
 FORMATS = ("svg", "png", "pdf", "dot")
@@ -27,7 +27,7 @@ class Scene:
         self._fold = fold
         self.painters: dict[str, _paint.Painter] = {"phase": _paint.by_phase}
         self.color = "phase"
-        self.index = Index(graph, sources)
+        self.index = SearchIndex(graph, sources)
 
     def paint(self, color: str) -> None:
         if color not in self.painters:

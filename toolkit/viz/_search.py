@@ -10,7 +10,7 @@ from typing import NamedTuple
 from .._source import Frame, is_user_file
 from ..graph import PARAMETER, Graph, Node, Sources, walk
 from ._labels import literal_text
-from ._outline import is_literal
+from ._outline import body_label, is_literal
 
 
 def has_words(text: str) -> Callable[[str], bool]:
@@ -32,7 +32,7 @@ class _Item(NamedTuple):
     obscurity: tuple[bool, bool]
 
 
-class Index:
+class SearchIndex:
     """The words for each layer and node of a graph, gathered at the first search."""
 
     def __init__(self, graph: Graph, sources: Sources) -> None:
@@ -46,11 +46,17 @@ class Index:
         # In `block 4 softmax`, the 4 is that of the block and not that of `softmax_4`.
         gaps = (r"[a-z]*[/_]" if word.isdigit() else ".*" for word in words[1:])
         ordered = re.compile(patterns[0] + "".join(map(str.__add__, gaps, patterns[1:])))
+        has_numbers = has_words(" ".join(filter(str.isdigit, words)))
         ending = re.compile(patterns[-1] + r"(\s|$)")
 
         def rank(item: _Item) -> tuple[bool, ...]:
             names = item.names.casefold()
-            fits = matches(names), ordered.search(names), ending.search(names)
+            fits = (
+                matches(names),
+                has_numbers(item.name),
+                ordered.search(names),
+                ending.search(names),
+            )
             return (item.obscurity[0], *(not fit for fit in fits), item.obscurity[1])
 
         return [
@@ -76,7 +82,13 @@ class Index:
     def _node(self, node: Node) -> _Item:
         names = f"{self._classes(node.name.rpartition('/')[0])} {node.name} {node.op}"
         numbers = (literal_text(tensor.node) for tensor in node.inputs)
-        facts = (*(tensor.type for tensor in node.outputs), *numbers, self._lines(node.stack))
+        bodies = (body_label(node, i) for i in range(len(node.bodies)) if node.bodies[1:])
+        facts = (
+            *(tensor.type for tensor in node.outputs),
+            *numbers,
+            self._lines(node.stack),
+            *bodies,
+        )
         is_hidden = node.op == PARAMETER or bool(node.parent and node.parent.is_library_call)
         return _Item(
             node.name, names, " ".join((names, *facts)), (node.phase == "backward", is_hidden)

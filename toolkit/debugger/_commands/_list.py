@@ -8,7 +8,7 @@ from typing import Any
 
 from ..._display import Cell, Document, Link, OnDemand, Row, Table, Text, counted, size_text
 from ...errors import UsageError
-from ...graph import Entry, Graph, Tensor, Tree, overview
+from ...graph import Graph, Listed, Tensor, Tree, overview
 from ...replay import Filter, Findings, passing
 from .._base import BaseDebugger
 from .._links import escaped, node_link, tensor_link
@@ -19,7 +19,7 @@ EXCLUDE = Option(
     "-fenn", "--filter_exclude_node_names", "Keep these nodes from passing -f.", "RE", pattern
 )
 _HEADER = "#", "Size", "Op", "Tensor"
-_ORDERS: dict[str, Callable[[Entry], Any]] = {
+_ORDERS: dict[str, Callable[[Listed], Any]] = {
     "timestamp": lambda entry: 0,
     "dump_size": lambda entry: size if isinstance(size := entry.nbytes, int) else math.inf,
     "op_type": lambda entry: entry.kind,
@@ -63,7 +63,7 @@ def list_tensors(
     if tensor_filter is not None:
         found = passing(debugger.replay, tensors, find_filter(debugger, tensor_filter))
         tensors = [tensor for tensor in tensors if tensor in found.passed]
-    entries = overview(graph) if is_overview else list(map(Entry.of, tensors))
+    entries = overview(graph) if is_overview else list(map(Listed.of, tensors))
     entries.sort(key=_ORDERS[sort_by])
 
     def sorter(title: str, key: str) -> Link:
@@ -85,7 +85,7 @@ def list_tensors(
     if hidden := len(set(tensors).difference(shown)):
         more = f" also lists the {counted(hidden, 'tensor')} with no name of yours."
         blocks += [Row(), Row(Link("lt -a", ("lt", "-a")), Text(more, "dim"))]
-    return Document(f"Layers and variables: {counted(len(shown), 'tensor')}", blocks, shown)
+    return Document(f"{counted(len(shown), 'tensor')} of layers and variables", blocks, shown)
 
 
 def check_exclusion(tensor_filter: str | None, exclude: Pattern) -> None:
@@ -122,7 +122,7 @@ def tensor_list(
     found: Findings | None = None,
     header: Sequence[Cell] = _HEADER,
 ) -> Document:
-    blocks = _table(debugger, list(map(Entry.of, tensors)), header)
+    blocks = _table(debugger, list(map(Listed.of, tensors)), header)
     title = counted(len(tensors), "tensor")
     if found is not None:
         title += f" {'passes' if len(tensors) == 1 else 'pass'} the filter {tensor_filter}"
@@ -135,13 +135,13 @@ def tensor_list(
 
 def tree_list(debugger: BaseDebugger, tree: Tree) -> Document:
     """The leaves of a tree, to pick from."""
-    entries = [Entry.of(tensor, name) for name, tensor in tree.named().items()]
+    entries = [Listed.of(tensor, name) for name, tensor in tree.named().items()]
     title = f"{tree.name} is a tree of {counted(len(entries), 'array')}. Pick one:"
     return Document(title, _table(debugger, entries, _HEADER), tree.tensors)
 
 
 def _table(
-    debugger: BaseDebugger, entries: Sequence[Entry], header: Sequence[Cell]
+    debugger: BaseDebugger, entries: Sequence[Listed], header: Sequence[Cell]
 ) -> list[Row | Table]:
     graph = debugger.graph
     position = {node: i for i, node in enumerate(graph.nodes)}

@@ -12,7 +12,7 @@ from typing import Any
 from ... import _progress
 from ..._values import health
 from ...errors import UnavailableError
-from ...graph import CONSTANT, Entry, Graph, Loop, Tensor, overview
+from ...graph import CONSTANT, RESULT, Graph, Listed, Loop, Tensor, overview
 from ...replay import Replay, value_at
 from ...viz import bad_tensors, has_words
 from ...viz.widgets import Reply
@@ -20,7 +20,7 @@ from ...viz.widgets import Reply
 MOST_ROWS = 200
 _MOST_STACKED = 1 << 24  # Elements over all iterations, past which a row's health is left out.
 
-_ORDERS: dict[str, Callable[[Entry], Any]] = {
+_ORDERS: dict[str, Callable[[Listed], Any]] = {
     "name": lambda entry: [
         int(x) if i % 2 else x for i, x in enumerate(re.split(r"([0-9]{1,9})", entry.name))
     ],
@@ -35,7 +35,7 @@ class TensorList:
         self.tensors = [tensor for node in graph.nodes for tensor in node.outputs]
         self._numbers = {tensor: number for number, tensor in enumerate(self.tensors)}
         self._query: tuple[str, str, bool, bool, bool] | None = None
-        self._matches: list[Entry] = []
+        self._matches: list[Listed] = []
         self._bad: dict[Tensor, str] | None = None
         self._health: dict[Tensor, Reply] = {}
 
@@ -78,33 +78,38 @@ class TensorList:
         }
 
     @functools.cached_property
-    def _overview(self) -> list[Entry]:
+    def _overview(self) -> list[Listed]:
         return overview(self._graph)
 
     @functools.cached_property
-    def _named(self) -> list[Entry]:
+    def _named(self) -> list[Listed]:
         """Each tensor under its own name, and again as a layer's output or a variable's leaf."""
         trees = (tree for name, tree in self._graph.trees.items() if name not in self._graph.scopes)
-        leaves = (Entry.of(t, n) for tree in trees for n, t in tree.named().items())
-        entries = (*map(Entry.of, self.tensors), *self._overview, *leaves)
+        leaves = (
+            Listed.of(t, n)
+            for tree in trees
+            for n, t in tree.named().items()
+            if tree.name != RESULT
+        )
+        entries = (*map(Listed.of, self.tensors), *self._overview, *leaves)
         return list(
             {e.name: e for e in entries if not e.is_tree and e.tensors[0] in self._numbers}.values()
         )
 
-    def _entries(self, text: str, bad: bool, every: bool) -> list[Entry]:
+    def _entries(self, text: str, bad: bool, every: bool) -> list[Listed]:
         if not (text or bad or every):
             return list(self._overview)
         if text:
             matches = has_words(text)
             found = [e for e in self._named if matches(f"{e.name} {e.kind} {e.type}")]
         else:
-            found = [Entry.of(t) for t in self.tensors if t.shape or t.node.op != CONSTANT]
+            found = [Listed.of(t) for t in self.tensors if t.shape or t.node.op != CONSTANT]
         return [entry for entry in found if not bad or entry.tensors[0] in (self._bad or ())]
 
-    def _position(self, entry: Entry) -> int:
+    def _position(self, entry: Listed) -> int:
         return self._numbers.get(entry.tensors[-1], 0)
 
-    def _row(self, entry: Entry) -> Reply:
+    def _row(self, entry: Listed) -> Reply:
         """A tree's row has no `tensor`, and no health."""
         tensor = None if entry.is_tree else entry.tensors[0]
         return {

@@ -36,14 +36,12 @@ from .._ir import (
     set_fields,
     walk,
 )
-from .._lookup import parse_name
+from .._lookup import Leaves, parse_name
 from .._op_traits import Trait, traits
 from .._walk import pruned
-from ._calls import Returned
-from ._claims import Mark, Survey
 from ._cotangents import link_cotangents
 from ._equations import origins_of
-from ._names import Namer
+from ._naming import Mark, Namer, Returned, Survey
 from ._origins import Origin, OriginFactory, SourceInfo
 from ._phases import mark_phases
 from ._rule_lines import restore_lines
@@ -149,7 +147,9 @@ class Recorder:
         groups = mark_phases(body, self._origins, self._derivatives)
         link_cotangents(body, groups)
         restore_lines(itertools.chain(*groups.values()), self._origins, self._factory)
-        returned = {tuple(filter(None, path.split("/"))): t for path, t in zip(paths, results)}
+        returned: Leaves = {
+            tuple(filter(None, path.split("/"))): t for path, t in zip(paths, results)
+        }
         self._survey.study(body, returned, functools.partial(self._visible_arrays, body))
         if prune:
             body = pruned(body, backward)
@@ -274,7 +274,8 @@ class Recorder:
             names = jaxprs.parameter_names(jaxprs.open_jaxpr(called)[0])
             self._survey.parameters += zip(inputs, names)
             last = next((n for n in reversed(self._nodes[first:]) if n.op != CONSTANT), None)
-            if last and (leaves := dict(zip(jaxprs.result_paths(called), results))):
+            leaves: Leaves = dict(zip(jaxprs.result_paths(called), results))
+            if last and leaves:
                 self._survey.returns[last].append(Returned(len(origin.stack.frames), leaves))
         return results
 

@@ -27,7 +27,7 @@ from .._ir import (
     new_node,
     set_fields,
 )
-from .._scopes import kept_trees
+from .._lookup import kept_trees
 from ._change import Change, as_function
 from ._cotangent_uses import Onward, onward_uses
 from ._derivatives import Derivatives, Unclear, is_code_of, is_recomputed

@@ -32,7 +32,7 @@ from .._ir import (
     new_node,
     set_fields,
 )
-from .._scopes import Scope, Tree, TreePath
+from .._lookup import Scope, Tree, TreePath
 from . import _archive, _portable, _trees
 from ._decode import Decoder, check, row, typed
 from ._loaded_ops import LoadedPrimitive, SavedSettings

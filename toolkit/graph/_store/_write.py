@@ -107,7 +107,9 @@ class _Writer:
             },
             "scopes": {path: list(scope) for path, scope in graph.scopes.items()},
             "trees": {
-                name: [[list(path), t and self._tensor(t)] for path, t in tree.leaves.items()]
+                name: [
+                    [list(path), self._tensor(t) if t else None] for path, t in tree.leaves.items()
+                ]
                 for name, tree in graph.trees.items()
             },
             "fixed_arguments": self.encoder.fixed(graph.fixed_arguments, graph.fixed_arguments),

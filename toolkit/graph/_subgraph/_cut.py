@@ -28,7 +28,7 @@ from .._ir import (
     set_fields,
     walk,
 )
-from .._scopes import kept_trees
+from .._lookup import kept_trees
 
 _KINDS: dict[type, str] = {Loop: "loop", Branch: "branch", Shards: "shard_map"}
 

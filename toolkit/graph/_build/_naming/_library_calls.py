@@ -13,11 +13,21 @@ from collections.abc import Container, Iterator, Sequence
 from types import CodeType
 from typing import NamedTuple
 
-from ..._compat.frames import Role
-from ..._source import CallStack, CodeFrame, Frame
-from .._ir import CONSTANT, IDENTITY, PARAMETER, Body, Loop, Node, Tensor, new_node, set_fields
-from .._ir import Call as CallBody
-from ._calls import Call, CallTree, Event
+from ...._compat.frames import Role
+from ...._source import CallStack, CodeFrame, Frame
+from ..._ir import (
+    CONSTANT,
+    IDENTITY,
+    PARAMETER,
+    Body,
+    Call,
+    Loop,
+    Node,
+    Tensor,
+    new_node,
+    set_fields,
+)
+from ._calls import CallRecord, CallTree, Event
 
 
 class LibraryCall(NamedTuple):
@@ -40,7 +50,7 @@ def find_library_calls(tree: CallTree) -> Iterator[LibraryCall]:
                 pending += [inner for run in call.runs for inner in run.calls]
 
 
-def _as_library_call(call: Call, tree: CallTree) -> LibraryCall | None:
+def _as_library_call(call: CallRecord, tree: CallTree) -> LibraryCall | None:
     frame, stack = call.frame, tree.events[call.start].origin.stack
     if not frame or not (frame.is_users or frame.is_framework) or len(call.results) > 1:
         return None
@@ -58,7 +68,7 @@ def _as_library_call(call: Call, tree: CallTree) -> LibraryCall | None:
 
 
 def _function_depths(stack: CallStack, caller: int) -> Iterator[int]:
-    """The frames of a library's functions beneath a caller, down to the first `jnp` or `lax` one."""
+    """The frames of a library's functions beneath a caller, down to one of `jnp` or `lax`."""
     for depth in range(caller + 1, len(stack.before_bind)):
         if stack.frames[depth].library_function:
             yield depth
@@ -184,7 +194,7 @@ def _wrapped(
         set_fields(node, inputs=inputs, outputs=results)
     body = Body(tuple(parameters), (*parameters, *nodes), tuple(inside[t] for t in outputs))
     outer = last.parent
-    node = new_node(call.function, operands, (), inner=CallBody(body, True), parent=outer, **fields)
+    node = new_node(call.function, operands, (), inner=Call(body, True), parent=outer, **fields)
     for slot, tensor in enumerate(outputs):
         set_fields(tensor, node=node, slot=slot)
         if slot:

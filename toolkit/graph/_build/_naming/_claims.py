@@ -8,17 +8,15 @@ import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
-from ..._source import Result, Store
-from .._ir import CONSTANT, INPUT, PARAMETER, Body, Loop, Node, Tensor, walk
-from .._scopes import Leaves, Scope, TreePath
-from ._calls import Call, CallTree, Event, Events, Returned, Transitions
+from ...._source import Result, Store
+from ..._ir import CONSTANT, INPUT, PARAMETER, Body, Loop, Node, Tensor, walk
+from ..._lookup import RESULT, Leaves, Scope, TreePath
+from .._origins import Origin
+from ._calls import CallRecord, CallTree, Event, Events, Returned, Transitions
 from ._library_calls import LibraryCall, find_library_calls
 from ._modules import Module, ModuleNamer, class_of
-from ._origins import Origin
 from ._results import Results
 from ._tree_paths import TreePaths
-
-RESULT = "result"  # As JAX calls what a function returned.
 
 
 class Mark(NamedTuple):
@@ -56,7 +54,7 @@ class ScopeFinding(NamedTuple):
 
 
 @dataclasses.dataclass
-class Findings:
+class BodyFindings:
     """What is known of one body, apart from single tensors and nodes."""
 
     scopes: list[ScopeFinding] = dataclasses.field(default_factory=list)
@@ -76,8 +74,8 @@ class Survey:
         self.scope_of: dict[Node, str] = {}  # Such as `blocks/1/linear/`, within its body.
         self._origins = origins
         self._transitions: Transitions = {}
-        self._top = Findings()
-        self._findings: dict[Body, Findings] = {}
+        self._top = BodyFindings()
+        self._findings: dict[Body, BodyFindings] = {}
 
     def hold(self, tensor: Tensor, name: str) -> None:
         self.held.setdefault(tensor, []).append(name)
@@ -85,9 +83,9 @@ class Survey:
     def holds(self, tensor: Tensor, name: str) -> bool:
         return name in self.held.get(tensor, ())
 
-    def findings_of(self, body: Body) -> Findings:
+    def findings_of(self, body: Body) -> BodyFindings:
         is_top = not (body.nodes and body.nodes[0].parent)
-        return self._top if body.nodes and is_top else self._findings.get(body) or Findings()
+        return self._top if body.nodes and is_top else self._findings.get(body) or BodyFindings()
 
     def study(
         self, body: Body, returned: Leaves, search: Callable[[], Iterable[tuple[Tensor, str]]]
@@ -113,7 +111,7 @@ class Survey:
         returned: Leaves | None,
         paths: TreePaths,
         outer: Module | None,
-    ) -> Findings:
+    ) -> BodyFindings:
         events = self._events(body, wanted)
         while True:
             tree = CallTree(events, self._transitions)
@@ -122,7 +120,7 @@ class Survey:
             if modules.restarts.keys() <= events.restarts.keys():
                 break
             events.restarts |= modules.restarts
-        results, found = Results(tree, paths), Findings()
+        results, found = Results(tree, paths), BodyFindings()
         tree.root.returned = returned
         self._visit(tree.root, tree, results, paths, found.trees)
         for scope in tree.scopes:
@@ -173,7 +171,12 @@ class Survey:
         return events
 
     def _visit(
-        self, call: Call, tree: CallTree, results: Results, paths: TreePaths, trees: list[TreeClaim]
+        self,
+        call: CallRecord,
+        tree: CallTree,
+        results: Results,
+        paths: TreePaths,
+        trees: list[TreeClaim],
     ) -> None:
         """Make the claims of the functions beneath a call."""
         if call.returned:

@@ -12,12 +12,13 @@ from typing import NamedTuple
 import jax
 from jax.tree_util import PyTreeDef
 
-from .._compat import PyTree, Value
-from .._source import leaf_names
-from ._ir import Tensor
+from ..._compat import PyTree, Value
+from ..._source import leaf_names
+from .._ir import Tensor
 
 GRADIENTS = "gradients/"
 RECOMPUTED = "recomputed/"
+RESULT = "result"  # The tree that a traced function returned, as JAX calls it.
 
 TreePath = tuple[str | int, ...]  # A key is a number where only the order of the leaves is known.
 # One array has the path `()`. A leaf is None where it is no array, or is not in the graph.

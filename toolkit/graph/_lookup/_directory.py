@@ -7,9 +7,9 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 
-from .._display import close_matches, counted, plural
-from ..errors import ArgumentTypeError, SlotError, UnknownNameError
-from ._ir import CONSTANT, INPUT, PARAMETER, Node, Tensor
+from ..._display import close_matches, counted, plural
+from ...errors import ArgumentTypeError, SlotError, UnknownNameError
+from .._ir import CONSTANT, INPUT, PARAMETER, Node, Tensor
 from ._scopes import GRADIENTS, RECOMPUTED, Scope, Spellings, Tree
 
 _SLOT = re.compile(r"(.*):([0-9]+)", re.DOTALL)
@@ -167,7 +167,7 @@ class Directory:
         tails = self._tails(name)
         respelled = [p for p in self._spellings.paths(name) if self._tails(p, whole=True)]
         if own or name in self.parts:
-            found = *tails, *(respelled if "/" in name else ())
+            found = tails + respelled * ("/" in name)
             return [full for full in found if full in self._scopes] or [name]
         if any(self._obscurity(full) < (False, False, False, _GIVEN) for full in tails):
             return tails

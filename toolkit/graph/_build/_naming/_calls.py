@@ -1,7 +1,7 @@
 """Rebuilding the calls that made a body, from the stacks of its consecutive operations.
 
-A `Run` is one run of a Python function, and holds a `Call` for each instruction that made
-operations. A call holds the runs beneath it. JAX's own frames have neither.
+A `FunctionRun` is one run of a Python function, and holds a `CallRecord` for each instruction that
+made operations. A call holds the runs beneath it. JAX's own frames have neither.
 """
 
 from __future__ import annotations
@@ -10,10 +10,10 @@ import dataclasses
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from ..._source import CallStack, CodeFrame
-from .._ir import Node, Tensor
-from .._scopes import Leaves
-from ._origins import NameScope, Origin
+from ...._source import CallStack, CodeFrame
+from ..._ir import Node, Tensor
+from ..._lookup import Leaves
+from .._origins import NameScope, Origin
 
 
 class Event(NamedTuple):
@@ -33,21 +33,21 @@ class Returned(NamedTuple):
 
 
 @dataclasses.dataclass(eq=False, slots=True)
-class Call:
+class CallRecord:
     """One run of an instruction, which made the events from `start` up to `end`."""
 
     frame: CodeFrame | None  # Only the call that holds a whole body has none.
     depth: int
-    run: Run | None
-    scope: Scope | None  # Of its function.
+    run: FunctionRun | None
+    scope: ScopeRun | None  # Of its function.
     start: int
     first_live: int
     end: int = 0
     results: Sequence[Tensor] = ()  # What it made that later code reads.
-    runs: list[Run] = dataclasses.field(default_factory=list)
+    runs: list[FunctionRun] = dataclasses.field(default_factory=list)
     returned: Leaves | None = None  # What it returned, if JAX recorded that.
 
-    def walk(self) -> Iterator[Call]:
+    def walk(self) -> Iterator[CallRecord]:
         """This call and all beneath it, each before those in it."""
         pending = [self]
         while pending:
@@ -57,25 +57,27 @@ class Call:
 
 
 @dataclasses.dataclass(eq=False, slots=True)
-class Run:
+class FunctionRun:
     frame: CodeFrame  # Its first.
     depth: int
-    caller: Call
+    caller: CallRecord
     first_live: int
     results: Sequence[Tensor] = ()
-    calls: list[Call] = dataclasses.field(default_factory=list)
+    calls: list[CallRecord] = dataclasses.field(default_factory=list)
 
 
 @dataclasses.dataclass(eq=False, slots=True)
-class Scope:
+class ScopeRun:
     """One run of a module, of a jitted function or of a `with jax.named_scope(...)`."""
 
     entry: NameScope
-    parent: Scope | None
+    parent: ScopeRun | None
     start: int
     end: int = 0
-    run: Run | None = None  # The first at or beneath its depth.
-    call: Call | None = None  # A call such as `jax.vmap(self.linear)(x)`, all of which is in it.
+    run: FunctionRun | None = None  # The first at or beneath its depth.
+    call: CallRecord | None = (
+        None  # A call such as `jax.vmap(self.linear)(x)`, all of which is in it.
+    )
     label: str = ""
     other_labels: tuple[str, ...] = ()
     path: str = ""  # Within its body, with a slash at the end.
@@ -109,11 +111,11 @@ class CallTree:
     def __init__(self, events: Events, transitions: Transitions) -> None:
         self.events, self._transitions = events.items, transitions
         self.last_read = events.last_read
-        self.root = Call(None, -1, None, None, 0, 0)
-        self.scopes: list[Scope] = []
-        self.scope_of: list[Scope | None] = []  # For each event.
+        self.root = CallRecord(None, -1, None, None, 0, 0)
+        self.scopes: list[ScopeRun] = []
+        self.scope_of: list[ScopeRun | None] = []  # For each event.
         self._calls, self._run = [self.root], self.root.run  # `_run` is between two calls.
-        self._scopes: list[Scope] = []
+        self._scopes: list[ScopeRun] = []
         self._live: list[Tensor] = []
         previous = None
         for index, (origin, _, outputs, backward) in enumerate(self.events):
@@ -154,7 +156,7 @@ class CallTree:
             scope.end = index
         del scopes[kept:]
         for entry in after.scopes[kept:]:
-            scopes.append(Scope(entry, scopes[-1] if scopes else None, index))
+            scopes.append(ScopeRun(entry, scopes[-1] if scopes else None, index))
         self.scopes += scopes[kept:]
         self._open(after, index)
 
@@ -179,11 +181,13 @@ class CallTree:
                 continue
             frame = stack.frames[depth]
             if run is None or run.depth != depth:
-                call.runs.append(run := Run(frame, depth, call, live))
+                call.runs.append(run := FunctionRun(frame, depth, call, live))
             while entered < len(scopes) and scopes[entered].entry.depth <= depth:
                 scopes[entered].run = scopes[entered].run or run
                 entered += 1
-            call = Call(frame, depth, run, scopes[entered - 1] if entered else None, index, live)
+            call = CallRecord(
+                frame, depth, run, scopes[entered - 1] if entered else None, index, live
+            )
             run.calls.append(call)
             self._calls.append(call)
 

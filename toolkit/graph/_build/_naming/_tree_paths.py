@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import collections
-import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
-from .._ir import PARAMETER, Node, Tensor, is_float
-from .._op_traits import Trait, ops_with
-from .._scopes import Leaves, TreePath
+from ...._display import shared_start
+from ..._ir import PARAMETER, Node, Tensor, is_float
+from ..._lookup import Leaves, TreePath
+from ..._op_traits import Trait, ops_with
 
 Words = tuple[str, ...]  # A name, split at its slashes.
 
@@ -97,7 +97,7 @@ class TreePaths:
             named = [[w for w in self._names.get(t, ()) if w[0] == name[0]] for t in members]
             if not all(named):
                 continue
-            shared = os.path.commonprefix([names[0] for names in named])  # type: ignore[arg-type]
+            shared = shared_start([names[0] for names in named])
             roots = [name[:end] for end in range(1, len(shared) + 1)]
             for root in [root for root in roots if root[-1] == argument][:1] or roots:
                 leaves = self._by_root[name[0]].items()

@@ -11,13 +11,13 @@ import functools
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
 
-from ..._compat import jaxprs
-from ..._compat.frames import Role
-from ..._source import (
+from ...._compat import jaxprs
+from ...._compat.frames import Role
+from ...._source import (
     Built,
     CodeFrame,
     Collected,
-    Either,
+    Conditional,
     Expression,
     Expressions,
     Literal,
@@ -27,9 +27,9 @@ from ..._source import (
     Store,
     Unpacked,
 )
-from .._ir import IDENTITY, Loop, Tensor
-from .._scopes import Leaves
-from ._calls import Call, CallTree, Run, Scope
+from ..._ir import IDENTITY, Loop, Tensor
+from ..._lookup import Leaves
+from ._calls import CallRecord, CallTree, FunctionRun, ScopeRun
 from ._tree_paths import TreePaths
 
 _IN_ORDER = {IDENTITY, "split", "unstack", "sort", "top_k", "approx_top_k", "qr", "eigh", "lu"}
@@ -42,11 +42,11 @@ class Results:
 
     def __init__(self, tree: CallTree, paths: TreePaths) -> None:
         self._tree, self._events, self._paths = tree, tree.events, paths
-        self._values: dict[Call | Run, Leaves | None] = {}
-        self._exact: dict[tuple[Call, Store], Leaves] = {}
+        self._values: dict[CallRecord | FunctionRun, Leaves | None] = {}
+        self._exact: dict[tuple[CallRecord, Store], Leaves] = {}
         self._evaluating: set[Store] = set()
 
-    def of_scope(self, scope: Scope) -> Leaves | None:
+    def of_scope(self, scope: ScopeRun) -> Leaves | None:
         run, entry = scope.run, scope.entry
         if self._events[scope.start].origin.hoisted:
             return None
@@ -58,9 +58,9 @@ class Results:
             return _only([t for t in made if t.phase == "forward" and read(t, -1) >= scope.end])
         while run and not (entry.is_module or run.frame.is_users):  # A library's `jit`.
             run = next((inner for call in run.calls for inner in call.runs), None)
-        return run and self.of_run(run)
+        return self.of_run(run) if run else None
 
-    def of_run(self, run: Run) -> Leaves | None:
+    def of_run(self, run: FunctionRun) -> Leaves | None:
         if run not in self._values:
             code = run.frame.expressions
             found = self._best(run, [self._evaluate(x, run, run.calls) for x in code.returns])
@@ -69,12 +69,12 @@ class Results:
             self._values[run] = found if _tensors(found) else None
         return self._values[run]
 
-    def of_call(self, call: Call) -> Leaves | None:
+    def of_call(self, call: CallRecord) -> Leaves | None:
         if call not in self._values:
             self._values[call] = self._of_call(call)
         return self._values[call]
 
-    def assignments(self, run: Run, position: int) -> Iterator[tuple[Store, Leaves]]:
+    def assignments(self, run: FunctionRun, position: int) -> Iterator[tuple[Store, Leaves]]:
         """The assignments that follow one of a run's calls."""
         call = run.calls[position]
         for store in run.frame.expressions.stores_from.get(_offset(call), ()):
@@ -83,7 +83,7 @@ class Results:
             ):
                 yield store, leaves
 
-    def pass_down(self, call: Call) -> None:
+    def pass_down(self, call: CallRecord) -> None:
         """Give what JAX recorded of a call's results to the variables that they came from."""
         if not call.returned or len(call.runs) != 1 or (moves := self._moves(call)) is None:
             return
@@ -107,7 +107,7 @@ class Results:
         events = reversed(list(enumerate(self._events)))
         return {tensor: index for index, event in events for tensor in event.outputs}
 
-    def _stored(self, store: Store, run: Run, calls: Sequence[Call]) -> Leaves | None:
+    def _stored(self, store: Store, run: FunctionRun, calls: Sequence[CallRecord]) -> Leaves | None:
         if exact := self._exact.get((calls[-1], store)):
             return exact
         if isinstance(store.value, Result):
@@ -117,7 +117,9 @@ class Results:
         self._evaluating.discard(store)
         return found
 
-    def _evaluate(self, value: Expression, run: Run, calls: Sequence[Call]) -> Leaves | None:
+    def _evaluate(
+        self, value: Expression, run: FunctionRun, calls: Sequence[CallRecord]
+    ) -> Leaves | None:
         """An expression's value after these calls of a run."""
         if isinstance(value, Result | Lookup) and (call := _latest(calls, value.offset)):
             return self.of_call(call)
@@ -134,7 +136,7 @@ class Results:
                 rows = _latest(calls, offset)  # An array is being unpacked.
                 whole = _in_order(self._made(rows)) if rows else self._evaluate(of, run, calls)
                 return _unpacked(whole, index, count)
-            case Either(first, second):
+            case Conditional(first, second):
                 return self._best(run, [self._evaluate(x, run, calls) for x in (first, second)])
             case Collected(start, element) if element:
                 inside = list(itertools.takewhile(lambda c: _offset(c) > start, reversed(calls)))
@@ -149,7 +151,7 @@ class Results:
                 return kept[0] if len(kept) == 1 else None
         return None
 
-    def _variable(self, name: str, run: Run, calls: Sequence[Call]) -> Leaves | None:
+    def _variable(self, name: str, run: FunctionRun, calls: Sequence[CallRecord]) -> Leaves | None:
         """What a variable's latest call gave it, unless it took another's value after that."""
         binding, stores = _binding(name, run, calls), run.frame.expressions.stores.get(name, ())
         found = []
@@ -163,7 +165,7 @@ class Results:
                 self._evaluating.discard(store)
         return self._best(run, found)
 
-    def _best(self, run: Run, candidates: Sequence[Leaves | None]) -> Leaves | None:
+    def _best(self, run: FunctionRun, candidates: Sequence[Leaves | None]) -> Leaves | None:
         """The value that accounts best for what the run made for later use."""
         results, read = set(run.results), self._tree.last_read
 
@@ -179,7 +181,7 @@ class Results:
             ]
         return max(possible, key=merit, default=None)
 
-    def _of_call(self, call: Call) -> Leaves | None:
+    def _of_call(self, call: CallRecord) -> Leaves | None:
         if call.end - call.start == 1 and not (call.runs or call.returned):
             _, node, outputs, _ = self._events[call.start]
             if len(outputs) == 1 and not (isinstance(node.inner, Loop) or self._maps_tree(call)):
@@ -198,20 +200,20 @@ class Results:
             return found
         return _only(call.results or (last.outputs if last else ()))
 
-    def _through(self, call: Call) -> Leaves | None:
+    def _through(self, call: CallRecord) -> Leaves | None:
         """What the one function beneath a call returned, unless that is a wrapper around `grad`."""
         return None if self._differentiation(call) else self.of_run(call.runs[0])
 
-    def _beneath(self, call: Call) -> Sequence[CodeFrame]:
+    def _beneath(self, call: CallRecord) -> Sequence[CodeFrame]:
         """JAX's frames between a call and the function or the operation that it leads to."""
         frames = self._events[call.start].origin.stack.frames
         first = call.runs[0] if call.runs and call.runs[0].calls[0].start == call.start else None
         return frames[call.depth + 1 : first.depth if first else None]
 
-    def _maps_tree(self, call: Call) -> bool:
+    def _maps_tree(self, call: CallRecord) -> bool:
         return any(frame.role is Role.TREE_MAP for frame in self._beneath(call)[:2])
 
-    def _moves(self, call: Call) -> dict[Tensor, Tensor] | None:
+    def _moves(self, call: CallRecord) -> dict[Tensor, Tensor] | None:
         """Where `vmap` put the results of a call's one run. None if JAX did more than that."""
         run, moves = call.runs[0], dict[Tensor, Tensor]()
         stack = self._events[run.calls[0].start].origin.stack
@@ -223,12 +225,12 @@ class Results:
             moves[node.inputs[0]] = node.outputs[0]
         return moves
 
-    def _made(self, call: Call) -> list[Tensor]:
+    def _made(self, call: CallRecord) -> list[Tensor]:
         """What a call made and did not itself use up."""
         read, events = self._tree.last_read.get, self._events[call.start : call.end]
         return [t for event in events for t in event.outputs if read(t, call.end) >= call.end]
 
-    def _mapped(self, call: Call) -> Leaves | None:
+    def _mapped(self, call: CallRecord) -> Leaves | None:
         rows = [self.of_run(run) for run in call.runs] or [{(): t} for t in self._made(call)]
         if len(leaves := [row.get(()) for row in rows if row]) < len(rows) or not all(leaves):
             return None
@@ -236,7 +238,7 @@ class Results:
         found = self._paths.like_sources(tensors, _argument(call, 1))
         return found or _only(tensors) or _in_order(tensors)
 
-    def _of_operation(self, call: Call, outputs: Sequence[Tensor]) -> Leaves | None:
+    def _of_operation(self, call: CallRecord, outputs: Sequence[Tensor]) -> Leaves | None:
         """The results of a JAX function that ends in an operation with several."""
         node, beneath = outputs[0].node, self._beneath(call)
         if isinstance(loop := node.inner, Loop):
@@ -261,7 +263,7 @@ class Results:
             return _in_order(outputs)
         return {(): (call.results or outputs)[0]}
 
-    def _differentiation(self, call: Call) -> tuple[int, Run | None] | None:
+    def _differentiation(self, call: CallRecord) -> tuple[int, FunctionRun | None] | None:
         """The depth at which a call begins to differentiate, and the user's function under that."""
         stack, inner = self._events[call.start].origin.stack, call
         while inner.runs and not inner.runs[0].frame.is_users and stack.differentiations:
@@ -280,8 +282,8 @@ class Results:
             else None
         )
 
-    def _of_differentiation(self, call: Call) -> Leaves | None:
-        """The results of `grad`, `vjp` or `jvp`. The order of several derivatives is not recorded."""
+    def _of_differentiation(self, call: CallRecord) -> Leaves | None:
+        """The results of `grad`, `vjp` or `jvp`. The order of derivatives is not recorded."""
         if not (found := self._differentiation(call)):
             return None
         (entry, run), events = found, self._events[call.start : call.end]
@@ -312,8 +314,8 @@ class Results:
 
 
 def _sources(
-    value: Expression, run: Run, leaves: Leaves
-) -> Iterator[tuple[Call, Store | None, Leaves]]:
+    value: Expression, run: FunctionRun, leaves: Leaves
+) -> Iterator[tuple[CallRecord, Store | None, Leaves]]:
     """The calls that gave the parts of a returned value, and the assignments that took them."""
     if parts := _parts_of(value, run.calls):
         for key, part in parts.items():
@@ -330,19 +332,19 @@ def _sources(
                 yield calls[-1], None, leaves
 
 
-def _offset(call: Call) -> int:
+def _offset(call: CallRecord) -> int:
     return call.frame.offset if call.frame else -1
 
 
-def _latest(calls: Sequence[Call], offset: int) -> Call | None:
+def _latest(calls: Sequence[CallRecord], offset: int) -> CallRecord | None:
     return next((call for call in reversed(calls) if _offset(call) == offset), None)
 
 
-def _expression(call: Call) -> Result | None:
+def _expression(call: CallRecord) -> Result | None:
     return call.frame.expressions.calls.get(call.frame.offset) if call.frame else None
 
 
-def _argument(call: Call, position: int) -> str | None:
+def _argument(call: CallRecord, position: int) -> str | None:
     """The last word of an argument: `params` for `state.params`."""
     match (expression := _expression(call)) and expression.arguments.get(str(position)):
         case Name(word) | Lookup(key=Literal(str(word))):
@@ -350,7 +352,7 @@ def _argument(call: Call, position: int) -> str | None:
     return None
 
 
-def _is_unpacked(call: Call) -> bool:
+def _is_unpacked(call: CallRecord) -> bool:
     stores = call.frame.expressions.stores_from.get(call.frame.offset, ()) if call.frame else ()
     return any(isinstance(store.value, Unpacked) for store in stores)
 
@@ -360,7 +362,7 @@ def _is_given(value: Expression, code: Expressions) -> bool:
     return isinstance(value, Literal) or (isinstance(value, Name) and value.name not in code.stores)
 
 
-def _statement(store: Store, calls: Sequence[Call], position: int) -> Sequence[Call]:
+def _statement(store: Store, calls: Sequence[CallRecord], position: int) -> Sequence[CallRecord]:
     """The calls of one run of an assignment, if the last of its sources is at `position`."""
     if len(store.sources) == 1 and store.loop is None:
         return calls[position : position + 1]
@@ -382,7 +384,9 @@ def _statement(store: Store, calls: Sequence[Call], position: int) -> Sequence[C
     return calls[start : position + 1]
 
 
-def _binding(name: str, run: Run, calls: Sequence[Call]) -> tuple[Store, Sequence[Call]] | None:
+def _binding(
+    name: str, run: FunctionRun, calls: Sequence[CallRecord]
+) -> tuple[Store, Sequence[CallRecord]] | None:
     """The latest assignment to a variable that involved one of these calls."""
     stores_from = run.frame.expressions.stores_from
     if name in run.frame.expressions.stores:
@@ -393,12 +397,12 @@ def _binding(name: str, run: Run, calls: Sequence[Call]) -> tuple[Store, Sequenc
     return None
 
 
-def _iterations(calls: Sequence[Call]) -> Iterator[Sequence[Call]]:
+def _iterations(calls: Sequence[CallRecord]) -> Iterator[Sequence[CallRecord]]:
     ends = [i for i in range(1, len(calls)) if _offset(calls[i]) <= _offset(calls[i - 1])]
     return (calls[start:end] for start, end in zip([0, *ends], [*ends, len(calls)]))
 
 
-def _parts_of(value: Expression, calls: Sequence[Call]) -> dict[str, Expression]:
+def _parts_of(value: Expression, calls: Sequence[CallRecord]) -> dict[str, Expression]:
     """What a container is made of, if it is written out or is `Output(logits=x, cache=y)`."""
     if isinstance(value, Result) and not _latest(calls, value.offset):
         builds = value.function.lstrip("_")[:1].isupper() or value.function in ("dict", "replace")
@@ -432,7 +436,7 @@ def _joined(parts: dict[str, Leaves | None]) -> Leaves | None:
 
 
 def _collected(rows: Iterable[Leaves | None]) -> Leaves | None:
-    """A comprehension's elements. Those of nested ones run together, as Python 3.12 inlines them."""
+    """A comprehension's elements. Nested ones run together, as Python 3.12 inlines them."""
     elements: list[Leaves] = []
     for row in filter(None, rows):
         keys = dict.fromkeys(path[0] for path in row if path and isinstance(path[0], int))

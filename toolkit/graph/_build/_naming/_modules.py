@@ -9,13 +9,14 @@ from __future__ import annotations
 import bisect
 import collections
 import functools
-import os
+import itertools
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from ..._compat.frames import Role
-from ..._source import Callee, Index, path_of
-from ._calls import Call, CallTree, Run, Scope
+from ...._compat.frames import Role
+from ...._display import shared_start
+from ...._source import Callee, Index, path_of
+from ._calls import CallRecord, CallTree, FunctionRun, ScopeRun
 from ._tree_paths import TreePaths, Words
 
 _RUNS_MODULE = {"__call__", "call", "forward", "apply"}
@@ -29,7 +30,7 @@ class Module(NamedTuple):
     words: Words
     variable: str  # With which the caller's path to it begins.
     tree: ModuleNamer
-    scope: Scope
+    scope: ScopeRun
 
 
 class _Read(NamedTuple):
@@ -42,12 +43,14 @@ class ModuleNamer:
 
     def __init__(self, tree: CallTree, paths: TreePaths, outer: Module | None) -> None:
         self._tree, self._paths, self._outer = tree, paths, outer
-        self._modules: dict[Scope, Module] = {}
-        self._sites = collections.defaultdict[tuple[Run | None, object], list[Scope]](list)
-        self._readers: dict[tuple[Run | None, object], collections.Counter[Words]] = {}
+        self._modules: dict[ScopeRun, Module] = {}
+        self._sites = collections.defaultdict[tuple[FunctionRun | None, object], list[ScopeRun]](
+            list
+        )
+        self._readers: dict[tuple[FunctionRun | None, object], collections.Counter[Words]] = {}
         self.restarts: dict[int, int] = {}  # For `Events`, where one scope is several modules.
 
-    def module_of(self, scope: Scope | None) -> Module | None:
+    def module_of(self, scope: ScopeRun | None) -> Module | None:
         while scope and scope not in self._modules:
             scope = scope.parent
         return self._modules[scope] if scope else self._outer
@@ -55,7 +58,7 @@ class ModuleNamer:
     def label(self) -> None:
         """Give each scope its labels and its path."""
         callers = {s: _caller(s) for s in self._tree.scopes if s.entry.is_module}
-        variables = collections.defaultdict[tuple[Scope | None, str], set[Pattern]](set)
+        variables = collections.defaultdict[tuple[ScopeRun | None, str], set[Pattern]](set)
         for scope, call in callers.items():
             if call and call.frame:
                 self._sites[call.run, call.frame].append(scope)
@@ -79,7 +82,7 @@ class ModuleNamer:
             scope.other_labels = tuple(label for label in others if label != scope.label)
             scope.path = f"{outer}{scope.label}/"
 
-    def _labels(self, scope: Scope, call: Call | None, is_alone: bool) -> list[str]:
+    def _labels(self, scope: ScopeRun, call: CallRecord | None, is_alone: bool) -> list[str]:
         """What to call a module, and then the other names that find it."""
         name, parent = scope.entry.name, self.module_of(scope.parent)
         callee = _callee(scope, call) if call else None
@@ -103,7 +106,7 @@ class ModuleNamer:
             own[0] += f".{method}"
         return [*own, name] if words or not is_alone else [name, *own]
 
-    def _widen(self, scope: Scope, call: Call) -> None:
+    def _widen(self, scope: ScopeRun, call: CallRecord) -> None:
         """What `vmap` does around a module is part of it."""
         if len(call.runs) == 1 and scope.entry.call:
             scope.call, scope_of = call, self._tree.scope_of
@@ -111,7 +114,9 @@ class ModuleNamer:
                 if scope_of[index] is scope.parent and not self._tree.events[index].backward:
                     scope_of[index] = scope
 
-    def _resolve(self, scope: Scope, call: Call, pattern: Pattern, outer: Words) -> Words | None:
+    def _resolve(
+        self, scope: ScopeRun, call: CallRecord, pattern: Pattern, outer: Words
+    ) -> Words | None:
         """The pattern with its indices filled in."""
         if not any(isinstance(word, Index) for word in pattern):
             return tuple(map(str, pattern))
@@ -142,11 +147,13 @@ class ModuleNamer:
             if len(name) > 1
         ]
 
-    def weights(self, scope: Scope) -> Sequence[_Read]:
+    def weights(self, scope: ScopeRun) -> Sequence[_Read]:
         start, end = (bisect.bisect_left(self._reads, (i,)) for i in (scope.start, scope.end))
         return self._reads[start:end]
 
-    def _matches(self, scope: Scope, call: Call, pattern: Pattern, outer: Words) -> list[_Read]:
+    def _matches(
+        self, scope: ScopeRun, call: CallRecord, pattern: Pattern, outer: Words
+    ) -> list[_Read]:
         """The module's own weights, with their names from where the pattern begins."""
         site = call.run, call.frame
         if site not in self._readers:
@@ -160,7 +167,9 @@ class ModuleNamer:
                 return matches
         return []
 
-    def _count(self, scope: Scope, call: Call, pattern: Pattern, outer: Words) -> int | None:
+    def _count(
+        self, scope: ScopeRun, call: CallRecord, pattern: Pattern, outer: Words
+    ) -> int | None:
         """The index of a module that has no weights to tell it, from the iteration that called it.
 
         An iteration that computes nothing leaves no trace. So we count only through a list of one
@@ -180,7 +189,7 @@ class ModuleNamer:
                 return calls.index(call) if found[0].name[at] == str(calls.index(later)) else None
         return None
 
-    def _from_weights(self, scope: Scope, parent: Module) -> Words | None:
+    def _from_weights(self, scope: ScopeRun, parent: Module) -> Words | None:
         """The attribute of a module that its parent reached some other way, as by `getattr`."""
         names = [name for _, name in self.weights(scope)]
         if parent.words:
@@ -189,7 +198,7 @@ class ModuleNamer:
             roots = collections.Counter(name[0] for name in names)
             root = max(roots, key=roots.__getitem__, default=None)
             theirs = [name[:-1] for _, name in parent.tree.weights(parent.scope) if name[0] == root]
-            whole = list(os.path.commonprefix(theirs))  # type: ignore[arg-type]
+            whole = shared_start(theirs or [()])
             ours = [name for name in names if name[0] == root and theirs]
             start = len(whole)
             if parent.variable in whole:
@@ -197,17 +206,19 @@ class ModuleNamer:
             elif start > 1 and {name[:-1] for name in ours} == set(theirs):  # An only child.
                 start -= 1
             below = [name[start:] for name in ours]
-        shared = tuple(os.path.commonprefix([name[:-1] for name in below]))  # type: ignore[arg-type]
+        shared = shared_start([name[:-1] for name in below] or [()])
         end = next((i for i, word in enumerate(shared) if i and not word.isdigit()), None)
         return shared[:end] or None
 
-    def _split(self, scope: Scope, call: Call, reads: Sequence[_Read], length: int) -> None:
+    def _split(
+        self, scope: ScopeRun, call: CallRecord, reads: Sequence[_Read], length: int
+    ) -> None:
         """Stacks do not show where one module that is just a loop ends and the next one begins."""
         if not (run := _method(scope)):
             return
         starts = [c.start for c, before in zip(run.calls[1:], run.calls) if _goes_back(before, c)]
         seen = {reads[0].name[:length]}
-        for before, (index, name) in zip(reads, reads[1:]):
+        for before, (index, name) in itertools.pairwise(reads):
             if name[:length] not in seen:
                 seen.add(name[:length])
                 between = [start for start in starts if before.event < start <= index]
@@ -216,7 +227,7 @@ class ModuleNamer:
                     self.restarts[between[-min(skipped + 1, len(between))]] = call.depth
 
 
-def _goes_back(before: Call, after: Call) -> bool:
+def _goes_back(before: CallRecord, after: CallRecord) -> bool:
     return bool(before.frame and after.frame and after.frame.offset <= before.frame.offset)
 
 
@@ -239,7 +250,7 @@ def _find(name: Words, anchor: Words, pattern: Pattern) -> Words | None:
     return None
 
 
-def _caller(scope: Scope) -> Call | None:
+def _caller(scope: ScopeRun) -> CallRecord | None:
     """The call in the model's own code that ran a module, past any wrappers."""
     call = scope.run and scope.run.caller
     while call and call.frame and call.run and not call.frame.is_model_code:
@@ -249,7 +260,7 @@ def _caller(scope: Scope) -> Call | None:
     return call if call and call.frame else None
 
 
-def _callee(scope: Scope, call: Call) -> Callee | None:
+def _callee(scope: ScopeRun, call: CallRecord) -> Callee | None:
     if not (call.frame and call.run and (callee := call.frame.callee)):
         return None
     path, outer = callee.path, call.run.caller.frame
@@ -266,14 +277,14 @@ def _callee(scope: Scope, call: Call) -> Callee | None:
     return callee._replace(path=path)
 
 
-def _runs(run: Run | None) -> Iterator[Run]:
+def _runs(run: FunctionRun | None) -> Iterator[FunctionRun]:
     """A run, and then the one that each goes on to call last."""
     while run:
         yield run
         run = next((call.runs[0] for call in reversed(run.calls) if call.runs), None)
 
 
-def _method(scope: Scope) -> Run | None:
+def _method(scope: ScopeRun) -> FunctionRun | None:
     """The run of the module's own code."""
     if scope.entry.call:
         return scope.run
@@ -281,12 +292,12 @@ def _method(scope: Scope) -> Run | None:
     return next((r for r in runs if r.frame.is_users or r.frame.role & Role.NAMES_MODULE), None)
 
 
-def _class_beneath(scope: Scope) -> list[str]:
+def _class_beneath(scope: ScopeRun) -> list[str]:
     run = _method(scope)
     return [run.frame.owner] if run and run.frame.is_users and run.frame.owner else []
 
 
-def class_of(scope: Scope) -> str | None:
+def class_of(scope: ScopeRun) -> str | None:
     """The class of a module, or "" if that is not known. Other scopes have none."""
     if not scope.entry.is_module:
         return None

@@ -6,12 +6,12 @@ import collections
 from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from ..._compat import jaxprs
-from .._ir import CONSTANT, INPUT, PARAMETER, Body, Branch, Loop, Node, Tensor, set_fields, walk
-from .._scopes import GRADIENTS, RECOMPUTED, Leaves, Scope, Tree, TreePath
+from ...._compat import jaxprs
+from ..._ir import CONSTANT, INPUT, PARAMETER, Body, Branch, Loop, Node, Tensor, set_fields, walk
+from ..._lookup import GRADIENTS, RECOMPUTED, Leaves, Scope, Tree, TreePath
+from .._origins import Origin
 from ._claims import Claim, ScopeFinding, Survey, TreeClaim
 from ._library_calls import wrap_calls
-from ._origins import Origin
 
 # When two things want one name, the lower rank gets it.
 _CHOSEN, _ARGUMENT, _MODULE, _VARIABLE, _HELD, _PARAMETER, _OPERATION = range(7)
@@ -115,7 +115,7 @@ class Namer:
     def _name_scopes(
         self, scopes: Sequence[ScopeFinding], nodes: Sequence[Node], prefix: str
     ) -> list[_Candidate]:
-        """Note the scopes that have nodes, and what each returned. A module's result is an alias."""
+        """Note the scopes that have nodes, and what they returned. A module's gets an alias."""
         paths = {self._scopes.get(node, "") for node in nodes}
         used = {path[:end] for path in paths for end, c in enumerate(path) if c == "/"}
         candidates, runs = [], collections.Counter[str]()
