@@ -80,3 +80,20 @@ def test_a_function_in_a_function():
     assert debugger.graph.node("softmax").parent.op == "dot_product_attention"
     close(debugger.value("softmax").reshape(2, 2), jax.nn.softmax(X @ X.T / 3**0.5))
     close(debugger.graph(), jax.grad(f)(q))
+
+
+def test_an_edit_of_the_result_leaves_the_functions_own_derivative_alone():
+    def f(x, change=lambda y: y):
+        y = jax.scipy.stats.norm.pdf(x)  # It ends in `exp`, whose derivative reads its result.
+        return jnp.sin(change(y)).sum()
+
+    step = jax.grad(lambda x: f(x))
+    debugger = toolkit.debug(jax.jit(step), X)
+    assert debugger.graph.node("y").op == "pdf"
+    expected = jax.grad(f)(X, jnp.cos)
+    close(toolkit.intervene(step, {"pdf": jnp.cos})(X)[0], expected)
+    edited = debugger.edit("y", jnp.cos)
+    close(edited.replay.results()[0], expected)
+    close(edited.value("pdf"), jnp.cos(jax.scipy.stats.norm.pdf(X)))
+    with pytest.raises(toolkit.errors.UsageError, match="Edit it there, as x:0"):
+        debugger.edit("y/x", jnp.cos)

@@ -6,8 +6,8 @@ on, and carries tensors between its bodies. Where the graph has a backward pass,
 finds the code that must still read the old value. `_tangents` says whether the pass went through a
 tensor, `_cotangents` by which array, and `_cotangent_uses` where the change's own VJP belongs.
 `_zeros` ends the pass behind a tensor that was replaced. `_inlined_rules` deals with the custom
-functions that lazy mode ran inline, and `_stale` takes out what a run recorded and an edit has put
-in doubt.
+functions that lazy mode ran inline, and `_loose_calls` with the library's functions that only our
+graph has made calls of. `_stale` takes out what a run recorded and an edit has put in doubt.
 """
 
 from ._change import Change

@@ -11,6 +11,7 @@ import jax
 
 from ..._compat import Value
 from ...errors import UnavailableError, UsageError
+from .._edges import inputs_across
 from .._graph import Graph
 from .._interpret import PureBody, evaluate
 from .._ir import (
@@ -33,6 +34,7 @@ from ._cotangent_uses import Onward, onward_uses
 from ._derivatives import Derivatives, Unclear, is_code_of, is_recomputed
 from ._draft import HOLDS_NAME, Draft, Use, traced_body
 from ._inlined_rules import through_rule
+from ._loose_calls import open_loose_calls
 from ._stale import affected, forget_after, forget_recorded, reconnect_captured
 from ._zeros import skip_stopped
 
@@ -51,10 +53,12 @@ def edited(graph: Graph, edits: Mapping[Tensor, Change]) -> Edited:
     """
     draft, arguments = Draft(graph), list(graph.arguments or ())
     has_derivatives = any(node.phase == "backward" for node in draft.nodes())
+    open_loose_calls(draft)
     reconnect_captured(draft)
     changed = set()
     for given, change in edits.items():
-        tensor = draft.copies[given]
+        if (tensor := draft.copies.get(given)) is None:
+            raise _edit_outside(given)
         _check(tensor)
         if tensor.node.op == INPUT:
             position = draft.graph.inputs.index(tensor)
@@ -226,10 +230,16 @@ def _check_parameter(facts: Derivatives, tensor: Tensor) -> None:
     position, loop = body.parameters.index(tensor.node), holder.inner
     is_carry = isinstance(loop, Loop) and 0 <= position - loop.consts < loop.carries
     if not is_carry and facts.is_differentiated(holder):
-        raise UsageError(
-            f"{tensor.name} is an operand of {holder.name}, whose derivative code reads it from "
-            f"outside. Edit it there, as {holder.operands_for(body)[position].name}."
-        )
+        raise _edit_outside(tensor)
+
+
+def _edit_outside(parameter: Tensor) -> UsageError:
+    holder = parameter.node.parent
+    assert holder
+    return UsageError(
+        f"{parameter.name} is an operand of {holder.name}, whose derivative code reads it from "
+        f"outside. Edit it there, as {inputs_across(parameter.node)[0].name}."
+    )
 
 
 def _body_at(draft: Draft, use: Use) -> Body:

@@ -84,7 +84,11 @@ def _is_plain(event: Event, caller: int) -> bool:
     if backward or origin.hoisted or not outputs or any(caller < d < stack.tail for d in around):
         return False
     return not (
-        node.effectful or node.stored or node.op == IDENTITY or isinstance(node.inner, Loop)
+        node.effectful
+        or node.stored
+        or node.from_rule
+        or node.op == IDENTITY
+        or isinstance(node.inner, Loop)
     )
 
 
