@@ -66,11 +66,12 @@ FAULTS = {
 def test_the_first_wrong_layer_is_found(model, keys):
     run, key = debug(lambda ws, x: model(ws, x), WS, X), KEYS[keys]
     assert diff(run, reference(key)) is None
-    for fault in FAULTS.values():
+    for kind, fault in FAULTS.items():
         found = diff(run, reference(key, lambda i, x, fault=fault: fault(x) if i == 1 else x))
         assert found.other == key(1, "bent") and found.tensor.endswith("bent:0")
         assert found.iteration == 1 if model is scanned else "blocks_1" in found.tensor
-        assert ("No tensor has the name" in str(found)) == (keys == "other words")
+        is_guess = keys == "other words" and kind != "slight"
+        assert ("only its likeliest partner" in str(found)) == is_guess
         assert "bent = jnp.tanh" in str(found) and key(1, "mixed") in found.pairs.values()
 
 
