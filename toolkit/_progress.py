@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import contextvars
+import sys
+import time
 from collections.abc import Callable, Iterator
 
 Watcher = Callable[[str, int, int], None]
@@ -28,3 +30,27 @@ def watching(watcher: Watcher) -> Iterator[None]:
         yield
     finally:
         _watcher.reset(token)
+
+
+@contextlib.contextmanager
+def shown() -> Iterator[None]:
+    """Unless someone is watching, show the progress of what takes over a second, on one line."""
+    if _watcher.get():
+        yield
+        return
+    is_live = sys.stderr.isatty() or "ipykernel" in sys.modules  # A file gets few whole lines.
+    due, width = time.monotonic() + (1 if is_live else 10), 0
+
+    def show(what: str, done: int, total: int) -> None:
+        nonlocal due, width
+        if (now := time.monotonic()) > due:
+            text = f"{what}: {done:,} of {total:,}" if total else f"{what}…"
+            due, width = now + (0.25 if is_live else 10), max(width, len(text)) * is_live
+            print(text.ljust(width), end="\r" if is_live else "\n", file=sys.stderr, flush=True)
+
+    try:
+        with watching(show):
+            yield
+    finally:
+        if width:
+            print(" " * width, end="\r", file=sys.stderr, flush=True)

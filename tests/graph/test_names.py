@@ -310,9 +310,8 @@ def test_a_long_chain():
 
 
 def test_the_value_of_a_differentiated_library_function_is_not_the_first_cotangent():
-    steps, w = [], jnp.full(3, 2.0)
-    stop = toolkit.runtime.on_step(lambda timeline, n: steps.append(timeline.recording(n).graph))
+    w = jnp.full(3, 2.0)
     with toolkit.lazy():
         loss, slope = jax.value_and_grad(jnp.sum)(w)
-    stop()
-    assert (steps[0].node("loss").op, loss, slope.sum()) == ("reduce_sum", 6, 3)
+    graph = toolkit.history(slope)[0].graph
+    assert (graph.node("loss").op, loss, slope.sum()) == ("reduce_sum", 6, 3)

@@ -9,7 +9,7 @@ import pytest
 import toolkit
 from toolkit._values import NON_FINITE
 from toolkit.errors import NoHistoryError
-from toolkit.replay import Recording, RunningLoop, Version, first_bad_step
+from toolkit.replay import Recording, RunningLoop, Versions, first_bad_step
 
 NAN, INF = np.nan, np.inf
 
@@ -31,14 +31,9 @@ class Listed(RunningLoop):
         return jnp.array(self.values[step], float)
 
     def versions(self, recording, input):
-        return [
-            Version(
-                functools.partial(self.value, step),
-                functools.partial(Recording, self.graph, (), step),
-                stored=step % self.every == 0,
-            )
-            for step in range(len(self.values))
-        ]
+        size = len(self.values)
+        stored = functools.partial(range, 0, size, self.every)
+        return Versions(size, stored, self.value, functools.partial(Recording, self.graph, ()))
 
     def first_bad(self, element=None):
         last = Recording(self.graph, (), timeline=self)

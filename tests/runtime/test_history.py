@@ -81,20 +81,9 @@ def test_steps_are_batches_and_not_epochs():
     assert recall(w).step == 14
 
 
-def test_an_inner_loop_does_not_count_when_there_is_a_barrier():
-    w = jnp.ones(3)
-    with toolkit.lazy():
-        for _step in range(5):
-            for _part in range(3):
-                w = w - 0.1 * jax.grad(lambda v: (v**2).sum())(w)
-            toolkit.barrier()
-    assert recall(w).step == 4
-    np.testing.assert_allclose(recall(w).graph.arguments[0], 0.8**12, rtol=1e-5)
-
-
 @pytest.mark.parametrize("bad_step", [0, 1, 412, 990])
 @pytest.mark.parametrize("form", ["barrier", "donating", "small"])
-def test_the_flight_recorder_finds_the_step(form, bad_step):
+def test_why_finds_the_step(form, bad_step):
     def update(state, divisor):
         w, best = state
         return w * 0.5 + (divisor - divisor) / divisor, jnp.minimum(best, jnp.inf)
@@ -110,25 +99,25 @@ def test_the_flight_recorder_finds_the_step(form, bad_step):
 
 
 def test_history_keeps_to_its_budget_and_frees_the_oldest():
-    RUNTIME.history.clear()
     x, first = jnp.zeros(1 << 16), None
     with toolkit.lazy(history=1 << 20):
         for _ in range(20):
             x = jnp.sin(x) + 1
             toolkit.barrier(wait=True)
             first = first or weakref.ref(toolkit.materialize(x))
-            assert RUNTIME.history.nbytes <= 1 << 20
+            assert RUNTIME.log.nbytes <= 1 << 20
     assert first() is None
     assert recall(x, step=18).step == 18
 
 
 def test_a_step_too_large_for_the_budget_gives_the_reason():
-    with toolkit.lazy(history=1000):
+    with toolkit.lazy(history=1000, disk=0):
         big = jnp.asarray(np.ones(1000, np.float32))
         y = jnp.exp(big).sum()
     assert toolkit.debug(y).value("exp").shape == (1000,)
-    del big
-    gc.collect()
+    with toolkit.lazy(history=1000, disk=0):
+        del big
+        gc.collect()
     with pytest.raises(toolkit.ToolkitError, match="history budget"):
         toolkit.debug(y).value("exp")
 
@@ -208,7 +197,7 @@ def test_a_bad_batch_is_blamed_as_an_input_at_its_step():
     assert (diagnosis.step, diagnosis.phase, diagnosis.index) == (212, "input", (1, 0))
 
 
-def test_the_flight_recorder_works_when_the_budget_holds_few_steps():
+def test_why_finds_the_step_when_the_budget_holds_few_states():
     w = jnp.ones(100_000)
     with toolkit.lazy(history=3_000_000):
         for number in range(100):

@@ -116,6 +116,17 @@ def defined_in(jaxpr: Jaxpr) -> str:
     return open_jaxpr(jaxpr)[0].debug_info.func_filename or ""
 
 
+def source_of(jaxpr: Jaxpr) -> str:
+    """The name, the file and the line of the function that was traced."""
+    return open_jaxpr(jaxpr)[0].debug_info.func_src_info
+
+
+def result_paths(jaxpr: Jaxpr) -> Sequence[str]:
+    """Where each result lies in what the function returned, if JAX knows."""
+    paths = open_jaxpr(jaxpr)[0].debug_info.result_paths
+    return paths if isinstance(paths, tuple) else ()
+
+
 def function_name(jaxpr: Jaxpr) -> str:
     return open_jaxpr(jaxpr)[0].debug_info.func_name
 

@@ -29,6 +29,7 @@ eval_trace: Any = private.eval_trace
 using_trace = private.set_current_trace
 escaped_tracer_error = private.escaped_tracer_error
 check_integer_conversion = private.check_integer_conversion
+from_shards = private.batched_device_put
 canonical = private.canonicalize_value
 jit_primitive: Any = primitives.jit_p
 add_cotangents: Any = primitives.add_jaxvals_p
@@ -188,6 +189,16 @@ def uncommitted(replicated: Value, aval: Aval, device: Device) -> Value:
     shard = next(shard.data for shard in replicated.addressable_shards if shard.device == device)
     sharding = OneDevice(device)
     return private.batched_device_put(aval, sharding, [shard], [device], committed=False)
+
+
+def words_of(array: Value) -> tuple[Value, Callable[[Value], Value] | None]:
+    """The plain array behind PRNG keys and a way back, or else the array itself and None."""
+    if type(array) is RealArray:
+        return array, None
+    words = array._base_array
+    return words if type(words) is RealArray else to_device(words), functools.partial(
+        type(array), array._impl
+    )
 
 
 def host_copy(value: Value) -> Value:

@@ -79,3 +79,15 @@ def filled_command(line: str, variables: Variables) -> str:
             quoted = text[:start] + shlex.quote(text[start:])
             line = line[: word.start] + quoted + line[word.start + len(word.typed) :]
     return fields.as_typed(line)
+
+
+def take_step(line: str, variables: Variables) -> tuple[int | None, str]:
+    """The number after `--step` at either end of a line, and the rest of the line."""
+    option = r"--step(?:=|\s+|$)(\S*)"
+    if not (match := re.match(rf"\s*{option}", line) or re.search(rf"\s{option}\s*$", line)):
+        return None, line
+    fields = Fields(match[1], variables)
+    try:
+        return int(fields.filled(fields.marked)), line[: match.start()] + line[match.end() :]
+    except ValueError:
+        raise UsageError(f"--step takes a number, such as 150 or -1, not {match[1]:.60}.") from None

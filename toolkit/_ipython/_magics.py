@@ -25,7 +25,7 @@ from .. import debugger, runtime, summary, viz
 from ..errors import ToolkitError, UsageError
 from ..graph import Graph
 from ._fields import Variables
-from ._line import Parser, byte_count, filled_command, is_command
+from ._line import Parser, byte_count, filled_command, is_command, take_step
 from ._timeit import waiting_timers
 from ._user_code import look_at, run_source
 
@@ -115,22 +115,27 @@ class ToolkitMagics(Magics):
     def lazy(self, line: str, cell: str | None = None, local_ns: Variables | None = None) -> object:
         """Record plain JAX code, run it fused, and remember how each array was made.
 
-        %lazy on [--device D] [--history SIZE]    for this cell and all later ones
+        %lazy on [OPTIONS]    for this cell and all later ones
         %lazy off
-        %lazy                                     show the state, and explain cuts and compiles
-        %%lazy [--device D] [--history SIZE]      for one cell
+        %lazy                 show the state, and explain cuts and compiles
+        %%lazy [OPTIONS]      for one cell
 
-        The end of a cell is a barrier. D is a name such as cpu:1 or GPU:0. SIZE is the memory
-        that history may hold, such as 2GB, and 0 turns it off.
+        --device D        a name such as cpu:1 or GPU:0
+        --history SIZE    the memory that history may hold, such as 2GB. 0 turns it off.
+        --disk SIZE       what it may spill to a private file. 0 writes nothing.
+
+        The end of a cell launches what is pending.
         """
         parser = Parser("lazy")
         parser.add_argument("state", nargs="?", choices=("on", "off"), type=str.lower)
         parser.add_argument("--device", metavar="D")
         parser.add_argument("--history", metavar="SIZE", type=byte_count)
+        parser.add_argument("--disk", metavar="SIZE", type=byte_count)
         given = parser.read(line, self._variables(local_ns))
         options = {
             "device": given.device and runtime.find_device(given.device),
             "history": given.history,
+            "disk": given.disk,
         }
         if cell is not None:
             if given.state:
@@ -169,9 +174,10 @@ class ToolkitMagics(Magics):
     def dbg(self, line: str, cell: str | None = None, local_ns: Variables | None = None) -> object:
         """Open the debugger on how a value was computed, or run one of its commands.
 
-        %dbg EXPR       such as `%dbg loss`
-        %%dbg           the value of the cell's last line
-        %dbg COMMAND    such as `%dbg li -r x:1`, on the debugger that was opened last
+        %dbg EXPR             such as `%dbg loss`
+        %dbg --step N EXPR    the same in any step of its run, where -1 is the last
+        %%dbg                 the value of the cell's last line
+        %dbg COMMAND          such as `%dbg li -r x:1`, on the debugger that was opened last
 
         `%dbg help` lists the commands.
         """
@@ -182,8 +188,9 @@ class ToolkitMagics(Magics):
             if isinstance(document.data, debugger.Debugger):  # `set` goes on with the edited run.
                 self._debugger = document.data
             return document
+        step, line = take_step(line, self._variables(local_ns))
         value, self._debugger = look_at(
-            self.shell, "dbg", line, cell, lambda v: (v, _debugger_of(v))
+            self.shell, "dbg", line, cell, lambda v: (v, _debugger_of(v, step))
         )
         # A returned debugger would stay in `Out`, with its tensors.
         display(value.widget() if isinstance(value, debugger.Diagnosis) else self._debugger)
@@ -284,7 +291,9 @@ def _graph_of(value: object) -> Graph:
     return value if isinstance(value, Graph) else runtime.graph_of(value)
 
 
-def _debugger_of(value: object) -> debugger.Debugger:
+def _debugger_of(value: object, step: int | None = None) -> debugger.Debugger:
+    if step is not None:
+        return debugger.debug(value, step=step)
     if isinstance(value, debugger.Diagnosis | debugger.Alarm):
         value = value.debugger
     return value if isinstance(value, debugger.Debugger) else debugger.debug(value)

@@ -44,6 +44,7 @@ class Listing:
         self._offsets = [now.offset for now in self.instructions]
         handlers = bytecode.exception_entries  # type: ignore[attr-defined]
         self._guarded = [(entry.start, entry.end) for entry in handlers if entry.lasti]
+        self._handlers = [(range(entry.start, entry.end), entry.target) for entry in handlers]
         self._is_generator_expression = code.co_name == "<genexpr>"
 
     @functools.cached_property
@@ -70,6 +71,29 @@ class Listing:
                 is_statement = not (collects or self._is_generator_expression)
                 loops[target] = LoopSpan(target, offset, is_statement)
         return sorted(loops.values())
+
+    def leads_forward(self, start: int, end: int) -> bool:
+        """Whether the code can get from one instruction to another with no jump backwards.
+
+        It cannot from one arm of an `if` to the other, although that one comes later.
+        """
+        first, last = (bisect.bisect_left(self._offsets, offset) for offset in (start, end))
+        targets = {handler for guarded, handler in self._handlers if start in guarded}
+        is_reached = True
+        for offset, op, target, _, _ in self._instructions[first:last]:
+            if is_reached or offset in targets:
+                if ("JUMP" in op or op in ("FOR_ITER", "SEND")) and target > offset:
+                    targets.add(target)
+                targets.update(handler for guarded, handler in self._handlers if offset in guarded)
+                # A loop that is left behind may end, so its jump backwards leads on too.
+                is_reached = op not in _ENDS and op not in _ALWAYS_JUMPS
+                if op in _ALWAYS_JUMPS and target <= offset:
+                    spans = [span for span in self.loops if span.first == target]
+                    targets.update(self._after(span) for span in spans if end > span.last)
+        return start < end and (is_reached or end in targets)
+
+    def _after(self, loop: LoopSpan) -> int:
+        return self._offsets[min(bisect.bisect(self._offsets, loop.last), len(self._offsets) - 1)]
 
     def hides_loop(self, offset: int) -> bool:
         *earlier, now = self.instructions[: bisect.bisect_right(self._offsets, offset)]

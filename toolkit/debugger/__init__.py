@@ -16,5 +16,6 @@ from ._diagnosis import Diagnosis
 from ._diff import diff
 from ._difference import Difference
 from ._report import CheckFinding, Report
+from ._runs import History, history
 from ._saved import save_graph
 from ._watch import Alarm, watch

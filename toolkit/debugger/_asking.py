@@ -17,9 +17,10 @@ from .._values import count_bad_of_each, is_inexact
 from ..errors import ExecutionError, NoHistoryError, UsageError
 from ..replay import replaying
 from . import _post_mortem
-from ._debug import raise_with_debugger, why_arrays
+from ._debug import raise_with_debugger
 from ._debugger import Debugger
 from ._diagnosis import Diagnosis
+from ._runs import why_arrays
 from ._why import why_flag, why_run
 
 _JITTED = type(jax.jit(lambda: None))

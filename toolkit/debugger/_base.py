@@ -114,7 +114,13 @@ class BaseDebugger(abc.ABC):
         if isinstance(name, str) and (how := self.replay.departures.get(tensor)):
             message = f"The replay does not reproduce the recorded {tensor.name}: {how}."
             warn_at_caller(message, RuntimeWarning)
+        elif isinstance(name, str):
+            self.warn_of_doubt()
         return value
+
+    def warn_of_doubt(self) -> None:
+        if doubt := self.recording.doubt:
+            warn_at_caller(f"This step is in doubt: {doubt}.", RuntimeWarning)
 
     def add_tensor_filter(self, name: str, predicate: Filter) -> None:
         """Make `predicate(tensor, value) -> bool` a filter for `lt -f` and `run -f`."""

@@ -9,18 +9,18 @@ from collections.abc import Iterator
 from typing import Any, NoReturn
 
 import jax
-import numpy as np
 
 from .. import runtime
 from .._compat import PyTree, jaxprs
-from .._values import count_bad_of_each, has_inf_or_nan, snapshot
+from .._progress import shown
+from .._values import snapshot
 from ..errors import ArgumentTypeError, NoHistoryError, UsageError
 from ..graph import Graph, Missing, flatten_arguments, without_callback_results
 from ..replay import Recording
 from . import _post_mortem
 from ._debugger import Debugger
-from ._diagnosis import Diagnosis
 from ._generator import Stepper
+from ._runs import History
 from ._saved import Path, read_run
 
 
@@ -28,12 +28,14 @@ def debug(target: Any, /, *args: Any, **kwargs: Any) -> Debugger:
     """A `Debugger` on one call, on the history of lazy arrays, or on a loop.
 
     - `debug(fn, *args, **kwargs)` runs `fn`, a function or a `Graph`, once, with its effects.
-    - `debug(lazy_arrays, step=None)` opens their history, or an earlier step that is still kept.
+    - `debug(lazy_arrays, step=None)` opens their history, or any step of their run.
     - `debug(generator)` opens a loop that yields once a step. The `run` command advances it.
     - `debug(error)` opens the arrays of the frames that an exception passed through.
     """
     if isinstance(target, BaseException) and not args and not kwargs:
         return _debug_error(target)
+    if isinstance(target, History):
+        return target[kwargs.get("step", -1)]
     if inspect.isgeneratorfunction(target):
         return Debugger(Stepper(target(*args, **kwargs)))
     if isinstance(target, Graph):
@@ -50,7 +52,8 @@ def debug(target: Any, /, *args: Any, **kwargs: Any) -> Debugger:
         )
     if isinstance(target, Iterator):
         return Debugger(Stepper(target))
-    return Debugger(runtime.recall(target, **kwargs))
+    with shown():
+        return Debugger(runtime.recall(target, **kwargs))
 
 
 def raise_with_debugger(error: Exception, debugger: Debugger) -> NoReturn:
@@ -78,7 +81,7 @@ def _debug_error(error: BaseException) -> Debugger:
 
 def _holds_lazy_arrays(tree: PyTree) -> bool:
     """A model can be both a function and a tree of arrays."""
-    return any(map(runtime.is_lazy, jax.tree.leaves(tree)))
+    return any(map(runtime.has_history, jax.tree.leaves(tree)))
 
 
 def _run_graph(graph: Graph, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Recording:
@@ -100,19 +103,6 @@ def _run_graph(graph: Graph, args: tuple[Any, ...], kwargs: dict[str, Any]) -> R
         results = tuple(graph.compiled(*leaves))
     graph = dataclasses.replace(without_callback_results(graph), arguments=arguments)
     return Recording(graph, results)
-
-
-def why_arrays(tree: PyTree) -> Diagnosis | None:
-    leaves = [leaf for leaf in jax.tree.leaves(tree) if isinstance(leaf, jax.Array | np.ndarray)]
-    pairs = zip(leaves, runtime.materialize(leaves))
-    others = (x for x, value in pairs if has_inf_or_nan(None, value))
-    if (first := next(others, None)) is None and leaves:
-        return None  # This needs no history.
-    if len(runtime.by_step(leaves)) > 1:  # Such as a list of losses: the first bad step is enough.
-        bad = [first, *others]
-        nans = [x for x in bad if count_bad_of_each([runtime.materialize(x)])[0].nan]
-        tree = next(iter(runtime.by_step(nans or bad)), tree)
-    return Debugger(runtime.recall(tree)).why()
 
 
 def load(path: Path, *other_parts: Path) -> Graph | Debugger:

@@ -7,6 +7,7 @@ from typing import Any
 
 from .._compat import Value, jaxprs
 from .._display import Document
+from .._progress import shown
 from ..analysis import gradients, original
 from ..graph import Change, Patterns, Tensor, find_all
 from ..replay import Iteration, choose, edited_run, was_run
@@ -29,6 +30,7 @@ class Debugger(BaseDebugger):
         branch that was never taken are left out.
         """
         found = find_all(self.graph, pattern)
+        self.warn_of_doubt()
         ran = {name: tensor for name, tensor in found.items() if was_run(self.replay, tensor)}
         return {name: self.value(tensor) for name, tensor in (ran or found).items()}
 
@@ -42,6 +44,7 @@ class Debugger(BaseDebugger):
         """
         tensor = original(name if isinstance(name, Tensor) else self.graph.tensor(name))
         loss, choice = _commands.find_loss(self, of, tensor), choose(tensor, iteration)
+        self.warn_of_doubt()
         return gradients(self.graph, self.replay, [tensor], loss.tensor, choice, loss.part)[0]
 
     def edit(self, name: str | Tensor, change: Change) -> Debugger:
@@ -67,7 +70,7 @@ class Debugger(BaseDebugger):
 
     def command(self, line: str) -> Document:
         """The output of a command such as `li -r x:1`. `help` lists them."""
-        with jaxprs.eagerly():
+        with jaxprs.eagerly(), shown():
             return _commands.run_line(self, line)
 
     def complete(self, line: str) -> list[str]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import functools
+import itertools
 import os
 from collections.abc import Sequence
 
@@ -14,7 +14,7 @@ from .._values import NON_FINITE, has_inf_or_nan
 from ..analysis import excerpts
 from ..errors import ExecutionError, ToolkitError
 from ..graph import Graph, Missing, Run, Saved, Sources, Tensor, read, statements, unstorable, write
-from ..replay import Recording, Replay, Timeline, Version, first_bad_step
+from ..replay import Recording, Replay, Timeline, Versions, first_bad_step
 from ._base import BaseDebugger
 from ._why import why_run
 
@@ -53,8 +53,8 @@ def _runs(debugger: BaseDebugger) -> list[Run]:
     # Reading an array that spans processes would need all of them to be saving.
     local = all(x.is_fully_addressable for x in arrays.values())
     bad = (tensor for tensor, x in arrays.items() if has_inf_or_nan(tensor, x))
-    if local and any(first_bad_step(recording, tensor, NON_FINITE) for tensor in bad):
-        with contextlib.suppress(ToolkitError):
+    with contextlib.suppress(ToolkitError):
+        if local and any(first_bad_step(recording, tensor, NON_FINITE) for tensor in bad):
             why_run(type(debugger)(noted))
     return runs
 
@@ -81,20 +81,21 @@ class _Noting(Timeline):
     def recording(self, step: int) -> Recording:
         return self._timeline.recording(step)
 
-    def versions(self, recording: Recording, input: Tensor) -> list[Version]:
-        versions = self._timeline.versions(recording, input)
-        position = recording.graph.inputs.index(input)
+    def versions(self, recording: Recording, tensor: Tensor) -> Versions | None:
+        versions = self._timeline.versions(recording, tensor)
+        if versions is None or tensor not in recording.graph.inputs:
+            return None
+        position = recording.graph.inputs.index(tensor)
 
-        def made_by(i: int) -> Recording | None:
+        def made_by(i: int) -> Recording:
             if (position, i) not in self._opened:
-                if (earlier := versions[i].made_by()) is None:
-                    return None
+                earlier = versions.made_by(i)
                 self._opened[position, i] = len(self._runs), _noted(earlier, self._runs)
             # A file has one link for each input, and `why` uses the last step that it asks for.
             self._links[position], found = self._opened[position, i]
             return found
 
-        return [v._replace(made_by=functools.partial(made_by, i)) for i, v in enumerate(versions)]
+        return versions._replace(made_by=made_by)
 
 
 class _SavedSteps(Timeline):
@@ -110,12 +111,14 @@ class _SavedSteps(Timeline):
         self.require(step)
         return self.open(next(run for run in self._runs if run.step == step))
 
-    def versions(self, recording: Recording, input: Tensor) -> list[Version]:
+    def versions(self, recording: Recording, tensor: Tensor) -> Versions | None:
         links = next(run.gone_bad for run in self._runs if run.graph is recording.graph)
-        if (link := links.get(recording.graph.inputs.index(input))) is None:
-            return []
+        if (
+            link := links.get(dict(zip(recording.graph.inputs, itertools.count())).get(tensor, -1))
+        ) is None:
+            return None
         earlier = self.open(self._runs[link])
-        return [Version(lambda: earlier.results[0], lambda: earlier)]
+        return Versions(1, list, lambda _: earlier.results[0], lambda _: earlier)
 
     def open(self, run: Run) -> Recording:
         error = None if run.error is None else ExecutionError(run.error)

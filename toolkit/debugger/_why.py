@@ -24,7 +24,7 @@ def why_run(debugger: BaseDebugger, message: str | None = None) -> Diagnosis | N
 
     With a `message`, Python has raised an error about those results, which says so.
     """
-    with _looking():
+    with looking():
         finding = Search(debugger.recording, debugger.replay).of_run()
         if finding and message:
             finding = dataclasses.replace(finding, is_check=True, message=message)
@@ -39,7 +39,7 @@ def why_tensor(
         return None
     mask = np.zeros(tensor.shape, bool)
     mask[part] = True
-    with _looking():
+    with looking():
         search = Search(debugger.recording, debugger.replay)
         finding = search.of_tensor(tensor, choose(tensor, iteration), mask)
         return diagnose(finding, debugger) if finding else None
@@ -47,18 +47,18 @@ def why_tensor(
 
 def why_flag(debugger: BaseDebugger, flag: Tensor, mask: np.ndarray, message: str) -> Diagnosis:
     """The diagnosis of some elements of a flag, on which Python raised an error."""
-    with _looking():
+    with looking():
         finding = Search(debugger.recording, debugger.replay).of_flag(flag, mask, message)
         return diagnose(finding, debugger)
 
 
 def passes_infinity_through(debugger: BaseDebugger, slot: int) -> bool:
     """Whether a result's only bad elements are infinities that it takes straight from an input."""
-    with _looking():
+    with looking():
         return Search(debugger.recording, debugger.replay).passes_infinity_through(slot)
 
 
 @contextlib.contextmanager
-def _looking() -> Iterator[None]:
+def looking() -> Iterator[None]:
     with replaying(), np.errstate(all="ignore"):
         yield

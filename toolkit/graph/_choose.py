@@ -79,14 +79,21 @@ def named_tensors(graph: Graph) -> dict[str, Tensor]:
     return found | {f"gradients/{tag}": t.cotangent for tag, t in found.items() if t.cotangent}
 
 
-def choose(tensors: dict[str, Tensor], pattern: re.Pattern[str] | None) -> dict[str, Tensor]:
-    """The tensors with a piece of their tag that matches, or else those whose tag begins so."""
+def choose(
+    tensors: dict[str, Tensor], pattern: re.Pattern[str] | None, by_start: bool | None = None
+) -> dict[str, Tensor]:
+    """The tensors with a piece of their tag that matches, or else those whose tag begins so.
+
+    `by_start` settles which of the two it is.
+    """
     if pattern is None:
         losses = {tensor.loss for tensor in tensors.values()}
         return _once({n: t for n, t in tensors.items() if t in losses or _is_users_number(n, t)})
     found = (tag for tag in tensors if any(map(pattern.fullmatch, _pieces(tag, tensors))))
-    whole = _once({tag: tensors[tag] for tag in found})
-    return whole or {tag: tensor for tag, tensor in tensors.items() if pattern.match(tag)}
+    whole = {} if by_start else _once({tag: tensors[tag] for tag in found})
+    if whole or by_start is False:
+        return whole
+    return {tag: tensor for tag, tensor in tensors.items() if pattern.match(tag)}
 
 
 def _once(tensors: dict[str, Tensor]) -> dict[str, Tensor]:

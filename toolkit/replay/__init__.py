@@ -28,6 +28,14 @@ from ._position import (
     value_at,
     was_run,
 )
-from ._recording import Recording, RunningLoop, Timeline, Version, first_bad_step
+from ._recording import (
+    Recording,
+    RunningLoop,
+    Timeline,
+    Versions,
+    first_bad_step,
+    listed,
+    ranges_of,
+)
 from ._replay import Replay, available
 from ._settings import replaying

@@ -21,4 +21,6 @@ def edited_run(
         raise UsageError(f"{tensor.name} is a tensor of another run. Give its name instead.")
     with jaxprs.eagerly(), replay.replaying():
         graph = edited(graph, {tensor: change}).graph
-    return Recording(graph, (_NEVER_RAN,) * len(graph.outputs), recording.step)
+    return Recording(
+        graph, (_NEVER_RAN,) * len(graph.outputs), recording.step, doubt=recording.doubt
+    )

@@ -38,6 +38,11 @@ class LazyArray(_Array):
     _slot: int
     _real: Any  # None until its segment has been launched.
 
+    @property
+    def _made(self) -> int | None:
+        """Its address in the step log. A real array that a jitted call gave has one too."""
+        return self._segment.base + self._slot if self._segment.base else None
+
     shape = property(operator.attrgetter("aval.shape"))
     dtype = property(operator.attrgetter("aval.dtype"))
     ndim = property(operator.attrgetter("aval.ndim"))
@@ -145,9 +150,19 @@ def lazy_array(aval: Aval, segment: Segment, slot: int, real: Value = None) -> L
     return x
 
 
-def address(x: Value) -> Address | int:
+def address(x: Value) -> Address:
     """A way to refer to an array without keeping it alive."""
-    return (x._segment, x._slot) if type(x) is LazyArray else id(x)
+    return link_to(x) or id(x)
+
+
+def link_to(x: Value) -> Address | None:
+    """The address of an array that lazy mode made, and None for any other."""
+    return x._segment.address(x._slot) if type(x) is LazyArray else getattr(x, "_made", None)
+
+
+def has_history(x: Value) -> bool:
+    """Whether lazy mode made `x`, which may be a real array."""
+    return isinstance(x, jax.Array) and link_to(x) is not None
 
 
 def force(x: Value) -> Any:
@@ -170,7 +185,14 @@ def materialize(tree: T) -> T:
     for notify in RUNTIME.on_read:  # `jax.device_get` comes this way.
         for x in filter(is_lazy, jax.tree.leaves(tree)):
             notify(x)
-    return jax.tree.map(force, tree)
+    return jax.tree.map(_with_history, tree)
+
+
+def _with_history(x: Value) -> Value:
+    real = force(x)
+    if real is not x and x._segment.base and not hasattr(real, "_made"):
+        real._made = x._made
+    return real
 
 
 def is_lazy(x: Value) -> bool:
@@ -196,7 +218,7 @@ def launch(x: LazyArray) -> None:
 
 
 def launch_overdue(x: LazyArray) -> None:
-    """Launch `x` from a background thread. Unlike a read, this has no say in where steps end."""
+    """Launch `x` from a background thread. Unlike a read, this leaves a gradient whole."""
     if not tracing.is_distributed():  # Each process has its own clock, but all must cut alike.
         with RUNTIME.lock:
             if x._segment.pending:

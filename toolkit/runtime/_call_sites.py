@@ -10,6 +10,7 @@ import functools
 import linecache
 import os
 from collections.abc import Hashable, Sequence
+from typing import Any
 
 from .._cache import Cache
 from .._compat import jaxprs, tracing
@@ -60,6 +61,7 @@ class CallSite:
         self.block: object = None  # The `lazy()` block in which those were counted.
         self.read_at_once: Backoff | None = None
         self.keeps_changing: Backoff | None = None
+        self.derived: dict[Hashable, Any] = {}  # What the search for steps has worked out.
 
     @functools.cached_property
     def stack(self) -> CallStack:
@@ -86,6 +88,7 @@ class CallSite:
         """Or else the sites that are kept would keep all earlier ones alive."""
         self.moves.clear()
         self.followers.clear()
+        self.derived.clear()
 
     def move_from(self, before: CallSite | None) -> LoopChange:
         """Work out, and remember, what coming from `before` does to the loops."""
@@ -135,22 +138,38 @@ def _interned_loop(callers: Sequence[Hashable], code: Hashable, span: LoopSpan) 
 
 
 def _iterated(before: CallStack, after: CallStack) -> PythonLoop | None:
-    """The user's loop that must have begun another iteration between two operations, if any.
+    """The user's loop that must have begun another iteration between two operations, if any."""
+    depth, span = turned(before, after) or (0, None)
+    is_users = span and span.is_statement and after.frames[depth].is_users
+    return _python_loop(after, depth, span) if span and is_users else None
 
-    That takes a function which has not moved forward. The loop is the nearest one around it.
+
+def turned(before: CallStack, after: CallStack) -> tuple[int, LoopSpan | None] | None:
+    """The depth and the span of the loop that must have turned between two operations, if any.
+
+    That takes a function which has not just moved forward. The loop is the nearest one around it.
+    It has no span if a call hides it, as that of `sum` or `functools.reduce` does.
     """
     split = before.shared_depth(after)
     if before is not after:
         if split == min(len(before.frames), len(after.frames)):
             return None
         old, new = before.frames[split], after.frames[split]
-        if new.code is not old.code or new.offset > old.offset:
+        if new.code is not old.code or new.listing.leads_forward(old.offset, new.offset):
             return None
     for depth in range(min(split, len(after.frames) - 1), -1, -1):
         frame = after.frames[depth]
         if depth < split and frame.hides_loop:
-            return None
-        if around := [span for span in frame.loops if before.frames[depth].offset <= span.last]:
-            is_users = around[-1].is_statement and frame.is_users
-            return _python_loop(after, depth, around[-1]) if is_users else None
+            return depth, None
+        offset = before.frames[depth].offset
+        if around := [span for span in frame.loops if span.first <= offset <= span.last]:
+            return depth, around[-1]
     return None
+
+
+def block_depth(entry: CallSite, site: CallSite) -> int:
+    """The depth of the block's own frame. A cell's lies below the shell that began the block."""
+    shared = entry.stack.shared_depth(site.stack)
+    names = "<module>", "<cell line"  # IPython 7 uses the second.
+    cells = (i for i, f in enumerate(site.stack.frames) if f.code.co_name.startswith(names))
+    return max(shared, max(cells, default=0))

@@ -74,9 +74,7 @@ class Pattern:
     def __init__(self, code: Sequence[Any], placement: Hashable = ()) -> None:
         self.key = placement, *code
         self.program: Runnable | None = None
-        self.token = object()  # Stands for it in segments that history has let go.
         self.runs = self.failures = 0
-        self.input_bytes: list[int] = []
         self._reads: dict[Sequence[int], frozenset[int]] = {}
 
     @functools.cached_property

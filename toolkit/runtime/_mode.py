@@ -13,12 +13,13 @@ from .._compat import Device, patches, tracing
 from ..errors import UsageError
 from . import _array, _call_sites, _record
 from ._devices import find_device
-from ._history import DEFAULT_BUDGET, History
+from ._log import Budgets
 from ._metrics import Cut, Metrics
 from ._record import LazyTrace, Session
 from ._state import RUNTIME
 
 _thread = RUNTIME.thread
+_ENDLESS = 1 << 62  # Bytes, for a budget of `math.inf`.
 
 
 _HOOKS = patches.Hooks(
@@ -28,7 +29,8 @@ _HOOKS = patches.Hooks(
     before_delete=_record.before_delete,
     materialize=_array.materialize,
     shortcut=_record.record_call_of,
-    repeat=_record.repeat_jit_call,
+    repeat=_record.repeat_call,
+    dispatch=_record.dispatch_jit,
     vjp=_record.vjp,
 )
 
@@ -49,18 +51,16 @@ def reset() -> None:
 
 
 @contextlib.contextmanager
-def recording(
-    history: History, budget: int, *, private: bool = False, cell: bool = False
-) -> Iterator[Session]:
+def recording(budgets: Budgets, *, private: bool = False, cell: bool = False) -> Iterator[Session]:
     """Record this thread's operations in a new session."""
     _install()
-    outer, session = _thread.session, Session(history, budget, RUNTIME.sites.here(), private)
+    outer, session = _thread.session, Session(budgets, RUNTIME.sites.here(), private)
     _thread.session, session.trace = session, LazyTrace(session)
     RUNTIME.sessions.add(session)
     reason = "the cell ended" if cell else "lazy mode was left"
     with _thread.block() as block:
         block.callback(RUNTIME.sessions.remove, session)
-        block.callback(session.barrier, reason, session.entry, ends_cell=cell)
+        block.callback(session.finish, reason)
         block.callback(patches.adapt_libraries)
         block.callback(setattr, _thread, "session", outer)
         block.enter_context(tracing.using_trace(session.trace))
@@ -72,27 +72,30 @@ def recording(
 
 
 def lazy(
-    device: Device = None, history: int | None = None
+    device: Device = None, history: int | None = None, disk: int | None = None
 ) -> contextlib.AbstractContextManager[None]:
-    """Record JAX operations in this block, and run them fused. Leaving it is a barrier.
+    """Record JAX operations in this block, and run them fused. Leaving it launches what is pending.
 
     `device` is a `jax.Device` or a name such as "cpu:1", and becomes JAX's default device.
-    `history` is the budget in bytes for remembering how arrays were made, and 0 turns that off.
+    `history` is the bytes of the host's memory for remembering the run, and 0 turns that off.
+    `disk` is the bytes that may spill to a private file: by default 16 GiB, or a quarter of what
+    is free.
     """
-    if history is not None and not (isinstance(history, int | float) and history >= 0):
-        raise UsageError(f"`history` is a number of bytes, or 0 for none, and not {history!r}.")
-    return _block(None if device is None else find_device(device), history, cell=False)
+    for name, size in ("history", history), ("disk", disk):
+        if size is not None and not (isinstance(size, int | float) and size >= 0):
+            raise UsageError(f"`{name}` is a number of bytes, or 0 for none, and not {size!r}.")
+    return _block(None if device is None else find_device(device), history, disk, cell=False)
 
 
 def lazy_cell(
-    device: Device = None, history: int | None = None
+    device: Device = None, history: int | None = None, disk: int | None = None
 ) -> contextlib.AbstractContextManager[None]:
-    """`lazy` for a notebook's cell. Unlike a block that a loop repeats, each is a new place."""
-    return _block(device, history, cell=True)
+    """`lazy` for a notebook's cell."""
+    return _block(device, history, disk, cell=True)
 
 
 @contextlib.contextmanager
-def _block(device: Device, history: int | None, cell: bool) -> Iterator[None]:
+def _block(device: Device, history: int | None, disk: int | None, cell: bool) -> Iterator[None]:
     _install()
     outer, trace = _thread.session, tracing.state.trace
     with _thread.block() as block:
@@ -101,13 +104,17 @@ def _block(device: Device, history: int | None, cell: bool) -> Iterator[None]:
         if trace is not tracing.eval_trace and type(trace) is not LazyTrace:
             yield  # Under `jit` or `grad`, that transformation decides what is computed.
             return
-        if outer is not None and outer.history is not RUNTIME.history:
+        if outer is not None and outer.private:
             yield  # The debugger is recording this code already, and must see all of it.
             return
         if outer is not None:
             outer.cut("another lazy block began")
-        default = outer.budget if outer and outer.history is RUNTIME.history else DEFAULT_BUDGET
-        with recording(RUNTIME.history, default if history is None else history, cell=cell):
+        host, spilled = outer.budgets if outer else Budgets()
+        budgets = Budgets(
+            host if history is None else int(min(history, _ENDLESS)),
+            spilled if disk is None else int(min(disk, _ENDLESS)),
+        )
+        with recording(budgets, cell=cell):
             yield
 
 
@@ -117,19 +124,25 @@ def is_active() -> bool:
 
 
 def barrier(wait: bool = False) -> None:
-    """Launch everything pending, and end the step. With `wait`, also block until it is done."""
+    """Launch everything pending, and end a loop's step. With `wait`, block until it is done."""
     if (session := _thread.session) is not None:
-        session.barrier("barrier", RUNTIME.sites.here())
+        session.barrier(RUNTIME.sites.here())
     if wait:
         wait_for_pending()
 
 
+def cut(reason: str) -> None:
+    """Launch what this thread has pending, without ending the step."""
+    if (session := _thread.session) is not None:
+        session.cut(reason)
+
+
 def wait_for_pending() -> None:
     """Launch what is pending and wait for it, without ending the step."""
-    if (session := _thread.session) is not None:
-        session.cut("a timer needed the result")
+    cut("a timer needed the result")
     with RUNTIME.lock:
-        launched = [x._real for handle in RUNTIME.launched if (x := handle()) is not None]
+        launched = [getattr(x := handle(), "_real", x) for handle in RUNTIME.launched]
+        launched += [x for _, x in RUNTIME.log.scalars.waiting]
         RUNTIME.launched.clear()
     _array.wait_for([x for x in launched if x is not None and not x.is_deleted()])
 

@@ -1,7 +1,7 @@
 """A segment: the operations between two cuts, as the rest of lazy mode reads them.
 
 It is made when its first operation is recorded. Until it is launched, a `PendingSegment` writes to
-it. Afterwards history holds it, and in the end lets its arrays go.
+it. Then it becomes an entry of the step log, and lets go of all but its address there.
 """
 
 from __future__ import annotations
@@ -11,13 +11,16 @@ from collections.abc import Callable, Mapping, Sequence
 from types import MappingProxyType
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
-from .._compat import Jaxpr, Value, config, tracing
+from .._compat import Aval, Jaxpr, Params, Primitive, Value, config, tracing
 from .._source import Holder
-from .._values import BadCount
 from ._call_sites import CallSite
-from ._instructions import Instruction, Pattern, decode
+from ._instructions import Instruction, Pattern, Runnable, decode
 
-Address: TypeAlias = "tuple[Segment, int]"  # A segment, and an operand of it.
+# A result's address in the step log is its entry's number and its slot, as the bits of one integer.
+SHIFT = 24
+SLOT = (1 << SHIFT) - 1
+# That or, for a result that is in no log, its segment and slot. Any other array goes by its `id`.
+Address: TypeAlias = "int | tuple[Segment, int]"
 
 
 class Shown(NamedTuple):
@@ -25,52 +28,37 @@ class Shown(NamedTuple):
 
     context: object
     jaxpr: Callable[[], Jaxpr]
+    has_numbers: bool = False  # Whether that jaxpr has this call's scalars written into it.
 
 
 class Derivative(NamedTuple):
     """The detail of an instruction of the backward pass: the result that it differentiates."""
 
-    segment: Segment
-    slot: int
+    primal: Address
 
 
 class Links(NamedTuple):
-    """What the tape found, by address or `id`: a loss, and pairs of a tensor and its cotangent."""
+    """What the tape found, by address: a loss, and pairs of a tensor and its cotangent."""
 
-    loss: Address | int
-    pairs: list[tuple[Address | int, Address | int]]
+    loss: Any
+    pairs: list[tuple[Any, Any]]
 
 
-class Step:
-    """A range of a session's operations."""
+class Root(NamedTuple):
+    """Marks the first instruction under a `grad` that reads one of its arguments."""
 
-    __slots__ = ("end", "looped", "number", "segments", "site", "start")
-
-    def __init__(
-        self,
-        number: int,
-        start: int,
-        end: int,
-        looped: bool,
-        site: CallSite | None,
-        segments: list[Segment],
-    ) -> None:
-        self.number, self.start, self.end = number, start, end
-        self.looped = looped  # Its history stops at its start.
-        self.site = site  # Of the barrier that ended it.
-        self.segments = segments
+    operand: int
+    avals: tuple[Aval, ...]  # Of all those arguments.
 
 
 class Owner(Protocol):
     """What a segment's readers know of the session that recorded it."""
 
     entry: CallSite  # Where lazy mode was entered.
-    budget: int
     private: bool  # It records one call for the debugger.
     token: object  # Stands for it, without keeping it alive.
     latest: Pattern | None  # Of the segment that it launched last.
 
-    def current_step(self) -> Step: ...
     def read(self) -> None: ...
     def launch_overdue(self) -> None: ...
 
@@ -88,27 +76,29 @@ class Segment:
 
     pending: Buffer | None = None
     pattern: Pattern | None = None  # Set when it is launched.
+    program: Runnable | None = None  # What ran it, unless its operations ran one at a time.
+    unfused: tuple[Primitive, Params] | None = None  # The call that it is, if that ran as it is.
+    is_pending = False  # For a graph: whether it has yet to run.
+    captured_bytes = 0  # That its pattern keeps alive.
+    base = 0  # The address of its first result, once it is in the step log.
     # For each result that failed, by slot: the message and the cause.
     errors: Mapping[int, tuple[str, Exception]] = MappingProxyType({})
     stored: Sequence[Value] | None = None  # Results that a replay cannot produce.
-    kept = True  # False once history has let go of its inputs and its trail.
-    health: list[BadCount] | None = None  # The flight recorder's counts for its inputs.
-    cleared = False  # The flight recorder knows that nothing went bad here.
 
     def __init__(self, session: Owner, settings: config.Settings, start: int) -> None:
-        self.session, self.settings = session, settings
+        self.session, self.entry, self.settings = session, session.entry, settings
         self.start = start  # How many operations its session had recorded before.
         self.began = time.perf_counter()
         self.size = 0
         self.trail: list[Any] = []  # For each instruction its site, and then its detail.
         self.scalars: list[Value] = []
-        self.inputs: list[Value] = []  # Arrays while it is pending, and then history's holders.
+        self.inputs: list[Value] = []
         self.links: list[Address | None] = []  # What made each input.
         self.holders: list[Holder | None] = []  # The variable that held each input.
-        self.carried: dict[int, Holder] = {}  # That of a result, when a later step in it began.
+        self.carried: dict[int, Holder] = {}  # That of a result, when a later turn in it began.
         self.places: dict[int, tracing.Devices] = {}  # Of the committed operands.
         self.notes: list[Links] = []
-        self.steps: list[Step] = []
+        self.roots: dict[int, Root] = {}  # By the position of the instruction.
 
     @property
     def instructions(self) -> Sequence[Instruction]:
@@ -116,9 +106,11 @@ class Segment:
             return self.pattern.instructions
         return decode(self.pending.code) if self.pending else ()
 
+    def address(self, slot: int) -> Address:
+        return self.base + slot if self.base else (self, slot)
+
     def release(self) -> None:
         """Let go of everything. A pattern too can hold arrays, which a jitted function captured."""
-        self.pattern = getattr(self.pattern, "token", self.pattern)
-        self.kept, self.stored, self.health = False, None, None
+        self.pattern = self.stored = self.program = self.unfused = None
         self.inputs, self.links, self.holders, self.trail = [], [], [], []
-        self.scalars, self.notes, self.steps = [], [], []
+        self.scalars, self.notes = [], []

@@ -15,22 +15,25 @@ from .._compat import Value
 from ._call_sites import CallSite, CallSites
 from ._compile import Compiler
 from ._contexts import Contexts
-from ._history import History
+from ._log import Budgets, Log, Replayer, trim
 from ._metrics import Totals
-from ._segment import Step
+from ._runs import Runs
+from ._segment import Segment
 
 
 class OpenSession(Protocol):
     """What any thread may ask of a session that is recording."""
 
-    history: History
-    budget: int
+    budgets: Budgets
+    private: bool
     differentiating: int
 
     @property
+    def pending_segment(self) -> Segment | None: ...
+    @property
     def pending_size(self) -> int: ...
     def cut(self, reason: str, site: CallSite | None = None) -> None: ...
-    def barrier(self, reason: str, site: CallSite, ends_cell: bool = False) -> None: ...
+    def barrier(self, site: CallSite) -> None: ...
     def launch_readers_of(self, arrays: Sequence[Value]) -> None: ...
     def keep_copies(self, arrays: Sequence[Value], copies: Mapping[int, Value]) -> None: ...
 
@@ -69,13 +72,19 @@ class Runtime:
         self.sites = CallSites()
         self.contexts = Contexts()
         self.compiler = Compiler(self.totals)
-        self.history = History()
+        self.log = Log(trim)
+        self.runs = Runs(self.log)
+        self.log.before_forgetting = self.runs.before_forgetting
         self.thread = ThreadState()
         self.sessions: set[OpenSession] = set()  # Those that are recording, on any thread.
-        # The lazy arrays that a barrier has yet to wait for.
+        # The arrays that a barrier has yet to wait for.
         self.launched: collections.deque[weakref.ref[Value]] = collections.deque(maxlen=1 << 14)
-        self.on_step: list[Callable[[Step], None]] = []
+        # They are called as the step log grows, and told whether a block has just ended.
+        self.observers: list[Callable[[bool], None]] = []
         self.on_read: list[Callable[[jax.Array], None]] = []  # When Python takes its numbers.
+
+    def replayer(self) -> Replayer:
+        return Replayer(self.log, self.lock, self.totals)
 
     def cut_all(self, reason: str) -> None:
         for session in list(self.sessions):
@@ -85,7 +94,7 @@ class Runtime:
         """Launch what is pending, and let go of history and of all that was traced or compiled."""
         with self.lock:
             self.cut_all("toolkit was unloaded")
-            for part in self.history, self.compiler, self.contexts, self.sites:
+            for part in self.log, self.runs.chains.known, self.compiler, self.contexts, self.sites:
                 part.clear()
 
 

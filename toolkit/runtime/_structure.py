@@ -143,3 +143,24 @@ def _constant(value: Value, found: Contents, jax_own: bool) -> Hashable:
 def is_users(params: Params) -> bool:
     """Whether a `jit` call is one that a user or their framework asked for."""
     return not (is_jax_own(params["jaxpr"]) or jaxprs.is_inlined(params))
+
+
+def takes_from_outside(closed: Jaxpr) -> bool:
+    """Whether a jaxpr has an effect that gives it a value, as a callback's result or a ref does."""
+    for eqn in jaxprs.open_jaxpr(closed)[0].eqns:
+        if jaxprs.has_effects(eqn):
+            if any(isinstance(x.aval, jaxprs.AbstractRef) for x in eqn.invars):
+                return True
+            inner = list(jaxprs.jaxprs_in(eqn.params))
+            if any(map(takes_from_outside, inner)) if inner else eqn.outvars:
+                return True
+    return False
+
+
+def captured_bytes(closed: Jaxpr) -> int:
+    """About what keeping a jaxpr costs: its equations, and twice the arrays that it captured."""
+    jaxpr, consts = jaxprs.open_jaxpr(closed)
+    literals = (x.val for eqn in jaxpr.eqns for x in eqn.invars if isinstance(x, jaxprs.Literal))
+    inner = (captured_bytes(body) for eqn in jaxpr.eqns for body in jaxprs.jaxprs_in(eqn.params))
+    arrays = (getattr(x, "val", x) for x in (*consts, *literals) if not isinstance(x, jax.Ref))
+    return 2 * sum(getattr(x, "nbytes", 0) for x in arrays) + 100 * len(jaxpr.eqns) + sum(inner)

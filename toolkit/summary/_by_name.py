@@ -5,30 +5,24 @@ from __future__ import annotations
 import contextlib
 import os
 import re
-from collections.abc import Hashable, Iterator, Sequence
-from typing import NamedTuple, Self
+import sys
+from collections.abc import Iterable, Iterator
+from typing import Self
 
 from .. import runtime
-from .._cache import Cache
-from .._compat import Value
+from .._compat import jaxprs
+from .._progress import report
 from .._source import warn_at_caller
 from ..errors import ExecutionError, StorageError, UsageError
-from ..graph import Missing, Tensor, choose, named_tensors, suggestions
-from ..replay import Fetcher, Timeline
+from . import _step_logger
+from ._chooser import Chooser
+from ._directories import Directories
+from ._step_logger import StepLogger
 from ._writer import SummaryWriter
-
-_MOST_PLANS = 32
-
-
-class _Plan(NamedTuple):
-    """What to write for the steps of one structure, and the program that computes it."""
-
-    tags: dict[str, Tensor]
-    fetcher: Fetcher
 
 
 class Summaries:
-    """Writes tensors after each step of lazy mode, until it is closed. `summaries` makes one."""
+    """Writes tensors of each step of lazy mode, until it is closed. `summaries` makes one."""
 
     def __init__(
         self,
@@ -39,27 +33,26 @@ class Summaries:
         """Check the arguments and open the directory. Nothing is logged before `start`."""
         if type(every) is not int or every < 1:
             raise UsageError(f"`every` is a number of steps, 1 or more, not {every!r:.60}.")
-        try:
-            self._pattern = None if tensors is None else re.compile(tensors)
-        except (re.error, TypeError, OverflowError) as error:
-            raise UsageError(
-                f"{tensors!r:.200} is not a regular expression: {error}. Try 'loss|.*kernel'."
-            ) from None
-        self.writer = logdir if isinstance(logdir, SummaryWriter) else SummaryWriter(logdir)
-        self._every = every
-        self._plans: Cache[Hashable, _Plan] = Cache(_MOST_PLANS)
+        self._chooser, self._every = Chooser(tensors), every
+        self._directories = Directories(logdir)
+        self.writer = self._directories.writer
+        self._follower = runtime.StepFollower(self._on_steps, every)
+        self._logger: StepLogger | None = None  # Of the latest run.
+        self._lone: list[runtime.Finished] = []  # They are written only if no loop comes.
         self._told: set[str] = set()
-        self._names: list[str] = []  # To suggest, as long as nothing has matched.
-        self._matched = self._graphed = self._closed = False
-        self._block_matched = False  # In the cell or `lazy()` block of the last step.
-        self._first, self._last = 0, -1  # That block's first step here, and its own last number.
+        self._has_steps = self._has_written = self._closed = False
         self._exits = contextlib.ExitStack()
-        self._exits.callback(self._close_writer)
+        self._exits.callback(self._close_writers)
 
     def start(self) -> Self:
         """Log each step that ends from now on."""
-        self._exits.callback(runtime.on_step(self._on_step))
+        self._follower.start()
         return self
+
+    def write_run(self, steps: runtime.RunSteps) -> None:
+        """Log the steps of a run that has been, and stop."""
+        with contextlib.closing(self):
+            self._write(runtime.Finished(steps.run, range(0)), steps.steps(), again=True)
 
     def close(self) -> None:
         """Finish the step that is under way, write it, and stop."""
@@ -67,19 +60,23 @@ class Summaries:
             return
         self._closed = True
         with self._exits:
-            if runtime.is_active():
-                runtime.barrier()
-        if self._last < 0:
+            runtime.cut("logging ended")
+            with jaxprs.eagerly():
+                self._follower.stop()
+                for finished in self._lone if not self._has_written else ():
+                    self._write(finished, finished.steps)
+        if not self._has_steps:
             self._warn(
                 "No summaries were written, as lazy mode ran no step. Run the loop after "
                 "`%lazy on`, or inside `with toolkit.summaries(...):`."
             )
-        elif not self._matched:
+        else:
             self._warn_unmatched()
 
-    def _close_writer(self) -> None:
-        with self._warning_of_failed_writes():
-            self.writer.close()
+    def _close_writers(self) -> None:
+        for writer in self._directories.writers:
+            with self._warning_of_failed_writes():
+                writer.close()
 
     @contextlib.contextmanager
     def _warning_of_failed_writes(self) -> Iterator[None]:
@@ -98,65 +95,52 @@ class Summaries:
         self.close()
 
     def __repr__(self) -> str:
-        what = repr(self._pattern.pattern) if self._pattern else "losses and named numbers"
-        return f"<Summaries of {what} in {self.writer.logdir}, every {self._every}>"
+        return f"<Summaries of {self._chooser} in {self.writer.logdir}, every {self._every}>"
 
-    def _on_step(self, timeline: Timeline, step: int) -> None:
-        if step <= self._last:  # A new cell or block carries on the same curves.
-            self._first += (self._last + 1) * self._block_matched
-            self._block_matched = False
-        self._last, number = step, self._first + step
-        if number % self._every and self._block_matched:
+    def _on_steps(self, finished: runtime.Finished) -> None:
+        if not finished.is_loop:
+            self._lone[:] = [finished]
             return
-        plan = self._plans.get(timeline.structure(step)) or self._plan(timeline, step)
-        if plan.tags:
-            self._matched = self._block_matched = True
-            if number % self._every == 0:
-                with self._warning_of_failed_writes(), self.writer._outbox.batch():
-                    self._write(plan, timeline.arguments(step), number)
-        elif step > 1 and not self._matched:  # Earlier ones may only be setting up.
+        self._write(finished, finished.steps)
+        is_over = finished.steps.stop == len(finished.run) or not self._chooser.has_matched
+        if is_over and finished.spans is None and len(finished.run) > 1:
             self._warn_unmatched()
 
-    def _plan(self, timeline: Timeline, step: int) -> _Plan:
-        graph = timeline.recording(step).graph
-        tensors = named_tensors(graph)
-        tags = choose(tensors, self._pattern)
-        if not tags and not self._matched:
-            self._names = suggestions(tensors, self._pattern)
-        if tags and (not self._graphed or step == 1):  # Step 0 may hold the set-up too.
-            self._graphed = True
+    def _write(self, finished: runtime.Finished, steps: Iterable[int], again: bool = False) -> None:
+        run, self._has_steps = finished.run, True
+        written = None if again else self._directories.known(run.origin)
+        if finished.spans and not written:
+            return
+        if self._logger is None or self._logger.reader.run.origin != run.origin:
+            self._logger = StepLogger(runtime.StepReader(run), self._chooser, self._warn)
+        logger, first = self._logger, written.next_step if written and not finished.spans else 0
+        logger.reader.run = run
+        wanted = [step for step in steps if step >= first and step % self._every == 0]
+        wanted = list(steps) if finished.spans else wanted
+        for done, step in enumerate(wanted):
+            report("Writing summaries", done, len(wanted))
+            if not (values := logger.values(logger.reader.parts(step, finished.spans))):
+                continue
             with self._warning_of_failed_writes():
-                self.writer.add_graph(graph)
-        fetcher = Fetcher(graph.body, tags.values())
-        for tag, tensor in tags.items():
-            if reason := fetcher.refused.get(tensor):
-                self._warn(f"{tag} is not written: {reason}.", once=reason)
-        return self._plans.put(timeline.structure(step), _Plan(tags, fetcher))
-
-    def _write(self, plan: _Plan, arguments: Sequence[Value], number: int) -> None:
-        needed = [arguments[i] for i in plan.fetcher.positions]
-        if missing := next((x for x in needed if isinstance(x, Missing)), None):
-            self._warn(f"Step {number} is not written: {missing.reason}", once=missing.reason)
-            return
-        try:
-            values = dict(zip(plan.fetcher.tensors, plan.fetcher.program(*needed)))
-        except (ValueError, RuntimeError) as error:  # The user's loop matters more than its log.
-            self._warn(f"Step {number} is not written: {error}", once=type(error).__name__)
-            return
-        for tag, tensor in plan.tags.items():
-            if (value := values.get(tensor)) is not None:
-                keys = not hasattr(value.dtype, "kind")
-                scalar = value.size == 1 and not keys
-                (self.writer.add_scalar if scalar else self.writer.add_histogram)(
-                    tag, value, number
-                )
+                if is_new := written is None:
+                    written = self._directories.add(run.origin, values)
+                writer = self._directories.writer_for(written)
+                if is_new and writer is not self.writer:
+                    print(
+                        f"{self.writer.logdir} holds a run, so this one goes to {writer.logdir}.",
+                        file=sys.stderr,
+                    )
+                if is_new and logger.graph:
+                    writer.add_graph(logger.graph)
+                written.tags.update(values)
+                written.next_step = max(written.next_step, step + 1)
+                _step_logger.write(writer, values, step)
+            self._has_written = True
+        self._follower.replays = logger.replays
 
     def _warn_unmatched(self) -> None:
-        what = (
-            f"matches {self._pattern.pattern!r}" if self._pattern else "is a loss or a named number"
-        )
-        hint = f"Names in the step include {', '.join(self._names)}."
-        self._warn(f"No tensor {what}, so nothing is written. {hint}", once="unmatched")
+        if notice := self._chooser.notice():
+            self._warn(notice, once="unmatched")
 
     def _warn(self, message: str, once: str = "") -> None:
         if once not in self._told:

@@ -19,7 +19,7 @@ from .._compat.jaxprs import Tracer
 from ..errors import ArgumentTypeError, StorageError, ToolkitError, UsageError
 from ._events import RunEvents
 from ._held_values import PLAIN, Array, Held, Reduce, Step, as_array, number_at_hand
-from ._storage import Entry, Folder, Outbox, at_exit, flush_outboxes
+from ._storage import Folder, Outbox, Queued, at_exit, flush_outboxes
 
 _LOCAL_PERIOD, _BUCKET_PERIOD = 0.5, 2.0  # Seconds between writes.
 
@@ -127,7 +127,7 @@ class BaseWriter:
             return False
         if walltime is None:
             walltime = self._defaults[1] or time.time()
-        self._outbox.put(Entry(tag, self._run().scalar, (tag, number, step, walltime)), True)
+        self._outbox.put(Queued(tag, self._run().scalar, (tag, number, step, walltime)), True)
         return True
 
     def _log(
@@ -180,7 +180,7 @@ class BaseWriter:
         values.insert(1, time.time() if walltime is None else walltime)
         # A silent process still computes all that the others do, as they may be waiting for it.
         held = [value for value in values if type(value) is Held]
-        entry = Entry(tag, _ignore if self._silent else write, values, held, nbytes)
+        entry = Queued(tag, _ignore if self._silent else write, values, held, nbytes)
         self._outbox.put(entry, may_fail=not in_callback)
 
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import functools
 import itertools
 import math
 import re
@@ -15,7 +14,7 @@ import numpy as np
 from ..._compat import Value
 from ..._source import statement_at
 from ..._values import NON_FINITE, close, is_deleted, is_inexact
-from ...errors import UnavailableError
+from ...errors import NoHistoryError, UnavailableError
 from ...graph import CONSTANT, INPUT, Missing, Node, Sources, Tensor, ancestors
 from ...replay import Choice, Recording, Replay, available, first_bad_step, runs
 from . import _conditions, _non_finite
@@ -35,6 +34,10 @@ _FROM_HOST = (
     "have computed it, or read it from an earlier array."
 )
 _THROUGH_HOST = "the bad value went through the host, and is only taken to be that of `{}`"
+_LET_GO = (
+    "it was already bad when this step began, and history let go of the steps before, to stay "
+    "within its budgets. To find the first, raise `history=` or `disk=` and run it again"
+)
 _SPELLED_OUT = re.compile(r"(?<![a-z])(nan|n?inf)\b", re.IGNORECASE)
 _MOST_LEADS = 5  # How often in a row the walk may begin again from a flag.
 
@@ -77,6 +80,7 @@ class Search:
         graph = recording.graph
         self._recording, self._graph = recording, graph
         self._replay = replay or Replay(graph.body, graph.arguments or (), None, recording.results)
+        self._let_go: set[Tensor] = set()  # Bad inputs, made by steps that history no longer has.
 
     def of_run(self) -> Finding | None:
         """What to blame for a failed check, or else for the results. None when all is well."""
@@ -107,7 +111,8 @@ class Search:
     def _finding(
         self, cause: Cause, mask: Cause | None = None, problem: str | None = None
     ) -> Finding:
-        return Finding(self._recording, self._replay, cause, mask, problem=problem)
+        doubt = _LET_GO if cause.hop.tensor in self._let_go else self._recording.doubt
+        return Finding(self._recording, self._replay, cause, mask, problem=problem, doubt=doubt)
 
     def _of_check(
         self, position: Position, flag: Tensor, message: str | None, mask: np.ndarray | None = None
@@ -241,7 +246,14 @@ class Search:
     def _earlier(self, cause: Cause) -> Finding | None:
         """The cause in the step at which an input's element went bad, or else its array did."""
         tensor, index = cause.hop.tensor, cause.hop.index
-        went_bad = functools.partial(first_bad_step, self._recording, tensor, NON_FINITE)
+
+        def went_bad(element: tuple[int, ...] | None = None) -> Recording | None:
+            try:
+                return first_bad_step(self._recording, tensor, NON_FINITE, element)
+            except NoHistoryError:
+                self._let_go.add(tensor)
+                return None
+
         if math.prod(tensor.shape) > 1 and (recording := went_bad(index)):
             alone = Search(dataclasses.replace(recording, timeline=None))
             top, suspects = Position(alone._replay), Suspects(only(index, tensor.shape))

@@ -6,7 +6,7 @@ a call. `_arrays` has those on values, `_shared` what several commands need, and
 one command, or a few that belong together.
 """
 
-from . import _check, _graph, _help, _info, _list, _list_profile, _run, _source, _trees, _why
+from . import _check, _graph, _help, _info, _list, _list_profile, _run, _source, _step, _trees, _why
 from ._arrays import find_loss
 from ._parsing import (
     COMMANDS,

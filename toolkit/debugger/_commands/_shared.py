@@ -56,6 +56,8 @@ def placement(debugger: BaseDebugger, tensor: Tensor) -> str:
 
 def departure_rows(debugger: BaseDebugger) -> list[Row]:
     """A warning, if the replay was seen to depart from the run."""
+    if doubt := debugger.recording.doubt:
+        return [Row(), Row(Text("This step is in doubt: ", "bad"), f"{doubt}.")]
     if not (found := debugger.replay.departures):
         return []
     tensor, how = next(iter(found.items()))

@@ -186,7 +186,7 @@ class DebuggerBackend:
     def command(self, line: str) -> Reply:
         """The first page of a command's output, and the step and tensor that it is about."""
         first, *_ = _commands.split(line) or _commands.split("help")
-        advances = COMMANDS.get(first.text) is COMMANDS["run"]  # Only the debugger has the loop.
+        advances = COMMANDS.get(first.text) in (COMMANDS["run"], COMMANDS["step"])
         panes = self._step(None if advances else self.panes.epoch)
         document = panes.debugger.command(line)
         found = document.data

@@ -23,7 +23,6 @@ from ..._compat import Aval, Value
 from ..._values import is_inexact
 from ...graph import CONSTANT, Graph, Node, Tensor, is_float, set_fields
 from .._array import address, force, is_lazy
-from .._history import unbox
 from .._instructions import Instruction, index_of, is_scalar
 from .._recall import Assembly, mark_gaps
 from .._record import Session
@@ -129,7 +128,7 @@ def _holds_numpy(node: Node) -> bool:
 def _takes_numpy(segment: Segment, instruction: Instruction) -> bool:
     operands = zip(instruction.operands, instruction.op.ins)
     inputs = (o for o, aval in operands if o < 0 and not is_scalar(o) and _is_float_type(aval))
-    return any(isinstance(unbox(segment.inputs[index_of(o)]), np.ndarray) for o in inputs)
+    return any(isinstance(segment.inputs[index_of(o)], np.ndarray) for o in inputs)
 
 
 def _takes_number(

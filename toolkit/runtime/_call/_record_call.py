@@ -16,10 +16,10 @@ from ..._values import snapshot
 from ...graph import Missing, set_fields
 from ...replay import Recording
 from .._array import force, is_lazy
-from .._history import History, unbox
+from .._log import Budgets
 from .._mode import recording
-from .._recall import Assembly
-from .._segment import Step
+from .._recall import Assembly, undeleted
+from .._record import Session
 from .._state import RUNTIME
 from ._crossings import Crossings
 from ._failures import failed_operands
@@ -51,13 +51,13 @@ def record_later(
 def _record(
     fn: Function, args: tuple[Value, ...], kwargs: dict[str, PyTree], stand_in: bool
 ) -> tuple[PyTree, Exception | None, Callable[[], Recording]]:
-    history, result, error = History(bounded=False), None, None
+    result, error = None, None
     names = argument_names(fn, args, kwargs)
     given, call_tree = jax.tree.flatten((args, kwargs))
     jitted = isinstance(fn, _JITTED)
     if outer := RUNTIME.thread.session:  # What `fn` captures from it must exist before the call.
         outer.cut("the debugger recorded a call")
-    with recording(history, 1, private=True) as session, contextlib.ExitStack() as afterwards:
+    with recording(Budgets(), private=True) as session, contextlib.ExitStack() as afterwards:
         crossings = Crossings(session)
         follower = Follower(session, crossings)
         afterwards.callback(follower.close)
@@ -72,9 +72,7 @@ def _record(
             scalars = list(filter(is_lazy, scalars))
             named = zip(names, map(for_jax, passed))
             arguments = [
-                (name, x, history.box(snapshot(force(x), canonical=True)))
-                for name, x in named
-                if _is_array(x)
+                (name, x, snapshot(force(x), canonical=True)) for name, x in named if _is_array(x)
             ]
         RUNTIME.on_read.append(crossings.read)
         afterwards.callback(RUNTIME.on_read.remove, crossings.read)
@@ -97,10 +95,10 @@ def _record(
 
     def finish() -> Recording:
         assembly = Assembly()
-        for name, x, box in arguments:
-            assembly.argument(name, x, unbox(box))
-        segments = list(history.segments)
-        assembly.add([Step(0, 0, session.recorded, False, None, segments)])
+        for name, x, value in arguments:
+            assembly.argument(name, x, value, undeleted(session.copies, value))
+        segments = [segment for segment in session.segments if segment.size]
+        assembly.add_segments(segments, session.copies)
         recorder = assembly.recorder
         tensors = [
             assembly.find(x) or recorder.constant(force(x), jaxprs.typeof(x)) for x in leaves
@@ -122,12 +120,19 @@ def _record(
             _warn_of_gap(follower.missed, next(unread, None) if from_numpy else None)
         return Recording(graph, tuple(values), None, error)
 
-    weakref.finalize(finish, history.release)
+    weakref.finalize(finish, _release, session)
     if error is None:
         result = jax.tree.map(
             lambda x: force(x) if is_lazy(x) and x._segment.session is session else plain(x), result
         )
     return result, error, finish
+
+
+def _release(session: Session) -> None:
+    """Let go of the call's arrays at once, and not when its cycles are collected."""
+    for segment in session.segments:
+        segment.release()
+    session.copies.clear()
 
 
 def _warn_of_gap(missed: str | None, unread: str | None) -> None:

@@ -16,3 +16,4 @@ from ._policy import (
     shared_outputs,
 )
 from ._program import Failure, run_alone, run_each
+from ._scalars import WrongGuess

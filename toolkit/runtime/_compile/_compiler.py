@@ -61,7 +61,9 @@ class Compiler:
                 if site.misses <= _policy.MAX_SPECULATIVE_COMPILES or follows_itself:
                     site.misses = 0
                 with _UNLESS_A_GUESS_WAS_WRONG:
-                    return program(segment.inputs, segment.scalars)
+                    values = program(segment.inputs, segment.scalars)
+                    segment.program = program
+                    return values
             must = program or (placed and tracing.is_distributed())  # Processes run in lockstep.
             if must or _policy.should_fuse(pattern, site, session.token, follows_itself):
                 outputs = {*slots, *(program.outputs if program else ())}
@@ -88,7 +90,7 @@ class Compiler:
         program = program_for(pattern.instructions, slots, target, segment.scalars, guess, once)
         values = program(segment.inputs, segment.scalars)
         if not once:
-            pattern.program = program
+            pattern.program = segment.program = program
             self._waiting.discard(pattern.key)
             weight = max(len(pattern.instructions), MOST_INSTRUCTIONS // MOST_PATTERNS)
             self._compiled.put(pattern.key, pattern, weight)

@@ -17,7 +17,7 @@ from ._program import Program, Target
 _SHARED: weakref.WeakValueDictionary[Hashable, Program] = weakref.WeakValueDictionary()
 
 
-class _Stretch(NamedTuple):
+class _Section(NamedTuple):
     program: Program
     inputs: list[int]  # As operands of the whole segment.
     scalars: list[int]  # As positions among its scalars.
@@ -36,7 +36,7 @@ class Pieces:
         scalars: Sequence[Value],
     ) -> None:
         self.outputs, wanted = frozenset(outputs), set(outputs)
-        self._pieces: list[_Stretch] = []
+        self._pieces: list[_Section] = []
         for group in reversed(groups):
             self._pieces.append(piece := _piece(group, wanted, target, scalars))
             wanted.update(piece.inputs)
@@ -61,7 +61,7 @@ def _piece(
     wanted: set[int],
     target: Target,
     scalars: Sequence[Value],
-) -> _Stretch:
+) -> _Section:
     """Number a group's operands and results from 0, so that equal groups look the same."""
     own: dict[int, int] = {}
     inputs, numbers, instructions, count = list[int](), list[int](), list[Instruction](), 0
@@ -85,7 +85,7 @@ def _piece(
             instructions, outputs, target._replace(places=placed), given, guess=False
         )
     last_read = [o for o in inputs if o >= 0 and o not in wanted]
-    return _Stretch(program, inputs, numbers, outputs, last_read)
+    return _Section(program, inputs, numbers, outputs, last_read)
 
 
 def program_for(

@@ -1,10 +1,13 @@
-"""From history to graphs.
+"""From the step log to graphs.
 
-`_timeline` finds the steps behind some lazy arrays, and `_to_graph` hands their instructions to the
-graph's recorder. `_finished_steps` does the same for each step as it ends, for those who watch a
-loop.
+`_arrays` starts from lazy arrays, and finds their run. `_timeline` opens any step of that run.
+`_from_log` chooses the entries that a graph shows, and `_to_graph` hands their instructions to the
+graph's recorder. `_parts` reads many steps with one graph, and `_following` hands them on as they
+end.
 """
 
-from ._finished_steps import on_step
-from ._timeline import by_step, graph_of, recall
-from ._to_graph import Assembly, mark_gaps
+from ._arrays import are_of_several_steps, earliest, graph_of, recall, steps_of
+from ._following import Finished, StepFollower
+from ._parts import StepPart, StepReader
+from ._timeline import RunSteps
+from ._to_graph import Assembly, mark_gaps, undeleted

@@ -1,291 +1,257 @@
-"""From lazy arrays to the graph of how they were computed, and to the steps before that one."""
+"""The steps of one run, as recordings."""
 
 from __future__ import annotations
 
+import bisect
 import dataclasses
 import functools
-from collections.abc import Iterable, Mapping, Sequence
+import itertools
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import jax
+import numpy as np
 from jax.tree_util import PyTreeDef
 
-from ..._compat import PyTree, Value
-from ..._source import Variables
-from ...errors import NoHistoryError
-from ...graph import Graph, Missing, Tensor
-from ...replay import Recording, Timeline, Version
-from .._array import LazyArray, force
-from .._history import LEFT_BUDGET, MOST_REPEATS
-from .._instructions import index_of, is_scalar, producers_of
-from .._segment import Address, Owner, Segment, Step
+from ..._compat import Value
+from ...errors import NoHistoryError, UsageError
+from ...graph import Missing, Tensor
+from ...replay import Recording, Timeline, Versions, listed
+from .._log import LARGER_BUDGET, LET_GO, Replayer
+from .._runs import LoggedRun, Place, extent
+from .._segment import SHIFT, SLOT
 from .._state import RUNTIME
-from ._to_graph import Assembly, note_sharding, positions, value_of
+from . import _from_log
+from ._to_graph import Assembly, Result, resolve, with_arguments
 
-MOST_OPERATIONS = 200_000  # In one graph. What lies further back becomes an input.
+_LOG, _FLOW = RUNTIME.log, RUNTIME.runs.flow
+_NO_SUCH_RESULT = Missing("this step did not compute it.")
 
 
-class _Finder:
-    """Finds the steps behind some results."""
+class Asked(NamedTuple):
+    """The arrays that someone asked about. Another step gives their counterparts."""
+
+    places: Sequence[Place] = ()
+    names: Sequence[str | None] = ()
+    structure: PyTreeDef | None = None
+
+
+class Lineage(Timeline):
+    """The timeline of a graph that is of no run. Its inputs may still come from one."""
 
     def __init__(self) -> None:
-        self._open: dict[Owner, Step] = {}
-        self._producers = functools.cache(_producers)
+        self.made: dict[Tensor, int] = {}  # The address of each input that an entry made,
+        self.results: dict[Tensor, int] = {}  # and of each output.
 
-    def step_of(self, segment: Segment, slot: int) -> Step:
-        position = segment.start + self._producers(segment)[slot]
-        for step in segment.steps:
-            if step.start <= position < step.end:
-                return step
-        session = segment.session
-        if session not in self._open:
-            self._open[session] = session.current_step()
-        return self._open[session]
+    def note(self, assembly: Assembly, recording: Recording) -> Recording:
+        """`recording`, with a copy of this timeline that knows where its tensors lie."""
+        timeline, inputs = dataclasses.replace(self) if type(self) is RunSteps else Lineage(), {}
+        for tensor in recording.graph.inputs:
+            if tensor in assembly.sources:
+                segment, operand = assembly.sources[tensor]
+                if link := _LOG.entry(segment.base >> SHIFT).made_by(operand):
+                    inputs[tensor] = link
+        made = assembly.results()
+        outputs = {t: at for t in recording.graph.outputs if isinstance(at := made.get(t), int)}
+        timeline.made, timeline.results = inputs, outputs
+        return dataclasses.replace(recording, timeline=timeline)
 
-    def behind(self, roots: Iterable[Address]) -> list[Step]:
-        """The steps that made `roots`, in order. In a loop it stops at the start of the step."""
-        steps: dict[Step, None] = {}
-        seen, todo, size = set(roots), list(roots), 0
-        instructions = functools.cache(lambda segment: segment.instructions)
-        while todo:
-            segment, slot = todo.pop()
-            step = self.step_of(segment, slot)
-            if step not in steps:
-                steps[step], size = None, size + step.end - step.start
-            for operand in instructions(segment)[self._producers(segment)[slot]].operands:
-                source = _made_by(segment, operand)
-                if source is None or source in seen or not source[0].kept:
-                    continue
-                earlier = self.step_of(*source)
-                again = earlier.site is not None and earlier.site is step.site
-                if earlier in steps or not (step.looped or again or size > MOST_OPERATIONS):
-                    seen.add(source)
-                    todo.append(source)
-        return sorted(steps, key=_when)
-
-
-def _when(step: Step) -> tuple[float, int]:
-    return step.segments[0].began, step.start
-
-
-def _producers(segment: Segment) -> Mapping[int, int]:
-    return segment.pattern.producers if segment.pattern else producers_of(segment.instructions)
-
-
-def _made_by(segment: Segment, operand: int) -> Address | None:
-    if operand >= 0:
-        return segment, operand
-    return None if is_scalar(operand) else segment.links[index_of(operand)]
-
-
-def _lazy_leaves(tree: PyTree) -> tuple[list[Value], PyTreeDef]:
-    arrays = jax.tree.map(lambda x: x if isinstance(x, jax.Array) else None, tree)
-    leaves, structure = jax.tree.flatten(arrays)
-    lazy = [x for x in leaves if type(x) is LazyArray]
-    if not lazy:
-        what = "was computed outside lazy mode" if leaves else "holds no JAX array"
-        raise NoHistoryError(
-            f"This {type(tree).__name__.replace('ArrayImpl', 'array')} has no history: it {what}. "
-            "Run `%lazy on` (or use `with toolkit.lazy():`) and compute it again, "
-            "or pass a function and its arguments to `toolkit.trace` or `toolkit.debug`."
-        )
-    if not any(x._segment.kept for x in lazy):
-        if not lazy[0]._segment.session.budget:
-            raise NoHistoryError("This array has no history, since `history=0` turned that off.")
-        raise NoHistoryError(
-            f"The step that made this array has left history, which keeps up to "
-            f"{MOST_REPEATS} steps of a loop within its budget. Look at a later one. {LEFT_BUDGET}"
-        )
-    return leaves, structure
-
-
-def _roots(leaves: Sequence[Value]) -> list[Address]:
-    return [(x._segment, x._slot) for x in leaves if type(x) is LazyArray and x._segment.kept]
-
-
-def _assemble(
-    leaves: Sequence[Value], structure: PyTreeDef, backward: bool
-) -> tuple[Graph, Assembly, Step]:
-    steps, assembly, variables = _Finder().behind(_roots(leaves)), Assembly(), Variables()
-    assembly.add(steps)
-    results = []
-    for x in leaves:
-        name = variables.name_of(x)
-        if (tensor := assembly.find(x)) is None:
-            tensor = assembly.recorder.input(name or "input", x.aval, force(x))
-        elif name:
-            assembly.recorder.suggest(tensor, name)
-        note_sharding(tensor, getattr(x, "_real", x))
-        results.append(tensor)
-    graph = assembly.history(results, structure, backward)
-    return graph, assembly, steps[-1]
-
-
-def graph_of(tree: PyTree) -> Graph:
-    """The `Graph` that computed, or will compute, the lazy arrays in `tree`. It forces nothing."""
-    with RUNTIME.lock:
-        return _assemble(*_lazy_leaves(tree), backward=False)[0]
-
-
-def recall(tree: PyTree, step: int | None = None) -> Recording:
-    """The run that made the lazy arrays in `tree`, or the same in an earlier `step`."""
-    leaves, structure = _lazy_leaves(tree)
-    results = tuple(map(_result, leaves))
-    with RUNTIME.lock:
-        graph, assembly, last = _assemble(leaves, structure, backward=True)
-        found = _recording(graph, assembly, results, last, _roots(leaves))
-        if step is None or step == last.number:
-            return found
-        assert found.timeline
-        return found.timeline.recording(step)
-
-
-def _result(x: Value) -> Value:
-    try:
-        value = force(x)
-    except RuntimeError as error:
-        return Missing(str(error))
-    return Missing("it was donated or deleted.") if value.is_deleted() else value
-
-
-@dataclasses.dataclass(frozen=True, eq=False)
-class _KeptSteps(Timeline):
-    """The steps that history still has of the session behind one recording."""
-
-    _session: Owner
-    _like: Sequence[Address]  # That recording's results. Another step gives their counterparts.
-    _sources: Mapping[Tensor, Address | None]  # Where its inputs came from.
-
-    def _numbered(self) -> dict[int, Step]:
-        with RUNTIME.lock:
-            return {step.number: step for s in _kept(self._session) for step in s.steps}
-
-    def steps(self) -> list[int]:
-        return sorted(self._numbered())
+    def steps(self) -> Sequence[int]:
+        return []
 
     def recording(self, step: int) -> Recording:
+        raise NoHistoryError(
+            f"There is no step {step}: no loop computed these arrays, or what they come from."
+        )
+
+    def versions(self, recording: Recording, tensor: Tensor) -> Versions | None:
+        if (address := self.made.get(tensor) or self.results.get(tensor)) is None:
+            return None
+        with RUNTIME.lock:
+            return _versions(address)
+
+
+@dataclasses.dataclass(eq=False)
+class RunSteps(Lineage):
+    """With `whole`, a step's graph has all of its update, and not only what its results need."""
+
+    run: LoggedRun
+    asked: Asked = dataclasses.field(default_factory=Asked)
+    whole: bool = False
+
+    def __post_init__(self) -> None:
+        super().__init__()
+
+    def __len__(self) -> int:
+        return len(self.run)
+
+    def __bool__(self) -> bool:
+        return True
+
+    def ranges(self) -> list[range]:
+        """The steps that can be had."""
+        run, found = self.run, list[range]()
+        with RUNTIME.lock:
+            for is_whole, group in itertools.groupby(_LOG.stretches, lambda s: s.is_whole):
+                if is_whole and (stretches := list(group)):
+                    start, end = stretches[0].first << SHIFT, stretches[-1].end << SHIFT
+                    first = bisect.bisect_left(run.starts, start)
+                    last = bisect.bisect_left(run.anchors, end)
+                    if 0 < last < len(run.starts) and run.starts[last] > end:
+                        last -= not _LOG.has(end) or self._needs(last - 1 + run.forgotten, end)
+                    found += [range(run.forgotten + first, run.forgotten + last)] * (first < last)
+        return found
+
+    def _needs(self, step: int, position: int) -> bool:
+        return extent(_FLOW, self.run, step)[1] > position
+
+    def steps(self) -> list[int]:
+        return list(itertools.chain(*self.ranges()))
+
+    def number(self, step: object) -> int:
+        """A step's number from 0, given one that may count from the end."""
+        if not isinstance(step, int | np.integer) or isinstance(step, bool):
+            raise UsageError(f"A step is a whole number, such as 150 or -1, and not {step!r:.60}.")
+        return int(step + len(self) if -len(self) <= step < 0 else step)
+
+    def require(self, step: int) -> None:
+        ranges = self.ranges()
+        if any(step in span for span in ranges):
+            return
+        kept = f"The steps kept are {listed(ranges)}."
+        if step in range(len(self)):
+            raise NoHistoryError(
+                f"Step {step} was let go, to stay within budget. {kept} {LARGER_BUDGET}"
+            )
+        raise NoHistoryError(f"There is no step {step}: this run has {len(self):,}, from 0. {kept}")
+
+    def recording(self, step: int) -> Recording:
+        step = self.number(step)
         with RUNTIME.lock:
             self.require(step)
-            found = self._numbered()[step]
-            roots = [root for address in self._like if (root := _counterpart(address, found))]
-            if not roots:
-                raise NoHistoryError(f"Step {found.number} did not compute these arrays.")
-            return _record_roots(found, roots)
+            roots = [place.address_in(step) for place in self.asked.places]
+            found = [(at, name) for at, name in zip(roots, self.asked.names) if at]
+            structure = self.asked.structure if found and len(found) == len(roots) else None
+            addresses = [at for at, _ in found] or self._own_results(step)
+            return self.open(step, addresses, [name for _, name in found], structure)
 
-    def versions(self, recording: Recording, input: Tensor) -> list[Version]:
-        with RUNTIME.lock:
-            source = self._sources.get(input)
-            if source is None or not source[0].kept or is_scalar(source[1]):
-                return []
-            stored = source[1] < 0  # It is an input of its segment, and not made in it.
-            found = _across_segments(*source) if stored else _within_segment(*source)
-        return [
-            Version(functools.partial(_value, at), functools.partial(_made_in, root), stored)
-            for at, root in found
+    def _own_results(self, step: int) -> list[int]:
+        """What a step's update gave that its loop held on to."""
+        anchor, spans = self.run.anchor(step), _from_log.update(_FLOW, self.run, step)
+        held = [
+            (number << SHIFT) + slot
+            for number, span in sorted(spans.items())
+            if number >= anchor >> SHIFT
+            for slot in _FLOW.code(number << SHIFT).held
+            if _FLOW.maker((number << SHIFT) + slot) & SLOT in span
         ]
+        return held or [anchor & ~SLOT | slot for slot in _FLOW.instruction(anchor).slots]
+
+    def open(
+        self,
+        step: int,
+        roots: Sequence[int],
+        names: Sequence[str | None] = (),
+        structure: PyTreeDef | None = None,
+    ) -> Recording:
+        """The graph of some results of a step, with their values and those of its inputs."""
+        start, end = self.run.start(step), self.run.end(step)
+        spans = _from_log.behind(_FLOW, roots, start, end)
+        spans |= _from_log.update(_FLOW, self.run, step) if self.whole else {}
+        return _recorded(self, spans, roots, names, structure, step, prune=not self.whole)
 
 
-def _recording(
-    graph: Graph, assembly: Assembly, results: Sequence[Value], step: Step, roots: Sequence[Address]
+def _recorded(
+    timeline: Lineage,
+    spans: _from_log.Spans,
+    roots: Sequence[int],
+    names: Sequence[str | None],
+    structure: PyTreeDef | None,
+    step: int | None,
+    prune: bool = True,
 ) -> Recording:
-    sources = {tensor: assembly.sources.get(tensor) for tensor in graph.inputs}
-    timeline = _KeptSteps(step.segments[0].session, roots, sources)
-    return Recording(graph, tuple(results), step.number, timeline=timeline)
+    assembly, replayer = Assembly(), RUNTIME.replayer()
+    assembly.add(_from_log.segments_of(_LOG, spans))
+    tensors = [tensor for root in roots if (tensor := assembly.at(root))]
+    if len(tensors) < len(roots):
+        raise NoHistoryError(f"Step {step} was let go, to stay within budget. {LARGER_BUDGET}")
+    for tensor, name in zip(tensors, names):
+        if name:
+            assembly.recorder.suggest(tensor, name)
+    structure = structure or jax.tree.structure(0 if len(roots) == 1 else (0,) * len(roots))
+    graph = assembly.history(tensors, structure, backward=True, prune=prune)
+    values = resolve([*map(Result, roots), *(graph.arguments or ())], replayer)
+    graph, results = with_arguments(graph, values[len(roots) :]), tuple(values[: len(roots)])
+    return timeline.note(assembly, Recording(graph, results, step, doubt=replayer.doubt))
 
 
-def _record_roots(step: Step, roots: Sequence[Address]) -> Recording:
-    assembly = Assembly()
-    assembly.add(_Finder().behind(roots))
-    tensors = [assembly.tensor(root) for root in roots]
-    structure = jax.tree.structure(tensors[0] if len(tensors) == 1 else tuple(tensors))
-    graph = assembly.history(tensors, structure, backward=True)
-    return _recording(graph, assembly, [_known_value(root) for root in roots], step, roots)
+def _versions(address: int) -> Versions:
+    """A result as each step of its run gave it, up to that one."""
+    if not _LOG.has(address):
+        return Versions(1, list, lambda _: LET_GO, _let_go)
+    position = _FLOW.maker(address)
+    located = RUNTIME.runs.locate(position)
+    if located and located.is_evident:
+        run, last = located.run, located.step
+        if (place := Place(_FLOW, run, last, address)).address_in(last) == address:
+            steps = RunSteps(run)
+            return _RunVersions(steps, place, last).as_versions()
+    floor = located.run.start(located.step) if located and located.is_evident else 0
+
+    def made_by(_: int) -> Recording:
+        with RUNTIME.lock:
+            if not _LOG.has(address) or _FLOW.entry(address).fed is None:
+                return _let_go(0)
+            spans = _from_log.behind(_FLOW, [address], floor, None)
+            step = located.step if located and located.is_evident else 0
+            return _recorded(Lineage(), spans, [address], (), None, step)
+
+    return Versions(1, list, lambda _: RUNTIME.replayer().values([address])[0], made_by)
 
 
-def _made_in(root: Address | None) -> Recording | None:
-    with RUNTIME.lock:
-        return _record_roots(_Finder().step_of(*root), [root]) if root and root[0].kept else None
+def _let_go(_: int) -> Recording:
+    raise NoHistoryError(
+        f"The step that made it was let go, to stay within budget. {LARGER_BUDGET}"
+    )
 
 
-def _value(address: Address) -> Value:
-    with RUNTIME.lock:
-        return value_of(*address)
+class _RunVersions:
+    def __init__(self, steps: RunSteps, place: Place, last: int) -> None:
+        self._steps, self._first, self._last = steps, steps.run.forgotten, last
+        self._address = functools.lru_cache(1 << 12)(lambda i: place.address_in(self._first + i))
+        self._replayer: Replayer = RUNTIME.replayer()
 
+    def as_versions(self) -> Versions:
+        return Versions(
+            self._last + 1 - self._first, self._stored, self._value, self._made_by, self._logged
+        )
 
-def _kept(session: Owner) -> list[Segment]:
-    segments = {*RUNTIME.history.segments, *RUNTIME.history.flight.segments()}
-    return sorted((s for s in segments if s.session is session), key=lambda s: s.start)
+    def _stored(self) -> list[int]:
+        run, found = self._steps.run, set[int]()
+        with RUNTIME.lock:
+            for stretch in _LOG.stretches[1:]:
+                step = run.step_at(stretch.first << SHIFT) - self._first
+                near = range(max(step - 1, 0), min(step + 1, self._last + 1 - self._first))
+                found.update(i for i in near if self._address(i) in stretch.checkpoint)
+        return sorted(found)
 
+    def _logged(self) -> tuple[np.ndarray, np.ndarray]:
+        with RUNTIME.lock:
+            count = self._last + 1 - self._first
+            if _LOG.scalars.get(self._address(count - 1) or 0) is None:
+                return np.zeros(0, int), np.zeros(0)
+            found, numbers = _LOG.scalars.at([self._address(i) or 0 for i in range(count)])
+        return np.flatnonzero(found), numbers
 
-def _known_value(root: Address) -> Value:
-    """A result as the run gave it, if a later segment in history read it."""
-    for segment in _kept(root[0].session):
-        if root in segment.links:
-            return value_of(segment, -2 * segment.links.index(root) - 2)
-    return Missing("no later step read it.")
+    def _value(self, i: int) -> Value:
+        with RUNTIME.lock:
+            address = self._address(i)
+        return self._replayer.values([address], verify=False)[0] if address else _NO_SUCH_RESULT
 
-
-def _counterpart(address: Address, step: Step) -> Address | None:
-    """The result in `step` that the same line made, on the same one of its visits from the end."""
-    segment, slot = address
-    at = _producers(segment)[slot]
-    made, site = segment.instructions[at], segment.trail[2 * at]
-
-    def visits(of: Step) -> list[tuple[Segment, int]]:
-        pairs = ((s, i) for s, span in positions(of) for i in span)
-        return [
-            (s, i)
-            for s, i in pairs
-            if s.trail[2 * i].line == site.line and s.instructions[i].op.label == made.op.label
-        ]
-
-    theirs, ours = visits(step), visits(_Finder().step_of(segment, slot))
-    from_end = len(ours) - ours.index((segment, at))
-    if from_end > len(theirs):
-        return None
-    other, position = theirs[-from_end]
-    slots = other.instructions[position].slots
-    return (other, slots[slot - made.slots.start]) if len(slots) == len(made.slots) else None
-
-
-def _within_segment(segment: Segment, slot: int) -> list[tuple[Address, Address | None]]:
-    """Among small steps that ran together, where the same line left each version, and made it."""
-    roots = [(segment, slot)]
-    for step in reversed(segment.steps):
-        if step.end <= segment.start + _producers(segment)[slot]:
-            if (root := _counterpart((segment, slot), step)) is None or root[0] is not segment:
-                break
-            roots.append(root)
-    return [(root, root) for root in reversed(roots)]
-
-
-def _across_segments(segment: Segment, operand: int) -> list[tuple[Address, Address | None]]:
-    """In each segment of the same structure so far, where this input lies, and what made it."""
-    index = index_of(operand)
-    if segment.links[index] is None:
-        return []
-    kept = _kept(segment.session)
-    repeats = [s for s in kept if s.pattern is segment.pattern and s.start <= segment.start]
-    pinned = sorted({*RUNTIME.history.flight.segments()} & {*kept}, key=lambda s: s.start)
-    found: list[tuple[Address, Address | None]] = []
-    since = -1
-    for reader in repeats or [segment]:
-        link = reader.links[index]
-        if link and not link[0].kept:
-            # Its maker has left history, but the flight recorder may have pinned one like it.
-            between = (s for s in pinned if since <= s.start < reader.start)
-            alike = [s for s in between if getattr(s.pattern, "token", None) is link[0].pattern]
-            link = (alike[0], link[1]) if alike else None
-        found.append(((reader, operand), link))
-        since = reader.start
-    return found
-
-
-def by_step(leaves: Sequence[Value]) -> list[list[Value]]:
-    """Lazy arrays that have history, by the step of a loop that made them, earliest first."""
-    finder, groups = _Finder(), dict[Step, list[Value]]()
-    with RUNTIME.lock:
-        for x in leaves:
-            if type(x) is LazyArray and x._segment.kept:
-                groups.setdefault(finder.step_of(x._segment, x._slot), []).append(x)
-    steps = sorted((step for step in groups if step.looped), key=_when)
-    return [groups[step] for step in steps]
+    def _made_by(self, i: int) -> Recording:
+        with RUNTIME.lock:
+            step, address = self._first + i, self._address(i)
+            if not address or _FLOW.entry(address).fed is None:
+                self._steps.require(step)
+                return _let_go(i)
+            return self._steps.open(step, [address])

@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 from jax.tree_util import PyTreeDef
 
-from ..._compat import config, jaxprs, tracing
+from ..._compat import Value, config, jaxprs, tracing
 from ..._source import CallStack, is_copy_of
+from ..._values import is_deleted
 from ...graph import (
     CONSTANT,
     Graph,
@@ -25,71 +27,69 @@ from ...graph import (
 )
 from .._array import address, is_lazy
 from .._call_sites import CallSite
-from .._compile import Failure, run_each
-from .._history import LEFT_BUDGET, unbox
+from .._copies import whole
 from .._instructions import Instruction, index_of, is_scalar
-from .._segment import Derivative, Segment, Shown, Step
-from .._state import RUNTIME
+from .._log import Kept, NumpyKind, Replayer
+from .._segment import Address, Derivative, Segment, Shown
 
 _BACKWARD = "transpose", "jvp"
+_DELETED = Missing(
+    "it was donated or deleted after lazy mode had finished with it. "
+    "Make that call in lazy mode, which keeps a copy."
+)
+
+Copies = Mapping[int, tuple[Value, Value]]  # Each deleted array and its copy, by the array's `id`.
 
 
-def positions(step: Step) -> Iterator[tuple[Segment, range]]:
-    """The instructions of a step that history still has."""
-    for segment in step.segments:
-        if segment.kept:
-            yield (
-                segment,
-                range(
-                    max(step.start - segment.start, 0), min(step.end - segment.start, segment.size)
-                ),
-            )
+class Result(NamedTuple):
+    """Stands for the value at an address in the step log, until it has been computed again."""
+
+    address: int
 
 
-def value_of(segment: Segment, operand: int) -> Any:
-    """An operand's value or `Missing`. A result that nobody kept is computed again."""
-    if not segment.kept:
-        return Missing(f"the step that made it has left history. {LEFT_BUDGET}")
-    if is_scalar(operand):
-        aval = segment.pattern.operand_types[operand]  # type: ignore[union-attr]
-        return _scalar(segment, operand, aval)
-    if operand < 0:
-        return unbox(segment.inputs[index_of(operand)])
-    inputs = list(map(unbox, segment.inputs))
-    with config.configured(segment.settings):
-        value = run_each(
-            segment.instructions,
-            {operand},
-            inputs,
-            segment.scalars,
-            bool(segment.places),
-            RUNTIME.totals,
-        )[operand]
-    if isinstance(value, Failure):
-        return next((x for x in inputs if isinstance(x, Missing)), Missing(str(value.error)))
-    return value
+def undeleted(copies: Copies, value: Value) -> Value:
+    if not is_deleted(value):
+        return value
+    return whole(copies[id(value)][1]) if id(value) in copies else _DELETED
+
+
+def resolve(items: Sequence[object], replayer: Replayer, verify: bool = True) -> list[Value]:
+    """`items`, with the value of each `Result` and each `Kept`."""
+    results = iter(replayer.values([x.address for x in items if type(x) is Result], verify))
+    return [
+        next(results) if type(x) is Result else replayer.value(x) if type(x) is Kept else x
+        for x in items
+    ]
+
+
+def with_arguments(graph: Graph, values: Sequence[Value]) -> Graph:
+    for tensor, value in zip(graph.inputs, values):
+        _note_place(tensor, value)
+    return dataclasses.replace(graph, arguments=tuple(values))
 
 
 class Assembly:
     """The operations of some steps, as tensors of one recorder."""
 
     def __init__(self, scalars_as_inputs: bool = False) -> None:
-        self._tensors: dict[Any, Tensor] = {}  # By segment and slot, or by an input's `id`.
+        self._tensors: dict[Any, Tensor] = {}  # By address.
         find = self._tensors.get  # Reaching it through `self` would make a cycle.
         self.recorder = Recorder(lambda x: find(address(x)) or find(id(x)))
         self.sources: dict[Tensor, tuple[Segment, int]] = {}  # The operand behind each input.
-        self._origins: dict[tuple[Segment, int], SourceInfo] = {}
+        self._origins: dict[Address, SourceInfo] = {}
+        self._copies: Copies = {}
         self._on_host: list[tuple[Any, Tensor]] = []
         self._scalars_as_inputs = scalars_as_inputs
         self._origin = functools.cache(self._origin_of)
 
-    def argument(self, name: str, x: Any, value: Any) -> None:
+    def argument(self, name: str, x: Any, value: Any, recorded: Any) -> None:
         """Make `x`, whose value was `value`, an input of the graph ahead of any use.
 
+        The graph holds `recorded`, which is that value or a copy of it.
         The array behind a lazy `x` is not the argument: the function may have captured that one.
         """
-        tensor = self.recorder.input(name, jaxprs.typeof(x), value)
-        note_sharding(tensor, value)
+        tensor = self.recorder.input(name, jaxprs.typeof(x), recorded)
+        note_sharding(tensor, recorded)
         self._tensors.setdefault(address(x), tensor)
         if not is_lazy(x):
             self._tensors.setdefault(id(value), tensor)
@@ -103,27 +103,31 @@ class Assembly:
         """The tensor of the array that had this `address`."""
         return self._tensors.get(where)
 
-    def tensor(self, result: tuple[Segment, int]) -> Tensor:
-        return self._tensors[result]
+    def results(self) -> dict[Tensor, Address]:
+        """The address of each tensor that an instruction gave."""
+        return {self._tensors[address]: address for address in self._origins}
 
-    def add(self, steps: Iterable[Step]) -> None:
-        segments: dict[Segment, Sequence[Instruction]] = {}
-        for step in steps:
-            for segment, span in positions(step):
-                instructions = segments[segment] = segments.get(segment) or segment.instructions
-                for at in span:
-                    self._instruction(
-                        segment, instructions[at], *segment.trail[2 * at : 2 * at + 2]
-                    )
+    def add_segments(self, segments: Sequence[Segment], copies: Copies) -> None:
+        self._copies = copies
+        self.add([(segment, range(segment.size)) for segment in segments])
+
+    def add(self, parts: Iterable[tuple[Segment, range]]) -> None:
+        segments: list[Segment] = []
+        for segment, span in parts:
+            segments.append(segment)
+            for at, instruction in zip(span, segment.instructions[span.start : span.stop]):
+                self._instruction(segment, instruction, *segment.trail[2 * at : 2 * at + 2])
         find = self._tensors.get
         for loss, pairs in (note for segment in segments for note in segment.notes):
             for tensor, cotangent in ((find(a), find(b)) for a, b in pairs):
                 if tensor and cotangent and (target := find(loss)):
                     self.recorder.link(tensor, target, cotangent)
 
-    def history(self, results: Sequence[Tensor], structure: PyTreeDef, backward: bool) -> Graph:
+    def history(
+        self, results: Sequence[Tensor], structure: PyTreeDef, backward: bool, prune: bool = True
+    ) -> Graph:
         """The graph of what `results` need. It lacks earlier writes to the refs that it takes."""
-        graph = self.recorder.finish(results, structure, prune=True, backward=backward)
+        graph = self.recorder.finish(results, structure, prune=prune, backward=backward)
         mark_gaps(graph, lambda tensor: tensor.is_ref)
         return graph
 
@@ -133,29 +137,30 @@ class Assembly:
         op, operands, slots = instruction
         jaxpr, options = op.jaxpr, dict[str, Any]()
         if isinstance(detail, Shown):
-            jaxpr, detail = detail.jaxpr(), detail.context
+            is_general = self._scalars_as_inputs and detail.has_numbers
+            jaxpr, detail = jaxpr if is_general else detail.jaxpr(), detail.context
         if isinstance(detail, Derivative):
-            origin = self._origins.get(detail) or self._origin(site, None, segment.session.entry)
+            origin = self._origins.get(detail.primal) or self._origin(site, None, segment.entry)
             origin = origin._replace(transforms=(*origin.transforms, *_BACKWARD))
-            if forward := self._tensors.get(detail):
+            if forward := self._tensors.get(detail.primal):
                 options = {"differentiates": forward.node, "recomputed": op.recomputed}
         else:
-            origin = self._origin(site, detail, segment.session.entry)
+            origin = self._origin(site, detail, segment.entry)
         typed = zip(operands, op.ins, op.parameter_names)
         inputs = [self._operand(segment, o, aval, name, origin) for o, aval, name in typed]
         results = self.recorder.operation(
             jaxpr,
             inputs,
             origin,
-            stored=segment.stored and list(map(unbox, segment.stored)),
-            pending=segment.pending is not None and not segment.pending.direct,
+            stored=segment.stored and [undeleted(self._copies, x) for x in segment.stored],
+            pending=segment.is_pending,
             device=_device_name(
                 segment.places.get(slots.start) or config.default_device(segment.settings)
             ),
             **options,
         )
         for slot, tensor in zip(slots, results):
-            self._tensors[segment, slot], self._origins[segment, slot] = tensor, origin
+            self._tensors[made := segment.address(slot)], self._origins[made] = tensor, origin
 
     @staticmethod  # A bound method in the cache would be a cycle that holds every input.
     def _origin_of(site: CallSite, context: Any, entry: CallSite) -> SourceInfo:
@@ -179,17 +184,14 @@ class Assembly:
                 return self.recorder.constant(value, aval, origin)
             return self._input((segment, operand), "scalar", aval, value, segment, operand)
         if operand >= 0:
-            key: Any = segment, operand
+            key: Any = segment.address(operand)
             name = holder.name if (holder := segment.carried.get(operand)) else parameter
             return self._tensors.get(key) or self._input(
-                key, name, aval, value_of(segment, operand), *key
+                key, name, aval, Result(key), segment, operand
             )
         index = index_of(operand)
-        value = unbox(segment.inputs[index])
-        key = segment.links[index] or (
-            (segment, operand) if isinstance(value, Missing) else id(value)
-        )
-        if key not in self._tensors and isinstance(key, int):
+        key, value = input_key(segment, index), undeleted(self._copies, segment.inputs[index])
+        if key not in self._tensors and self._on_host and not segment.links[index]:
             copies = [tensor for original, tensor in self._on_host if is_copy_of(original, value)]
             if len(copies) == 1:
                 return self._tensors.setdefault(key, copies[0])
@@ -199,14 +201,28 @@ class Assembly:
     def _input(
         self, key: Any, name: str, aval: Any, value: Any, segment: Segment, operand: int
     ) -> Tensor:
-        committed = getattr(value, "committed", False)
-        device = _device_name(tracing.devices_of(value.sharding)) if committed else None
-        tensor = self._tensors[key] = self.recorder.input(
-            name or "input", aval, value, device=device
-        )
+        tensor = self._tensors[key] = self.recorder.input(name or "input", aval, value)
         self.sources[tensor] = segment, operand
-        note_sharding(tensor, value)
+        _note_place(tensor, value)
         return tensor
+
+
+def input_key(segment: Segment, index: int) -> Any:
+    """What an input shares with every other use of its array."""
+    value = segment.inputs[index]
+    if link := segment.links[index]:
+        return link
+    if isinstance(value, Missing):
+        return segment, "input", index
+    if type(value) is Kept and type(value.kind) is NumpyKind:  # Equal data is kept once.
+        return id(value), holder.name if (holder := segment.holders[index]) else (segment, index)
+    return id(value.array if type(value) is Kept and value.array is not None else value)
+
+
+def _note_place(tensor: Tensor, value: Value) -> None:
+    if getattr(value, "committed", False):
+        set_fields(tensor.node, device=_device_name(tracing.devices_of(value.sharding)))
+    note_sharding(tensor, value)
 
 
 def mark_gaps(graph: Graph, is_gap: Callable[[Tensor], bool]) -> None:

@@ -9,7 +9,7 @@ import numpy as np
 
 from ..._compat import Aval, Value, tracing
 from ..._source import Holder, Seen
-from .._array import LazyArray, force
+from .._array import LazyArray, force, link_to
 from .._call_sites import CallSite
 from .._instructions import index_of, input_operand, scalar_operand
 from .._op import Op
@@ -24,10 +24,8 @@ _SMALL_INTS = range(-(2**31), 2**31)
 def admit(pending: PendingSegment, names: InputNames, x: Value, aval: Aval, site: CallSite) -> int:
     """The operand that stands for `x`."""
     segment = pending.segment
-    if type(x) is LazyArray:
-        value, link = force(x), (x._segment, x._slot)
-    elif isinstance(x, jax.Array):
-        value, link = x, None
+    if isinstance(x, jax.Array):
+        value, link = force(x), link_to(x)
     elif aval.shape:
         return _snapshot(pending, x, aval, _holder(pending, names, x, site))
     elif type(x) is int and x in _SMALL_INTS and aval.dtype.itemsize >= 4:
@@ -88,7 +86,7 @@ def add_arguments(
             operands.append(add_scalar(segment, value))
             continue
         inputs.append(value)
-        links.append((x._segment, x._slot) if type(x) is LazyArray else None)
+        links.append(link_to(x))
         holders.append(find(x, site, nth, variables))
         operands.append(-2 * len(inputs))
     return operands

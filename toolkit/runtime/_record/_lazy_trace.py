@@ -55,7 +55,7 @@ class LazyTrace(tracing.Trace):
         if general is None:
             return None
         return self.record(
-            general.op, general.operands, Shown(tracing.source.context, general.shown)
+            general.op, general.operands, Shown(tracing.source.context, general.shown, True)
         )
 
     def _dispatch_equation(self, eqn: Eqn, args: list[Value]) -> list[Value]:
@@ -81,7 +81,7 @@ class LazyTrace(tracing.Trace):
             return None  # With nothing to fuse it with, JAX's own program for it is the best.
         results = self.record(op, args, _as_called(op, primitive, params))
         if op.users_jit and not self.session.differentiating:
-            self.session.steps.heavy_work()
+            self.session.cuts.heavy_work()
         return results
 
     def run_as_it_is(

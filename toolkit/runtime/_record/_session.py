@@ -7,20 +7,21 @@ import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from ..._cache import Cache
 from ..._compat import Value, config, jaxprs, tracing
 from ..._values import is_inexact
 from .. import _compile
 from .._array import LazyArray, lazy_array
 from .._call_sites import CallSite
-from .._history import DEFAULT_BUDGET, History
 from .._instructions import Pattern
+from .._log import Budgets, Kept, Wiring
 from .._op import Op
-from .._segment import Segment, Step
+from .._segment import Segment
 from .._state import RUNTIME
+from ._cuts import Cuts
 from ._input_names import InputNames
 from ._inputs import admit, place_results
 from ._pending import PendingSegment
-from ._step_detection import Steps
 
 LONGEST = 4096  # Operations after which a segment is cut where its loop comes round again.
 READ = "a value was read"
@@ -33,9 +34,13 @@ _UNSEEN: Any = object()
 class Session:
     """The pending segment, and the decisions about where to cut it."""
 
-    def __init__(self, history: History, budget: int, entry: CallSite, private: bool) -> None:
-        self.history, self.budget, self.entry = history, budget, entry
+    def __init__(self, budgets: Budgets, entry: CallSite, private: bool) -> None:
+        self.budgets, self.entry = budgets, entry
+        self.log_budgets = budgets if budgets.host else Budgets()  # Observers need the log anyway.
         self.private = private  # It records one call for the debugger.
+        self.segments: list[Segment] = []  # If so, all that it has launched, in place of the log.
+        # Their inputs that were deleted and the copies of those, by the array's `id`.
+        self.copies: dict[int, tuple[Value, Value]] = {}
         self.uploads: list[int] = []  # If so, the positions at which NumPy's floats came in.
         # If so, the arrays that nothing in the call can have gone into unseen, by `id`.
         self.independent: dict[int, weakref.ref[Value]] = {}
@@ -49,11 +54,15 @@ class Session:
         self.differentiating = 0
         # For the tape: each array that was deleted meanwhile and its copy, by the array's `id`.
         self.rescued: dict[int, tuple[Value, Value]] = {}
-        self.steps = Steps(entry, self._step_ended)
+        self.cuts = Cuts(entry)
+        self.jit_calls = Cache[int, Any](64)  # What speeds up each jitted function's next call.
         self.names = InputNames(entry)
         self.site: CallSite | None = None  # Of the latest operation.
         self._anchor: CallSite | None = None
-        self._ended: list[Step] = []
+
+    @property
+    def pending_segment(self) -> Segment | None:
+        return self.pending.segment if self.pending else None
 
     @property
     def pending_size(self) -> int:
@@ -64,8 +73,9 @@ class Session:
         return self.position + self.pending_size
 
     @property
-    def remembers(self) -> bool:
-        return bool(self.budget or RUNTIME.on_step)  # Observers read each step back from history.
+    def logs(self) -> bool:
+        """Whether its segments go to the step log, from which observers read each step back."""
+        return bool(self.budgets.host or RUNTIME.observers) and not self.private
 
     def note_upload(self, array: Value) -> None:
         """Note an array that was made from numbers that Python had."""
@@ -75,9 +85,6 @@ class Session:
 
     def is_independent(self, x: Value) -> bool:
         return id(x) in self.independent and self.independent[id(x)]() is x
-
-    def current_step(self) -> Step:
-        return self.steps.current(self.recorded)
 
     def record(
         self, op: Op, args: Sequence[Value], detail: object = None, traceback: object = None
@@ -91,7 +98,7 @@ class Session:
         site = _sites.get(traceback) or _sites.of(traceback)
         if not self.differentiating:
             move = site.moves.get(self.site, _UNSEEN)
-            if move is not None and move is not self.steps.idle:
+            if move is not None and move is not self.cuts.idle:
                 self.visit(site)
             self.site = site
         return site
@@ -132,7 +139,7 @@ class Session:
         return results
 
     def visit(self, site: CallSite) -> None:
-        """Follow the user's loops to `site`, and cut the segment if a step has ended."""
+        """Follow the user's loops to `site`, and cut the segment where one of them turns."""
         move = site.moves.get(self.site, _UNSEEN)
         if move is _UNSEEN:
             move = site.move_from(self.site)
@@ -141,14 +148,11 @@ class Session:
             with _lock:
                 size = self.pending.segment.size if self.pending else 0
                 repeated = move[0] if isinstance(move, tuple) else move
-                if self.steps.move(site, repeated, self.position + size, size) or self._ended:
+                if self.cuts.move(site, repeated, self.position + size, size):
                     self.cut("a step of a loop ended", site)
-                    self._report()
+                    self.report()
                 elif (
-                    repeated
-                    and self.pending
-                    and self.pending.carriers
-                    and self.steps.may_be_steps()
+                    repeated and self.pending and self.pending.carriers and self.cuts.may_be_steps()
                 ):
                     self.pending.note_carried()
 
@@ -198,16 +202,32 @@ class Session:
 
     def open_segment(self, settings: config.Settings) -> Segment:
         self.cut("another trace began")
-        self.steps.open.append(segment := Segment(self, settings, self.position))
-        return segment
+        return Segment(self, settings, self.position)
 
-    def close_segment(self, segment: Segment, held: Sequence[LazyArray], direct: bool) -> None:
-        """Hand a segment that has been launched to history."""
+    def keep_inputs(
+        self, inputs: Sequence[Value], links: Sequence[object], needed: frozenset[int] | None = None
+    ) -> list[Kept | int]:
+        """Have the step log keep what it cannot compute of a segment's inputs."""
+        log = RUNTIME.log
+        if log.is_due() or log.store.budgets is not self.log_budgets:
+            log.store.budgets = self.log_budgets
+            # A checkpoint under `grad` would have the activations.
+            made = (x for x, link in zip(inputs, links) if link)
+            log.tend(None if self.differentiating else sum(map(_nbytes, made)))
+        return log.take(inputs, links, needed)
+
+    def close_segment(
+        self, segment: Segment, results: dict[int, Value], taken: Sequence[Kept | int] | None
+    ) -> Wiring | None:
+        """Hand a segment that has been launched to the step log, with its `results` by slot."""
         self.pending, segment.pending, self.position = None, None, self.position + segment.size
         RUNTIME.totals.ops += segment.size
-        RUNTIME.launched.extend(map(_ref, held))
-        budget = (self.budget or DEFAULT_BUDGET) if segment.size and self.remembers else 0
-        self.history.keep(segment, tuple([x._slot for x in held]), budget, direct)
+        if self.private:
+            self.segments.append(segment)
+            return None
+        wiring = None if taken is None else RUNTIME.log.append(segment, taken, results)
+        segment.release()
+        return wiring
 
     def cut(self, reason: str, site: CallSite | None = None) -> None:
         """Launch the pending segment."""
@@ -218,12 +238,17 @@ class Session:
                 return
             site, segment = site or _sites.here(), pending.segment
             held, notice = pending.launch(site) if segment.pattern is None else ([], None)
-            if reason is READ:
-                self.steps.value_read()
-                if segment.size == 1:
-                    _compile.note_read_at_once(segment.trail[0])
+            if reason is READ and segment.size == 1:
+                _compile.note_read_at_once(segment.trail[0])
             RUNTIME.totals.count_cut(reason, site)
-            self.close_segment(segment, held, bool(pending.direct))
+            RUNTIME.launched.extend(map(_ref, held))
+            results, taken = {x._slot: x._real for x in held}, None
+            if segment.size and self.logs:
+                assert segment.pattern
+                everything = segment.size == 1 or pending.direct
+                needed = None if everything else segment.pattern.inputs_behind(tuple(results))
+                taken = self.keep_inputs(segment.inputs, segment.links, needed)
+            self.close_segment(segment, results, taken)
             for x, callback in pending.waiting:
                 if x._real is not None:
                     callback(x._real)
@@ -243,24 +268,37 @@ class Session:
 
     def keep_copies(self, arrays: Sequence[Value], copies: Mapping[int, Value]) -> None:
         """Take copies, by `id`, in the place of arrays that are about to be deleted."""
+        pairs = {id(x): (x, copies[id(x)]) for x in arrays if id(x) in copies}
         if self.differentiating:
-            self.rescued |= {id(x): (x, copies[id(x)]) for x in arrays if id(x) in copies}
-        self.history.replace(copies)
+            self.rescued |= pairs
+        if self.private:
+            self.copies |= pairs
 
-    def barrier(self, reason: str, site: CallSite, ends_cell: bool = False) -> None:
+    def barrier(self, site: CallSite) -> None:
         with _lock:
-            self.cut(reason, site)
-            self.steps.barrier(None if ends_cell else site, self.position)
-        self._report()
+            self.cut("barrier", site)
+            self.cuts.barrier(site)
+            if self.logs:
+                RUNTIME.log.note_barrier(site)
+        self.report()
 
-    def _step_ended(self, step: Step) -> None:
-        if RUNTIME.on_step and not self.private and step.segments:
-            self._ended.append(step)
+    def finish(self, reason: str) -> None:
+        """The block has ended."""
+        with _lock:
+            self.cut(reason, self.entry)
+            self.jit_calls.clear()
+            if self.logs:
+                RUNTIME.log.note_barrier(self.entry)
+                RUNTIME.log.sweep(everywhere=True)
+                RUNTIME.log.tend(None)
+        self.report(ended=True)
 
-    def _report(self) -> None:
-        if self._ended:
-            ended, self._ended = self._ended, []
+    def report(self, ended: bool = False) -> None:
+        if RUNTIME.observers and not (self.private or self.differentiating):
             with jaxprs.eagerly():
-                for step in ended:
-                    for observer in list(RUNTIME.on_step):
-                        observer(step)
+                for observer in list(RUNTIME.observers):
+                    observer(ended)
+
+
+def _nbytes(array: Value) -> int:
+    return array.size * array.dtype.itemsize

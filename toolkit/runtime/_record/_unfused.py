@@ -3,28 +3,30 @@
 from __future__ import annotations
 
 import itertools
+import weakref
 from collections.abc import Hashable, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
-from ..._compat import Aval, Jaxpr, Params, Primitive, Value, config, jaxprs, tracing
+from ..._compat import Aval, Jaxpr, Params, Primitive, Value, config, jaxprs, patches, tracing
 from ..._values import snapshot
 from .._array import LazyArray, force_all, lazy_array
 from .._call_sites import CallSite
-from .._history import Part, copies_of
+from .._copies import copies_of
 from .._instructions import Pattern
+from .._log import Kept, Wiring
 from .._op import Op
-from .._segment import Shown
+from .._segment import Segment, Shown
 from .._state import RUNTIME
-from .._structure import contents, is_users, with_snapshots
+from .._structure import captured_bytes, contents, is_users, takes_from_outside, with_snapshots
 from . import _inputs, _interning
 from ._inputs import NUMBERS
+from ._repeated_calls import note_call
 from ._session import Session
 
 _PLAIN = {LazyArray, tracing.RealArray}
-_FIXED = {tracing.RealArray, Part}
 _ON_HOST = np.ndarray, np.generic, *NUMBERS
 
 
@@ -47,6 +49,8 @@ class _UnfusedOp(Op):
     params: Params  # Kept alive, since the key that finds this holds `id`s from it.
     call: _UnfusedCall | None = None
     pattern: Pattern | None = None
+    nbytes = 0
+    is_stored = False  # Whether a replay, which repeats no effect, would lack some of its results.
 
 
 def _op_of(
@@ -60,7 +64,8 @@ def _op_of(
         outs = outs or list(map(jaxprs.typeof, results))
         jaxpr = tracing.one_equation(primitive, with_snapshots(params), avals, outs, effects)
         op = now.unfused[key] = _UnfusedOp(jaxpr, contents(jaxpr), now.settings)
-        op.params = params
+        op.params, op.users_jit, op.nbytes = params, call.users_jit, captured_bytes(jaxpr)
+        op.is_stored = op.contents.effectful and takes_from_outside(jaxpr)
     return op
 
 
@@ -76,15 +81,16 @@ def dispatch(
     session: Session, primitive: Primitive, args: Sequence[Value], params: Params
 ) -> list[Value]:
     """Run a primitive at once, as eager JAX would, and remember the call."""
-    return _run(session, _UnfusedCall(primitive, params), None, args, RUNTIME.sites.here())
+    return _run(session, _UnfusedCall(primitive, params), None, args, RUNTIME.sites.here())[0]
 
 
-def repeat_jit_call(trace: Any, args: Sequence[Value], params: Params) -> list[Value] | None:
+def dispatch_jit(trace: Any, jit_call: patches.TracedCall) -> list[Value] | None:
     """`dispatch` for a user's jitted function, without the work that its last call has done.
 
     JAX keeps one `params` for each signature of a function, so its identity tells the types too.
     """
     session, now = trace.session, _interning.context()
+    args, params = jit_call.flat, jit_call.found.params
     op: Any = now and now.unfused.get(id(params))
     if now is None or not (op or is_users(params)):
         return None
@@ -95,13 +101,17 @@ def repeat_jit_call(trace: Any, args: Sequence[Value], params: Params) -> list[V
         if not all(type(x) in _PLAIN or isinstance(x, _ON_HOST) for x in args):
             return None
         args = [x if type(x) in _PLAIN else tracing.canonical(x) for x in args]
-    if op is None:
+    if is_new := op is None:
         if tracing.is_high(call.primitive, args, params):
             return None
         op = _op_of(call, tuple(map(jaxprs.typeof, args)))
         if op.call is None:  # It holds `params`, whose `id` is therefore not used again.
             op.call, now.unfused[id(params)] = call, op
-    return _run(session, call, op, args, RUNTIME.sites.here())
+    site = RUNTIME.sites.here()
+    results, wiring = _run(session, call, op, args, site)
+    if not (is_new or session.private or session.differentiating or op.contents.effectful):
+        note_call(session, jit_call, wiring, call.fusable, call.donated)
+    return results
 
 
 def _run(
@@ -110,70 +120,88 @@ def _run(
     op: _UnfusedOp | None,
     args: Sequence[Value],
     site: CallSite,
-) -> list[Value]:
+) -> tuple[list[Value], Wiring | None]:
     if not session.differentiating:
         session.visit(site)
         if call.users_jit:
-            session.steps.heavy_work()
+            session.cuts.heavy_work()
     session.cut(call.reason, site)
-    inputs = values = force_all(args)
+    values = force_all(args)
     avals = () if op else tuple(map(jaxprs.typeof, args))
+    with RUNTIME.lock:
+        segment, taken = session.open_segment(op.settings if op else ()), None
+        operands = _inputs.add_arguments(segment, session.names, args, values, site)
+        if session.private or session.logs:
+            segment.inputs = [_fixed(x, session.private) for x in segment.inputs]
+        if session.logs:
+            taken = session.keep_inputs(segment.inputs, segment.links)
+    refs = {id(x): snapshot(x) for x in call.captured if isinstance(x, jax.Ref)}
     if True in call.donated:
-        donated = list(itertools.compress(values, call.donated))
-        copies = before_delete(donated, copy=session.remembers)
-        inputs = [copies.get(id(x), x) for x in values]
-    inputs = [*inputs, *force_all(call.captured)]  # History holds those too, so they count.
-    if session.remembers:
-        inputs = [x if type(x) in _FIXED else snapshot(x, canonical=True) for x in inputs]
+        before_delete(list(itertools.compress(values, call.donated)), copy=session.private)
     try:
         results = tracing.run_now(call.primitive, values, call.params, checked=op is not None)
     except Exception:
         if session.private:  # The debugger opens the call that failed.
-            op = op or _op_of(call, avals)
-            _remember(session, call, op, args, inputs, (), site)
+            _describe(segment, call, op or _op_of(call, avals), operands, refs, site)
+            _close(session, segment, [], None)
         raise
     RUNTIME.totals.executions += 1
     op = op or _op_of(call, avals, results)
-    return _remember(session, call, op, args, inputs, results, site)
+    _describe(segment, call, op, operands, refs, site)
+    if results and op.is_stored and not any(map(tracing.is_ref, results)):
+        segment.stored = force_all(results)
+    closed = _close(session, segment, force_all(results), taken)
+    if call.users_jit:
+        session.report()
+    return closed
 
 
-def _remember(
-    session: Session,
+def _fixed(x: Value, private: bool) -> Value:
+    """An input that no later write changes. The step log makes its own copy of a ref."""
+    is_fixed = type(x) is tracing.RealArray or (isinstance(x, jax.Ref) and not private)
+    return x if is_fixed else snapshot(x, canonical=True)
+
+
+def _describe(
+    segment: Segment,
     call: _UnfusedCall,
     op: _UnfusedOp,
-    args: Sequence[Value],
-    inputs: Sequence[Value],
-    results: Sequence[Value],
+    operands: list[int],
+    refs: dict[int, Value],
     site: CallSite,
-) -> list[Value]:
+) -> None:
+    if op.pattern is None or op.pattern.instructions[0].operands != operands:
+        op.pattern = Pattern([op, 0, *operands])
+    segment.trail += site, _detail(op, refs)
+    segment.settings, segment.pattern, segment.size = op.settings, op.pattern, 1
+    segment.unfused, segment.captured_bytes = (call.primitive, op.params), op.nbytes
+
+
+def _close(
+    session: Session, segment: Segment, results: list[Value], taken: Sequence[Kept | int] | None
+) -> tuple[list[Value], Wiring | None]:
+    """The results of a user's jitted call stay real arrays, which its next call takes fastest."""
     with RUNTIME.lock:
-        segment = session.open_segment(op.settings)
-        operands = _inputs.add_arguments(
-            segment, session.names, [*args, *call.captured], inputs, site
-        )
-        del operands[len(args) :]
-        if op.pattern is None or op.pattern.instructions[0].operands != operands:
-            op.pattern = Pattern([op, 0, *operands])
-        segment.trail += site, _detail(call, op, inputs[len(args) :])
-        segment.pattern, segment.size = op.pattern, 1
-        if results and op.contents.effectful and not any(map(tracing.is_ref, results)):
-            segment.stored = results
-        wrapped, held = force_all(results), []
-        for slot, value in enumerate(wrapped):
-            if type(value) is tracing.RealArray or isinstance(value, jax.Array):
-                x = wrapped[slot] = lazy_array(value.aval, segment, slot, value)
-                held.append(x)
+        session.cut("another trace began")
+        arrays = {slot: x for slot, x in enumerate(results) if isinstance(x, jax.Array)}
+        RUNTIME.launched.extend(map(weakref.ref, arrays.values()))
         if results and getattr(results[0], "committed", False):
             segment.places[0] = tracing.devices_of(results[0].sharding)
-            for x in held if isinstance(segment.places[0], tuple) else ():
-                x.aval = jaxprs.typeof(x._real)  # It names the mesh.
-        session.close_segment(segment, held, direct=True)
-        return wrapped
+        stay_real = segment.instructions[0].op.users_jit and not session.differentiating
+        wiring = session.close_segment(segment, arrays, taken)
+        for slot, x in arrays.items():
+            if stay_real and wiring:
+                x._made = segment.base + slot  # type: ignore[attr-defined]
+            else:
+                on_mesh = isinstance(segment.places.get(0), tuple)  # Then its type names the mesh.
+                results[slot] = lazy_array(
+                    jaxprs.typeof(x) if on_mesh else x.aval, segment, slot, x
+                )
+        return results, wiring
 
 
-def _detail(call: _UnfusedCall, op: Op, snapshots: Sequence[Value]) -> object:
+def _detail(op: Op, before: dict[int, Value]) -> object:
     """A graph must show the refs that a function captured as they were before the call."""
-    before = {id(x): old for x, old in zip(call.captured, snapshots) if isinstance(x, jax.Ref)}
     if not before:
         return tracing.source.context
 
@@ -184,20 +212,21 @@ def _detail(call: _UnfusedCall, op: Op, snapshots: Sequence[Value]) -> object:
     return Shown(tracing.source.context, jaxpr)
 
 
-def before_delete(arrays: Sequence[Value], copy: bool = False) -> dict[int, Value]:
-    """Run the pending work that reads these arrays. With `copy`, give history copies, by `id`."""
+def before_delete(arrays: Sequence[Value], copy: bool = False) -> None:
+    """Run the pending work that reads these arrays, and save those that history needs.
+
+    With `copy`, the sessions that record a call for the debugger get copies of them all.
+    """
     arrays = force_all([x for x in arrays if type(x) in _PLAIN or isinstance(x, jax.Array)])
     with RUNTIME.lock:
         sessions = list(RUNTIME.sessions)
         for session in sessions:
             session.launch_readers_of(arrays)
-        taping = any(session.differentiating for session in sessions)
-        copies = copy_arrays(arrays) if copy or taping else {}
-        RUNTIME.history.replace(copies)
-        for session in sessions:
-            if session.differentiating or session.history is not RUNTIME.history:
+        RUNTIME.log.rescue(arrays)
+        if copy or any(session.differentiating for session in sessions):
+            copies = copy_arrays(arrays)
+            for session in sessions:
                 session.keep_copies(arrays, copies)
-        return copies
 
 
 def copy_arrays(arrays: Sequence[Value]) -> dict[int, Value]:

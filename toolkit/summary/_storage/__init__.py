@@ -6,4 +6,5 @@ an earlier run's later steps.
 """
 
 from ._event_files import Folder, without_file_scheme
-from ._outbox import Entry, Outbox, at_exit, flush_outboxes
+from ._outbox import Outbox, Queued, at_exit, flush_outboxes
+from ._purge import has_values

@@ -31,6 +31,7 @@ class Folder:
 
     def __init__(self, logdir: str, options: Mapping[str, object]) -> None:
         self.logdir = logdir
+        self.options = options
         self.bucket: Any = None  # An fsspec file system.
         if "://" not in (path := without_file_scheme(logdir)):
             self.root = os.path.abspath(os.path.expanduser(path))

@@ -33,7 +33,7 @@ class _BatchState(threading.local):
 _batch = _BatchState()
 
 
-class Entry(NamedTuple):
+class Queued(NamedTuple):
     """`write(*values)` is called once all `values` are ready, in order for each `tag`."""
 
     tag: str
@@ -53,7 +53,7 @@ class Outbox:
         _outboxes.add(self)
 
     def reset(self) -> None:
-        self._entries: collections.deque[Entry] = collections.deque()
+        self._entries: collections.deque[Queued] = collections.deque()
         self._files: dict[str, EventFile] = {}
         self._lock = threading.RLock()  # Its holder never waits for a device.
         self._running = threading.Lock()  # Held for as long as the thread lives.
@@ -77,7 +77,7 @@ class Outbox:
             self._files[run] = EventFile(self.folder, run, self._suffix, self._purge_step)
         return self._files[run]
 
-    def put(self, entry: Entry, may_fail: bool) -> None:
+    def put(self, entry: Queued, may_fail: bool) -> None:
         """Queue an entry. With `may_fail`, raise the error of an earlier write.
 
         A callback must not fail, as that would cost the user the program's results.
@@ -118,7 +118,7 @@ class Outbox:
             self._drain(sync=True)
         self._raise_dropped()
 
-    def _wait(self, entries: list[Entry]) -> None:
+    def _wait(self, entries: list[Queued]) -> None:
         for entry in entries:
             try:
                 for held in entry.held:
@@ -133,7 +133,7 @@ class Outbox:
     def _drain(self, sync: bool) -> None:
         """Write what is ready."""
         with self._lock:
-            self._weight, kept, blocked = 0, list[Entry](), set[str]()
+            self._weight, kept, blocked = 0, list[Queued](), set[str]()
             try:
                 for _ in range(len(self._entries)):
                     kept.append(entry := self._entries.popleft())
@@ -150,7 +150,7 @@ class Outbox:
             finally:
                 self._entries.extendleft(reversed(kept))
 
-    def _write(self, entry: Entry) -> bool:
+    def _write(self, entry: Queued) -> bool:
         try:
             if not entry.held:
                 entry.write(*entry.values)
@@ -164,7 +164,7 @@ class Outbox:
             self._drop(entry, error)
         return True
 
-    def _drop(self, entry: Entry, error: Exception) -> None:
+    def _drop(self, entry: Queued, error: Exception) -> None:
         self._dropped = ExecutionError(f"The summary {entry.tag!r} was not written: {error}")
         self._dropped.__cause__ = error
 

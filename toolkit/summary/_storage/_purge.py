@@ -42,6 +42,11 @@ def purging_events(files: Iterable[IO[bytes]], step: int) -> Iterator[Event]:
         yield Event(wall_time=now, step=step, session_log=SessionLog(status=SessionLog.START))
 
 
+def has_values(files: Iterable[IO[bytes]]) -> bool:
+    """Whether some event files hold a summary."""
+    return any(event.summary.value for file in files for event in _events(file))
+
+
 def _events(file: IO[bytes]) -> Iterator[Event]:
     """The events of a file, up to the first damaged record, such as a kill may leave."""
     from tensorboardX.proto.event_pb2 import Event

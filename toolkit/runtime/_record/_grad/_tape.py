@@ -9,12 +9,12 @@ import jax
 import numpy as np
 from jax.extend.linear_util import WrappedFun
 
-from ...._compat import Function, Params, Primitive, PyTree, Value, jaxprs, tracing
+from ...._compat import Aval, Function, Params, Primitive, PyTree, Value, jaxprs, tracing
 from ...._values import snapshot
 from ..._array import LazyArray, address, lazy_array
-from ..._history import whole
+from ..._copies import whole
 from ..._op import Op
-from ..._segment import Derivative, Links
+from ..._segment import Derivative, Links, Root
 from ..._state import RUNTIME
 from .. import _interning
 from .._lazy_trace import LazyTrace
@@ -54,6 +54,7 @@ class Tape(LazyTrace):
         self.parent, self.size = parent, 0
         self.record = self._record
         self.requires_low = False  # Lowering a high-level primitive would lose its rule.
+        self.unread: tuple[Aval, ...] = ()  # The types of the arguments, until one is read.
         self._entries: list[_Entry] = []
         self._refs: dict[
             int, tuple[jax.Ref, Value]
@@ -81,10 +82,19 @@ class Tape(LazyTrace):
             or (results := self.parent.record(op, primals, detail, traceback)) is None
         ):
             return None
+        if self.unread:
+            self._mark_root(indices)
         if True not in varying:
             return results
         primals = [x if isinstance(x, _IMMUTABLE) else snapshot(x) for x in primals]
         return self._note((op, active, primals), indices, results, varying)
+
+    def _mark_root(self, indices: Sequence[int]) -> None:
+        """If the latest operation read an argument, note that, for finding the steps."""
+        operands = (i for i, index in enumerate(indices) if 0 < index <= len(self.unread))
+        if (operand := next(operands, None)) is not None and self.session.pending:
+            segment = self.session.pending.segment
+            segment.roots[segment.size - 1], self.unread = Root(operand, self.unread), ()
 
     def _note(
         self, how: _How, indices: list[int], results: list[Value], varying: Sequence[bool]
@@ -188,7 +198,7 @@ class Tape(LazyTrace):
                 if ct is not None and x is not None
             ]
             first = results[0]
-            detail = Derivative(first._segment, first._slot) if type(first) is LazyArray else None
+            detail = Derivative(address(first)) if type(first) is LazyArray else None
             parts: Iterable[tuple[int, Value]]
             if isinstance(how, JaxVjp):
                 parts = how.pull_back(cotangents)
@@ -244,9 +254,10 @@ def vjp(fun: Function, primals: PyTree, has_aux: bool = False, **options: object
     session, tape = parent.session, Tape(parent)
     if not session.differentiating:
         session.visit(RUNTIME.sites.here())
-        session.steps.heavy_work()
+        session.cuts.heavy_work()
         session.rescued.clear()
     inputs = [Taped(tape, parent.stage_value(x)) for x in leaves]
+    tape.unread = tuple([x.aval for x in inputs])
     session.differentiating += 1
     try:
         with tracing.using_trace(tape):

@@ -14,10 +14,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ..._compat import Aval, Value, jaxprs, tracing
-from ..._values import by_devices
-from .._executable import Executable
-from .._metrics import Totals
+from .._compat import Aval, Value, jaxprs, tracing
+from .._values import by_devices
+from ._executable import Executable
+from ._metrics import Totals
 
 _SMALL = 1 << 18  # Elements.
 _MOST_JOINED = 1 << 26  # Elements in one array.

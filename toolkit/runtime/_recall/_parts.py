@@ -1,0 +1,222 @@
+"""Reading many steps of a run, with one graph for all those that are alike.
+
+A step falls into parts. One is the update, with all that feeds it. Each other line of the loop,
+such as a validation or a logged norm, is a part of its own. So the update has the same graph, and
+its tensors have the same names, whatever else a step did.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+import linecache
+from collections.abc import Hashable, Sequence
+from typing import NamedTuple
+
+import jax
+import numpy as np
+
+from ..._cache import Cache
+from ..._compat import Value
+from ...graph import Graph, Tensor
+from .._call_sites import CallSite, block_depth
+from .._instructions import index_of, is_scalar
+from .._log import LET_GO, Code
+from .._runs import LoggedRun, Place
+from .._segment import SHIFT, SLOT
+from .._state import RUNTIME
+from . import _from_log
+from ._to_graph import Assembly, Result, resolve
+
+_LOG, _FLOW = RUNTIME.log, RUNTIME.runs.flow
+
+Pieces = list[tuple[int, range]]  # Entries by their numbers, and some instructions of each.
+
+
+class StepPart(NamedTuple):
+    step: int
+    line: str  # The text of its line in the loop, or "" for the update.
+    structure: Hashable  # Equal only for parts that have one graph.
+    pieces: Pieces
+
+
+class _Template(NamedTuple):
+    graph: Graph
+    inputs: list[tuple[int, int]]  # For each, a piece and an operand of its entry.
+    results: dict[Tensor, tuple[int, int]]  # A piece, and a slot of its entry.
+
+
+class StepReader:
+    """It is quickest when steps are read in order, since each is then replayed only once."""
+
+    def __init__(self, run: LoggedRun) -> None:
+        self.run = run  # It may be replaced by a longer one.
+        self._replayer = RUNTIME.replayer()
+        self._templates = Cache[Hashable, _Template](64)
+        self._feeding: set[str] = {""}  # The lines that are known to feed an update.
+        self._studied: set[Hashable] = set()
+
+    @property
+    def doubt(self) -> str | None:
+        """How the replay behind the latest values differed from the run, if it did."""
+        return self._replayer.doubt
+
+    def parts(self, step: int, spans: _from_log.Spans | None = None) -> list[StepPart]:
+        """A step's parts, the update first. There are none if it was let go.
+
+        `spans` gives other entries in place of the step's own, such as a later evaluation.
+        """
+        with RUNTIME.lock:
+            if step < self.run.forgotten or not _LOG.has(self.run.start(step)):
+                return []
+            is_own, spans = spans is None, spans or _from_log.whole_step(_FLOW, self.run, step)
+            if any(_LOG.stretch_of(number).fed is None for number in spans):
+                return []
+            runs = self._by_line(step, spans)
+            if is_own and len(runs) > 1:
+                self._study(step, runs)
+            update = [piece for line, pieces in runs if line in self._feeding for piece in pieces]
+            others = [pair for pair in runs if pair[0] not in self._feeding or not is_own]
+            found = [("", _joined(update))] * bool(update and is_own) + others
+            return [StepPart(step, line, _structure(pieces), pieces) for line, pieces in found]
+
+    def _by_line(self, step: int, spans: _from_log.Spans) -> list[tuple[str, Pieces]]:
+        """The instructions of each line of the loop. Each call of a jitted function is apart."""
+        position = self.run.anchor(step)
+        anchor, loops = _FLOW.site(position), _FLOW.event(position).loops
+        depths = [loop.depth for loop in loops if loop in self.run.loops and loop.is_users]
+        depth = depths[-1] if depths else block_depth(_FLOW.code(position).entry, anchor)
+        runs: list[tuple[str, Pieces]] = []
+        seen: set[CallSite] = set()
+        for number, span in sorted(spans.items()):
+            code = _FLOW.code(number << SHIFT)
+            for line, whole in _lines(code, anchor, depth):
+                if part := range(max(whole.start, span.start), min(whole.stop, span.stop)):
+                    if not runs or runs[-1][0] != line or code.sites[part.start] in seen:
+                        runs.append((line, []))
+                        seen.clear()
+                    runs[-1][1].append((number, part))
+                    seen.add(code.sites[part.start])
+        return runs
+
+    def _study(self, step: int, runs: list[tuple[str, Pieces]]) -> None:
+        """Find which lines feed the update of this step or of the next."""
+        lines = frozenset(line for line, _ in runs)
+        if lines in self._studied:
+            return
+        if step + 1 < len(self.run):
+            self._studied.add(lines)
+        elif not self._studied:  # With no next step to tell by, all of it is the update.
+            return self._feeding.update(lines)
+        anchors = [self.run.anchor(n) for n in (step, step + 1) if n < len(self.run)]
+        feeding = _FLOW.feeding(anchors, self.run.start(step))
+        for line, pieces in runs:
+            if any((number << SHIFT) + at in feeding for number, part in pieces for at in part):
+                self._feeding.add(line)
+
+    def graph(self, part: StepPart) -> Graph:
+        """Python's numbers are inputs of it, since they may change from step to step."""
+        return self._template(part).graph
+
+    def _template(self, part: StepPart) -> _Template:
+        if (template := self._templates.get(part.structure)) is None:
+            with RUNTIME.lock:
+                assembly, order = Assembly(scalars_as_inputs=True), _order(part.pieces)
+                segments = dict(_from_log.segments_of(_LOG, dict(part.pieces)))
+                by_number = {segment.base >> SHIFT: segment for segment in segments}
+                assembly.add([(by_number[number], span) for number, span in part.pieces])
+                graph = assembly.recorder.finish((), jax.tree.structure(()))
+            sources = (assembly.sources[tensor] for tensor in graph.inputs)
+            inputs = [(order[segment.base >> SHIFT], operand) for segment, operand in sources]
+            made = ((t, at) for t, at in assembly.results().items() if isinstance(at, int))
+            results = {t: (order[at >> SHIFT], at & SLOT) for t, at in made}
+            graph = dataclasses.replace(graph, arguments=None)
+            template = self._templates.put(part.structure, _Template(graph, inputs, results))
+        return template
+
+    def arguments(self, part: StepPart, positions: Sequence[int]) -> list[Value]:
+        """Some inputs of a part's graph. One may be `Missing`."""
+        template, items = self._template(part), list[object]()
+        with RUNTIME.lock:
+            entries = [_LOG.entry(number) for number, _ in part.pieces]
+            inputs = list(map(_from_log.inputs_of, entries))
+        for position in positions:
+            piece, operand = template.inputs[position]
+            entry, dtype = entries[piece], template.graph.inputs[position].dtype
+            if operand >= 0 or entry.fed is None:
+                items.append(
+                    Result(entry.base + max(operand, 0)) if entry.fed is not None else LET_GO
+                )
+            elif is_scalar(operand):
+                items.append(np.array(entry.fed[entry.wiring.scalars][index_of(operand)], dtype))
+            else:
+                items.append(inputs[piece][index_of(operand)])
+        return resolve(items, self._replayer, verify=False)
+
+    def _address(self, part: StepPart, tensor: Tensor) -> int | None:
+        place = self._template(part).results.get(tensor)
+        return place and (part.pieces[place[0]][0] << SHIFT) + place[1]
+
+    def logged(self, part: StepPart, tensor: Tensor) -> float | None:
+        """A scalar as the run itself gave it, if the log has that. It takes no replay."""
+        with RUNTIME.lock:
+            address = self._address(part, tensor)
+            return _LOG.scalars.get(address) if address else None
+
+    def logged_curve(self, part: StepPart, tensor: Tensor) -> tuple[np.ndarray, np.ndarray]:
+        """The steps in which the log has that scalar, let go or not, and its values there."""
+        with RUNTIME.lock:
+            if not (address := self._address(part, tensor)):
+                return np.zeros(0, int), np.zeros(0)
+            return logged_curve(self.run, Place(_FLOW, self.run, part.step, address))
+
+
+def logged_curve(run: LoggedRun, place: Place) -> tuple[np.ndarray, np.ndarray]:
+    steps = range(run.forgotten, len(run))
+    found, values = _LOG.scalars.at([place.address_in(step) or 0 for step in steps])
+    return run.forgotten + np.flatnonzero(found), values
+
+
+def _lines(code: Code, anchor: CallSite, depth: int) -> list[tuple[str, range]]:
+    """The runs of a code's instructions that one line of the loop at `depth` called."""
+
+    def line(site: CallSite) -> str:
+        shared = site.stack.shared_depth(anchor.stack)
+        users = [site.stack.frames[at] for at in site.stack.user_depths if at >= min(shared, depth)]
+        if shared > depth or not users:
+            return ""
+        file, number, _ = users[0].location
+        return linecache.getline(file, number).strip() or f"line {number}"
+
+    if (found := code.derived.get(key := (_lines, anchor, depth))) is None:
+        found, start = code.derived.setdefault(key, []), 0
+        for text, sites in itertools.groupby(code.sites, line):
+            found.append((text, range(start, start := start + len(list(sites)))))
+    return found
+
+
+def _joined(pieces: Pieces) -> Pieces:
+    joined: Pieces = []
+    for number, part in pieces:
+        if joined and joined[-1][0] == number and joined[-1][1].stop == part.start:
+            part = range(joined.pop()[1].start, part.stop)
+        joined.append((number, part))
+    return joined
+
+
+def _order(pieces: Pieces) -> dict[int, int]:
+    return {number: i for i, (number, _) in enumerate(pieces)}
+
+
+def _structure(pieces: Pieces) -> Hashable:
+    """The codes, which of their inputs come from the same part, and which are one array."""
+    order, first, key = _order(pieces), dict[object, int](), list[object]()
+    for number, part in pieces:
+        entry = _LOG.entry(number)
+        key += entry.code, part, number * entry.wiring.has_stored_results
+        for item in _from_log.inputs_of(entry):
+            if type(item) is Result and item.address >> SHIFT in order:
+                key.append((order[item.address >> SHIFT], item.address & SLOT))
+            else:
+                key.append(first.setdefault(item if type(item) is Result else id(item), len(key)))
+    return tuple(key)

@@ -1,0 +1,321 @@
+"""Calling a user's jitted function again, for little more than JAX's own dispatch costs.
+
+After a function has been called twice, a `_CallPlan` notes all that the general path worked out for
+one place in the code. A call that fits the plan goes straight to the compiled program, and adds its
+entry to the step log. Anything else is left to the general path. The common case is written out,
+since a step may take only 30 µs.
+"""
+
+from __future__ import annotations
+
+import collections
+import itertools
+import operator
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from ..._compat import PyTree, Value, config, jaxprs, patches, tracing
+from ..._source import Holder, Seen
+from .._array import LazyArray, force, force_all
+from .._instructions import index_of, is_scalar
+from .._log import FED, NumpyKind, Wiring
+from .._op import Op
+from .._segment import SHIFT, SLOT
+from .._state import RUNTIME
+from ._session import Session
+
+_MOST_PLANS = 4  # For one place, such as a full batch and a short one, with logging and without.
+_MOST_RENAMES = 8  # After these, an argument whose variable keeps changing goes by its parameter.
+
+_log, _lock, _totals, _sessions = RUNTIME.log, RUNTIME.lock, RUNTIME.totals, RUNTIME.sessions
+_flatten, _traceback = jax.tree_util.default_registry.flatten, tracing.traceback_here
+_set_trace, _EAGER, _context = tracing.state.set_trace, tracing.eval_trace, config.trace_context
+_debug_nans, _debug_infs = config.debug_nans, config.debug_infs
+_made, _aval, _sub = operator.attrgetter("_made"), operator.attrgetter("aval"), operator.sub
+_consume, _MADE = collections.deque[None](maxlen=0).extend, itertools.repeat("_made")
+
+
+def _picker(positions: Sequence[int]) -> Callable[[Sequence[Any]], Sequence[Any]]:
+    first, last = (positions[0], positions[-1]) if positions else (0, -1)
+    if list(positions) == list(range(first, last + 1)):
+        return operator.itemgetter(slice(first, last + 1))
+    return operator.itemgetter(*positions)
+
+
+class _Linked:
+    """The arguments that one earlier entry made."""
+
+    __slots__ = ("avals", "last", "offsets", "own", "pick", "sharding")
+
+    def __init__(self, positions: list[int], offsets: list[int], leaves: list[Value]) -> None:
+        self.pick, self.offsets = _picker(positions), offsets
+        self.avals = [leaves[i].aval for i in positions]
+        self.sharding = leaves[positions[0]].sharding
+        self.last = leaves[positions[0]]._made - offsets[0]  # Its address in the latest call.
+        self.own = -1  # Its slot, if the function's own results are known to fit it.
+
+
+def _is_result_of(op: Op, address: int) -> bool:
+    entry = _log.entry(address >> SHIFT) if _log.has(address) else None
+    return bool(entry and entry.code.unfused and entry.code.pattern.instructions[0].op is op)
+
+
+class _CallPlan:
+    def __init__(
+        self,
+        calls: JitCalls,
+        call: patches.TracedCall,
+        leaves: list[Value],
+        tree: Any,
+        wiring: Wiring,
+    ) -> None:
+        self.calls, self.tree, self.wiring, code = calls, tree, wiring, wiring.code
+        self.statics = calls.split(call.args, call.kwargs)[1] if calls.has_statics else None
+        self.context, self.is_current = _context(), patches.until_caches_are_cleared(call)
+        self.site, self.unflatten = code.sites[0], call.found.out_tree.unflatten
+        ((op, operands, _),) = code.pattern.instructions
+        if (run := op.derived.get(_CallPlan)) is None:
+            run = op.derived[_CallPlan] = patches.flat_jit(call, force_all)
+        self.run, self.count = run, len(op.outs)
+        members = collections.defaultdict[int, list[int]](list)
+        self.numpy: list[tuple[int, int, Any, NumpyKind]] = []  # Leaf, place in `fed`, and type.
+        self.numbers: list[tuple[int, int, type]] = []
+        self.arrays: list[tuple[int, int, Any, Any]] = []  # Those that are fed from a device.
+        places = itertools.count()
+        for i, (operand, x) in enumerate(zip(operands, leaves)):
+            if is_scalar(operand):
+                self.numbers.append((i, wiring.scalars.start + index_of(operand), type(x)))
+            elif (group := wiring.groups[index_of(operand)]) != FED:
+                members[group].append(i)
+            elif isinstance(x, jax.Array):
+                self.arrays.append((i, next(places), x.aval, x.sharding))
+            else:
+                self.numpy.append((i, next(places), type(x), NumpyKind(x.shape, x.dtype)))
+        self.groups = [
+            _Linked(at, [wiring.offsets[index_of(operands[i])] for i in at], leaves)
+            for _, at in sorted(members.items())
+        ]
+        self.state_bytes = sum(x.size * x.dtype.itemsize for g in self.groups for x in g.avals)
+        carried = set[int]()
+        for linked in self.groups:
+            if _is_result_of(op, linked.last):
+                own = linked.own = linked.last & SLOT
+                carried.update(own + offset for offset in linked.offsets)
+        self.scalars = [
+            s for s in code.scalars if s not in carried or op.outs[s].dtype.kind not in "biu"
+        ]
+        self.fed: list[Any] = [None] * wiring.fed
+        self.pick_donated = _picker([i for i, on in enumerate(calls.donated) if on])
+        self.donates = any(calls.donated)
+        self.donates_fed = any(calls.donated[i] for i, *_ in self.arrays)
+        self.base = -1 << SHIFT  # The address of its latest call's results,
+        self.stretch: object = None  # and the stretch that the call was in.
+        # One argument for each variable stands for all that the same entry made.
+        named: dict[object, tuple[int, Holder]] = {}
+        for i, operand in enumerate(operands):
+            if not is_scalar(operand) and (holder := wiring.holders[index_of(operand)]):
+                group = wiring.groups[index_of(operand)]
+                named[holder.variable, holder.path[:1], group] = i, holder
+        self.names = list(named.values())
+
+    def __call__(self, session: Session, trace: object, leaves: list[Value]) -> list[Value] | None:
+        """The results, or None if the call does not fit."""
+        fed, sources, store = self.fed, [], _log.store
+        try:
+            for group in self.groups:
+                arrays, offsets = group.pick(leaves), group.offsets
+                firsts = list(map(_sub, map(_made, arrays), offsets))
+                if firsts.count(first := firsts[0]) != len(firsts):
+                    return None
+                if first != group.last and (group.own < 0 or first != self.base + group.own):
+                    if list(map(_aval, arrays)) != group.avals or not _log.has(first):
+                        return None
+                    if arrays[0].sharding != group.sharding:
+                        return None
+                sources.append(first)
+        except (AttributeError, TypeError):  # An array that no entry made.
+            return None
+        for i, _, kind, (shape, dtype) in self.numpy:
+            if type(x := leaves[i]) is not kind or x.shape != shape or x.dtype != dtype:
+                return None
+        for i, at, kind in self.numbers:
+            if type(x := leaves[i]) is not kind:
+                return None
+            fed[at] = x
+        for i, at, aval, sharding in self.arrays:
+            x = leaves[i]
+            if fed[at] is None or fed[at].array is not x:
+                if not isinstance(x, jax.Array) or _log.has(getattr(x, "_made", None)):
+                    return None
+                if x.aval != aval or x.sharding != sharding:
+                    return None
+        if self.names and not self._names_hold(leaves):
+            return None
+        with _lock:
+            if session.site is not self.site:
+                session.visit(self.site)
+            if _log.is_due() or store.budgets is not session.log_budgets:
+                store.budgets = session.log_budgets
+                _log.tend(self.state_bytes)
+            stretch = _log.open
+            held, is_new, self.stretch = stretch.held, self.stretch is not stretch, stretch
+            rescue = self.donates_fed
+            for group, first in zip(self.groups, sources):
+                if first >> SHIFT < stretch.first:
+                    rescue = self.donates
+                    if is_new or first != group.last:
+                        for x, offset in zip(group.pick(leaves), group.offsets):
+                            _log.add_to_checkpoint(first + offset, force(x))
+                group.last = first
+            for i, at, _, numpy_kind in self.numpy:
+                fed[at] = kept = store.keep_numpy(leaves[i], numpy_kind)
+                held.add(kept)
+            for i, at, _, _ in self.arrays:
+                if is_new or fed[at] is None or fed[at].array is not leaves[i]:
+                    fed[at] = kept = store.keep_array(force(leaves[i]))
+                    held.add(kept)
+            if rescue:
+                _log.rescue(force_all(self.pick_donated(leaves)))
+        _set_trace(_EAGER)
+        try:
+            results = self.run(*leaves)
+        finally:
+            _set_trace(trace)
+        with _lock:
+            self.base = base = _log.write(self.wiring, sources, fed)
+            _consume(map(setattr, results, _MADE, range(base, base + self.count)))
+            for slot in self.scalars:
+                _log.scalars.waiting.append((base + slot, results[slot]))
+        if not self.scalars:
+            RUNTIME.launched.extend(map(weakref.ref, results))
+        _totals.executions += 1
+        _totals.ops += 1
+        return results
+
+    def _names_hold(self, leaves: list[Value]) -> bool:
+        """Whether the variables that named the arguments hold them in this call too."""
+        seen = Seen()
+        for i, holder in self.names:
+            if holder.value(seen) is not leaves[i]:
+                self.calls.renames += 1
+                if self.calls.renames <= _MOST_RENAMES:
+                    return False
+                self._drop_names(holder)
+        return True
+
+    def _drop_names(self, moved: Holder) -> None:
+        old = self.wiring
+        holders = [h if h and h.variable != moved.variable else None for h in old.holders]
+        self.names = [pair for pair in self.names if pair[1].variable != moved.variable]
+        with _lock:
+            self.wiring = _log.wiring_of(
+                old.code, old.groups, old.offsets, holders, self.numbers, ()
+            )
+
+
+class JitCalls:
+    """One jitted function's plans, by the traceback of the call, for the time of a block."""
+
+    def __init__(self, call: patches.TracedCall, fusable: bool) -> None:
+        self.fun, self.info, self.fusable = call.fun, call.info, fusable
+        self.has_statics = bool(call.info.static_argnums or call.info.static_argnames)
+        self.plans: dict[object, list[_CallPlan]] = {}
+        self.missed: object = None  # The traceback of the call that the general path has.
+        self.donated: Sequence[bool] = ()
+        self.renames = 0
+        self.plain: Any = None  # The function itself, when no history is kept.
+
+    def split(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[PyTree, list[Any]]:
+        """The dynamic arguments, and the static ones with their types."""
+        numbers = {i % len(args) for i in self.info.static_argnums if -len(args) <= i < len(args)}
+        names = self.info.static_argnames
+        statics = [(i, type(args[i]), args[i]) for i in numbers]
+        statics += [(name, type(x), x) for name, x in kwargs.items() if name in names]
+        dynamic = tuple([x for i, x in enumerate(args) if i not in numbers])
+        return (dynamic, {name: x for name, x in kwargs.items() if name not in names}), statics
+
+
+def repeat_call(trace: Any, fun: object, info: object, args: PyTree, kwargs: PyTree) -> PyTree:
+    """The result of a jitted call that is like an earlier one, or None to leave it to JAX."""
+    session = trace.session
+    if (calls := session.jit_calls.get(id(info))) is None or calls.fun is not fun:
+        return None
+    calls.missed = None
+    if _debug_nans.value or _debug_infs.value or session.differentiating:
+        return None
+    if len(_sessions) > 1 and any(calls.donated) and _others_read(session):
+        return None
+    if session.pending is not None and calls.fusable:
+        return None
+    if calls.plain and not session.logs:
+        session.cut("a jitted function runs as it is")
+        return _call_plainly(session, calls, args, kwargs)
+    where, statics, dynamic = _traceback(), None, (args, kwargs)
+    if plans := calls.plans.get(where):
+        if session.pending is not None:
+            session.visit(plans[0].site)
+            session.cut(f"`{plans[0].wiring.code.pattern.instructions[0].op.label}` runs as it is")
+        if calls.has_statics:
+            dynamic, statics = calls.split(args, kwargs)
+        leaves, tree = _flatten(dynamic)
+        context = _context()
+        for plan in plans:
+            if plan.tree == tree and plan.statics == statics and plan.context == context:
+                results = plan(session, trace, leaves) if plan.is_current() else None
+                if results is not None:
+                    if RUNTIME.observers:
+                        session.report()
+                    return plan.unflatten(results)
+    calls.missed = where
+    return None
+
+
+def _others_read(session: Session) -> bool:
+    """Whether another session may need an array before it is donated."""
+    others = (other for other in list(_sessions) if other is not session)
+    return any(other.pending_size or other.differentiating or other.private for other in others)
+
+
+def _call_plainly(session: Session, calls: JitCalls, args: PyTree, kwargs: PyTree) -> PyTree:
+    if any(calls.donated) and _log.store.on_device:
+        return None
+    with tracing.using_trace(_EAGER):
+        result = calls.plain(*args, **kwargs)
+    RUNTIME.launched.extend(map(weakref.ref, jax.tree.leaves(result)))
+    _totals.executions += 1
+    _totals.ops += 1
+    return result
+
+
+def note_call(
+    session: Session,
+    call: patches.TracedCall,
+    wiring: Wiring | None,
+    fusable: bool,
+    donated: Sequence[bool],
+) -> None:
+    """The general path has made a call that it had made before. Plan for the next."""
+    outs = call.found.params["jaxpr"].out_avals
+    if call.found.consts or not outs or not all(type(x) is jaxprs.ShapedArray for x in outs):
+        return
+    if (calls := session.jit_calls.get(id(call.info))) is None:
+        calls = session.jit_calls.put(id(call.info), JitCalls(call, fusable))
+    calls.donated, calls.fusable = donated, fusable
+    if wiring is None:
+        calls.plain = calls.plain or patches.same_jit(call)
+    elif calls.missed is not None and all(map(tracing.is_array_type, outs)):
+        leaves, tree = _flatten(calls.split(call.args, call.kwargs)[0])
+        if len(leaves) == len(call.flat) and all(map(_can_plan_for, leaves, call.flat)):
+            plans = calls.plans.setdefault(calls.missed, [])
+            with _lock:
+                plans.insert(0, _CallPlan(calls, call, leaves, tree, wiring))
+            del plans[_MOST_PLANS:]
+
+
+def _can_plan_for(leaf: Value, given: Value) -> bool:
+    is_plain = type(leaf) in (np.ndarray, LazyArray, bool, int, float)
+    return leaf is given and (is_plain or isinstance(leaf, jax.Array | np.generic))
