@@ -84,6 +84,11 @@ class CallSite:
         users = self.stack.user_depths
         return self.stack.frames[users[-1]].location[:2] if users else ("", 0)
 
+    @functools.cached_property
+    def caller(self) -> CallStack:
+        """The frames that the user sees, which are the same whichever way JAX took the call."""
+        return CallStack.of(tuple(frame for frame in self.stack.frames if frame.is_shown))
+
     def forget_neighbours(self) -> None:
         """Or else the sites that are kept would keep all earlier ones alive."""
         self.moves.clear()
@@ -155,8 +160,13 @@ def turned(before: CallStack, after: CallStack) -> tuple[int, LoopSpan | None] |
         if split == min(len(before.frames), len(after.frames)):
             return None
         old, new = before.frames[split], after.frames[split]
-        if new.code is not old.code or new.listing.leads_forward(old.offset, new.offset):
+        if new.code is old.code:
+            if new.listing.leads_forward(old.offset, new.offset):
+                return None
+        elif old.is_shown or new.is_shown or not after.frames[split - 1].is_shown:
             return None
+        else:  # One instruction has called again, as `x + 1` does for a real and then a lazy `x`.
+            split -= not after.frames[split - 1].hides_loop
     for depth in range(min(split, len(after.frames) - 1), -1, -1):
         frame = after.frames[depth]
         if depth < split and frame.hides_loop:

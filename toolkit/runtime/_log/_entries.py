@@ -163,7 +163,10 @@ class Entry(NamedTuple):
 
     def source_of(self, operand: int) -> object:
         """What any two operands share that are the same array: its address, or its `Kept`."""
-        return self.made_by(operand) or self.fed_inputs().get(operand)
+        if (address := self.made_by(operand)) or is_scalar(operand) or not self.fed:
+            return address
+        groups, index = self.wiring.groups, index_of(operand)
+        return self.fed[groups[:index].count(FED)] if groups[index] == FED else None
 
     def fed_inputs(self) -> dict[int, Any]:
         """The `Kept` of each input that was fed, by operand."""

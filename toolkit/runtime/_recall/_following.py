@@ -113,7 +113,7 @@ class StepFollower:
     def _is_trusted(self, run: LoggedRun) -> bool:
         if self._first_seen[0] != run.origin:
             self._first_seen = run.origin, time.perf_counter()
-        if len(run) > 1 and run.event.rank is Rank.GRADIENT and not run.restarts:
+        if len(run) > 1 and run.is_carried and run.event.rank is Rank.GRADIENT and not run.restarts:
             return True
         is_old = time.perf_counter() - self._first_seen[1] > _TRUSTED_AFTER
         return len(run) >= _TRUSTED_STEPS and is_old

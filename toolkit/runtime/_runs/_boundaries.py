@@ -7,12 +7,13 @@ import collections
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from ..._source import CallStack
 from .._call_sites import CallSite
 from .._log import Code
 from .._segment import SHIFT, SLOT
 from ._events import positions_like
 from ._flow import DataFlow
-from ._loops import CodeLoop, around, turn
+from ._loops import CodeLoop, around, outermost, turn
 
 _FURTHEST = 100_000  # Instructions that are looked at to place one boundary.
 
@@ -58,22 +59,24 @@ def link(flow: DataFlow, a: int, b: int) -> StepLink:
 def _link(flow: DataFlow, a: int, b: int) -> StepLink:
     before, after = flow.event(a), flow.event(b)
     best: tuple[int, CodeLoop] | None = None
-    stop = b
+    stop, shared = b, {*before.loops} & {*after.loops}
     for position, loop in turns(flow, a, b):
         if position > stop:
             break
-        if loop in after.loops and (best is None or loop[:2] < best[1][:2]):
+        if loop in shared and (best is None or loop[:2] < best[1][:2]):
             if best is None:  # Later turns only separate micro-batches.
                 stop = _next_like(flow, position, b)
             best = position, loop
     if best:
         return StepLink(best[1], best[0])
     direct = turn(flow.site(a), flow.site(b))
-    if direct and direct in after.loops:  # Another thread's work came between.
+    if before.rank and flow.site(a).caller is flow.site(b).caller and after.loops:
+        direct = after.loops[-1]  # One of the two calls may have been fused, and one not.
+    if direct and direct in after.loops:  # Or another thread's work came between.
         return StepLink(direct, b)
     in_one_turn = before.loops == after.loops and any(loop.is_shown for loop in after.loops)
     repeats = before.origin == after.origin and before.rank
-    if in_one_turn and not (repeats and (not after.is_call or _reads(flow, b, a))):
+    if in_one_turn and not (repeats and (not after.is_call or reads_result(flow, b, a))):
         return StepLink(None, None)
     return StepLink(None, _outermost_change(flow, a, b))
 
@@ -86,7 +89,7 @@ def _next_like(flow: DataFlow, start: int, b: int) -> int:
     )
 
 
-def _reads(flow: DataFlow, b: int, a: int) -> bool:
+def reads_result(flow: DataFlow, b: int, a: int) -> bool:
     """Whether one instruction takes a result of another as it is."""
     made = map(flow.entry(b).made_by, flow.instruction(b).operands)
     return any(at and at >> SHIFT == a >> SHIFT and flow.maker(at) == a for at in made)
@@ -106,7 +109,7 @@ def _outermost_change(flow: DataFlow, a: int, b: int) -> int:
     return best
 
 
-def past_side_work(flow: DataFlow, start: int, anchor: int, usual: CallSite) -> int:
+def past_side_work(flow: DataFlow, start: int, anchor: int, usual: CallStack) -> int:
     """Where a step begins if its turn opens with work that the turn before did not open with.
 
     Validation at the top of an epoch reads the last step's result, and belongs to that step. What
@@ -114,7 +117,7 @@ def past_side_work(flow: DataFlow, start: int, anchor: int, usual: CallSite) -> 
     """
     spans = list(flow.spans(start, (anchor | SLOT) + 1))
     sites = ((base + at, code.sites[at]) for base, code, span in spans for at in span)
-    later = next((position for position, site in sites if site is usual), anchor + 1)
+    later = next((position for position, site in sites if site.caller is usual), anchor + 1)
     if later > anchor:
         return start
     for base, code, span in reversed(spans):
@@ -130,13 +133,13 @@ def past_side_work(flow: DataFlow, start: int, anchor: int, usual: CallSite) -> 
 def like_next_step(flow: DataFlow, anchor: int, floor: int, start: int, next_anchor: int) -> int:
     """Where the first step of a loop begins: at what the second step, at `start`, begins with."""
     spans = flow.spans(start, next_anchor)
-    sites = collections.Counter(code.sites[at] for _, code, span in spans for at in span)
-    first, found, loops = flow.site(start), anchor, flow.event(anchor).loops
+    sites = collections.Counter(code.sites[at].caller for _, code, span in spans for at in span)
+    first, found, loops = flow.site(start).caller, anchor, flow.event(anchor).loops
     for position, site in flow.backwards(anchor):
-        if not sites[first] or position <= floor or around(site)[:1] != loops[:1]:
+        if not sites[first] or position <= floor or outermost(around(site)) != outermost(loops):
             break
-        if sites[site]:
-            sites[site] -= 1
+        if sites[site.caller]:
+            sites[site.caller] -= 1
             found = position
     return found
 

@@ -16,7 +16,7 @@ from ._flow import DataFlow, Explored
 from ._loops import CodeLoop, around, outermost, turn
 from ._run import InnerLink, LoggedRun
 
-_LOOK_BACK = 64  # Entries before a first update, in which an earlier one is looked for.
+_NEARBY = 64  # Entries around a first or a last gradient that are searched for its context.
 _MOST_RUNS = 16  # That are remembered, so that asking again costs only the steps that are new.
 
 
@@ -43,18 +43,18 @@ class Chains:
             return found
         return self._with_late_gradient(position, found, floor) or found
 
+    def _state(self, position: int) -> object:
+        """What two updates share if they begin from one state."""
+        operand = self._flow.instruction(position).operands[self._flow.event(position).state[0]]
+        return self._flow.entry(position).source_of(operand)
+
     def _with_late_gradient(self, b: int, a: int | None, floor: int) -> int | None:
         """An update between `a` and `b` whose state `b`'s was made from, though not its gradient.
 
         With `w -= velocity` before `velocity += gradient`, a gradient takes two steps to arrive.
         """
-        flow, event = self._flow, self._flow.event(b)
-
-        def state(position: int) -> object:
-            operand = flow.instruction(position).operands[flow.event(position).state[0]]
-            return flow.entry(position).source_of(operand)
-
-        spans = flow.spans(max(a + 1 if a else b - (_LOOK_BACK << SHIFT) & ~SLOT, floor), b)
+        flow, event, state = self._flow, self._flow.event(b), self._state
+        spans = flow.spans(max(a + 1 if a else b - (_NEARBY << SHIFT) & ~SLOT, floor), b)
         between = [
             base + at
             for base, code, span in spans
@@ -83,15 +83,46 @@ class Chains:
         if (last := self._last_after(run)) is not None:
             run = self._up_to(last, run)
         run.searched = self._flow.log.end << SHIFT
-        return self._without_reader(run)
+        if run.event.rank is Rank.GRADIENT:
+            run = self._without_reader(self._with_last_micro_batch(run))
+        return run
+
+    def _with_last_micro_batch(self, run: LoggedRun) -> LoggedRun:
+        """A step's anchor is the last of its gradients. With no next step, none has read that."""
+        flow, tip = self._flow, run.anchors[-1]
+        like = (flow.site(tip).caller, self._state(tip))
+        later = flow.events_after(tip, run.event)
+        siblings = itertools.takewhile(
+            lambda at: (flow.site(at).caller, self._state(at)) == like, later
+        )
+        if last := max(siblings, default=None):
+            run = run.first_steps(len(run.anchors))
+            run.anchors[-1] = last
+            run.origin = last if len(run) == 1 else run.origin
+        return run
 
     def _without_reader(self, run: LoggedRun) -> LoggedRun:
-        """A lone gradient after the loop, from another line, only reads the state."""
-        if len(run.anchors) > 1 and run.start_is_guess and run.event.rank:
-            before = self._flow.event(run.anchors[-2])
-            if before.origin != run.event.origin:
-                run = run.first_steps(len(run.anchors) - 1)
-                run.event = before
+        """A lone gradient after the loop is no step, unless an update was made of it."""
+        if len(run.anchors) < 2 or not run.start_is_guess:
+            return run
+        flow, (a, b) = self._flow, run.anchors[-2:]
+        if (
+            run.event.is_call
+            and flow.event(a).key == run.event.key
+            and _boundaries.reads_result(flow, b, a)
+        ):
+            return run
+        state = self._state(b)
+        for base, code, span in flow.spans(b + 1, b + (_NEARBY << SHIFT)):
+            entry = flow.entry(base)
+            for at in (at for at in span if not code.sites[at].stack.differentiations):
+                operands = code.pattern.instructions[at].operands
+                if state in map(entry.source_of, operands) and flow.latest_behind(
+                    base + at, tuple(range(len(operands))), b, b
+                ):
+                    return run
+        run = run.first_steps(len(run.anchors) - 1)
+        run.event = flow.event(a)
         return run
 
     def _up_to(self, position: int, also: LoggedRun | None = None) -> LoggedRun:
@@ -166,13 +197,12 @@ class Chains:
                 run.anchors[-1] = b
                 continue
             starts: Sequence[int] = ()
-            if loop in fenced:
-                if loop == [other for other in flow.event(b).loops if other in loops][-1]:
-                    starts = _boundaries.after_barriers(flow, a, b, loop)
-            elif loop and run.opening and flow.site(start) is not run.opening:
+            if loop in fenced and loop == [x for x in flow.event(b).loops if x in loops][-1]:
+                starts = _boundaries.after_barriers(flow, a, b, loop)
+            elif loop and run.opening and flow.site(start).caller is not run.opening:
                 start = _boundaries.past_side_work(flow, start, b, run.opening)
             if loop:
-                run.opening = flow.site(start)
+                run.opening = flow.site(start).caller
                 if run.start_is_guess:
                     floor = run.anchors[-2] if len(run.anchors) > 1 else 0
                     run.starts[-1] = _boundaries.like_next_step(flow, a, floor, start, b)

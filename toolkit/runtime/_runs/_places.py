@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import bisect
 import linecache
 from collections.abc import Hashable
 
@@ -70,7 +71,9 @@ class Place:
         self._is_update = position == run.anchor(step) and run.event.is_call and run.is_carried
         self._key = place(flow.site(position), flow.site(run.anchor(step))), self._op.label
         visits = [] if self._is_update else self._visits(step)
-        self._nth = visits.index(position) if position in visits else None
+        # It counts from the update, since what comes before may be another model's turn.
+        before = bisect.bisect_left(visits, run.anchor(step))
+        self._nth = visits.index(position) - before if position in visits else None
 
     def _visits(self, step: int) -> list[int]:
         flow, anchor = self._flow, self._flow.site(self._run.anchor(step))
@@ -86,9 +89,12 @@ class Place:
         if not self._flow.log.has(position := self._run.anchor(step)):
             return None
         if not self._is_update:
-            if self._nth is None or self._nth >= len(visits := self._visits(step)):
+            if self._nth is None:
                 return None
-            position = visits[self._nth]
+            visits = self._visits(step)
+            if not 0 <= (nth := bisect.bisect_left(visits, position) + self._nth) < len(visits):
+                return None
+            position = visits[nth]
         op, _, slots = self._flow.instruction(position)
         if op is not self._op and op.users_jit and self._op.users_jit:
             ours, theirs = (

@@ -7,8 +7,8 @@ import bisect
 import dataclasses
 from typing import NamedTuple
 
-from .._call_sites import CallSite
-from ._events import Update
+from ..._source import CallStack
+from ._events import Candidate
 from ._loops import CodeLoop, outermost
 
 
@@ -24,7 +24,7 @@ class InnerLink(NamedTuple):
 class LoggedRun:
     """It does not change once it has been found. A run that goes on becomes another of these."""
 
-    event: Update  # Of its last update.
+    event: Candidate  # Of its last update.
     origin: int  # The position of its first update, by which it is known.
     anchors: array.array[int]  # For each step, the position of its update,
     starts: array.array[int]  # and of its first instruction. It lasts until the next begins.
@@ -32,7 +32,7 @@ class LoggedRun:
     is_carried: bool = True  # If not, a step is just a turn of its loop.
     forgotten: int = 0  # How many steps came before those.
     inner: InnerLink | None = None
-    opening: CallSite | None = None  # What a turn of its loop usually begins with.
+    opening: CallStack | None = None  # What a turn of its loop usually begins with.
     start_is_guess: bool = True  # Whether the last step has yet to be compared with a next one.
     searched: int = 0  # The position up to which nothing continues it.
 

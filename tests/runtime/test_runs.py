@@ -1,0 +1,392 @@
+"""Runs and steps follow the flow of data, whatever shape the loop has."""
+
+import contextlib
+import dataclasses
+import functools
+import tempfile
+
+import hypothesis
+import hypothesis.strategies as st
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+import toolkit
+from tests.summary.reading import scalars
+from toolkit.errors import NoHistoryError
+
+pytestmark = pytest.mark.filterwarnings("ignore::toolkit.RecompileWarning")
+
+
+def objective(params, batch):
+    hidden = batch
+    for w in params:
+        hidden = jnp.tanh(hidden @ w)
+    loss = jnp.mean((hidden - jnp.log(batch)) ** 2)
+    return loss
+
+
+def slope(params, batch):
+    return jax.value_and_grad(objective)(params, batch)
+
+
+def descend(params, grads):
+    return jax.tree.map(lambda w, g: w - 0.1 * g, params, grads)
+
+
+def train(params, batch):
+    loss, grads = slope(params, batch)
+    return descend(params, grads), loss
+
+
+def start():
+    return [jnp.asarray(np.eye(2, dtype="f") * scale) for scale in (1, 2)]
+
+
+def batch_of(number, rows=4):
+    return np.random.default_rng(number).uniform(1, 2, (rows, 2)).astype("f")
+
+
+JITTED = {f: jax.jit(f) for f in (train, slope, descend, objective)}
+DONATING = jax.jit(train, donate_argnums=0)
+
+
+@dataclasses.dataclass
+class Program:
+    """A training loop with the features that people add, which keeps a plain list of its losses."""
+
+    form: str
+    driver: str
+    epochs: int
+    batches: int
+    micro: int
+    validation: str
+    ragged: bool
+    logs_every: int
+    averages: bool
+    barrier: str
+    blocks: str
+    bad: int = -1
+
+    def __post_init__(self):
+        self.losses, self.params, self.average = [], start(), start()
+
+    def of(self, function):
+        return function if self.form == "plain" else JITTED[function]
+
+    def step(self, params, i):
+        number = len(self.losses)
+        rows = 3 if self.ragged and i == self.batches - 1 else 4
+        batch = batch_of(number, rows) * (-1 if number == self.bad else 1)
+        if self.micro == 1:
+            params, loss = (DONATING if self.form == "donating" else self.of(train))(params, batch)
+        else:
+            total, parts = jax.tree.map(jnp.zeros_like, params), []
+            for part in range(self.micro):
+                value, grads = self.of(slope)(params, batch + part)
+                total = jax.tree.map(jnp.add, total, grads)
+                parts.append(value)
+            params, loss = self.of(descend)(params, total), parts[0]
+        self.losses.append(loss)
+        if self.averages:
+            self.average = jax.tree.map(lambda a, w: 0.9 * a + 0.1 * w, self.average, params)
+        if self.logs_every and number % self.logs_every == 0:
+            float(optax.tree.norm(params))
+        if self.barrier == "step":
+            toolkit.barrier()
+        return params
+
+    def steps(self):
+        for i in range(self.batches):
+            self.params = self.step(self.params, i)
+            yield
+
+    def validate(self):
+        total = 0
+        for i in range(1 if self.validation != "loop" else 3):
+            total += self.of(objective)(self.params, batch_of(1000 + i))
+        return total
+
+    def epoch(self):
+        if self.validation == "before":
+            self.held_out = self.validate()
+        if self.driver == "for":
+            for i in range(self.batches):
+                self.params = self.step(self.params, i)
+        elif self.driver == "reduce":
+            self.params = functools.reduce(self.step, range(self.batches), self.params)
+        elif self.driver == "generator":
+            for _ in self.steps():
+                pass
+        else:
+            i = 0
+            while i < self.batches:
+                try:
+                    raise KeyError
+                except KeyError:
+                    self.params, i = self.step(self.params, i), i + 1
+        if self.validation in ("after", "loop"):
+            self.held_out = self.validate()
+        if self.barrier == "epoch":
+            toolkit.barrier()
+
+    def run(self):
+        if self.blocks == "cells":  # Each is code of its own.
+            for number in range(self.epochs):
+                with toolkit.lazy():
+                    exec(compile("\n" * number + "self.epoch()", f"<cell {number}>", "exec"))
+            return
+        with toolkit.lazy():
+            for _ in range(self.epochs):
+                with toolkit.lazy() if self.blocks == "nested" else contextlib.nullcontext():
+                    self.epoch()
+
+
+programs = st.builds(
+    Program,
+    form=st.sampled_from(["plain", "jitted", "donating"]),
+    driver=st.sampled_from(["for", "reduce", "generator", "except"]),
+    epochs=st.integers(1, 3),
+    batches=st.integers(2, 5),
+    micro=st.sampled_from([1, 1, 3]),
+    validation=st.sampled_from(["none", "before", "after", "loop"]),
+    ragged=st.booleans(),
+    logs_every=st.sampled_from([0, 1, 3]),
+    averages=st.booleans(),
+    barrier=st.sampled_from(["none", "step", "epoch"]),
+    blocks=st.sampled_from(["one", "nested", "cells"]),
+)
+
+
+@hypothesis.settings(max_examples=30)
+@hypothesis.given(programs)
+def test_every_steps_number_loss_and_curve(program):
+    with tempfile.TemporaryDirectory() as logdir:
+        with contextlib.closing(toolkit.summaries(logdir, "loss")):
+            program.run()
+        curves = scalars(logdir)
+    expected = [float(loss) for loss in program.losses]
+    run = toolkit.history(program.losses[-1])
+    assert (len(run), run.steps) == (len(expected), list(range(len(expected))))
+    assert (
+        len(toolkit.history(program.params)) == len(toolkit.history(program.losses[0])) == len(run)
+    )
+    for number, loss in enumerate(program.losses):
+        assert toolkit.runtime.recall(loss).step == number
+        assert float(run[number].recording.results[0]) == pytest.approx(expected[number], rel=1e-5)
+    (training,) = (
+        points
+        for tag, points in curves.items()
+        if tag.count("/") < 2 and len(points) == len(expected)
+    )
+    np.testing.assert_allclose(training, list(enumerate(expected)), rtol=1e-5)
+    assert len(curves) <= 2
+
+
+@hypothesis.settings(max_examples=12)
+@hypothesis.given(programs, st.data())
+def test_why_names_the_bad_step(program, data):
+    program.bad = data.draw(st.integers(0, program.epochs * program.batches - 1))
+    program.run()
+    for asked in program.params, program.losses:
+        found = toolkit.why(asked)
+        assert (found.step, found.phase, found.sure) == (program.bad, "forward", True)
+
+
+@pytest.fixture(params=["plain", "jitted"])
+def step(request):
+    return train if request.param == "plain" else JITTED[train]
+
+
+def test_a_fresh_state_begins_a_new_run(step):
+    last = []
+    with toolkit.lazy():
+        key = jax.random.key(0)
+        for steps in 3, 5, 4:
+            key, own = jax.random.split(key)
+            params = [jax.random.normal(own, (2, 2))] * 2
+            for i in range(steps):
+                params, loss = step(params, batch_of(i))
+            last.append(loss)
+    assert [len(toolkit.history(loss)) for loss in last] == [3, 5, 4]
+
+
+def test_two_models_in_one_loop_are_two_runs(step):
+    models, losses = [start(), [2 * w for w in start()]], [[], []]
+    with toolkit.lazy():
+        for i in range(6):
+            for k in range(2 if i < 4 else 1):
+                models[k], loss = step(models[k], batch_of(i))
+                losses[k].append(loss)
+    for own in losses:
+        run = toolkit.history(own[-1])
+        assert [run[i].recording.results[0] for i in range(len(run))] == own
+
+
+def test_going_back_to_an_earlier_state_branches_the_run(step):
+    with toolkit.lazy():
+        params = start()
+        for i in range(8):
+            params, first = step(params, batch_of(i))
+            saved = params if i == 2 else locals().get("saved")
+    with toolkit.lazy():
+        for i in range(2):
+            saved, second = step(saved, batch_of(i))
+    assert (len(toolkit.history(second)), len(toolkit.history(first))) == (5, 8)
+
+
+def test_an_attack_within_each_step_is_no_step(step):
+    attack = jax.grad(objective, 1) if step is train else jax.jit(jax.grad(objective, 1))
+    params = start()
+    with toolkit.lazy():
+        for i in range(4):
+            batch = jnp.asarray(batch_of(i))
+            for _ in range(5):
+                batch = batch + 0.01 * attack(params, batch)
+            params, loss = step(params, batch)
+    assert len(toolkit.history(loss)) == len(toolkit.history(batch)) == 4
+
+
+def test_two_players_make_one_step_a_turn():
+    first = jax.jit(lambda a, b, x: train(a, x + b[0].sum() ** 2))
+    second = jax.jit(lambda b, a, x: train(b, x + a[0].sum() ** 2))
+    a, b = start(), start()
+    with toolkit.lazy():
+        for i in range(5):
+            a, a_loss = first(a, b, batch_of(i))
+            b, b_loss = second(b, a, batch_of(i))
+    assert len(toolkit.history(a_loss)) == len(toolkit.history(b_loss)) == 5
+    assert toolkit.history(a_loss)[-1].recording.results[0] == a_loss
+
+
+def test_a_step_that_also_logs_is_a_step():
+    @jax.jit
+    def logging(params, batch):
+        return *train(params, batch), optax.tree.norm(params)
+
+    params, losses = start(), []
+    with toolkit.lazy():
+        for i in range(9):
+            if i % 3 == 0:
+                params, loss, _ = logging(params, batch_of(i))
+            else:
+                params, loss = JITTED[train](params, batch_of(i))
+            losses.append(loss)
+    run = toolkit.history(loss)
+    assert [run[i].recording.results[0] for i in range(len(run))] == losses
+
+
+def test_training_goes_on_with_another_function():
+    finer = jax.jit(lambda params, batch: train(params, batch * 2))
+    with toolkit.lazy():
+        params = start()
+        for i in range(3):
+            params, loss = JITTED[train](params, batch_of(i))
+    with toolkit.lazy():
+        for i in range(4):
+            params, loss = finer(params, batch_of(i))
+    with toolkit.lazy():
+        for i in range(2):
+            params, loss = train(params, batch_of(i))
+    assert len(toolkit.history(loss)) == 9
+
+
+@pytest.mark.parametrize("barriers", [False, True])
+def test_accumulating_in_one_flat_loop(barriers):
+    params, total = start(), jax.tree.map(jnp.zeros_like, start())
+    with toolkit.lazy():
+        for i in range(12):
+            total = jax.tree.map(jnp.add, total, slope(params, batch_of(i))[1])
+            if i % 4 == 3:
+                params, total = descend(params, total), jax.tree.map(jnp.zeros_like, total)
+                if barriers:
+                    toolkit.barrier()
+    assert len(toolkit.history(params)) == 3
+    batches = [x for x in toolkit.debug(params, step=1).graph.arguments if x.shape == (4, 2)]
+    assert sorted(x[0, 0] for x in batches) == sorted(batch_of(i)[0, 0] for i in range(4, 8))
+
+
+def test_a_barrier_in_the_loop_ends_a_step_that_did_not_update(step):
+    params = start()
+    with toolkit.lazy():
+        for i in range(6):
+            new, loss = step(params, batch_of(i))
+            params = params if i == 2 else new
+            toolkit.barrier()
+    assert len(toolkit.history(loss)) == 6
+
+
+def test_what_reads_the_state_belongs_to_the_step_that_made_it(step):
+    params, before, after = start(), [], []
+    with toolkit.lazy():
+        for _ in range(3):
+            before.append(objective(params, batch_of(99)))
+            for i in range(4):
+                params, _ = step(params, batch_of(i))
+            after.append(objective(params, batch_of(99)))
+    with toolkit.lazy():
+        test, (_, saliency) = objective(params, batch_of(99)), slope(params, batch_of(98))
+    numbers = [toolkit.runtime.recall(x).step for x in (*before[1:], *after, test, saliency)]
+    assert numbers == [3, 7, 3, 7, 11, 11, 11]
+    assert len(toolkit.history(saliency)) == 12
+
+
+def test_where_nothing_is_carried_each_turn_is_a_step():
+    params = start()
+    with toolkit.lazy():
+        scores = []
+        for i in range(5):
+            scores.append(JITTED[objective](params, batch_of(i)))
+    run = toolkit.history(scores[1])
+    assert [run[i].recording.results[0] for i in range(len(run))] == scores
+
+
+def test_backpropagation_by_hand_counts_updates_and_not_layers():
+    weights = start() * 2
+    with toolkit.lazy():
+        for i in range(6):
+            activations = [jnp.asarray(batch_of(i))]
+            for w in weights:
+                activations.append(jnp.tanh(activations[-1] @ w))
+            loss = jnp.mean(activations[-1] ** 2)
+            error = activations[-1]
+            for k in reversed(range(4)):
+                error = error * (1 - activations[k + 1] ** 2)
+                error, weights[k] = error @ weights[k].T, weights[k] - activations[k].T @ error
+    assert len(toolkit.history(loss)) == len(toolkit.history(weights[0])) == 6
+
+
+def test_cutting_changes_no_number(monkeypatch):
+    def numbers():
+        with toolkit.lazy():
+            x = jnp.ones(3)
+            for i in range(300):
+                x = x * 0.99 + i
+        run = toolkit.history(x)
+        return len(run), [float(run[i].recording.results[0][0]) for i in (0, 17, 128, -1)]
+
+    usual = numbers()
+    monkeypatch.setattr("toolkit.runtime._record._cuts.BATCH", 7)
+    assert usual[0] == 300
+    np.testing.assert_allclose(np.hstack(numbers()), np.hstack(usual), rtol=1e-5)
+
+
+def test_a_step_that_does_not_exist_lists_those_that_do():
+    params = start()
+    with toolkit.lazy():
+        for i in range(4):
+            params, loss = JITTED[train](params, batch_of(i))
+    run = toolkit.history(loss)
+    assert run[-4].recording.step == 0
+    for number in 4, -5:
+        with pytest.raises(NoHistoryError, match=r"this run has 4, .* kept are 0 to 3"):
+            run[number]
+    with pytest.raises(toolkit.ToolkitError, match="whole number"):
+        run[1.5]
+    debugger = toolkit.debug(loss, step=1)
+    moves = [debugger.command(f"step {word}").data for word in ("+1", "-2", "last", "1")]
+    assert (moves, debugger.recording.step) == ([2, 0, 3, 1], 1)
+    with pytest.raises(NoHistoryError, match="no step -1"):
+        debugger.command("step -2")
