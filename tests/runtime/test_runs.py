@@ -176,13 +176,17 @@ def test_every_steps_number_loss_and_curve(program):
     for number, loss in enumerate(program.losses):
         assert toolkit.runtime.recall(loss).step == number
         assert float(run[number].recording.results[0]) == pytest.approx(expected[number], rel=1e-5)
-    (training,) = (
-        points
-        for tag, points in curves.items()
-        if tag.count("/") < 2 and len(points) == len(expected)
+    tag = (
+        "loss" if program.form == "plain" else "train/loss" if program.micro == 1 else "slope/loss"
     )
-    np.testing.assert_allclose(training, list(enumerate(expected)), rtol=1e-5)
-    assert len(curves) <= 2
+    np.testing.assert_allclose(curves.pop(tag), list(enumerate(expected)), rtol=1e-5)
+    held_out = [
+        [step for step, _ in points] for name, points in curves.items() if "slope" not in name
+    ]
+    ends = [program.batches * (epoch + 1) - 1 for epoch in range(program.epochs)]
+    if program.validation in ("after", "loop"):
+        assert held_out == [ends]
+    assert len(held_out) <= (program.validation != "none")
 
 
 @hypothesis.settings(max_examples=12)

@@ -121,12 +121,6 @@ def source_of(jaxpr: Jaxpr) -> str:
     return open_jaxpr(jaxpr)[0].debug_info.func_src_info
 
 
-def result_paths(jaxpr: Jaxpr) -> Sequence[str]:
-    """Where each result lies in what the function returned, if JAX knows."""
-    paths = open_jaxpr(jaxpr)[0].debug_info.result_paths
-    return paths if isinstance(paths, tuple) else ()
-
-
 def function_name(jaxpr: Jaxpr) -> str:
     return open_jaxpr(jaxpr)[0].debug_info.func_name
 

@@ -48,52 +48,81 @@ class Listing:
         self._is_generator_expression = code.co_name == "<genexpr>"
 
     @functools.cached_property
-    def loops(self) -> list[LoopSpan]:
-        """The function's loops, outermost first.
-
-        A loop is a jump backwards, but an exception handler may also jump back to rejoin the code
-        that it guards. So each instruction gets a region, which is the earliest entry from which
-        it is reached: the function's start, or a handler's. A loop stays within one region.
-        """
+    def _regions(self) -> dict[int, int]:
+        """For each instruction, the earliest entry that reaches it: the start, or a handler's."""
         regions: dict[int, int] = {}
-        loops: dict[int, LoopSpan] = {}
         region, falls_through = 0, True
-        for index, (offset, op, target, _, _) in enumerate(self.instructions):
+        for offset, op, target, _, _ in self.instructions:
             region = min(region if falls_through else offset, regions.get(offset, offset))
             regions[offset] = region
             falls_through = op not in ALWAYS_JUMPS and op not in ENDS
-            if "JUMP" not in op and op not in ("FOR_ITER", "SEND"):
-                continue
-            if target > offset:
+            if _jumps(op) and target > offset:
                 regions[target] = min(region, regions.get(target, region))
-            elif regions[target] == region:
+        return regions
+
+    def _homes(self, offset: int) -> list[int]:
+        """An offset and, if it is in a handler, the start of the code that this guards, and so on.
+
+        Python may put a handler at the end of the function, outside the loop that it belongs to.
+        """
+        homes = [offset]
+        while starts := [
+            guarded.start
+            for guarded, handler in self._handlers
+            if handler == self._regions.get(homes[-1]) and guarded.start < handler
+        ]:
+            homes.append(min(starts))
+        return homes
+
+    @functools.cached_property
+    def loops(self) -> list[LoopSpan]:
+        """The function's loops, outermost first.
+
+        A loop is a jump backwards, unless a handler only rejoins the code after what it guards.
+        """
+        loops: dict[int, LoopSpan] = {}
+        for index, (offset, op, target, _, _) in enumerate(self.instructions):
+            if (last := self._end_of_loop(offset, op, target)) is not None:
                 collects = any(i.op in COLLECTS for i in self.instructions[index - 2 : index])
                 is_statement = not (collects or self._is_generator_expression)
-                loops[target] = LoopSpan(target, offset, is_statement)
+                last = max(last, loops[target].last) if target in loops else last
+                loops[target] = LoopSpan(target, last, is_statement)
         return sorted(loops.values())
 
+    def _end_of_loop(self, offset: int, op: str, target: Any) -> int | None:
+        """If this instruction begins another iteration, how far its loop is known to reach."""
+        if not _jumps(op) or target > offset:
+            return None
+        homes = (at for at in self._homes(offset) if self._regions.get(at) == self._regions[target])
+        if (home := next(homes, -1)) < target:
+            return None
+        guards = (guarded[-1] for guarded, _ in self._handlers if guarded.start == home)
+        return offset if home == offset else max(guards)
+
+    def loops_around(self, offset: int) -> list[LoopSpan]:
+        """The loops that hold an instruction, outermost first."""
+        homes = self._homes(offset)
+        found = ([x for x in self.loops if x.first <= at <= x.last] for at in reversed(homes))
+        return list(dict.fromkeys(loop for loops in found for loop in loops))
+
     def leads_forward(self, start: int, end: int) -> bool:
-        """Whether the code can get from one instruction to another with no jump backwards.
+        """Whether the code can get from one instruction to another within one iteration.
 
         It cannot from one arm of an `if` to the other, although that one comes later.
         """
-        first, last = (bisect.bisect_left(self._offsets, offset) for offset in (start, end))
-        targets = {handler for guarded, handler in self._handlers if start in guarded}
-        is_reached = True
-        for offset, op, target, _, _ in self._instructions[first:last]:
-            if is_reached or offset in targets:
-                if ("JUMP" in op or op in ("FOR_ITER", "SEND")) and target > offset:
-                    targets.add(target)
-                targets.update(handler for guarded, handler in self._handlers if offset in guarded)
-                # A loop that is left behind may end, so its jump backwards leads on too.
-                is_reached = op not in _ENDS and op not in _ALWAYS_JUMPS
-                if op in _ALWAYS_JUMPS and target <= offset:
-                    spans = [span for span in self.loops if span.first == target]
-                    targets.update(self._after(span) for span in spans if end > span.last)
-        return start < end and (is_reached or end in targets)
-
-    def _after(self, loop: LoopSpan) -> int:
-        return self._offsets[min(bisect.bisect(self._offsets, loop.last), len(self._offsets) - 1)]
+        heads = {loop.first for loop in self.loops_around(end)}
+        todo, seen = [start], set[int]()
+        while todo and end not in seen:
+            index = bisect.bisect(self._offsets, todo.pop()) - 1
+            offset, op, target, _, _ = self.instructions[index]
+            after = [handler for guarded, handler in self._handlers if offset in guarded]
+            if op not in ENDS and op not in ALWAYS_JUMPS:
+                after += self._offsets[index + 1 : index + 2]
+            if _jumps(op) and not (target in heads and self._end_of_loop(offset, op, target)):
+                after.append(target)
+            todo += [at for at in after if at not in seen]
+            seen.update(after)
+        return end in seen
 
     def hides_loop(self, offset: int) -> bool:
         *earlier, now = self.instructions[: bisect.bisect_right(self._offsets, offset)]
@@ -154,3 +183,7 @@ def _unfused(instruction: dis.Instruction, code: CodeType) -> list[PyInstruction
     else:
         effect = 0 if op in IGNORED else dis.stack_effect(instruction.opcode, instruction.arg)
     return [PyInstruction(offset, op, argument, effect, position)]
+
+
+def _jumps(op: str) -> bool:
+    return "JUMP" in op or op in ("FOR_ITER", "SEND")

@@ -50,7 +50,7 @@ class CodeFrame:
     @functools.cached_property
     def loops(self) -> list[LoopSpan]:
         """The loops of this function that hold the instruction, outermost first."""
-        return [loop for loop in self.listing.loops if loop.first <= self.offset <= loop.last]
+        return self.listing.loops_around(self.offset)
 
     @functools.cached_property
     def hides_loop(self) -> bool:

@@ -14,7 +14,7 @@ from typing import Any
 
 from .._cache import Cache
 from .._compat import jaxprs, tracing
-from .._source import CallStack, Holder, LoopSpan, cell_label
+from .._source import CallStack, CodeFrame, Holder, LoopSpan, cell_label
 
 MOST_SITES = 50_000
 
@@ -61,6 +61,7 @@ class CallSite:
         self.block: object = None  # The `lazy()` block in which those were counted.
         self.read_at_once: Backoff | None = None
         self.keeps_changing: Backoff | None = None
+        self.entry = self  # Where lazy mode was entered, once the step log has seen this site.
         self.derived: dict[Hashable, Any] = {}  # What the search for steps has worked out.
 
     @functools.cached_property
@@ -161,7 +162,7 @@ def turned(before: CallStack, after: CallStack) -> tuple[int, LoopSpan | None] |
             return None
         old, new = before.frames[split], after.frames[split]
         if new.code is old.code:
-            if new.listing.leads_forward(old.offset, new.offset):
+            if _leads_forward(old, new):
                 return None
         elif old.is_shown or new.is_shown or not after.frames[split - 1].is_shown:
             return None
@@ -171,10 +172,14 @@ def turned(before: CallStack, after: CallStack) -> tuple[int, LoopSpan | None] |
         frame = after.frames[depth]
         if depth < split and frame.hides_loop:
             return depth, None
-        offset = before.frames[depth].offset
-        if around := [span for span in frame.loops if span.first <= offset <= span.last]:
+        if around := [span for span in frame.loops if span in before.frames[depth].loops]:
             return depth, around[-1]
     return None
+
+
+@functools.lru_cache(maxsize=4096)
+def _leads_forward(old: CodeFrame, new: CodeFrame) -> bool:
+    return new.listing.leads_forward(old.offset, new.offset)
 
 
 def block_depth(entry: CallSite, site: CallSite) -> int:

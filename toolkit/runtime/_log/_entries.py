@@ -44,6 +44,8 @@ class Code:
         self.pattern: Pattern = segment.pattern or Pattern(segment.pending.code)  # type: ignore[union-attr]
         self.held, self.notes = held, notes
         self.sites = segment.trail[::2]
+        for site in set(self.sites):
+            site.entry = segment.entry
         self.details = [_shared(detail, segment) for detail in segment.trail[1::2]]
         self.shown = [i for i, detail in enumerate(segment.trail[1::2]) if type(detail) is Shown]
         self.settings, self.places = segment.settings, segment.places

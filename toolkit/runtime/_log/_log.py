@@ -15,7 +15,7 @@ from .._call_sites import CallSite
 from .._segment import SHIFT, Segment, Shown
 from ._entries import FED, FIRST, UNNEEDED, Code, Entry, Wiring, names_key, shared_notes
 from ._scalars import Scalars
-from ._store import OVERHEAD, Kept, Store
+from ._store import OVERHEAD, ArrayStore, Kept
 from ._stretch import Stretch
 
 CHECKPOINT_SHARE = 0.02  # Of the run's time.
@@ -33,7 +33,7 @@ class Log:
     def __init__(self, trim: Callable[[Log, int], None]) -> None:
         """`trim(log, nbytes)` brings it within its budgets, with room for so many bytes more."""
         self._trim = trim
-        self.store, self.scalars = Store(), Scalars()
+        self.store, self.scalars = ArrayStore(), Scalars()
         self.open = Stretch(FIRST)
         self.stretches = [self.open]
         self.codes: dict[Hashable, Code] = {}

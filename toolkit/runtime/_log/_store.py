@@ -68,7 +68,7 @@ class Kept:
         self.age = self.readers = 0  # In sweeps, and in finished stretches.
 
 
-class Store:
+class ArrayStore:
     def __init__(self) -> None:
         self.budgets = Budgets()
         self.nbytes = 0  # Of the elements that are in the host's memory.

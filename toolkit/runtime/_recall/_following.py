@@ -17,7 +17,6 @@ _SHORTEST_PAUSE, _SHARE = 0.1, 0.02  # Seconds between two looks, and the time t
 # A run inside another loop may be short-lived, as one over micro-batches is. Until its block ends,
 # it is trusted only after so many seconds and steps.
 _TRUSTED_AFTER, _TRUSTED_STEPS = 5.0, 32
-_MOST_OTHER_ENTRIES = 64
 
 
 class Finished(NamedTuple):
@@ -78,10 +77,9 @@ class StepFollower:
             if not ended and (not loops or i > loops[-1] or (is_own and not self._is_trusted(run))):
                 return
             if not is_own:
-                spans = [(base >> SHIFT, span) for base, _, span in _RUNS.flow.spans(low, high)]
-                steps, others = range(located.step, located.step + 1), spans[-_MOST_OTHER_ENTRIES:]
-                is_loop = located.is_evident
-                yield Finished(run, steps, dict(others) if is_loop else None, is_loop)
+                spans = {base >> SHIFT: span for base, _, span in _RUNS.flow.spans(low, high)}
+                steps, is_loop = range(located.step, located.step + 1), located.is_evident
+                yield Finished(run, steps, spans if is_loop else None, is_loop)
             else:
                 first = run.step_at(low)
                 first += run.start(first) < low and run.anchor(first) < low
@@ -100,6 +98,9 @@ class StepFollower:
             low, high = todo.pop()
             if low >= high or not (located := _RUNS.locate_latest(low, high)):
                 continue
+            if located.run.event.rank is not Rank.GRADIENT:  # Such as a loop that evaluates.
+                trained = _RUNS.training_behind(located.run.anchors[-1])
+                located = trained if trained and trained.run.anchors[-1] < low else located
             run = located.run
             is_run = located.is_evident or run.event.rank is Rank.GRADIENT
             if is_run and run.anchors[-1] >= low:

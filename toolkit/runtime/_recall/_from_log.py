@@ -11,7 +11,7 @@ from .._instructions import input_operand
 from .._log import FED, LET_GO, UNNEEDED, Back, Entry, Input, Log
 from .._runs import DataFlow, LoggedRun, around, extent, outermost
 from .._segment import SHIFT, Derivative, Links, Segment
-from ._to_graph import Result, input_key
+from ._to_graph import Replayed, input_key
 
 MOST_OPERATIONS = 200_000  # In one graph. What lies further back becomes an input.
 
@@ -25,7 +25,7 @@ def segments_of(log: Log, spans: Spans) -> Iterator[tuple[Segment, range]]:
 
 
 def _segment(log: Log, entry: Entry) -> Segment:
-    """An entry as it was recorded, with a `Kept` or a `Result` for each input."""
+    """An entry as it was recorded, with a `Kept` or a `Replayed` for each input."""
     code, wiring, base, fed = entry.code, entry.wiring, entry.base, entry.fed or ()
     owner: Any = types.SimpleNamespace(entry=code.entry)
     segment = Segment(owner, code.settings, 0)
@@ -51,10 +51,10 @@ def _segment(log: Log, entry: Entry) -> Segment:
     return segment
 
 
-def inputs_of(entry: Entry) -> list[Result | Missing | object]:
+def inputs_of(entry: Entry) -> list[Replayed | Missing | object]:
     fed = entry.fed_inputs()
     return [
-        Result(link) if link else fed.get(input_operand(i), LET_GO) if group == FED else UNNEEDED
+        Replayed(link) if link else fed.get(input_operand(i), LET_GO) if group == FED else UNNEEDED
         for i, (link, group) in enumerate(zip(entry.links(), entry.wiring.groups))
     ]
 

@@ -22,11 +22,11 @@ from ...graph import Graph, Tensor
 from .._call_sites import CallSite, block_depth
 from .._instructions import index_of, is_scalar
 from .._log import LET_GO, Code
-from .._runs import LoggedRun, Place
+from .._runs import LoggedRun, Place, around, turn
 from .._segment import SHIFT, SLOT
 from .._state import RUNTIME
 from . import _from_log
-from ._to_graph import Assembly, Result, resolve
+from ._to_graph import Assembly, Replayed, resolve
 
 _LOG, _FLOW = RUNTIME.log, RUNTIME.runs.flow
 
@@ -81,22 +81,22 @@ class StepReader:
             return [StepPart(step, line, _structure(pieces), pieces) for line, pieces in found]
 
     def _by_line(self, step: int, spans: _from_log.Spans) -> list[tuple[str, Pieces]]:
-        """The instructions of each line of the loop. Each call of a jitted function is apart."""
+        """The instructions of each line of the loop. Each turn of a line's own loop is apart."""
         position = self.run.anchor(step)
         anchor, loops = _FLOW.site(position), _FLOW.event(position).loops
-        depths = [loop.depth for loop in loops if loop in self.run.loops and loop.is_users]
+        depths = [loop.depth for loop in loops if loop in self.run.loops and loop.is_shown]
         depth = depths[-1] if depths else block_depth(_FLOW.code(position).entry, anchor)
         runs: list[tuple[str, Pieces]] = []
-        seen: set[CallSite] = set()
+        before = None
         for number, span in sorted(spans.items()):
             code = _FLOW.code(number << SHIFT)
             for line, whole in _lines(code, anchor, depth):
                 if part := range(max(whole.start, span.start), min(whole.stop, span.stop)):
-                    if not runs or runs[-1][0] != line or code.sites[part.start] in seen:
+                    site = code.sites[part.start]
+                    if not (before and runs[-1][0] == line) or _begins_turn(before, site, anchor):
                         runs.append((line, []))
-                        seen.clear()
                     runs[-1][1].append((number, part))
-                    seen.add(code.sites[part.start])
+                    before = code.sites[part[-1]]
         return runs
 
     def _study(self, step: int, runs: list[tuple[str, Pieces]]) -> None:
@@ -106,7 +106,7 @@ class StepReader:
             return
         if step + 1 < len(self.run):
             self._studied.add(lines)
-        elif not self._studied:  # With no next step to tell by, all of it is the update.
+        elif len(self.run) == 1:  # With no next step to tell by, all of it is the update.
             return self._feeding.update(lines)
         anchors = [self.run.anchor(n) for n in (step, step + 1) if n < len(self.run)]
         feeding = _FLOW.feeding(anchors, self.run.start(step))
@@ -145,7 +145,7 @@ class StepReader:
             entry, dtype = entries[piece], template.graph.inputs[position].dtype
             if operand >= 0 or entry.fed is None:
                 items.append(
-                    Result(entry.base + max(operand, 0)) if entry.fed is not None else LET_GO
+                    Replayed(entry.base + max(operand, 0)) if entry.fed is not None else LET_GO
                 )
             elif is_scalar(operand):
                 items.append(np.array(entry.fed[entry.wiring.scalars][index_of(operand)], dtype))
@@ -182,17 +182,30 @@ def _lines(code: Code, anchor: CallSite, depth: int) -> list[tuple[str, range]]:
 
     def line(site: CallSite) -> str:
         shared = site.stack.shared_depth(anchor.stack)
-        users = [site.stack.frames[at] for at in site.stack.user_depths if at >= min(shared, depth)]
-        if shared > depth or not users:
+        frames = [frame for frame in site.stack.frames[shared:] if frame.is_shown]
+        if shared > depth or not frames:
             return ""
-        file, number, _ = users[0].location
+        file, number, _ = frames[0].location
         return linecache.getline(file, number).strip() or f"line {number}"
 
     if (found := code.derived.get(key := (_lines, anchor, depth))) is None:
-        found, start = code.derived.setdefault(key, []), 0
-        for text, sites in itertools.groupby(code.sites, line):
-            found.append((text, range(start, start := start + len(list(sites)))))
+        sites, texts = code.sites, list(map(line, code.sites))
+        edges = [
+            at
+            for at in range(len(sites))
+            if not at
+            or texts[at - 1] != texts[at]
+            or _begins_turn(sites[at - 1], sites[at], anchor)
+        ]
+        spans = itertools.pairwise([*edges, len(sites)])
+        found = code.derived[key] = [(texts[start], range(start, end)) for start, end in spans]
     return found
+
+
+def _begins_turn(before: CallSite, site: CallSite, anchor: CallSite) -> bool:
+    """Whether the outermost of the user's loops that is not around the update has turned."""
+    own = (loop for loop in around(site) if loop.is_shown and loop not in around(anchor))
+    return (loop := turn(before, site)) is not None and loop == next(own, None)
 
 
 def _joined(pieces: Pieces) -> Pieces:
@@ -215,8 +228,8 @@ def _structure(pieces: Pieces) -> Hashable:
         entry = _LOG.entry(number)
         key += entry.code, part, number * entry.wiring.has_stored_results
         for item in _from_log.inputs_of(entry):
-            if type(item) is Result and item.address >> SHIFT in order:
+            if type(item) is Replayed and item.address >> SHIFT in order:
                 key.append((order[item.address >> SHIFT], item.address & SLOT))
             else:
-                key.append(first.setdefault(item if type(item) is Result else id(item), len(key)))
+                key.append(first.setdefault(item if type(item) is Replayed else id(item), len(key)))
     return tuple(key)

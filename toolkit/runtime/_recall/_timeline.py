@@ -22,7 +22,7 @@ from .._runs import LoggedRun, Place, extent
 from .._segment import SHIFT, SLOT
 from .._state import RUNTIME
 from . import _from_log
-from ._to_graph import Assembly, Result, resolve, with_arguments
+from ._to_graph import Assembly, Replayed, resolve, with_arguments
 
 _LOG, _FLOW = RUNTIME.log, RUNTIME.runs.flow
 _NO_SUCH_RESULT = Missing("this step did not compute it.")
@@ -180,7 +180,7 @@ def _recorded(
             assembly.recorder.suggest(tensor, name)
     structure = structure or jax.tree.structure(0 if len(roots) == 1 else (0,) * len(roots))
     graph = assembly.history(tensors, structure, backward=True, prune=prune)
-    values = resolve([*map(Result, roots), *(graph.arguments or ())], replayer)
+    values = resolve([*map(Replayed, roots), *(graph.arguments or ())], replayer)
     graph, results = with_arguments(graph, values[len(roots) :]), tuple(values[: len(roots)])
     return timeline.note(assembly, Recording(graph, results, step, doubt=replayer.doubt))
 

@@ -41,7 +41,7 @@ _DELETED = Missing(
 Copies = Mapping[int, tuple[Value, Value]]  # Each deleted array and its copy, by the array's `id`.
 
 
-class Result(NamedTuple):
+class Replayed(NamedTuple):
     """Stands for the value at an address in the step log, until it has been computed again."""
 
     address: int
@@ -54,10 +54,10 @@ def undeleted(copies: Copies, value: Value) -> Value:
 
 
 def resolve(items: Sequence[object], replayer: Replayer, verify: bool = True) -> list[Value]:
-    """`items`, with the value of each `Result` and each `Kept`."""
-    results = iter(replayer.values([x.address for x in items if type(x) is Result], verify))
+    """`items`, with the value of each `Replayed` and each `Kept`."""
+    results = iter(replayer.values([x.address for x in items if type(x) is Replayed], verify))
     return [
-        next(results) if type(x) is Result else replayer.value(x) if type(x) is Kept else x
+        next(results) if type(x) is Replayed else replayer.value(x) if type(x) is Kept else x
         for x in items
     ]
 
@@ -187,7 +187,7 @@ class Assembly:
             key: Any = segment.address(operand)
             name = holder.name if (holder := segment.carried.get(operand)) else parameter
             return self._tensors.get(key) or self._input(
-                key, name, aval, Result(key), segment, operand
+                key, name, aval, Replayed(key), segment, operand
             )
         index = index_of(operand)
         key, value = input_key(segment, index), undeleted(self._copies, segment.inputs[index])

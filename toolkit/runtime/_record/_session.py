@@ -279,6 +279,7 @@ class Session:
             self.cut("barrier", site)
             self.cuts.barrier(site)
             if self.logs:
+                site.entry = self.entry
                 RUNTIME.log.note_barrier(site)
         self.report()
 

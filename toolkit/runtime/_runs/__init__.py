@@ -10,6 +10,6 @@ segments were cut.
 from ._events import Rank
 from ._find import Located, Runs
 from ._flow import DataFlow
-from ._loops import around, outermost
+from ._loops import around, outermost, turn
 from ._places import Place, extent
 from ._run import LoggedRun

@@ -22,7 +22,7 @@ class Rank(enum.IntEnum):
     GRADIENT = 2  # Such a call that differentiates, or the start of an un-jitted `grad`.
 
 
-class Candidate(NamedTuple):
+class StateEvent(NamedTuple):
     rank: Rank
     key: Hashable  # The same wherever this is called from, and whatever a batch's shape.
     origin: Hashable  # The function or the line that it is.
@@ -31,7 +31,7 @@ class Candidate(NamedTuple):
     state: tuple[int, ...]  # Which of its operands may be the state.
     types: frozenset[tuple[object, DType]]  # The shapes and dtypes of that state.
 
-    def is_like(self, other: Candidate) -> bool:
+    def is_like(self, other: StateEvent) -> bool:
         """Whether both may update one state: one function does, and so do the calls of one loop."""
         return self.rank is other.rank and (
             self.key == other.key
@@ -39,7 +39,7 @@ class Candidate(NamedTuple):
         )
 
 
-def event_at(code: Code, at: int) -> Candidate:
+def event_at(code: Code, at: int) -> StateEvent:
     if (event := code.derived.get(at)) is None:
         event = code.derived[at] = _event(code, at)
     return event
@@ -53,14 +53,14 @@ def heavy_positions(code: Code) -> Sequence[int]:
     return found
 
 
-def positions_like(code: Code, event: Candidate) -> Sequence[int]:
-    if (found := code.derived.get(key := (Candidate, event))) is None:
+def positions_like(code: Code, event: StateEvent) -> Sequence[int]:
+    if (found := code.derived.get(key := (StateEvent, event))) is None:
         among = heavy_positions(code) if event.rank else range(len(code.sites))
         found = code.derived[key] = [at for at in among if event.is_like(event_at(code, at))]
     return found
 
 
-def _event(code: Code, at: int) -> Candidate:
+def _event(code: Code, at: int) -> StateEvent:
     op, site = code.pattern.instructions[at].op, code.sites[at]
     loops, grads = around(site), site.stack.differentiations
     outside = tuple(loop for loop in loops if not grads or loop.depth < grads[0])
@@ -68,18 +68,18 @@ def _event(code: Code, at: int) -> Candidate:
         types = _types(root.avals)
         origin = _line(site, grads[0] if grads else None)
         key = hash(tuple((x.shape, x.dtype) for x in root.avals))  # Quicker to compare.
-        return Candidate(Rank.GRADIENT, key, origin, False, outside, (root.operand,), types)
+        return StateEvent(Rank.GRADIENT, key, origin, False, outside, (root.operand,), types)
     state = tuple(range(len(op.ins)))
     if not op.users_jit:
         line = _line(site, None), op.label
-        return Candidate(Rank.PLAIN, line, line, False, loops, state, _types(op.outs))
+        return StateEvent(Rank.PLAIN, line, line, False, loops, state, _types(op.outs))
     differentiated = _differentiated(op)
     if grads and not any(loop.is_shown for loop in loops[len(outside) :]):
         differentiated, loops = differentiated or _floats(op, state), outside
     rank, state = (Rank.GRADIENT, differentiated) if differentiated else (Rank.JITTED, state)
     function = op.label, jaxprs.source_of(op.jaxpr.eqns[0].params["jaxpr"])
     shown = tuple(loop for loop in loops if loop.is_shown)
-    return Candidate(
+    return StateEvent(
         rank, function, function, True, shown, state, _types([op.ins[i] for i in state])
     )
 

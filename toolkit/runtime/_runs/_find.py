@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import bisect
+import collections
 import dataclasses
 import itertools
 from collections.abc import Hashable, Iterator, Sequence
@@ -63,6 +64,14 @@ class Runs:
                     return located
                 doubtful = doubtful or located
         return doubtful
+
+    def training_behind(self, position: int) -> Located | None:
+        """The step of a differentiated run whose result an instruction read, however indirectly."""
+        for positions in itertools.islice(self.flow.ancestors(position), 10 * _PATIENCE):
+            for at in positions:
+                if self.flow.event(at).rank is Rank.GRADIENT:
+                    return self.locate(at)
+        return None
 
     def locate_latest(self, start: int, end: int) -> Located | None:
         """The run that the instructions in a range ended with, by the weightiest of the last."""
@@ -189,26 +198,30 @@ class Runs:
             return run
         event, instruction = flow.event(first), flow.instruction(first)
         links = map(flow.entry(first).made_by, (instruction.operands[i] for i in event.state))
-        makers = {flow.maker(at) for at in links if at and flow.log.has(at)}
-        home = outermost(event.loops)
-        for maker in sorted(makers, reverse=True)[:4]:
-            if home and outermost(around(flow.site(maker))) == home:
-                continue
-            self._handovers += 1
-            try:
-                earlier = self.locate(maker)
-            finally:
-                self._handovers -= 1
-            if earlier and _hands_over(earlier.run, run):
-                joined = earlier.run.first_steps(earlier.step - earlier.run.forgotten + 1)
-                if joined.starts[-1] < run.starts[0] and joined.anchors[-1] < first:
-                    joined.starts += run.starts
-                    joined.anchors += run.anchors
-                    joined.event, joined.loops = run.event, joined.loops | run.loops
-                    joined.inner, joined.opening = run.inner, run.opening
-                    joined.start_is_guess = False
-                    return joined
-        return run
+        known = [at for at in links if at and flow.log.has(at)]
+        counts = collections.Counter(at >> SHIFT for at in sorted(known))
+        if not counts:
+            return run
+        ((number, _),) = counts.most_common(1)  # The entry that made most of the state.
+        maker = flow.maker(max(at for at in known if at >> SHIFT == number))
+        own = [loop for loop in event.loops if loop in run.loops] or event.loops
+        if outermost(tuple(own)) in around(flow.site(maker)):
+            return run
+        self._handovers += 1
+        try:
+            earlier = self.locate(maker)
+        finally:
+            self._handovers -= 1
+        if not (earlier and _hands_over(earlier.run, run)):
+            return run
+        joined = earlier.run.first_steps(earlier.step - earlier.run.forgotten + 1)
+        if joined.starts[-1] >= run.starts[0] or joined.anchors[-1] >= first:
+            return run
+        joined.starts += run.starts
+        joined.anchors += run.anchors
+        joined.event, joined.loops = run.event, joined.loops | run.loops
+        joined.inner, joined.opening, joined.start_is_guess = run.inner, run.opening, False
+        return joined
 
     def _judged(self, run: LoggedRun, step: int) -> Located:
         if len(run) < 2:

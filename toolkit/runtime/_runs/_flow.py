@@ -14,7 +14,7 @@ from .._call_sites import CallSite
 from .._instructions import Instruction, index_of, is_scalar
 from .._log import Code, Entry, Log
 from .._segment import SHIFT, SLOT
-from ._events import Candidate, event_at, positions_like
+from ._events import StateEvent, event_at, positions_like
 
 Explored = dict[int, int]  # By entry, the slots behind which a search is known to find nothing.
 _MOST_REMEMBERED = 4096  # Searches in one code.
@@ -61,7 +61,7 @@ class DataFlow:
         stretch = self.log.stretch_of(number := position >> SHIFT)
         return stretch.wirings[number - stretch.first].code
 
-    def event(self, position: int) -> Candidate:
+    def event(self, position: int) -> StateEvent:
         return event_at(self.code(position), position & SLOT)
 
     def site(self, position: int) -> CallSite:
@@ -90,7 +90,7 @@ class DataFlow:
             for at in reversed(range(min(len(sites), position - base))):
                 yield base + at, sites[at]
 
-    def events_after(self, position: int, like: Candidate) -> Iterator[int]:
+    def events_after(self, position: int, like: StateEvent) -> Iterator[int]:
         for base, code, _ in self.spans(position & ~SLOT, self.log.end << SHIFT):
             for at in positions_like(code, like):
                 if base + at > position:
@@ -100,7 +100,7 @@ class DataFlow:
         self,
         position: int,
         operands: tuple[int, ...],
-        wanted: Candidate | int,
+        wanted: StateEvent | int,
         floor: int = 0,
         explored: Explored | None = None,
     ) -> int | None:
@@ -133,7 +133,7 @@ class DataFlow:
             entry, inputs = self.log.entry(number := -heapq.heappop(heap)), 0
             slots = needed.pop(number) & ~(explored.get(number, 0) if explored else 0)
 
-    def _search(self, entry: Entry, slots: int, wanted: Candidate | int) -> tuple[int, int]:
+    def _search(self, entry: Entry, slots: int, wanted: StateEvent | int) -> tuple[int, int]:
         """The latest wanted instruction behind `slots`, or else -1 and the inputs behind them."""
         code, only = entry.code, -1
         if isinstance(wanted, int):

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from ..._source import CallStack, LoopSpan
-from .._call_sites import CallSite, turned
+from .._call_sites import CallSite, block_depth, turned
 
 
 class CodeLoop(NamedTuple):
@@ -29,15 +29,19 @@ def _loop(stack: CallStack, depth: int, span: LoopSpan | None) -> CodeLoop:
 
 
 def around(site: CallSite) -> tuple[CodeLoop, ...]:
-    """The loops around a site, outermost first, from the user's first frame on."""
+    """The loops around a site, outermost first.
+
+    Outside the block only the user's own count, and not those of a shell or a test runner.
+    """
     if (found := site.derived.get(CodeLoop)) is None:
-        stack = site.stack
-        first = stack.user_depths[0] if stack.user_depths else len(stack.frames)
-        found = site.derived[CodeLoop] = tuple(
+        stack, first = site.stack, block_depth(site.entry, site)
+        loops = (
             _loop(stack, depth, span)
-            for depth, frame in enumerate(stack.frames[first:], first)
+            for depth, frame in enumerate(stack.frames)
+            if depth >= first or frame.is_users
             for span in (*frame.loops, *[None] * frame.hides_loop)
         )
+        found = site.derived[CodeLoop] = tuple(x for x in loops if x.depth >= first or x.is_users)
     return found
 
 

@@ -8,7 +8,7 @@ import dataclasses
 from typing import NamedTuple
 
 from ..._source import CallStack
-from ._events import Candidate
+from ._events import StateEvent
 from ._loops import CodeLoop, outermost
 
 
@@ -24,7 +24,7 @@ class InnerLink(NamedTuple):
 class LoggedRun:
     """It does not change once it has been found. A run that goes on becomes another of these."""
 
-    event: Candidate  # Of its last update.
+    event: StateEvent  # Of its last update.
     origin: int  # The position of its first update, by which it is known.
     anchors: array.array[int]  # For each step, the position of its update,
     starts: array.array[int]  # and of its first instruction. It lasts until the next begins.
