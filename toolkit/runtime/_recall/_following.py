@@ -103,6 +103,8 @@ class StepFollower:
                 located = trained if trained and trained.run.anchors[-1] < low else located
             run = located.run
             is_run = located.is_evident or run.event.rank is Rank.GRADIENT
+            if run.anchors[-1] >= high:  # It is the turns of a loop around a weightier run.
+                continue
             if is_run and run.anchors[-1] >= low:
                 first = max(run.starts[0], low)
                 last = min(extent(_RUNS.flow, run, len(run) - 1)[1], high)
