@@ -1,4 +1,7 @@
-"""`python -m toolkit FILE`: the debugger's commands on a saved run, in a terminal."""
+"""`python -m toolkit FILE`: the debugger's commands on a saved run, in a terminal.
+
+`python -m toolkit run SCRIPT` is the runner's, which must begin before JAX is imported.
+"""
 
 from __future__ import annotations
 
@@ -7,20 +10,30 @@ import contextlib
 import io
 import sys
 from collections.abc import Iterator
+from typing import TYPE_CHECKING
 
-from .debugger import Debugger, debug, load
+from . import _runner
 from .errors import ToolkitError
-from .graph import Graph
+
+if TYPE_CHECKING:
+    from .debugger import Debugger
 
 _LEAVING = {"exit", "quit", "q"}
 
 
 def main(argv: list[str] | None = None) -> int:
     """Returns 1 if the file cannot be opened, or if a command that was not typed fails."""
+    from .debugger import debug, load
+    from .graph import Graph
+
     for stream in sys.stdin, sys.stdout:  # A pipe's encoding may lack `↳`, or a tensor's name.
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace", newline=None)
-    parser = argparse.ArgumentParser("python -m toolkit", description="Debug a saved run.")
+    parser = argparse.ArgumentParser(
+        "python -m toolkit",
+        description="Debug a saved run.",
+        epilog="To make one, see `python -m toolkit run --help`.",
+    )
     parser.add_argument("file", nargs="+", help="a saved run or graph, or each process's part")
     parser.add_argument("-c", "--command", action="append", help="run this and leave; repeatable")
     options = parser.parse_args(argv)
@@ -72,7 +85,9 @@ def _typed(debugger: Debugger) -> Iterator[str]:
             return print()
 
 
-if __name__ == "__main__":
+if __name__ == "__main__" and sys.argv[1:2] == ["run"]:
+    _runner.run(sys.argv[2:])
+elif __name__ == "__main__":
     try:
         sys.exit(main())
     except BrokenPipeError:  # The reader, such as `head`, has seen enough.

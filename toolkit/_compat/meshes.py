@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+import time
 from typing import Any, NamedTuple
 
 import jax
@@ -75,3 +76,23 @@ mlir.register_lowering(_forward_only, _lower_forward_only)
 def device_order(sharding: Any) -> tuple[jax.Device, ...]:
     """A sharding's devices, in order. Arrays can meet in one program only if theirs are equal."""
     return sharding._device_assignment
+
+
+def exchange(key: str, text: str, seconds: float) -> list[str] | None:
+    """What each process of `jax.distributed` gives for a key, or None if one does not in time.
+
+    It goes through the coordinator, so unlike a collective it can time out.
+    """
+    state, end = private.distributed_state, time.monotonic() + seconds
+
+    def read(process: int) -> str:
+        milliseconds = max(int(1000 * (end - time.monotonic())), 1)
+        return state.client.blocking_key_value_get(f"{key}/{process}", milliseconds)
+
+    if state.client is None:
+        return None
+    try:
+        state.client.key_value_set(f"{key}/{state.process_id}", text)
+        return list(map(read, range(state.num_processes)))
+    except RuntimeError:
+        return None

@@ -177,6 +177,7 @@ class ToolkitMagics(Magics):
         %dbg EXPR             such as `%dbg loss`
         %dbg --step N EXPR    the same in any step of its run, where -1 is the last
         %%dbg                 the value of the cell's last line
+        %dbg                  after an error, the arrays of the frames that failed
         %dbg COMMAND          such as `%dbg li -r x:1`, on the debugger that was opened last
 
         `%dbg help` lists the commands.
@@ -204,6 +205,7 @@ class ToolkitMagics(Magics):
 
         %why EXPR    such as `%why loss`
         %%why        the value of the cell's last line
+        %why         after an error, the arrays of the frames that failed
 
         Afterwards `%dbg COMMAND` works on the step that went bad.
         """

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import contextlib
+import sys
 from collections.abc import Callable
 from typing import TypeVar
 
@@ -36,9 +37,14 @@ def run_source(shell: InteractiveShell, source: str) -> object:
 def look_at(
     shell: InteractiveShell, magic: str, line: str, cell: str | None, look: Callable[[object], T]
 ) -> T:
-    """Call `look` on the value of an expression or a cell, while its work is still pending."""
+    """Call `look` on the value of an expression or a cell, while its work is still pending.
+
+    With neither, `%why` and `%dbg` look at the last error.
+    """
     source = line.strip() if cell is None else f"{line.strip() or '#'}\n{cell}"
     if not source.strip():
+        if magic in ("dbg", "why") and (error := getattr(sys, "last_value", None)):
+            return look(error)
         raise UsageError(f"%{magic} needs an expression, as in `%{magic} loss`.")
     if source.isidentifier() and source not in shell.user_ns:
         names = [name for name, x in shell.user_ns.items() if name[0] != "_" and has_arrays(x)]

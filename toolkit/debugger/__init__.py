@@ -15,6 +15,7 @@ from ._debugger import Debugger
 from ._diagnosis import Diagnosis
 from ._diff import diff
 from ._difference import Difference
+from ._ending import Ending
 from ._report import CheckFinding, Report
 from ._runs import History, history
 from ._saved import save_graph

@@ -112,7 +112,9 @@ class _Probed:
                 raise
             flags = list(self._guard.flags()) if self._guard else []
             self.error, self._masks = error, [mask for _, mask in flags]
-            return [flag for flag, _ in flags], _computed(_post_mortem.arrays_of(error))
+            return [flag for flag, _ in flags], computed(
+                filter(runtime.is_lazy, _post_mortem.arrays_of(error).values())
+            )
         written = [x for x in held() if id(x) not in before and is_inexact(x.dtype)]
         return (result, written) if written else result
 
@@ -148,11 +150,9 @@ def why_among(
 
     An infinity counts if arithmetic made it or, with `any_infinity`, however it came to be.
     """
-    known = _computed(dict(enumerate(x for x in arrays if is_inexact(x.dtype))), lazy=False)
-    counts = count_bad_of_each(runtime.materialize(list(known.values())))
-    bad = [
-        (x, bool(n.nan)) for x, n in zip(known.values(), counts) if n.nan or (infinities and n.bad)
-    ]
+    known = computed({id(x): x for x in arrays if is_inexact(x.dtype)}.values())
+    counts = count_bad_of_each(runtime.materialize(known))
+    bad = [(x, bool(n.nan)) for x, n in zip(known, counts) if n.nan or (infinities and n.bad)]
     bad.sort(key=lambda pair: (not runtime.is_lazy(pair[0]), not pair[1], pair[0].size > 1))
     lost: NoHistoryError | None = None
     explained = False
@@ -169,14 +169,13 @@ def why_among(
     return None
 
 
-def _computed(arrays: dict[Any, jax.Array], lazy: bool = True) -> dict[Any, jax.Array]:
+def computed(arrays: Iterable[jax.Array]) -> list[jax.Array]:
     """Those that have a value, which one does not if an operation behind it has failed."""
-    found = {}
-    for key, array in arrays.items():
+    found = []
+    for array in arrays:
         with contextlib.suppress(ExecutionError):
-            if runtime.is_lazy(array) or not lazy:
-                runtime.materialize(array)
-                found[key] = array
+            if not runtime.materialize(array).is_deleted():
+                found.append(array)
     return found
 
 

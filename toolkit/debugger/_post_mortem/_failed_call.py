@@ -15,19 +15,21 @@ from ._frames import chain_of
 
 
 def failed_call(error: BaseException) -> Recording | None:
-    """The call's graph comes from tracing, so that no effect happens twice."""
+    """The graph comes from tracing, so that no effect happens twice.
+
+    `jax_debug_nans` counts as a check, of the call's results.
+    """
     for link in chain_of(error):
-        if isinstance(link, Exception) and libraries.check_message(link):
-            frames = (
-                frame for e in chain_of(link) for frame, _ in traceback.walk_tb(e.__traceback__)
-            )
-            if call := next(filter(None, map(libraries.compiled_call, frames)), None):
-                args, kwargs = runtime.materialize((call.args, call.kwargs))
-                graph = trace(call.function, *args, **kwargs)
-                leaves = enumerate(jax.tree.leaves((args, kwargs)))
-                given = (x for i, x in leaves if i not in graph.fixed_arguments)
-                graph = dataclasses.replace(graph, arguments=tuple(given))
-                return Recording(
-                    graph, (Missing("the call raised."),) * len(graph.outputs), error=link
-                )
+        is_check = isinstance(link, Exception) and libraries.check_message(link)
+        if not (is_check or isinstance(link, FloatingPointError)):
+            continue
+        frames = (frame for e in chain_of(link) for frame, _ in traceback.walk_tb(e.__traceback__))
+        if call := next(filter(None, map(libraries.compiled_call, frames)), None):
+            args, kwargs = runtime.materialize((call.args, call.kwargs))
+            graph = trace(call.function, *args, **kwargs)
+            leaves = enumerate(jax.tree.leaves((args, kwargs)))
+            given = tuple(x for i, x in leaves if i not in graph.fixed_arguments)
+            results = (Missing("the call raised."),) * len(graph.outputs)
+            raised = link if is_check and isinstance(link, Exception) else None
+            return Recording(dataclasses.replace(graph, arguments=given), results, error=raised)
     return None

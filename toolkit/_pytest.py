@@ -1,0 +1,54 @@
+"""The pytest plugin. `pytest --why` runs each test in lazy mode, and diagnoses those that fail."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Generator
+
+import pytest
+
+from ._runner import LazyMode
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    text = "run each test in JAX's lazy mode, and say where the NaN of a failing one came from"
+    parser.getgroup("toolkit").addoption("--why", action="store_true", help=text)
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    if config.getoption("why"):
+        config.pluginmanager.register(_Why(), "toolkit-why")
+
+
+class _Why:
+    _lazy_mode: LazyMode
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_protocol(self) -> Generator[None, object, object]:
+        with LazyMode() as self._lazy_mode:  # Around the fixtures too, which make arrays.
+            return (yield)
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_runtest_makereport(
+        self, call: pytest.CallInfo[None]
+    ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+        report = yield
+        if report.failed and call.excinfo and self._lazy_mode.is_on:
+            if text := _diagnosis_of(call.excinfo.value):
+                add = getattr(
+                    report.longrepr, "addsection", lambda *both: report.sections.append(both)
+                )
+                add("why", text)
+        return report
+
+
+def _diagnosis_of(error: BaseException) -> str | None:
+    from .debugger import Ending
+
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            found = Ending(error).why()
+        return found and str(found)
+    except Exception as failure:  # The test's own failure is what matters.
+        return f"There is no diagnosis: {type(failure).__name__}: {failure}"

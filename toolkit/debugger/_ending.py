@@ -1,0 +1,56 @@
+"""`Ending`: what a script or a test left behind when it ended, for the runner and for pytest."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Mapping
+
+from .. import runtime
+from ..errors import NoHistoryError, UsageError
+from . import _post_mortem
+from ._asking import computed, why, why_among
+from ._debug import debug
+from ._debugger import Debugger
+from ._diagnosis import Diagnosis
+
+
+class Ending:
+    """The arrays in the failed frames and in some variables, and those that were computed last.
+
+    Make it while lazy mode is still on. The last are there even if no variable holds them now.
+    """
+
+    def __init__(
+        self, error: BaseException | None, variables: Mapping[str, object] | None = None
+    ) -> None:
+        succeeded = isinstance(error, SystemExit) and error.code in (None, 0)
+        self.error = None if succeeded else error
+        named = _post_mortem.arrays_of(error) if error else {}
+        for variable, value in (variables or {}).items():
+            named |= {n: x for n, x in _post_mortem.held_arrays(variable, value) if n not in named}
+        self._named = {name: x for name, x in named.items() if runtime.is_lazy(x)}
+        self._latest = runtime.latest()
+
+    def why(self) -> Diagnosis | None:
+        """The diagnosis of the error, or else of a NaN that was computed."""
+        died = isinstance(self.error, Exception | SystemExit)
+        with contextlib.suppress(NoHistoryError):  # The frames may hold NaN that was only read in.
+            if died and (found := why(self.error)):
+                return found
+        any_infinity = self.error is not None and _post_mortem.mentions_bad_values(self.error)
+        arrays = [*self._named.values(), *self._latest]
+        return why_among(arrays, infinities=died, any_infinity=any_infinity)
+
+    def debugger(self) -> Debugger | None:
+        """A debugger on the frames that failed, or else on the last step."""
+        with contextlib.suppress(UsageError):
+            if isinstance(self.error, Exception):
+                return debug(self.error)
+        with contextlib.suppress(NoHistoryError):
+            return Debugger(runtime.recall(computed(self._latest)))
+        return None
+
+    def shared_arrays(self) -> list[str]:
+        """The names and types of the arrays that span processes, which all must read together."""
+        arrays = [*self._named.items(), *enumerate(self._latest)]
+        return [f"{name} {x.dtype}{x.shape}" for name, x in arrays if not x.is_fully_addressable]
