@@ -33,12 +33,12 @@ class _Why:
         self, call: pytest.CallInfo[None]
     ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
         report = yield
-        if report.failed and call.excinfo and self._lazy_mode.is_on:
-            if text := _diagnosis_of(call.excinfo.value):
-                add = getattr(
-                    report.longrepr, "addsection", lambda *both: report.sections.append(both)
-                )
-                add("why", text)
+        error = call.excinfo.value if report.failed and call.excinfo else None
+        if error is not None and self._lazy_mode.is_on and (text := _diagnosis_of(error)):
+            if add_section := getattr(report.longrepr, "addsection", None):
+                add_section("why", text)
+            else:
+                report.sections.append(("why", text))
         return report
 
 

@@ -129,9 +129,10 @@ class Search:
 
     def _first_attempt(self, finding: Finding) -> Finding | None:
         """The same line's fault before a loop that only tried again, as NumPyro's does."""
-        for lead in _conditions.first_verdicts(finding.cause) if finding.is_fault else ():
+        place = finding.cause.kind, finding.cause.node.frame
+        for lead in _conditions.first_verdicts(finding.cause) if place[0] < Kind.COMPARED else ():
             other = self._of_elements(*lead)
-            if other and other.is_fault and other.cause.node.frame == finding.cause.node.frame:
+            if other and (other.cause.kind, other.cause.node.frame) == place:
                 return other
         return None
 
@@ -296,8 +297,11 @@ class Search:
         return None
 
     def _bad_results(self, slots: slice) -> Iterator[tuple[Tensor, np.ndarray]]:
-        """Those of the forward pass first, since its faults spoil the gradients too. Then NaN."""
-        found: list[tuple[tuple[bool, bool, int], Tensor, Value]] = []
+        """Those of the forward pass first, since its faults spoil the gradients too. Then NaN.
+
+        A number that came through the host is last, as its tensor can only be guessed.
+        """
+        found: list[tuple[tuple[bool, bool, bool, int], Tensor, Value]] = []
         order = _order(self._graph.body.nodes)
         for tensor, value in list(zip(self._graph.outputs, self._recording.results))[slots]:
             if not is_inexact(tensor.dtype):
@@ -306,7 +310,8 @@ class Search:
                 value = self._replay.value(tensor)
             if count := NON_FINITE.count(to_host(value)):
                 after_backward, place = order[tensor.node]
-                found.append(((after_backward, not count.nan, place), tensor, value))
+                rank = tensor.node.op == CONSTANT, after_backward, not count.nan, place
+                found.append((rank, tensor, value))
         found.sort(key=lambda entry: entry[0])
         return ((tensor, to_host(value)) for _, tensor, value in found)
 

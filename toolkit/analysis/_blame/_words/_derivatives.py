@@ -15,6 +15,7 @@ from .._search import Finding
 from .._trail import Position
 from ._faults import GUARD, Fault
 from ._operands import Operand, listed, number, operands_at
+from ._places import library_function
 
 _KEEP_AWAY = f"Keep the operand away from that point, say with a small epsilon. {GUARD}"
 _DECOMPOSITIONS = {"eig": 0, "eigh": 1, "svd": 0}  # The output that has the spectrum.
@@ -33,11 +34,13 @@ _SINGULAR: dict[str, Callable[..., bool]] = {
 def of_derivative(finding: Finding, fault: Fault, reason: str) -> tuple[str, str]:
     """The reason and the repair, given those of the operation within the derivative."""
     node, forward = finding.cause.node, finding.cause.node.differentiates
-    if forward is None or forward.frame != node.frame:  # A rule that the user wrote.
-        if _is_slope_of_root(node):  # Such a rule may differentiate the user's code again.
-            return "`sqrt` has an infinite derivative at 0.", _KEEP_AWAY
-        return f"In the derivative, {reason}", fault.repair
-    at = _forward_operands(finding, forward)
+    is_rule = forward is None or forward.frame != node.frame  # One that the user wrote.
+    at = _forward_operands(finding, forward) if forward and not is_rule else []
+    if not at and _is_slope_of_root(node):  # A rule may differentiate the user's code again.
+        return "`sqrt` has an infinite derivative at 0.", _KEEP_AWAY
+    if forward is None or is_rule or any(outer.has_custom_rule for outer in node.enclosing()):
+        function = library_function(node)
+        return f"In the derivative{f' of `{function}`' if function else ''}, {reason}", fault.repair
     point = ", ".join(number(operand.values[0]) for operand in at)
     point = f"({point})" if len(at) > 1 else point
     if at and forward.op in _SINGULAR and _SINGULAR[forward.op](*(x.values[0] for x in at)):
@@ -60,7 +63,7 @@ def of_derivative(finding: Finding, fault: Fault, reason: str) -> tuple[str, str
             "Perturb the matrix so that they differ, or write a `jax.custom_vjp` that ignores "
             "tiny gaps.",
         )
-    return reason, fault.repair if forward.has_custom_rule else _KEEP_AWAY
+    return reason, _KEEP_AWAY if node.op in ("div", "pow", "rsqrt") else fault.repair
 
 
 def _is_slope_of_root(node: Node) -> bool:
@@ -74,7 +77,10 @@ def _is_slope_of_root(node: Node) -> bool:
 def _position_of(finding: Finding, forward: Node) -> Position:
     """The run of a forward node that belongs to the derivative's iteration."""
     hop, tensor = finding.cause.hop, forward.outputs[0]
-    if len(loops_around(forward)) != len(hop.loops):
+    ours, theirs = loops_around(hop.tensor.node), loops_around(forward)
+    # A `while_loop` that runs backwards, as a checkpointed solver's does, counts in its own way.
+    alike = (a is b or not getattr(a.inner, "test", None) for a, b in zip(ours, theirs))
+    if len(ours) != len(theirs) or not all(alike):
         raise UnavailableError("The derivative runs in other loops than the forward code.")
     return Position(finding.replay).down_to(tensor, choose(tensor, hop.loops, hop.shards))
 

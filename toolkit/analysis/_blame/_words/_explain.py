@@ -7,13 +7,13 @@ from typing import NamedTuple
 import numpy as np
 
 from ...._values import NON_FINITE
-from ....graph import INPUT, Loop
+from ....graph import INPUT, Loop, Sources
 from .._flags import COMPARISONS
 from .._search import Finding, loss_is_finite
 from .._trail import Cause, Kind
 from ._derivatives import of_derivative
 from ._faults import GUARD, Evidence, fault_of
-from ._operands import element, lineage, listed, number, operands_at
+from ._operands import as_compared, element, lineage, listed, number, operands_at
 from ._places import library_function, site
 
 # For a library's function that gives up, and the comparison by which it does.
@@ -56,7 +56,7 @@ def _explain(finding: Finding) -> Explanation:
     if cause.kind == Kind.INPUT:
         return _of_input(cause, made)
     if cause.kind == Kind.COMPARED:
-        return Explanation(f"It fails because {_comparison(cause)}")
+        return Explanation(f"It fails because {_comparison(finding, cause)}")
     if cause.node.op == INPUT:
         return Explanation(f"{made} as it comes in, and it reaches the result.")
     if cause.kind == Kind.WRITTEN or cause.node.op == "select_n":
@@ -125,10 +125,11 @@ def _of_choice(finding: Finding, written: Cause) -> Explanation:
     """For a value that was put there on purpose, the condition that let it through."""
     choice, value = finding.choice, number(written.hop.value)
     function = library_function(choice.node if choice else written.node)
-    subject = f"`{function}`" if function else "The code"
+    is_density = bool(site(written.node))
+    subject = "The distribution" if is_density else f"`{function}`" if function else "The code"
     if choice is None:
         return Explanation(f"{subject} writes {value} here, and nothing replaces it on the way.")
-    because = f" because {_comparison(choice.test)}" if choice.test else "."
+    because = f" because {_comparison(finding, choice.test)}" if choice.test else "."
     if isinstance(choice.node.inner, Loop):
         return Explanation(
             f"{subject} fills an array with {value}, and its loop ends before it has written this "
@@ -138,10 +139,12 @@ def _of_choice(finding: Finding, written: Cause) -> Explanation:
             known=bool(choice.test),
         )
     repair = _LIMITS.get((function or "", choice.test.node.op), "") if choice.test else ""
+    if is_density and written.hop.value == -np.inf:
+        repair = "It is impossible under that distribution. Check the data, or widen the support."
     return Explanation(f"{subject} chooses {value} on purpose{because}", repair)
 
 
-def _comparison(cause: Cause) -> str:
+def _comparison(finding: Finding, cause: Cause) -> str:
     """Such as "`x[1] > 0` is false: `x[1]` is -1."."""
     hop, node = cause.hop, cause.node
     truth = str(bool(hop.value)).lower()
@@ -149,7 +152,8 @@ def _comparison(cause: Cause) -> str:
     if node.op not in COMPARISONS or len(operands) != 2:
         values = f": {listed(operands.values())}" if operands else ""
         return f"{element(hop.tensor, hop.index)} is {truth}{values}."
-    left, right = (number(x.values[0]) if x.is_literal else x.name for x in operands.values())
-    varying = [x for x in operands.values() if not x.is_literal]
+    sides = as_compared(operands, node, Sources(finding.recording.graph))
+    left, right = (number(x.values[0]) if x.is_literal else x.name for x in sides)
+    varying = [x for x in sides if not x.is_literal]
     values = f": {listed(varying)}" if varying else ""
     return f"`{left} {COMPARISONS[node.op]} {right}` is {truth}{values}.{lineage(varying)}"

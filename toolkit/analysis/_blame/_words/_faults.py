@@ -106,10 +106,14 @@ def _rule(ops: str) -> Callable[[FaultRule], FaultRule]:
 def _logarithm(seen: Evidence) -> Fault | None:
     edge = -1 if seen.node.op in ("log1p", "log2p1") else 0
     if seen.scalar() == edge or (not edge and seen.is_zero()):
-        repair = (
-            "Stay in log space (`jax.nn.log_softmax`, `jax.nn.log_sigmoid`, `jax.nn.logsumexp`), "
-            "use `jax.scipy.special.xlogy` for x·log(y), or add a small epsilon."
-        )
+        repair = "Keep the operand away from that point, with a clip or a small epsilon."
+        if not edge and _has_underflowed(seen.operands[0]):
+            repair = (
+                "That zero is an underflow. Stay in log space, as `jax.nn.log_softmax`, "
+                "`jax.nn.log_sigmoid` and `jax.nn.logsumexp` do."
+            )
+        elif not edge and not any(outer.op == "xlogy" for outer in seen.node.enclosing()):
+            repair += " For x·log(y) where both can be 0, use `jax.scipy.special.xlogy`."
         return Fault("takes the logarithm of zero", repair)
     if seen.scalar() < edge:
         return Fault("takes the logarithm of a negative number", _keep_positive(seen, edge))
@@ -256,7 +260,7 @@ def _has_underflowed(zero: Operand) -> bool:
     if zero.values[0] != 0:
         return True
     position, tensor, index = zero.first
-    for _ in range(4):  # Through a root or a sum of such zeros.
+    for _ in range(4):  # Through a root, a share or a sum of such zeros.
         *_, (position, tensor, index) = position.copied_from(tensor, index)
         node = tensor.node
         if node.inner or not node.inputs or not is_inexact(tensor.dtype):
@@ -272,7 +276,8 @@ def _has_underflowed(zero: Operand) -> bool:
             )
         if node.op in ("exp", "exp2", "logistic"):
             return bool(np.isfinite(terms[0].values).all())
-        if node.op not in (*_SUMS, "real", "sqrt") or any(x.values.any() for x in terms):
+        terms = terms[:1] if node.op == "div" else terms
+        if node.op not in (*_SUMS, "div", "real", "sqrt") or any(x.values.any() for x in terms):
             return False
         position, tensor, index = next((x for x in terms if not x.is_literal), terms[0]).first
     return False

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import ast
 import contextlib
 import dataclasses
+import re
 from collections.abc import Iterable, Mapping
 
 import numpy as np
 
-from ...._compat import Value
-from ...._source import is_user_file
+from ...._compat import Value, libraries
+from ...._source import is_user_file, statement_at
 from ...._values import NON_FINITE, is_numeric
 from ....errors import UnavailableError
 from ....graph import (
@@ -18,6 +20,7 @@ from ....graph import (
     PARAMETER,
     Call,
     Node,
+    Sources,
     Tensor,
     Trait,
     inputs_across,
@@ -30,6 +33,8 @@ from .._elements import Index, first, only
 from .._trail import Element, Position
 
 _MOVES = ops_with(Trait.SHAPES | Trait.SELECTS | Trait.CASTS) | SLOTWISE | {"slice"}
+_OPERATORS = dict(lt=ast.Lt, le=ast.LtE, gt=ast.Gt, ge=ast.GtE, eq=ast.Eq, ne=ast.NotEq)
+_UNNAMED = re.compile(r"(^|/)(const|input)(_\d+)?$")
 _LONGEST_NAME = 40
 _MOST_OPERANDS = 2
 _MOST_VARIABLES = 3
@@ -42,6 +47,7 @@ class Operand:
 
     first: Element  # The first of them, where the user would look for it.
     values: np.ndarray
+    spelling: str = ""  # How the source writes it, for one that has no name of the user's.
 
     @property
     def tensor(self) -> Tensor:
@@ -53,7 +59,9 @@ class Operand:
 
     @property
     def name(self) -> str:
-        return f"{short(self.tensor)}{list(self.first.at) if self.first.at else ''}"
+        index = list(self.first.at) if self.first.at else ""
+        is_spelled = self.spelling and not _is_users(self.tensor.node)
+        return f"{self.spelling if is_spelled and not index else short(self.tensor)}{index}"
 
     def __str__(self) -> str:
         if self.values.size == 1:
@@ -116,6 +124,21 @@ def operands_at(position: Position, tensor: Tensor, index: Index) -> dict[int, O
     return found
 
 
+def as_compared(operands: Operands, node: Node, sources: Sources) -> list[Operand]:
+    """A comparison's two operands, spelled as in its line if that has one comparison like it."""
+    found: list[ast.Compare] = []
+    in_jax = any(call.is_library_call and call.stack == node.stack for call in node.enclosing())
+    if node.stack and not in_jax:
+        text = statement_at(sources.lines(node.stack[-1].file), node.stack[-1].line)
+        with contextlib.suppress(SyntaxError, ValueError):
+            parts = ast.walk(ast.parse(text.lstrip("&| ")))
+            found = [part for part in parts if isinstance(part, ast.Compare)]
+    if len(found) != 1 or [type(op) for op in found[0].ops] != [_OPERATORS[node.op]]:
+        return list(operands.values())
+    sides = map(ast.unparse, [found[0].left, *found[0].comparators])
+    return [dataclasses.replace(x, spelling=side) for x, side in zip(operands.values(), sides)]
+
+
 def listed(operands: Iterable[Operand]) -> str:
     """Such as "`x[1]` is 0 and the constant is 2"."""
     return " and ".join(list(dict.fromkeys(map(str, operands)))[:_MOST_OPERANDS])
@@ -130,7 +153,7 @@ def lineage(operands: Iterable[Operand]) -> str:
     *_, top = strange[0].first.position.outward()
     *others, last = (f"`{short(t)}`{' (all 0)' * _is_all_zero(top, t)}" for t in variables)
     names = f"{', '.join(others)} and {last}" if others else last
-    subject = f"`{short(strange[0].tensor)}` is" if len(shown) > 1 else "It is"
+    subject = f"`{strange[0].name}` is" if len(shown) > 1 else "It is"
     return f" {'They are' if len(strange) > 1 else subject} computed from {names}."
 
 
@@ -158,12 +181,12 @@ def _variables_behind(tensors: list[Tensor]) -> list[Tensor]:
 
 def _is_users(node: Node) -> bool:
     """Whether its name is that of one of the user's variables or arguments."""
-    if node.op == INPUT:
-        return True
-    if node.op == CONSTANT:
-        return not node.name.rpartition("/")[2].startswith("const")
+    if node.op in (CONSTANT, INPUT):
+        return not _UNNAMED.search(node.name)
     if _is_hidden(node) or not is_chosen(node):
         return False
+    if node.has_custom_rule and node.stack and libraries.is_plumbing(node.stack[-1].file):
+        return False  # It is named after a library's wrapper.
     return node.op != PARAMETER or not node.stack or is_user_file(node.stack[-1].file)
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 
-from ...._compat import libraries
+from ...._compat import libraries, primitives
 from ...._source import Frame, is_user_file
 from ...._values import is_inexact
 from ....graph import CONSTANT, Node
@@ -46,7 +46,8 @@ def library_function(node: Node) -> str | None:
     """The library's function that the user's line called, if the node is a part of one."""
     if frames := library_frames(node):
         return frames[0].function.partition(".<")[0]
-    calls = (n.op for n in node.enclosing() if n.is_library_call and n.frame == node.frame)
+    whole = (n for n in node.enclosing() if n.is_library_call or n.op in primitives.HOLD_CODE)
+    calls = (n.op for n in whole if n.frame == node.frame)
     return next((op for op in calls if op != "where"), None)
 
 
