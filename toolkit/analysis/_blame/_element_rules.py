@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -12,11 +12,11 @@ import numpy as np
 
 from ..._compat import Function, Value
 from ..._values import is_inexact, is_numeric
-from ...graph import IDENTITY, Node, Tensor, Trait, apply_node, ops_with, traits
+from ...graph import IDENTITY, Node, PureNode, Trait, apply_node, ops_with, traits
 from ._elements import to_host, unbroadcast
 
 Reads = dict[int, np.ndarray]  # A mask for each operand that is read, by its position.
-Programs = dict[Tensor, Function]  # Kept so that each iteration of a loop need not compile again.
+Programs = dict[Hashable, Function]  # Kept so that like operations need not compile again.
 
 # Output i is operand i. All but the first three are Equinox's.
 SLOTWISE = {IDENTITY, "device_put", "optimization_barrier", "announce_jaxpr", "nonbatchable"}
@@ -135,7 +135,7 @@ def _moved_operands(node: Node) -> Sequence[int]:
         return range(len(node.inputs))
     if not traits(node) & (Trait.INDEXES | Trait.UPDATES):
         raise NotImplementedError
-    return {"dynamic_update_slice": (0, 1), "scatter": (0, 2)}.get(node.op, (0,))
+    return (0, 2) if node.op == "scatter" else (0,)
 
 
 @_rule("slice")
@@ -144,6 +144,29 @@ def _slice(q: Question) -> Reads:
     strides = params["strides"] or [1] * mask.ndim
     mask[tuple(map(slice, params["start_indices"], params["limit_indices"], strides))] = q.mask
     return {0: mask}
+
+
+@_rule("dynamic_slice")
+def _dynamic_slice(q: Question) -> Reads:
+    if not is_inexact(q.node.outputs[0].dtype):
+        return _linear(q)
+    mask = np.zeros(q.shapes[0], bool)
+    mask[_window(q, q.mask.shape, 1)] = q.mask
+    return {0: mask}
+
+
+@_rule("dynamic_update_slice")
+def _dynamic_update_slice(q: Question) -> Reads:
+    window, kept = _window(q, q.shapes[1], 2), np.array(q.mask)
+    kept[window] = False
+    return {0: kept, 1: np.asarray(q.mask[window])}
+
+
+def _window(q: Question, sizes: tuple[int, ...], first: int) -> tuple[slice, ...]:
+    """The part of the first operand at the indices from operand `first` on, which are clamped."""
+    room = np.subtract(q.shapes[0], sizes)
+    starts = (min(max(int(q.operand(i)), 0), most) for i, most in enumerate(room, first))
+    return tuple(slice(start, start + size) for start, size in zip(starts, sizes))
 
 
 @_rule("concatenate")
@@ -245,10 +268,12 @@ def _pull_back(q: Question, at: dict[int, np.ndarray]) -> Reads:
         is_inexact(tensor.dtype) or (traits(q.node) & Trait.MOVES and is_numeric(tensor.dtype))
     ):
         raise NotImplementedError
-    if tensor not in q.programs:
-        q.programs[tensor] = jax.jit(functools.partial(_landing, q.node, q.slot))
+    structure = PureNode(q.node, q.node.inputs, q.node.outputs, 0).structure_key
+    key = structure, q.slot, *(operand.dtype for operand in q.node.inputs)
+    if key not in q.programs:
+        q.programs[key] = jax.jit(functools.partial(_landing, q.node, q.slot))
     fixed = {i: q.operand(i) for i in range(len(q.node.inputs)) if i not in at}
-    return jax.tree.map(to_host, q.programs[tensor](at, fixed, q.mask))
+    return jax.tree.map(to_host, q.programs[key](at, fixed, q.mask))
 
 
 def _landing(

@@ -13,7 +13,7 @@ from .._ir import CONSTANT, IDENTITY, INPUT, Body, Branch, Loop, Node, Tensor, i
 from .._op_traits import Trait, ops_with
 from ._cotangent_flow import CotangentFlow
 from ._op_groups import Groups, OpGroup
-from ._stopped_cotangents import mark_stopped
+from ._stopped_cotangents import Searched, mark_stopped
 
 _PASSES_THROUGH = ops_with(Trait.ADDS) | {IDENTITY}  # Their transposes compute nothing.
 _BILINEAR = ops_with(Trait.BILINEAR)
@@ -24,7 +24,7 @@ Pair = tuple[OpGroup, OpGroup]  # A transposed group, and the forward one that i
 def link_cotangents(top: Body, groups: Groups) -> None:
     if not any(group.origin.transposed for found in groups.values() for group in found):
         return
-    flow = CotangentFlow(top, groups)
+    flow, searched = CotangentFlow(top, groups), Searched()
     for body in groups:
         holder = body.nodes[0].parent if body.nodes else None
         if holder and holder.phase != "forward":
@@ -33,7 +33,7 @@ def link_cotangents(top: Body, groups: Groups) -> None:
             transposes = _with_inner(backward_pass, groups)
             start = flow.position[backward_pass[0].nodes[0]]
             loss = _loss(list(_first_order(backward_pass)), flow, start)
-            mark_stopped(flow, loss, transposes)
+            mark_stopped(flow, loss, transposes, searched)
             if loss:
                 _Linker(flow, loss).link(list(_first_order(transposes)), top)
 

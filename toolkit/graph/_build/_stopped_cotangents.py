@@ -7,8 +7,10 @@ nothing reads, and the operation before it is never transposed.
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Iterator, Sequence
 
+from ..._source import CallStack
 from .._ir import PARAMETER, Branch, Loop, Tensor, is_float, set_fields
 from .._op_traits import Trait, ops_with
 from .._walk import operands_of
@@ -20,18 +22,29 @@ _PASSES_THROUGH = ops_with(Trait.ADDS | Trait.COPIES | Trait.CASTS) | {"pvary"}
 _ZERO_DERIVATIVE = ops_with(Trait.FLAT)
 
 
-def mark_stopped(flow: CotangentFlow, loss: Tensor | None, groups: Sequence[OpGroup]) -> None:
+@dataclasses.dataclass
+class Searched:
+    """What earlier backward passes have seen, so that a loop's steps are not searched again."""
+
+    tensors: set[Tensor] = dataclasses.field(default_factory=set)
+    lines: set[CallStack] = dataclasses.field(default_factory=set)  # Where a cotangent stopped.
+
+
+def mark_stopped(
+    flow: CotangentFlow, loss: Tensor | None, groups: Sequence[OpGroup], searched: Searched
+) -> None:
     """Set `from_rule` on those neighbours. `groups` are those of one backward pass."""
     groups = [group for group in groups if not group.incidental]
     stopped = {group.match for group in groups if group.match and _is_unread(group, flow)}
     ends = [t for group in groups if group.match for t in flow.operands(group.match)]
     reached = {
         flow.group_of.get(tensor.node)
-        for tensor in _differentiable_ancestors([*ends, loss] if loss else ends)
+        for tensor in _differentiable_ancestors([*ends, loss] if loss else ends, searched.tensors)
     }
     stopped |= {group for group in reached - flow.transposed if group and _needs_transpose(group)}
     # Where one line ran several times, the guess of which run it was may be wrong.
-    lines = {group.origin.op_stack for group in stopped}
+    lines = searched.lines
+    lines.update(group.origin.op_stack for group in stopped)
     stopped |= {g.match for g in groups if g.match and not g.sure and g.origin.op_stack in lines}
     for group in stopped:
         for node in group.primal:
@@ -54,9 +67,9 @@ def _needs_transpose(group: OpGroup) -> bool:
     return once and computes and has_tangent and not (origin.custom or origin.library)
 
 
-def _differentiable_ancestors(ends: Sequence[Tensor]) -> Iterator[Tensor]:
-    """The tensors from which a derivative could reach the ends, at any depth."""
-    seen = set(pending := list(filter(is_float, ends)))
+def _differentiable_ancestors(ends: Sequence[Tensor], seen: set[Tensor]) -> Iterator[Tensor]:
+    """The tensors from which a derivative could reach the ends, at any depth, if not `seen`."""
+    seen.update(pending := [t for t in ends if is_float(t) and t not in seen])
     while pending:
         yield (tensor := pending.pop())
         fresh = [t for t in _sources(tensor) if is_float(t) and t not in seen]

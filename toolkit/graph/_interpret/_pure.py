@@ -59,7 +59,8 @@ class PureNode:
             details = tuple(p for p in node.params.items() if not (inner and p[0] == "jaxpr"))
         avals = tuple([tensor.aval for tensor in self.outputs])
         bodies = tuple([body.structure_key for body in self.bodies]) if inner else ()
-        return _interned((node.op, node.primitive, node.context, details, avals, bodies))
+        primitive = None if inner else node.primitive  # A loaded call's holds that very body.
+        return _interned((node.op, primitive, node.context, details, avals, bodies))
 
     @functools.cached_property
     def has_gaps(self) -> bool:
