@@ -218,3 +218,11 @@ def test_reloading_and_unloading_leave_nothing_behind(shell):
     assert state() == before
     assert not is_lazy(jnp.ones(2) + 1)
     assert shell.user_ns["z"].sum() == 17 * 3 * 4
+
+
+def test_bare_why_and_dbg_look_at_the_last_error(shell):
+    run(shell, "%lazy on\nstale = jnp.log(-jnp.ones(2))")
+    assert shell.run_cell("root = jnp.sqrt(jnp.arange(2.0) - 1)\nint(root[0])").error_in_exec
+    assert run(shell, "%why").tensor == "root:0"
+    run(shell, "%dbg")
+    assert run(shell, "%dbg pt root").data is not None

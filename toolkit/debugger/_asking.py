@@ -132,15 +132,27 @@ class _Probed:
 def _why_error(error: BaseException) -> Diagnosis | None:
     if isinstance(debugger := getattr(error, "debugger", None), Debugger):
         return debugger.why()  # It is from `watch`, or from `debug`.
-    if (recording := _post_mortem.failed_call(error)) and (found := Debugger(recording).why()):
+    if (call := _post_mortem.failed_call(error)) and (found := Debugger(call.recording).why()):
+        inputs = [tensor.name for tensor in call.recording.graph.inputs]
+        given = dict(zip(inputs, call.given)).get(found.tensor)
+        with contextlib.suppress(NoHistoryError):  # What made that input may be known.
+            if isinstance(given, jax.Array) and given.dtype == np.bool_:
+                flags = np.asarray(given)
+                return _why_lazy_flag(given, flags == flags[found.index], found.message or "")
+            if isinstance(given, jax.Array):
+                return why_among([given]) or found
         return found
     guard, message = _post_mortem.guard_of(error), _post_mortem.message_of(error)
     for flag, mask in guard.flags() if guard else ():
         with contextlib.suppress(NoHistoryError):
-            debugger = Debugger(runtime.recall(flag))
-            return why_flag(debugger, debugger.graph.outputs[0], mask, message)
+            return _why_lazy_flag(flag, mask, message)
     arrays = list(_post_mortem.arrays_of(error).values())
     return why_among(arrays, any_infinity=_post_mortem.mentions_bad_values(error))
+
+
+def _why_lazy_flag(flag: jax.Array, mask: np.ndarray, message: str) -> Diagnosis:
+    debugger = Debugger(runtime.recall(flag))
+    return why_flag(debugger, debugger.graph.outputs[0], np.asarray(mask), message)
 
 
 def why_among(

@@ -68,8 +68,8 @@ def raise_with_debugger(error: Exception, debugger: Debugger) -> NoReturn:
 def _debug_error(error: BaseException) -> Debugger:
     if isinstance(debugger := getattr(error, "debugger", None), Debugger):
         return debugger
-    if recording := _post_mortem.failed_call(error):
-        return Debugger(recording)
+    if call := _post_mortem.failed_call(error):
+        return Debugger(call.recording)
     if not (arrays := _post_mortem.arrays_of(error)):
         raise UsageError(
             f"No frame that this {type(error).__name__} passed through holds an array."

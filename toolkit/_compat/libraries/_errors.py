@@ -10,7 +10,7 @@ from ..frames import JitCall, jit_call_around
 
 # Equinox's check, as `filter_jit` and as `jax.jit` report it, and then `checkify`'s.
 _CHECK_MESSAGES = [
-    re.compile(r"EquinoxRuntimeError: (.*?)\n\n+-{19}", re.S),
+    re.compile(r"[._]EquinoxRuntimeError: (.*?)\n\n+-{19}", re.S),
     re.compile(r"(?:\w+Error: )?(.*) \(`check` failed\)", re.S),
 ]
 # Files that transform, check or forward a call, and say nothing about what it computes.

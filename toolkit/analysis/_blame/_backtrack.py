@@ -127,6 +127,8 @@ class Backtrack:
             if is_inexact(hop.tensor.dtype):
                 kind = _non_finite.judge_leaf(node, position.known_elements(hop.tensor))
                 self._note(Cause(kind, position, hop))
+            elif node.op == INPUT and hop.tensor.dtype == np.bool_:
+                self._note(Cause(Kind.COMPARED, position, hop))
             return
         if Trait.COLLECTIVE in traits(node) and position.shards:
             read, exact = across_shards(position, hop, suspects)

@@ -286,7 +286,8 @@ def _has_underflowed(zero: Operand) -> bool:
 def _overflow(seen: Evidence) -> Fault:
     hop, limits = seen.finding.cause.hop, seen.limits
     after = {later.tensor.node.op for later in hop.path()}
-    if seen.node.op in _EXPONENTIALS and "reduce_sum" in after and after & {"div", "log"}:
+    normalises = any(h.tensor.node.op == "div" and np.isnan(h.value) for h in hop.path())
+    if seen.node.op in _EXPONENTIALS and (normalises or after >= {"reduce_sum", "log"}):
         repair = (
             "Subtract the maximum first, or use `jax.nn.softmax` or `jax.nn.logsumexp`, which do."
         )
