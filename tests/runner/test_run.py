@@ -32,9 +32,10 @@ TRAINING = """
             if "--strict" in sys.argv:
                 assert jnp.isfinite(loss)
         print(f"{loss:.2f}")
+        return loss
 
     padded = jnp.where(jnp.arange(3) < 2, 1.0, jnp.nan)
-    main()
+    loss = main()
 """
 
 
@@ -121,7 +122,7 @@ def test_a_script_that_ends_with_nan_gets_the_diagnosis_and_keeps_its_status(pyt
     assert (status, out) == (0, "nan\n")
     assert "at step 12" in err and "train.py:7" in err and "logarithm of a negative" in err
     assert toolkit.load(tmp_path / "bad.run").why().step == 12
-    assert len(scalars(tmp_path / "logs", "loss")) == 20
+    assert len(scalars(tmp_path / "logs")["loss"]) == 20
 
 
 def test_a_script_that_dies_shows_its_traceback_and_then_the_diagnosis(python):
@@ -145,8 +146,8 @@ def test_check_reports_on_the_last_step(python):
         import jax.numpy as jnp
         def main():
             table = jnp.arange(3.0) * 2
-            print(table[jnp.array([0, 7])].sum())
-        main()
+            return table[jnp.array([0, 7])].sum()
+        total = main()
     """
     status, _, err = outcome(python(*RUN, "--check", "code/script.py", script=script))
     assert status == 0 and "script.py:5" in err
@@ -201,7 +202,7 @@ def test_the_plugin_explains_failing_tests_and_imports_no_jax_unless_asked(pytho
             assert roots.sum() > 0
 
         def test_temporary(jnp):
-            np.testing.assert_allclose(jnp.log(jnp.arange(2.0) - 3), [0, 0])
+            np.testing.assert_allclose(logs := jnp.log(jnp.arange(2.0) - 3), [0, 0])
 
         def test_finite(jnp):
             assert jnp.ones(2).sum() == 3

@@ -65,7 +65,10 @@ def _diagnose(ending: debugger.Ending) -> debugger.Diagnosis | None:
 
 
 def _save(diagnosis: debugger.Diagnosis | None, ending: debugger.Ending, path: str) -> None:
-    if (found := diagnosis.debugger if diagnosis else ending.debugger()) is None:
+    found = diagnosis.debugger if diagnosis else None
+    if not tracing.is_distributed():  # Parts fit together only if all are of the same step.
+        found = found or ending.failed_frames()
+    if (found := found or ending.last_step()) is None:
         _say("toolkit: nothing was saved, as the script left no computed array.")
         return
     found.save(path)
@@ -74,7 +77,7 @@ def _save(diagnosis: debugger.Diagnosis | None, ending: debugger.Ending, path: s
 
 
 def _check(ending: debugger.Ending) -> None:
-    if (found := ending.debugger()) is None:
+    if (found := ending.last_step()) is None:
         _say("toolkit: nothing was checked, as the script left no computed array.")
     elif findings := found.check():
         _say(f"\n{findings}")

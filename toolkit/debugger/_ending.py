@@ -29,7 +29,7 @@ class Ending:
         for variable, value in (variables or {}).items():
             named |= {n: x for n, x in _post_mortem.held_arrays(variable, value) if n not in named}
         self._named = {name: x for name, x in named.items() if runtime.is_lazy(x)}
-        self._latest = runtime.latest()
+        self._latest = list(self._named.values())
 
     def why(self) -> Diagnosis | None:
         """The diagnosis of the error, or else of a NaN that was computed."""
@@ -41,11 +41,13 @@ class Ending:
         arrays = [*self._named.values(), *self._latest]
         return why_among(arrays, infinities=died, any_infinity=any_infinity)
 
-    def debugger(self) -> Debugger | None:
-        """A debugger on the frames that failed, or else on the last step."""
+    def failed_frames(self) -> Debugger | None:
         with contextlib.suppress(UsageError):
             if isinstance(self.error, Exception):
                 return debug(self.error)
+        return None
+
+    def last_step(self) -> Debugger | None:
         with contextlib.suppress(NoHistoryError):
             return Debugger(runtime.recall(computed(self._latest)))
         return None
