@@ -49,6 +49,6 @@ def _diagnosis_of(error: BaseException) -> str | None:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
             found = Ending(error).why()
-        return found and str(found)
+        return str(found) if found else None
     except Exception as failure:  # The test's own failure is what matters.
         return f"There is no diagnosis: {type(failure).__name__}: {failure}"

@@ -1,5 +1,6 @@
 """`python -m toolkit run` and `pytest --why`, in real processes. Python itself is the oracle."""
 
+import importlib.metadata
 import os
 import pathlib
 import signal
@@ -75,12 +76,16 @@ def outcome(process, typed=""):
 )
 def test_a_script_cannot_tell_it_from_python(python, ending):
     script = f"""
-        import atexit, os, pickle, sys, helper class Own: pass atexit.register(lambda:
-        print(type(pickle.loads(pickle.dumps(Own()))))) print(sys.argv, sys.path, __name__,
-        __file__, __spec__, input(), "jax" in sys.modules, flush=True) {ending}
+        import atexit, os, pickle, sys, helper
+        class Own: pass
+        atexit.register(lambda: print(type(pickle.loads(pickle.dumps(Own())))))
+        print(sys.argv, sys.path, __name__, __file__, __spec__, "jax" in sys.modules)
+        print(input(), flush=True)
+        {ending}
     """
     arguments = "code/script.py", "--save", "-m", "--", "a b"
     expected = outcome(python(*arguments, script=script, helper=""), "typed\n")
+    assert ("typed" in expected[1]) != (ending == "(]")
     assert outcome(python(*RUN, *arguments), "typed\n") == expected
 
 
@@ -122,7 +127,7 @@ def test_a_script_that_ends_with_nan_gets_the_diagnosis_and_keeps_its_status(pyt
     assert (status, out) == (0, "nan\n")
     assert "at step 12" in err and "train.py:7" in err and "logarithm of a negative" in err
     assert toolkit.load(tmp_path / "bad.run").why().step == 12
-    assert len(scalars(tmp_path / "logs")["loss"]) == 20
+    assert len(scalars(tmp_path / "logs")["step/loss"]) == 20
 
 
 def test_a_script_that_dies_shows_its_traceback_and_then_the_diagnosis(python):
@@ -179,9 +184,10 @@ def test_each_process_saves_its_part_and_none_hangs(python, tmp_path, ending):
 def test_the_plugin_explains_failing_tests_and_imports_no_jax_unless_asked(python, tmp_path):
     project = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))["project"]
     ((name, module),) = project["entry-points"]["pytest11"].items()
-    (installed := tmp_path / "site" / "installed-0.dist-info").mkdir(parents=True)
-    (installed / "METADATA").write_text("Name: installed\nVersion: 0\n")
-    (installed / "entry_points.txt").write_text(f"[pytest11]\n{name} = {module}\n")
+    if not importlib.metadata.entry_points(group="pytest11", value=module):  # A bare checkout.
+        (installed := tmp_path / "site" / "installed-0.dist-info").mkdir(parents=True)
+        (installed / "METADATA").write_text("Name: installed\nVersion: 0\n")
+        (installed / "entry_points.txt").write_text(f"[pytest11]\n{name} = {module}\n")
     tests = """
         import sys
         import numpy as np

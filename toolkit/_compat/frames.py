@@ -141,6 +141,6 @@ def jit_call_around(frame: FrameType, within: FrameType | None) -> JitCall | Non
         frame = outer
         if frame.f_code.co_name == "cache_miss" and frame.f_code.co_filename == _PJIT:
             names = frame.f_locals
-            if names.keys() >= {"fun", "args", "kwargs"}:
+            if {"fun", "args", "kwargs"}.issubset(names):
                 found = JitCall(names["fun"], names["args"], names["kwargs"])
     return found

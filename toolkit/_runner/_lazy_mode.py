@@ -31,9 +31,13 @@ class LazyMode(contextlib.ExitStack):
 
     def __enter__(self) -> LazyMode:
         sys.meta_path.insert(0, self)
-        self.callback(lambda: self in sys.meta_path and sys.meta_path.remove(self))
+        self.callback(self._unhook)
         self._after_import()
         return self
+
+    def _unhook(self) -> None:
+        if self in sys.meta_path:
+            sys.meta_path.remove(self)
 
     def find_spec(
         self, name: str, path: Sequence[str] | None, target: ModuleType | None = None

@@ -46,7 +46,7 @@ def why(target: Any, /, *args: Any, **kwargs: Any) -> Diagnosis | None:
         if (
             not callable(target)
             or tree is not target
-            or any(map(runtime.is_lazy, jax.tree.leaves(tree)))
+            or any(map(runtime.has_history, jax.tree.leaves(tree)))
         ):
             return why_arrays(tree)
     if not callable(target):
@@ -165,7 +165,7 @@ def why_among(
     known = computed({id(x): x for x in arrays if is_inexact(x.dtype)}.values())
     counts = count_bad_of_each(runtime.materialize(known))
     bad = [(x, bool(n.nan)) for x, n in zip(known, counts) if n.nan or (infinities and n.bad)]
-    bad.sort(key=lambda pair: (not runtime.is_lazy(pair[0]), not pair[1], pair[0].size > 1))
+    bad.sort(key=lambda pair: (not runtime.has_history(pair[0]), not pair[1], pair[0].size > 1))
     lost: NoHistoryError | None = None
     explained = False
     for array, has_nan in bad[:_MOST_TRIES]:

@@ -28,7 +28,7 @@ class Ending:
         named = _post_mortem.arrays_of(error) if error else {}
         for variable, value in (variables or {}).items():
             named |= {n: x for n, x in _post_mortem.held_arrays(variable, value) if n not in named}
-        self._named = {name: x for name, x in named.items() if runtime.is_lazy(x)}
+        self._named = {name: x for name, x in named.items() if runtime.has_history(x)}
         self._latest = list(self._named.values())
 
     def why(self) -> Diagnosis | None:

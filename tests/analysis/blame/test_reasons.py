@@ -49,7 +49,7 @@ def tridiagonal(diagonal):
         (jnp.linalg.cholesky, SINGULAR, "float32's precision", "too negative"),
         (tridiagonal, jnp.full(3, 1e-20), "was not found", "singular"),
         (jax.grad(lambda a: jnp.linalg.eigh(a)[1][0, 0]), jnp.eye(2), "1 twice", "epsilon"),
-        (jax.grad(lambda x: jnp.arctan2(x, x)), jnp.float32(1e-30), "formula", "no derivative"),
+        (jax.grad(lambda x: x**0.0), jnp.float32(0), "formula", "no derivative"),
     ],
 )
 def test_it_says_what_holds_and_not_what_does_not(fn, operand, said, not_said):

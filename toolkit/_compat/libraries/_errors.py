@@ -37,6 +37,6 @@ def compiled_call(frame: FrameType) -> JitCall | None:
     """The call of a compiled function that a frame of a traceback was making, or ran under."""
     if frame.f_code.co_name == "_call" and frame.f_globals.get("__name__") == "equinox._jit":
         names = frame.f_locals
-        if names.keys() >= {"jit_wrapper", "args", "kwargs"}:
+        if {"jit_wrapper", "args", "kwargs"}.issubset(names):
             return JitCall(names["jit_wrapper"], names["args"], names["kwargs"])
     return jit_call_around(frame, None)

@@ -30,7 +30,7 @@ class Guard(NamedTuple):
         """The lazy boolean arrays that it names, each with the elements that decided it."""
         words = {getattr(node, "id", getattr(node, "attr", None)) for node in ast.walk(self.test)}
         for value in self.variables.values():
-            if runtime.is_lazy(value) and value.dtype == np.bool_:
+            if runtime.has_history(value) and value.dtype == np.bool_:
                 flags = np.asarray(value)
                 if flags.all() or not flags.any():
                     yield value, np.ones(flags.shape, bool)
