@@ -1,4 +1,4 @@
-"""A view as rows of text and links, and its rendering as plain text or as escaped HTML."""
+"""A view as rows, tables and plots, and its rendering as plain text or as escaped HTML."""
 
 from __future__ import annotations
 
@@ -8,13 +8,11 @@ from collections.abc import Callable, Iterator, Sequence
 from html import escape
 from typing import Any
 
+from ._plot import Plot, to_svg
+from ._words import printable
+
 MOST_ROWS_SHOWN = 1000  # In a cell's output, which is saved with the notebook.
 _WIDEST_COLUMN = 80  # A longer cell pushes its own row along, and does not pad all the others.
-
-# Control characters would break a row, or drive a terminal. Lone surrogates cannot be encoded.
-_UNPRINTABLE = {
-    code: ascii(chr(code))[1:-1] for code in (*range(32), *range(127, 160), *range(0xD800, 0xE000))
-}
 
 STYLE = """
 .tk-doc { font: 13px/1.45 var(--jp-code-font-family, monospace); overflow-x: auto; }
@@ -23,6 +21,7 @@ STYLE = """
 .tk-doc table.tk-table { border-collapse: collapse; margin: 0; font: inherit; table-layout: auto; }
 .tk-doc table.tk-table tr { background: none; }
 .tk-doc table.tk-table :is(td, th) { padding: 0 2ch 0 0; text-align: left; white-space: pre; }
+.tk-doc .tk-curves { display: block; max-width: 100%; height: auto; }
 .tk-doc .tk-link { color: var(--jp-content-link-color, #1a73e8); }
 .tk-doc .tk-dim { opacity: 0.7; }
 .tk-doc .tk-bad { color: var(--jp-error-color1, #d32f2f); font-weight: 600; }
@@ -94,10 +93,10 @@ class Table:
 
 @dataclasses.dataclass(frozen=True)
 class Document:
-    """A title, and then rows and tables. `str()` gives text, and a notebook shows HTML."""
+    """A title, and then rows, tables and plots. `str()` gives text, and a notebook shows HTML."""
 
     title: str
-    blocks: Sequence[Row | Table] = ()
+    blocks: Sequence[Row | Table | Plot] = ()
     data: Any = dataclasses.field(default=None, compare=False)  # What it shows, for programs.
 
     @property
@@ -107,7 +106,7 @@ class Document:
 
     def page(self, start: int, rows: int) -> Document:
         """At most `rows` rows from row `start` on. A table keeps its header."""
-        blocks: list[Row | Table] = []
+        blocks: list[Row | Table | Plot] = []
         stop = start + rows
         for block in self.blocks:
             if stop <= 0:
@@ -123,6 +122,8 @@ class Document:
     def links(self) -> Iterator[Link]:
         """Every link, in reading order."""
         for block in self.blocks:
+            if isinstance(block, Plot):
+                continue
             for row in [[block]] if isinstance(block, Row) else [block.header, *block.rows]:
                 yield from (s for cell in row for s in _spans_of(cell) if isinstance(s, Link))
 
@@ -149,7 +150,7 @@ def _spans_of(cell: Cell) -> tuple[Span, ...]:
 
 def plain(cell: Cell) -> str:
     """The words of a row or a cell."""
-    return _printable("".join(s if isinstance(s, str) else s.text for s in _spans_of(cell)))
+    return printable("".join(s if isinstance(s, str) else s.text for s in _spans_of(cell)))
 
 
 def to_html(document: Document) -> str:
@@ -160,11 +161,9 @@ def to_html(document: Document) -> str:
     )
 
 
-def _printable(text: str) -> str:
-    return text if text.isprintable() else text.translate(_UNPRINTABLE)
-
-
-def _lines(block: Row | Table) -> list[str]:
+def _lines(block: Row | Table | Plot) -> list[str]:
+    if isinstance(block, Plot):
+        return block.lines()
     if isinstance(block, Row):
         return [plain(block)]
     rows = [list(map(plain, row)) for row in (block.header, *block.rows) if row]
@@ -172,7 +171,9 @@ def _lines(block: Row | Table) -> list[str]:
     return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
 
 
-def _block(block: Row | Table) -> str:
+def _block(block: Row | Table | Plot) -> str:
+    if isinstance(block, Plot):
+        return to_svg([block])
     if isinstance(block, Row):
         return f'<div class="tk-row">{_cell(block)}</div>'
     rows = [("th", block.header), *(("td", row) for row in block.rows)]

@@ -8,6 +8,15 @@ from typing import Any, TypeVar
 
 _Parts = TypeVar("_Parts", str, tuple[Any, ...])
 
+# Control characters would break a row, or drive a terminal. Lone surrogates cannot be encoded.
+_UNPRINTABLE = {
+    code: ascii(chr(code))[1:-1] for code in (*range(32), *range(127, 160), *range(0xD800, 0xE000))
+}
+
+
+def printable(text: str) -> str:
+    return text if text.isprintable() else text.translate(_UNPRINTABLE)
+
 
 def plural(number: int, noun: str) -> str:
     """The form of `noun` for so many: `input` or `inputs`."""
