@@ -210,7 +210,7 @@ def keys_that_are_split():
         def step(carry, i):
             key, new = random.split(carry[1])
             rows = jax.vmap(lambda k: random.normal(k, (4,)))(random.split(new, 8))
-            return (carry[0] + rows, key), random.gamma(random.fold_in(first, i), 2.0)
+            return (carry[0] + rows, key), random.uniform(random.fold_in(first, i))
 
         first, key = random.split(key)
         return lax.scan(step, (x, key), jnp.arange(5))
@@ -538,6 +538,22 @@ def casts_that_lose_nothing_that_matters():
     return f, Y.at[2].set(jnp.nan), ints(1001, 1002, -20001, 7), W
 
 
+@fault("underflow")
+def squares_in_float16():
+    def f(gradient):
+        return jnp.sqrt(jnp.mean(gradient * gradient))  # <-
+
+    return f, data(8, scale=5e-5, dtype=jnp.float16)
+
+
+@twin
+def float16_that_is_masked_or_partly_tiny():
+    def f(x, mask):
+        return x * mask, nn.softmax(40 * Y).astype(x.dtype), x * x
+
+    return f, Y.astype(jnp.float16), jnp.zeros(8, jnp.float16)
+
+
 @fault("update-rounds-away", "w")
 def weights_in_bfloat16():
     def step(w, x):
@@ -744,6 +760,15 @@ def ascent_on_a_likelihood():
         return w + 0.01 * jax.grad(lambda w: 9 - 0.5 * jnp.sum((X @ w - Y) ** 2))(w)
 
     return step, data(4)
+
+
+@twin
+def ascent_on_a_mixture_density():
+    def step(centres):
+        density = lambda c: nn.logsumexp(-((Y[:, None] - c) ** 2), 1).sum()
+        return centres + 0.01 * jax.grad(density)(centres)
+
+    return step, data(3)
 
 
 @twin

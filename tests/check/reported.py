@@ -49,7 +49,8 @@ def labels_are_not_shifted(fixed):
         h = p["table"][tokens[:, :-1]]
         h += nn.softmax(scores_of(p, h), where=jnp.tri(7, dtype=bool)) @ h
         labels = tokens[:, 1:] if fixed else tokens[:, :-1]
-        return cross_entropy(h @ p["table"].T, labels)  # <-
+        scores = nn.log_softmax(h @ p["table"].T)
+        return -jnp.take_along_axis(scores, labels[..., None], -1).mean()  # <-
 
     return jax.jit(sgd(loss)), DECODER, TOKENS
 

@@ -5,11 +5,15 @@ from __future__ import annotations
 from typing import Any
 
 import jax
+import numpy as np
 
 from .. import runtime
+from .._compat import PyTree, patches
+from .._source import is_user_file
 from ..analysis import Called
 from ..errors import ArgumentTypeError, UsageError
 from ..graph import Graph
+from ..replay import Recording
 from ._debug import debug
 from ._debugger import Debugger
 from ._report import Ignored, Report, check_run, read_ignored
@@ -34,8 +38,9 @@ def check(target: Any, /, *args: Any, ignore: Ignored = (), **kwargs: Any) -> Re
                 f"`check` takes a function and its arguments, or one tree of lazy arrays, but it "
                 f"was given a {type(target).__name__} and more. For several, try `check((a, b))`."
             )
-        return check_run(Debugger(runtime.recall(target, **kwargs)), words)
-    debugger = debug(target, *args, **kwargs)
+        return check_run(Debugger(_whole_step(target, **kwargs)), words)
+    with patches.backward_rule_lines.applied(is_user_file):
+        debugger = debug(target, *args, **kwargs)
     if isinstance(target, Graph):
         return check_run(debugger, words)
     if not debugger.graph.outputs:
@@ -43,5 +48,18 @@ def check(target: Any, /, *args: Any, ignore: Ignored = (), **kwargs: Any) -> Re
             "The function returned no array, so `check` cannot tell what it is for. Return its "
             "results, in containers that JAX knows as pytrees."
         )
-    counts = any(type(leaf) is int for leaf in jax.tree.leaves((args, kwargs)))
-    return check_run(debugger, words, Called(isinstance(target, jax.stages.Wrapped) and not counts))
+    leaves = jax.tree.leaves((args, kwargs))
+    fixed = isinstance(target, jax.stages.Wrapped) and int not in map(type, leaves)
+    arrays = [x for x in leaves if isinstance(x, jax.Array | jax.Ref | np.ndarray | float)]
+    return check_run(debugger, words, Called(fixed, arrays))
+
+
+def _whole_step(arrays: PyTree, step: int | None = None) -> Recording:
+    """The step that made some arrays, with its update too, which they may not need."""
+    steps = runtime.steps_of(arrays)
+    if step is None:
+        own = runtime.recall(arrays, whole_if_short=False)
+        if not isinstance(own.timeline, runtime.RunSteps) or own.step is None:
+            return own
+        step = own.step
+    return steps.recording(step)

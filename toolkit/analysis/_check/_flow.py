@@ -17,8 +17,10 @@ from ...graph import (
     INPUT,
     PARAMETER,
     Call,
+    Excerpt,
     Graph,
     Loop,
+    Missing,
     Node,
     Tensor,
     Trait,
@@ -33,6 +35,8 @@ from ...graph import (
 SAME = ops_with(Trait.SHAPES | Trait.CASTS) | {"stop_gradient"}  # The same numbers, all of them.
 PRODUCTS = frozenset({"dot_general", "conv_general_dilated"})
 COMPARISONS = frozenset({"eq", "ne", "lt", "le", "gt", "ge"})
+# What a library does to an argument before it uses it. `max` is how `bincount` clips.
+_PASSES = SAME | ops_with(Trait.INDEXES) | {"random_wrap", "random_unwrap", "max"}
 
 Test = Callable[[Tensor], object]
 
@@ -42,10 +46,13 @@ class Flow:
 
     A call's output, its parameter and a copy are all the same value as some operation's output,
     their `source`. Every method gives sources.
+
+    In a step of a loop, the graph's outputs are only those that someone asked about. It is then
+    `open_ended`: whatever nothing reads may have been handed on, and counts as a result.
     """
 
-    def __init__(self, graph: Graph) -> None:
-        self.graph = graph
+    def __init__(self, graph: Graph, open_ended: bool = False) -> None:
+        self.graph, self.open_ended = graph, open_ended
         self.position = {node: i for i, node in enumerate(walk(graph.body))}
         self._alias: dict[Tensor, Tensor] = {}
         for node in self.position:
@@ -121,11 +128,14 @@ class Flow:
 
     def outside(self, tensor: Tensor) -> Tensor:
         """For a parameter of a loop or a branch, what it starts from, outside all of them."""
-        while (node := (tensor := self.source(tensor)).node).op == PARAMETER:
-            body = body_of(node)
-            assert node.parent and body
-            tensor = node.parent.operands_for(body)[body.parameters.index(node)]
+        while (tensor := self.source(tensor)).node.op == PARAMETER:
+            tensor = self._operand_for(tensor)
         return tensor
+
+    def _operand_for(self, parameter: Tensor) -> Tensor:
+        node, body = parameter.node, body_of(parameter.node)
+        assert node.parent and body
+        return node.parent.operands_for(body)[body.parameters.index(node)]
 
     def number(self, tensor: Tensor) -> float | None:
         """The value of a real literal, or of an array that is filled with one."""
@@ -136,14 +146,20 @@ class Flow:
         if node.op != CONSTANT or tensor.shape or not node.stored or not is_numeric(tensor.dtype):
             return None
         stored = node.stored[0]
-        if not isinstance(stored, jax.Array | int | float) and not hasattr(stored, "__array__"):
+        if isinstance(stored, Missing | Excerpt) or tensor.dtype.kind == "c":
             return None
-        literal = to_numpy(stored)
-        return None if np.iscomplexobj(literal) else float(literal)
+        return float(to_numpy(stored) if isinstance(stored, jax.Array) else np.asarray(stored))
+
+    @functools.cached_property
+    def outputs(self) -> list[Tensor]:
+        """The results, as tensors of the graph's own body."""
+        nodes = (n for n in self.graph.body.nodes if self.open_ended and n.inputs and is_forward(n))
+        made = (t for node in nodes for t in node.outputs if t.phase == "forward" and not t.is_ref)
+        return [*self.graph.outputs, *(t for t in made if t not in self.graph.readers)]
 
     @functools.cached_property
     def results(self) -> set[Tensor]:
-        return set(map(self.source, self.graph.outputs))
+        return set(map(self.source, self.outputs))
 
     @functools.cached_property
     def losses(self) -> list[Tensor]:
@@ -165,15 +181,19 @@ class Flow:
         """Whether the user made an operand, and not the library whose code reads it."""
         if is_users(node):
             return True
-        made = tensor
-        moves = SAME | ops_with(Trait.INDEXES) | {"random_wrap", "random_unwrap", "max"}
-        while (earlier := self.outside(self.behind(made, moves))) is not made:
-            made = earlier
+        made = self.behind(tensor, _PASSES)
+        while made.node.op == PARAMETER and (loop := made.node.parent):
+            if carried_to(made) and not is_users_loop(loop, node):
+                return False
+            made = self.behind(self._operand_for(made), _PASSES)
         maker = made.node
         return maker.op == INPUT or is_users(maker) or user_stack(maker) != user_stack(node)
 
     def name(self, tensor: Tensor) -> str:
         """A name to show. A loop's state is called by the input that it starts from."""
+        tensor = self.source(tensor)
+        call = visible(tensor.node)
+        tensor = next((t for t in call.outputs if self.source(t) is tensor), tensor)
         outer = self.outside(tensor)
         named = (
             outer if outer.node.op in (INPUT, IDENTITY) and outer.shape == tensor.shape else tensor
@@ -193,6 +213,11 @@ def is_at_users_line(node: Node) -> bool:
 def is_users(node: Node) -> bool:
     """Whether the user asked for this very operation, and not for a function that has it."""
     return is_at_users_line(node) and not any(outer.is_library_call for outer in node.enclosing())
+
+
+def is_users_loop(loop: Node, inside: Node) -> bool:
+    """Whether the user wrote a loop, or the part of its body that has a node."""
+    return is_users(loop) or len(user_stack(inside)) > len(user_stack(loop))
 
 
 def is_elementwise(tensor: Tensor) -> bool:

@@ -25,11 +25,13 @@ def reaches_results(
     if not is_numeric(tensor.dtype):
         return True
 
+    body = replay.pure.pruned(_watched(flow, tensor))
+
     def program(args: Sequence[Value], spoil: Value) -> list[Value]:
         tap = _Spoil(flow, tensor, operands, is_bad, spoil)
-        return evaluate(replay.pure, args, tap=tap, effects=False)[0]
+        return evaluate(body, args, tap=tap, effects=False)[0]
 
-    given = replay.fetch(list(replay.pure.parameters))
+    given = replay.fetch(list(body.parameters))
     args = [
         None if isinstance(x, Missing) else x.padded() if isinstance(x, Excerpt) else x
         for x in given
@@ -40,6 +42,16 @@ def reaches_results(
         return True
     pairs = (pair for pair in zip(plain, spoiled) if is_numeric(pair[0].dtype))
     return any(holds(lambda _, a, b: (a != b) & ((a == a) | (b == b)), pair) for pair in pairs)
+
+
+def _watched(flow: Flow, tensor: Tensor) -> list[Tensor]:
+    """The results that a tensor reaches. A loss stands for its gradients, which are costly."""
+    after = flow.downstream([tensor])
+    made = (t for node in flow.graph.body.nodes for t in node.outputs)
+    losses = [t for t in made if flow.source(t) in after and flow.source(t) in flow.losses]
+    if "jvp" in tensor.node.transforms and not losses:
+        return flow.outputs
+    return [*losses, *(t for t in flow.outputs if flow.source(t) in after)] or flow.outputs
 
 
 class _Spoil(Watching):

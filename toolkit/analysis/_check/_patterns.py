@@ -1,4 +1,4 @@
-"""Two things that several rules look for: the update of a state, and a softmax."""
+"""What several rules look for: the update of a state, a softmax and a call of `one_hot`."""
 
 from __future__ import annotations
 
@@ -131,3 +131,11 @@ def _is_maximum(flow: Flow, tensor: Tensor) -> bool:
     return any(
         t.node.op == "reduce_max" for t in flow.upstream([tensor], lambda t: t.node.op in steps)
     )
+
+
+def one_hots(flow: Flow) -> Iterator[tuple[Node, int, Node]]:
+    """Each call of `jax.nn.one_hot`, with its number of classes and its comparison."""
+    for test in flow.forward("eq"):
+        call, iota = test.parent, flow.behind(test.inputs[1]).node
+        if call and call.is_library_call and call.op == "one_hot" and iota.op == "iota":
+            yield call, iota.outputs[0].shape[iota.params["dimension"]], test

@@ -7,6 +7,7 @@ import functools
 from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
+from ..._compat import Value
 from ...errors import NoHistoryError
 from ...graph import Tensor
 from ...replay import Memory, Recording, Replay
@@ -21,6 +22,7 @@ class Called(NamedTuple):
 
     # It is jitted and was given no Python integer, so its constants are the same in every call.
     has_fixed_constants: bool
+    arguments: Sequence[Value]  # As they were given. They are the first inputs of the graph.
 
 
 @dataclasses.dataclass(eq=False)
@@ -32,7 +34,7 @@ class Subject:
 
     @functools.cached_property
     def flow(self) -> Flow:
-        return Flow(self.recording.graph)
+        return Flow(self.recording.graph, open_ended=self.recording.step is not None)
 
     @functools.cached_property
     def updates(self) -> list[StateUpdate]:

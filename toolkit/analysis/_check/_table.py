@@ -53,6 +53,13 @@ def rule(name: str) -> Callable[[Rule], Rule]:
     return add
 
 
+def without_update(subject: Subject) -> Iterator[Skip]:
+    """For the rules about updates. A debugger on a lazy loss has only what that loss needs."""
+    flow = subject.flow
+    if flow.open_ended and flow.losses and not any(u.gradients for u in subject.updates):
+        yield Skip("This graph has a gradient but no update. `%check loss` opens the whole step.")
+
+
 def apply_rules(subject: Subject, names: Iterable[str]) -> list[tuple[str, Breach | Skip]]:
     """What these rules find. The probes of all of them share one pass over the values."""
     running = {name: RULES[name](subject) for name in names}

@@ -7,9 +7,10 @@ docs/check.md shows how to add one.
 
 from . import (
     _custom_rules,
+    _examples,
+    _future,
     _gradients,
     _indices,
-    _information,
     _layers,
     _numbers,
     _randomness,

@@ -64,7 +64,9 @@ def _rules(flow: Flow) -> Iterator[tuple[Tensor, Tensor, list[Node]]]:
         incoming = [*read & linked] or [t for t in read if is_cotangent(t) and t.node.inputs]
         first_order = next(t for t in code[0].transforms if t != "vmap") == "transpose"
         single = len(outputs) == len(incoming) == 1 and outputs[0].shape == incoming[0].shape
-        if first_order and single and scope(forward) is scope(code[0]):
+        # A library's rule may differentiate the user's code, by JAX's own rules and at its lines.
+        is_plain = not forward.has_custom_rule and all(n.stack == forward.stack for n in code)
+        if first_order and single and not is_plain and scope(forward) is scope(code[0]):
             yield outputs[0], incoming[0], code
 
 

@@ -3,18 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from types import ModuleType
 
-import numpy as np
-
+from ...._compat import Value
 from ....graph import CONSTANT, Node, Tensor, is_float
-from .._flow import PRODUCTS, SAME, Flow, is_elementwise, is_users, scope, visible
+from .._flow import PRODUCTS, SAME, Flow, is_elementwise, is_users, user_stack, visible
 from .._patterns import is_cotangent
-from .._probes import Probe, Sighting
+from .._probes import Probe
 from .._subject import Subject
 from .._table import Breach, Results, rule
 
 _FLAT = {"round", "floor", "ceil", "sign"}  # Their derivative is zero.
-_TITLE = "{} gets no gradient"
 
 
 @rule("no-gradient")
@@ -30,22 +29,55 @@ def no_gradient(subject: Subject) -> Results:
             yield evidence
     yield from _constant_softmaxes(subject)
     gradients = {t: t.cotangent for t in flow.graph.inputs if t.cotangent}
-    gradients |= {
-        u.old: u.gradients[0] for u in subject.updates if u.kept and len(u.gradients) == 1
+    gradients |= {u.old: g for u in subject.updates if u.kept for g in u.gradients[:1]}
+    # A gradient may be zero for one batch. Only these two causes keep it so.
+    clipped = {
+        (parameter, node): Probe([_operand(flow, node), node.outputs[0]], _all_differ)
+        for parameter in gradients
+        for node in _own_clips(flow, parameter)
     }
-    probes = {
-        parameter: Probe([gradient], lambda _, x: ~(x != 0).any())
-        for parameter, gradient in gradients.items()
-        if flow.number(gradient) is None
-        and scope(gradient.node) is scope(parameter.node)
-        and _is_stoppable(flow, parameter)
-    }
+    empty = {p: Probe([p], _all_zero) for p in gradients if len(p.shape) > 1}
+    yield [*clipped.values(), *empty.values()]
+    clipped = {key: probe for key, probe in clipped.items() if probe.sightings}
+    products = list(_products(flow, [p for p, probe in empty.items() if probe.sightings]))
+    suspects = [*(p for p, _ in clipped), *(p for product in products for p in product[:2])]
+    probes = {parameter: Probe([gradients[parameter]], _all_zero) for parameter in suspects}
     yield list(probes.values())
-    stuck = {
-        parameter: probe.sightings[0] for parameter, probe in probes.items() if probe.sightings
-    }
-    yield from _clipped(flow, stuck)
-    yield from _deadlocked(flow, stuck)
+    for (parameter, node), probe in clipped.items():
+        if probes[parameter].sightings:
+            before, after = (float(x.flat[0]) for x in probe.sightings[0].values(*probe.tensors))
+            yield _no_gradient(
+                flow,
+                parameter,
+                node,
+                f"Every element is clipped, as {before:.3g} is to {after:.3g}, and cannot return.",
+                "Start it inside the bounds, and bound it smoothly, as with `softplus` or `tanh`.",
+            )
+    for second, first, node in products:
+        if probes[first].sightings and probes[second].sightings:
+            yield _no_gradient(
+                flow,
+                first,
+                node,
+                f"`{flow.name(first)}` and `{flow.name(second)}` are both all zeros, and they "
+                "multiply each other, so neither will ever move.",
+                "Start at least one of them from random values.",
+            )
+
+
+def _no_gradient(
+    flow: Flow, parameter: Tensor, node: Node | None, reason: str, repair: str
+) -> Breach:
+    title = f"{flow.name(parameter)} gets no gradient"
+    return Breach(parameter, node, title, f"Its gradient is exactly 0. {reason}", repair)
+
+
+def _all_zero(xp: ModuleType, x: Value) -> Value:
+    return ~x.any()
+
+
+def _all_differ(xp: ModuleType, a: Value, b: Value) -> Value:
+    return (a != b).all()
 
 
 def _unconnected(subject: Subject, reached: set[Tensor]) -> dict[Tensor, Tensor]:
@@ -138,12 +170,10 @@ def _why_unconnected(
         )
         repair = "Compute the loss from that result."
     else:
-        node = zero.node if zero.node.stack else None
+        node = zero.node if user_stack(zero.node) else None
         reason = f"The function that is differentiated never reads its argument `{name}`."
         repair = "Use the argument, and not a copy that the function closes over, or leave it out."
-    return Breach(
-        parameter, node, _TITLE.format(name), f"Its gradient is exactly 0. {reason}", repair
-    )
+    return _no_gradient(flow, parameter, node, reason, repair)
 
 
 def _last_scalar(flow: Flow) -> list[Tensor]:
@@ -154,60 +184,29 @@ def _last_scalar(flow: Flow) -> list[Tensor]:
     ]
 
 
-def _is_stoppable(flow: Flow, parameter: Tensor) -> bool:
-    return any("jvp" in node.transforms for node in flow.readers(parameter))
+def _operand(flow: Flow, node: Node) -> Tensor:
+    return next(t for t in node.inputs if flow.number(t) is None)
 
 
-def _clipped(flow: Flow, stuck: dict[Tensor, Sighting]) -> Iterator[Breach]:
-    """Parameters that lie outside their own clip. No other batch will give them a gradient."""
-    for parameter, at in stuck.items():
+def _own_clips(flow: Flow, parameter: Tensor) -> list[Node]:
+    """The operations that hold the parameter alone to a fixed bound."""
 
-        def is_own(tensor: Tensor) -> bool:
-            alone = sum(flow.number(t) is None for t in tensor.node.inputs) == 1
-            return alone and (is_elementwise(tensor) or tensor.node.op in SAME)
+    def is_own(tensor: Tensor) -> bool:
+        node = tensor.node
+        steps = "jvp" in node.transforms and (is_elementwise(tensor) or node.op in SAME)
+        return steps and sum(flow.number(t) is None for t in node.inputs) == 1
 
-        own = flow.downstream([parameter], is_own)
-        for node in (
-            t.node for t in own if t.node.op in ("max", "min", "clamp") and t in flow.live
-        ):
-            operand = next(t for t in flow.inputs(node) if t in own)
-            before, after = at.values(operand, node.outputs[0])
-            if "jvp" in node.transforms and (before != after).all():
-                name = flow.name(parameter)
-                yield Breach(
-                    parameter,
-                    node,
-                    _TITLE.format(name),
-                    f"Its gradient is exactly 0, because every element is clipped: "
-                    f"{float(before.flat[0]):.3g} becomes {float(after.flat[0]):.3g}. It can "
-                    "never come back.",
-                    "Start it inside the bounds, and bound it smoothly, as with `softplus` or "
-                    "`tanh`.",
-                    choice=at.choice,
-                )
-                break
+    own = flow.downstream([parameter], is_own)
+    return [t.node for t in own if t.node.op in ("max", "min", "clamp") and t in flow.live]
 
 
-def _deadlocked(flow: Flow, stuck: dict[Tensor, Sighting]) -> Iterator[Breach]:
-    """Two factors that are both zero. One alone, as in LoRA, is freed by the first step."""
-    zeros = [p for p, at in stuck.items() if len(p.shape) > 1 and not np.any(at.values(p)[0])]
-    for parameter in zeros:
-        after = flow.downstream([parameter], lambda t: "jvp" in t.node.transforms)
-        products = (t.node for t in after if t.node.op in PRODUCTS)
-        for node in products:
-            others = [t for t in map(flow.behind, node.inputs) if t in zeros and t is not parameter]
-            if others:
-                name = flow.name(parameter)
-                yield Breach(
-                    parameter,
-                    node,
-                    _TITLE.format(name),
-                    f"`{name}` and `{flow.name(others[0])}` are both all zeros, and they multiply "
-                    "each other. Each makes the other's gradient exactly 0, so neither will move.",
-                    "Start at least one of them from random values.",
-                    choice=stuck[parameter].choice,
-                )
-                break
+def _products(flow: Flow, zeros: Sequence[Tensor]) -> Iterator[tuple[Tensor, Tensor, Node]]:
+    """Each of these that multiplies a result of another, with that other and the product."""
+    for parameter in zeros if len(zeros) > 1 else ():
+        moved = flow.downstream([parameter], lambda t: t.node.op in SAME)
+        for node in (n for t in moved for n in flow.readers(t) if n.op in PRODUCTS):
+            behind = flow.upstream(node.inputs, lambda t: "jvp" in t.node.transforms)
+            yield from ((parameter, t, node) for t in zeros if t in behind and t is not parameter)
 
 
 def _constant_softmaxes(subject: Subject) -> Iterator[Breach]:

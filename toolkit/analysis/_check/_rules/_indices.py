@@ -23,6 +23,7 @@ from .._flow import (
     is_real,
     visible,
 )
+from .._patterns import one_hots
 from .._probes import Probe, Sighting
 from .._subject import Subject
 from .._table import Breach, Results, rule
@@ -316,7 +317,7 @@ def label_out_of_range(subject: Subject) -> Results:
     flow = subject.flow
     calls = [
         (node, classes, test)
-        for node, classes, test in _one_hots(flow)
+        for node, classes, test in one_hots(flow)
         if flow.is_passed_in(node.inputs[0], test) and not _is_compared(flow, [node.inputs[0]])
     ]
     probes = [
@@ -343,14 +344,6 @@ def label_out_of_range(subject: Subject) -> Results:
                 "Count the classes again, and number the labels from 0.",
                 choice=at.choice,
             )
-
-
-def _one_hots(flow: Flow) -> Iterator[tuple[Node, int, Node]]:
-    """Each call of `jax.nn.one_hot`, with its number of classes and its comparison."""
-    for test in flow.forward("eq"):
-        call, iota = test.parent, flow.behind(test.inputs[1]).node
-        if call and call.is_library_call and call.op == "one_hot" and iota.op == "iota":
-            yield call, iota.outputs[0].shape[iota.params["dimension"]], test
 
 
 def _lacks_class(classes: int, xp: ModuleType, labels: Value) -> Value:

@@ -23,7 +23,9 @@ _SATURATES_AT = {"tanh": 3.0, "logistic": 6.0}  # Beyond it the slope is under 1
 
 def _hidden(flow: Flow, *ops: str) -> Iterator[tuple[Node, Tensor]]:
     """The activations that lie between two layers, each with its operand."""
-    affine = SAME | {"add", "split", "slice"}
+    affine = SAME | {"add", "sub", "split", "slice"}
+    if "max" in ops:  # Perhaps with a normalisation. Before a tanh, a product is part of `gelu`.
+        affine |= {"mul", "div"}
     for node in flow.forward(*ops):
         operands = [t for t in flow.inputs(node) if flow.number(t) is None]
         bounds = [flow.number(t) for t in node.inputs if flow.number(t) is not None]

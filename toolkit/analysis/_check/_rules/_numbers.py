@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+import operator
+from collections.abc import Callable, Iterator
 from types import ModuleType
 
 import jax.numpy as jnp
@@ -220,12 +221,36 @@ def lossy_cast(subject: Subject) -> Results:
             bad = _is_rounded(np, before, after)
             example = f"{before[bad][0]} becomes {float(after[bad][0]):.0f}.{_share(bad)}"
             yield _too_few_digits(node, use, example, at.choice)
+    yield from _narrowed_arguments(subject)
     for node in flow.forward("iota"):
         result = node.outputs[0]
         if is_real(result) and is_users(node):
             count, exact = result.shape[node.params["dimension"]], 2 ** _digits(result)
             if count > exact + 1 and (use := _needs_every_digit(flow, result)):
                 yield _too_few_digits(node, use, f"These count up to {count - 1:,}.", {})
+
+
+def _narrowed_arguments(subject: Subject) -> Iterator[Breach]:
+    """JAX makes 32-bit integers of NumPy's 64-bit ones, before any operation sees them."""
+    flow = subject.flow
+    for tensor, given in zip(flow.graph.inputs, subject.called.arguments if subject.called else ()):
+        is_wide = isinstance(given, np.ndarray) and given.dtype.kind in "iu" and given.itemsize == 8
+        if (
+            is_wide
+            and tensor in flow.live
+            and (tensor.shape, tensor.dtype.kind) == (given.shape, given.dtype.kind)
+        ):
+            narrow = given.astype(tensor.dtype)
+            if (bad := narrow != given).any():
+                yield Breach(
+                    tensor,
+                    next(iter(flow.readers(tensor)), None),
+                    f"An argument does not fit {tensor.dtype}",
+                    f"`{flow.name(tensor)}` is given as {given.dtype}, which JAX makes "
+                    f"{tensor.dtype}: {given[bad][0]:,} becomes {narrow[bad][0]:,}.{_share(bad)}",
+                    "Renumber the values, subtract an offset, or switch on `jax_enable_x64`.",
+                    certain=True,
+                )
 
 
 def _digits(tensor: Tensor) -> int:
@@ -247,3 +272,35 @@ def _too_few_digits(node: Node, use: Node, example: str, choice: Choice) -> Brea
         choice=choice,
         related=[("Used at", use)],
     )
+
+
+def _vanishes(xp: ModuleType, *values: Value) -> Value:
+    *operands, result = values
+    nonzero = functools.reduce(operator.and_, ((x != 0) & xp.isfinite(x) for x in operands))
+    return (result == 0).all() & (2 * xp.broadcast_to(nonzero, result.shape).sum() > result.size)
+
+
+@rule("underflow")
+def underflow(subject: Subject) -> Results:
+    """A float16 result, or gradient, that is all zeros because its numbers are too small."""
+    flow = subject.flow
+    probes = {
+        node: Probe([*node.inputs, *node.outputs], _vanishes)
+        for node in flow.every("mul", "div", "square", "integer_pow", "convert_element_type")
+        if node.outputs[0].dtype == np.float16 and node.outputs[0] in flow.live
+        if any(flow.number(t) is None for t in node.inputs) or node.phase == "backward"
+    }
+    yield list(probes.values())
+    for node, probe in probes.items():
+        if probe.sightings and subject.matters(node.outputs[0], probe.tensors, _vanishes):
+            at, kind = probe.sightings[0], "gradient" if node.phase == "backward" else "result"
+            sizes = (f"{np.abs(x.astype(float)).max():.3g}" for x in at.values(*node.inputs))
+            yield Breach(
+                visible(node).outputs[0],
+                node,
+                f"A {kind} underflows in float16",
+                f"This `{node.op}` of numbers up to {' and '.join(sizes)} gives only zeros, since "
+                "float16 holds nothing below 6e-08.",
+                "Compute this in float32 or bfloat16. For gradients, scale the loss up.",
+                choice=at.choice,
+            )

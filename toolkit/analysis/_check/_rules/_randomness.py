@@ -9,7 +9,16 @@ from collections.abc import Iterator, Sequence
 import jax
 
 from ....graph import CONSTANT, INPUT, Loop, Node, Shards, Tensor, Trait, is_float, traits
-from .._flow import PRODUCTS, SAME, Flow, is_elementwise, is_forward, is_users, user_stack
+from .._flow import (
+    PRODUCTS,
+    SAME,
+    Flow,
+    is_elementwise,
+    is_forward,
+    is_users,
+    is_users_loop,
+    user_stack,
+)
 from .._probes import Probe, Sighting, observe
 from .._subject import Subject
 from .._table import Breach, Results, Skip, rule
@@ -95,8 +104,7 @@ def key_reuse(subject: Subject) -> Results:
 def _users_loop(draw: _Draw, first: Sighting, second: Sighting) -> Node | None:
     """The loop in which two sightings part, if the user wrote it or its body."""
     loop = next(node for node in second.choice if first.choice[node] != second.choice[node])
-    own = is_users(loop) or len(user_stack(draw.node)) > len(user_stack(loop))
-    return loop if own and not isinstance(loop.inner, Shards) else None
+    return loop if is_users_loop(loop, draw.node) and not isinstance(loop.inner, Shards) else None
 
 
 def _is_shared_on_purpose(flow: Flow, a: _Draw, b: _Draw) -> bool:

@@ -6,11 +6,11 @@ from collections.abc import Iterator
 
 from ...._values import is_numeric
 from ....graph import INPUT, Missing, Tensor, Trait, ops_with, traits
-from .._flow import SAME, Flow, carried_to, is_forward, is_loop_constant, visible
+from .._flow import SAME, Flow, carried_to, is_forward, is_loop_constant, is_users, is_users_loop
 from .._patterns import unscaled
 from .._probes import Probe, holds
 from .._subject import Subject
-from .._table import Breach, Results, rule
+from .._table import Breach, Results, rule, without_update
 
 _WRITES = Trait.UPDATES | Trait.SCATTERS
 
@@ -19,12 +19,18 @@ _WRITES = Trait.UPDATES | Trait.SCATTERS
 def state_dropped(subject: Subject) -> Results:
     """A new value of some state that is computed and dropped, while the old one is handed on."""
     flow = subject.flow
+    yield from without_update(subject)
     found = dict(_dead_ends(flow))
-    for update in subject.updates:  # An optimizer's moments are read, even if they are not kept.
-        if update.decayed and update.gradients and not update.kept:
+    # An optimizer's moments are read, even if they are not kept. And in an open-ended step, only
+    # the next step shows whether anything is.
+    final = {update.old: update for update in subject.updates}.values()
+    for update in final:
+        is_moment = update.decayed and update.gradients and not update.kept
+        is_end = flow.open_ended and update.new in flow.results
+        if is_moment or (is_end and (update.decayed or update.gradients)):
             found.setdefault(update.old, update.new)
-    for old in [old for old in found if not _is_reused(subject, old)]:
-        del found[old]
+    found = {old: new for old, new in found.items() if _is_reused(subject, old, new)}
+    found = dict(_discarded_writes(flow)) | found
     probes = {old: Probe([old, new], lambda _, old, new: old != new) for old, new in found.items()}
     yield list(probes.values())
     for old, probe in probes.items():
@@ -36,10 +42,9 @@ def state_dropped(subject: Subject) -> Results:
                 old,
                 new.node,
                 f"The new value of {name} is dropped",
-                f"`{flow.name(visible(new.node).outputs[0])}` is a new value for `{name}`, in "
-                "which "
-                f"{before.flat[where]:.6g} becomes {after.flat[where]:.6g}. But it is not handed "
-                f"on, and `{name}` is, so it never changes.",
+                f"`{flow.name(new)}` is a new value for `{name}`, in which "
+                f"{before.flat[where]:.6g} "
+                f"becomes {after.flat[where]:.6g}. But the program goes on with the old one.",
                 "Return the new value and keep it. JAX's arrays are immutable: `x.at[i].set(v)` "
                 "and a model's `apply` change nothing in place.",
                 choice=at.choice,
@@ -60,6 +65,22 @@ def _dead_ends(flow: Flow) -> Iterator[tuple[Tensor, Tensor]]:
                 yield old, new
 
 
+def _discarded_writes(flow: Flow) -> Iterator[tuple[Tensor, Tensor]]:
+    """Each array that is used after `x.at[i].set(v)` as if that had changed it."""
+    for node in filter(is_users, flow.every(*ops_with(_WRITES))):
+        old, new = flow.source(node.inputs[0]), node.outputs[0]
+        if (
+            new in flow.live
+            or flow.readers(new)
+            or not is_forward(node)
+            or not is_numeric(old.dtype)
+        ):
+            continue
+        readers = (n for n in flow.readers(old) if flow.position[n] > flow.position[node])
+        if old in flow.results or any(t in flow.live for n in readers for t in n.outputs):
+            yield old, new
+
+
 def _is_state(tensor: Tensor) -> bool:
     return not tensor.is_ref and bool(
         tensor.node.op == INPUT or carried_to(tensor) or is_loop_constant(tensor)
@@ -71,13 +92,16 @@ def _is_only_unreported(flow: Flow, new: Tensor) -> bool:
     return any(not (n.op in SAME or traits(n) & Trait.SELECTS) for n in flow.readers(new))
 
 
-def _is_reused(subject: Subject, old: Tensor) -> bool:
+def _is_reused(subject: Subject, old: Tensor, new: Tensor) -> bool:
     """Whether the next iteration or step starts from this very value."""
     flow = subject.flow
-    after = carried_to(old)
-    if is_loop_constant(old) or old in ({flow.source(after)} if after else flow.results):
+    if loop := old.node.parent:
+        after = carried_to(old)
+        unchanged = is_loop_constant(old) or (after and flow.source(after) is old)
+        return bool(unchanged) and is_users_loop(loop, new.node)
+    if old in flow.results:
         return True
-    if old.node.op != INPUT or not (other := subject.neighbour):
+    if not (other := subject.neighbour):
         return False
     twin = next(
         (t for t in other.flow.graph.inputs if (t.name, t.type) == (old.name, old.type)), None

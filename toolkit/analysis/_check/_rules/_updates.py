@@ -3,19 +3,21 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Container
 from types import ModuleType
 
 import numpy as np
 
 from ...._compat import Value
-from ....graph import PARAMETER, Tensor
-from .._extract import Extract
+from ....graph import PARAMETER, Node, Tensor
 from .._flow import PRODUCTS, SAME, Flow, is_loop_constant, is_real, scope
 from .._patterns import StateUpdate
-from .._probes import Probe, Sighting, holds
+from .._probes import Probe
 from .._subject import Subject
-from .._table import Breach, Results, rule
+from .._table import Breach, Results, rule, without_update
+
+_MONOTONIC = SAME | {"add", "sub", "neg", "max", "min", "clamp", "select_n", "sign", "tanh"}
+_MONOTONIC |= {"integer_pow"}  # An odd one: Optax raises a gradient to the power 1.
 
 
 def _is_mostly_lost(xp: ModuleType, base: Value, change: Value, new: Value) -> Value:
@@ -30,6 +32,7 @@ def _lost(base: Value, change: Value, new: Value) -> Value:
 def update_rounds_away(subject: Subject) -> Results:
     """An update so small, beside the state that it is added to, that the state does not change."""
     flow = subject.flow
+    yield from without_update(subject)
     updates = [u for u in subject.updates if u.kept and _could_matter(flow, u)]
     probes = [Probe([u.base, u.change, u.new], _is_mostly_lost) for u in updates]
     yield probes
@@ -96,28 +99,32 @@ def _slope(gradient: Value, old: Value, new: Value) -> Value:
 def update_uphill(subject: Subject) -> Results:
     """An update that follows the gradient of a loss upwards."""
     flow = subject.flow
+    yield from without_update(subject)
     steps = {
-        update: gradient
+        update: _Optimizer(flow, update, gradient)
         for update in subject.updates
         if update.kept and (gradient := _own_gradient(flow, update))
     }
-    probes = {u: Probe([gradient, u.old, u.new], _climbs) for u, gradient in steps.items()}
-    yield list(probes.values())
-    climbing = {
-        update: at
-        for update, probe in probes.items()
-        for at in probe.sightings[:1]
-        if _follows_upwards(flow, update, steps[update], at)
+    factors = {t for step in steps.values() for t in step.factors}
+    signs = {t: Probe([t], lambda _, x: x < 0) for t in factors}
+    yield list(signs.values())
+    negative = {t for t, probe in signs.items() if probe.sightings}
+    directions = {update: step.direction(negative) for update, step in steps.items()}
+    probes = {
+        update: Probe([steps[update].gradient, update.old, update.new], _climbs)
+        for update, direction in directions.items()
+        if direction == 1
     }
-    descending = [u for u in steps if u not in climbing and not u.decayed]
-    for update, at in climbing.items():
-        gradient, name = steps[update], flow.name(update.old)
+    yield list(probes.values())
+    descending = [u for u, direction in directions.items() if direction == -1]
+    for update, at in ((u, at) for u, probe in probes.items() for at in probe.sightings[:1]):
+        gradient, name = steps[update].gradient, flow.name(update.old)
         loss = _loss_of(flow, update.old, gradient)
-        others = [u for u in descending if _loss_of(flow, u.old, steps[u]) is loss]
+        others = [u for u in descending if _loss_of(flow, u.old, steps[u].gradient) is loss]
         unscaled = flow.behind(update.change) is flow.behind(gradient) and bool(others)
-        errors = list(_errors(flow, loss, update.old)) if loss else []
+        errors = _errors(subject, loss, update.old) if loss else []
         if others:  # An adversary or a Lagrange multiplier climbs what the others descend.
-            errors = [t for t in errors if t.node.op != "log"]
+            errors = [t for t in errors if _is_even(flow, t.node)]
         if not unscaled and (not errors or _is_attack(flow, update, errors[0])):
             continue
         rise = float(_slope(*at.values(gradient, update.old, update.new)))
@@ -127,8 +134,7 @@ def update_uphill(subject: Subject) -> Results:
             update.node,
             f"The update of {name} goes uphill",
             f"{cause}`{name}` moves along its gradient and not against it, which raises the loss "
-            "by "
-            f"{rise:.3g}, to first order.",
+            f"by {rise:.3g}, to first order.",
             "`optax.masked` hands on the gradients that it leaves out. To freeze them, use "
             "`optax.selective_transform`, or `optax.set_to_zero`."
             if unscaled
@@ -150,18 +156,80 @@ def _own_gradient(flow: Flow, update: StateUpdate) -> Tensor | None:
     return found[0] if read else None
 
 
-def _follows_upwards(flow: Flow, update: StateUpdate, gradient: Tensor, at: Sighting) -> bool:
-    """Whether the gradient itself points the step uphill, and not momentum or weight decay.
+class _Optimizer:
+    """The operations between a gradient and the new parameter.
 
-    Those stay the same when the gradient changes sign, so the optimizer is run on that too.
+    A step may go uphill by momentum or by weight decay. So what counts is the sign with which the
+    gradient itself enters, and that follows from the signs of the `factors` on its way.
     """
-    after = flow.downstream([gradient])
-    part = Extract(flow, [update.new], lambda t: t in after and t is not gradient)
-    values = dict(zip(part.operands, at.fetch(*part.operands)))
-    if gradient not in values:
-        return False
-    (flipped,) = part(*{**values, gradient: -values[gradient]}.values())
-    return holds(_climbs, [values[gradient], flipped, *at.fetch(update.new)])
+
+    def __init__(self, flow: Flow, update: StateUpdate, gradient: Tensor) -> None:
+        self._flow, self.gradient, self._new = flow, gradient, update.new
+        shape = gradient.shape
+        before = flow.upstream(
+            [update.new],
+            lambda t: (
+                t.shape == shape
+                and t is not gradient
+                and "jvp" not in t.node.transforms
+                and bool(t.node.inputs)
+            ),
+        )
+        after = flow.downstream([gradient], before.__contains__)
+        self._path = sorted(
+            (t for t in after if t is not gradient), key=lambda t: flow.position[t.node]
+        )
+        self.factors: set[Tensor] = set()  # Those whose signs only their values can tell.
+        self.direction(())
+
+    def direction(self, negative: Container[Tensor]) -> float:
+        """1 if the parameter follows its gradient, -1 if it goes against it, and otherwise NaN."""
+        signs = {self.gradient: 1.0}  # 0 for what stays the same when the gradient is negated.
+        for tensor in self._path:
+            node, operands = tensor.node, self._flow.inputs(tensor.node)
+            given = [signs.get(t, 0) for t in operands]
+            if node.op in ("neg", "sub"):
+                given[-1] = -given[-1]
+            odd = [sign for sign in given if sign]
+            if not odd or _is_even(self._flow, node) or not is_real(tensor):
+                signs[tensor] = 0
+            elif node.op in ("mul", "div") and len(odd) == 1:
+                signs[tensor] = odd[0] * self._sign(operands[bool(given[0])], negative)
+            else:
+                signs[tensor] = odd[0] if node.op in _MONOTONIC and len(set(odd)) == 1 else math.nan
+        return signs.get(self._new) or math.nan
+
+    def _sign(self, factor: Tensor, negative: Container[Tensor]) -> float:
+        if (value := self._flow.number(factor)) is not None:
+            return math.copysign(1, value)
+        if _is_positive(self._flow, factor):
+            return 1
+        self.factors.add(factor)
+        return -1 if factor in negative else 1
+
+
+def _is_positive(flow: Flow, tensor: Tensor) -> bool:
+    """Whether it is made of roots, squares and positive numbers, as a norm is."""
+    steps = SAME | {"add", "mul", "div", "max", "min", "select_n"}
+
+    def is_step(t: Tensor) -> bool:
+        return t.node.op in steps and is_real(t) and not _is_even(flow, t.node)
+
+    for end in (t for t in flow.upstream([tensor], is_step) if is_real(t) and not is_step(t)):
+        is_root = end.node.op in ("sqrt", "rsqrt", "exp") or _is_even(flow, end.node)
+        if not is_root and ((value := flow.number(end)) is None or value < 0):
+            return False
+    return True
+
+
+def _is_even(flow: Flow, node: Node) -> bool:
+    """Whether it is a square, another even power or an absolute value."""
+    is_product = node.op == "mul" and len(set(flow.inputs(node))) == 1
+    return (
+        is_product
+        or node.op in ("square", "abs")
+        or (node.op == "integer_pow" and node.params["y"] % 2 == 0)
+    )
 
 
 def _loss_of(flow: Flow, parameter: Tensor, gradient: Tensor) -> Tensor | None:
@@ -171,38 +239,50 @@ def _loss_of(flow: Flow, parameter: Tensor, gradient: Tensor) -> Tensor | None:
     return max(earlier, key=lambda t: flow.position[t.node], default=None)
 
 
-def _errors(flow: Flow, loss: Tensor, parameter: Tensor) -> Iterator[Tensor]:
-    """The squared errors and cross-entropies that `loss` adds up, and that depend on `parameter`.
-
-    An objective with these is meant to fall. One that subtracts them, as a likelihood does, is not.
-    """
-    depends, pending, seen = flow.downstream([parameter]), [(loss, 1.0)], set[Tensor]()
+def _terms(flow: Flow, loss: Tensor, parameter: Tensor) -> set[tuple[Tensor, float]]:
+    """What `loss` adds up that depends on `parameter`, each with the sign that it has there."""
+    depends, pending = flow.downstream([parameter]), [(loss, 1.0)]
+    found: set[tuple[Tensor, float]] = set()
     while pending:
-        tensor, sign = pending.pop()
-        if tensor in seen or tensor not in depends:
+        tensor, sign = term = pending.pop()
+        if term in found or tensor not in depends:
             continue
-        seen.add(tensor)
+        found.add(term)
         node, operands = tensor.node, flow.inputs(tensor.node)
         varying = [t for t in operands if t in depends and is_real(t)]
-        is_square = node.op in ("square", "abs") or node.params.get("y") == 2
-        if is_square or (node.op == "mul" and operands[0] is operands[1]):
-            if sign > 0 and flow.behind(operands[0]).node.op == "sub":
-                yield tensor
-        elif node.op in ("log", "log1p"):
-            normalises = flow.behind(operands[0], SAME | {"abs"}).node.op in ("reduce_sum", "exp")
-            if (sign > 0) == normalises:
-                yield tensor
-        elif node.op in ("add", "sub"):
+        scales = node.op == "mul" or (node.op == "div" and varying[:1] == operands[:1])
+        if node.op in ("add", "sub"):
             pending += [(operands[0], sign), (operands[1], -sign if node.op == "sub" else sign)]
-        elif (
-            node.op in ("mul", "div")
-            and len(varying) == 1
-            and (node.op == "mul" or varying[0] is operands[0])
-        ):
+        elif scales and len(varying) == 1:
             factor = flow.number(operands[operands[0] is varying[0]])
             pending.append((varying[0], sign * math.copysign(1, factor or 1)))
         elif node.op in SAME | {"reduce_sum", "gather", "sqrt", "select_n", "neg"}:
             pending += [(t, -sign if node.op == "neg" else sign) for t in varying]
+    return found
+
+
+def _errors(subject: Subject, loss: Tensor, parameter: Tensor) -> list[Tensor]:
+    """The squared errors and cross-entropies in an objective, which show that it is meant to fall.
+
+    There are none if it subtracts one, as a likelihood does.
+    """
+    flow = subject.flow
+    terms = _terms(flow, loss, parameter)
+    logits = {s.result: s.logits for s in subject.softmaxes if s.logged}
+    squashed = {s.result for s in subject.softmaxes if not s.logged}
+    errors: list[tuple[Tensor, float]] = []
+    for tensor, sign in sorted(terms, key=lambda term: flow.position[term[0].node]):
+        node = tensor.node
+        operand = flow.behind(node.inputs[0]) if node.inputs else tensor
+        is_distance = _is_even(flow, node) and operand.node.op == "sub"
+        is_categorical = (logits.get(tensor), -sign) in terms  # `logsumexp(x) - x[label]`
+        is_softplus = node.op == "log1p" and operand.node.op == "exp"
+        if is_distance or is_categorical or is_softplus:
+            errors.append((tensor, sign))
+        elif node.op == "log":
+            made = flow.behind(operand, SAME | {"add", "max", "min", "gather"})
+            errors += [(tensor, -sign)] * (made in squashed or made.node.op == "logistic")
+    return [t for t, _ in errors] if all(sign > 0 for _, sign in errors) else []
 
 
 def _is_attack(flow: Flow, update: StateUpdate, error: Tensor) -> bool:
