@@ -220,3 +220,15 @@ def test_donated_inputs_of_every_kind_come_back_as_they_were():
     assert state[0].is_deleted() and state[2].is_deleted()
     assert_same(graph(), step(make()))
     assert list(map(jax.typeof, graph.arguments)) == list(map(jax.typeof, make()))
+
+
+def test_a_step_replays_when_its_program_computes_more_than_was_held():
+    w, mean, batches = jnp.ones(3), jnp.zeros(3), [jnp.full(3, float(i)) for i in range(8)]
+    with toolkit.lazy():
+        for i, x in enumerate(batches):
+            w, new = 2 * w, mean + x
+            if i >= 4:
+                del new
+            toolkit.barrier()
+    for step in 5, 6:
+        assert_same(recall(w, step).results[0], jnp.full(3, 2.0 ** (step + 1)))

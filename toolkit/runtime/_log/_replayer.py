@@ -166,7 +166,9 @@ class Replayer:
                     return dict.fromkeys(slots, reason)
                 return dict(enumerate(_run_unfused(entry, inputs, scalars, keep)))
             program = code.program and (code.program() or code.pattern.program)
-            if program and not any(missing) and (compiled := slots & program.outputs):
+            reads = code.pattern.inputs_behind(tuple(program.outputs)) if program else ()
+            is_fed = not any(isinstance(inputs[i], Missing) for i in reads)
+            if program and is_fed and (compiled := slots & program.outputs):
                 with contextlib.suppress(WrongGuess):
                     results = program(inputs, scalars)
                     return results | self._run_each(entry, slots - compiled, inputs, scalars)

@@ -246,7 +246,9 @@ class Session:
             if segment.size and self.logs:
                 assert segment.pattern
                 everything = segment.size == 1 or pending.direct
-                needed = None if everything else segment.pattern.inputs_behind(tuple(results))
+                # A program that is reused may compute more than is held, and a replay runs it all.
+                made = tuple(segment.program.outputs if segment.program else results)
+                needed = None if everything else segment.pattern.inputs_behind(made)
                 taken = self.keep_inputs(segment.inputs, segment.links, needed)
             self.close_segment(segment, results, taken)
             for x, callback in pending.waiting:
