@@ -89,6 +89,18 @@ def test_what_python_computed_from_the_old_value_is_not_shown():
     assert_close(run.edit("other", 1).value("scaled"), np.full(X.shape, 0.5 / X.max()))
 
 
+def test_a_branch_of_pythons_holds_only_while_its_condition_does():
+    def f(x):
+        h = x * 2
+        out = jnp.sin(h) if h.max() > 0 else jnp.cos(h)
+        return out
+
+    run = debug(f, X)
+    assert_close(run.edit("h", 1).value("out"), jnp.sin(jnp.ones(X.shape)))
+    with pytest.raises(UnavailableError, match="Python had"):
+        run.edit("h", -1).value("out")
+
+
 def test_a_tensor_that_a_jitted_loop_captured_is_edited_there_too():
     def f(x):
         step = x * 2

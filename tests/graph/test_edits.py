@@ -9,6 +9,7 @@ import pytest
 from jax import lax
 
 import toolkit
+from tests.graph import models
 from tests.graph.edit_programs import PARAMS, PROGRAMS, X, by_hand, normal, steep, unchanged
 from toolkit import debug, intervene
 from toolkit.errors import ArgumentTypeError, UnavailableError, UnknownNameError, UsageError
@@ -276,3 +277,43 @@ def test_what_has_no_fixed_number_of_values_is_not_collected():
 def test_bad_input(edits, collect, error, words):
     with pytest.raises(error, match=words):
         toolkit.intervene(model, edits, collect)(W, X)
+
+
+def test_a_name_that_holds_a_tree():
+    def step(params, x):
+        grads = jax.grad(lambda params: jnp.sin(x @ params["w"] + params["b"]).sum())(params)
+        return jax.tree.map(jnp.subtract, params, grads)
+
+    def doubled(tree):
+        return jax.tree.map(lambda leaf: leaf * 2, tree)
+
+    params = {"w": W, "b": W[0]}
+    run, new = debug(step, params, X), step(params, X)
+    for change in doubled, doubled(params):
+        assert_close(intervene(step, {"params": change})(params, X)[0], step(doubled(params), X))
+    assert_close(run.edit("grads", 0).replay.results(), params)
+    frozen = run.edit("grads", lambda grads: grads | {"b": 0.0})
+    assert_close(frozen.replay.results(), new | {"b": params["b"]})
+    with pytest.raises(UsageError, match="from other leaves"):
+        run.edit("grads", lambda grads: grads | {"b": grads["w"][0]})
+    with pytest.raises(UsageError, match="has the structure"):
+        run.edit("grads", lambda grads: grads["w"])
+
+
+@pytest.mark.parametrize(
+    "library",
+    [models.in_linen, models.in_equinox, pytest.param(models.in_nnx, marks=pytest.mark.nnx)],
+)
+def test_a_layer_by_its_path(library):
+    apply, weights = library()
+
+    def loss(weights, x):
+        return apply(weights, x).var()
+
+    edits = {"blocks/1/attn": lambda out: out.at[:, :2].set(0), "blocks/0": jnp.sin}
+    _, collected = intervene(apply, edits, "blocks/1/attn")(weights, models.X)
+    edited = next(value for name, value in collected.items() if name.endswith("attn"))
+    assert not edited[:, :2].any() and edited[:, 2:].all()
+    wanted = jax.jit(jax.value_and_grad(intervene(loss, edits), has_aux=True))(weights, models.X)
+    run = debug(jax.jit(jax.value_and_grad(loss)), weights, models.X)
+    assert_close(edited_results(run, edits), wanted)

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
-from .._compat import jaxprs
-from ..errors import UsageError
-from ..graph import Change, Missing, Tensor, edited
+import numpy as np
+
+from .._compat import PyTree, jaxprs
+from .._values import to_numpy
+from ..errors import UnavailableError, UsageError
+from ..graph import Change, Missing, Tensor, changes_of, edited, forget_after, walk
 from ._recording import Recording
 from ._replay import Replay
 
@@ -12,15 +15,28 @@ _NEVER_RAN = Missing("the edited run is only ever replayed.")
 
 
 def edited_run(
-    recording: Recording, replay: Replay, name: str | Tensor, change: Change
+    recording: Recording, replay: Replay, name: str | Tensor, change: Change | PyTree
 ) -> Recording:
     """It has no recorded results and no earlier steps, so all that it shows is computed anew."""
     graph = recording.graph
-    tensor = name if isinstance(name, Tensor) else graph.tensor(name)
-    if graph.directory.find(f"^{tensor.name}")[0] is not tensor.node:
-        raise UsageError(f"{tensor.name} is a tensor of another run. Give its name instead.")
+    if isinstance(name, Tensor) and name.node not in walk(graph.body):
+        raise UsageError(f"{name.name} is a tensor of another run. Give its name instead.")
     with jaxprs.eagerly(), replay.replaying():
-        graph = edited(graph, {tensor: change}).graph
-    return Recording(
-        graph, (_NEVER_RAN,) * len(graph.outputs), recording.step, doubt=recording.doubt
-    )
+        changes = {name: change} if isinstance(name, Tensor) else changes_of(graph, name, change)
+        graph, _, read = edited(graph, changes)
+        order = {node: i for i, node in enumerate(graph.body.nodes)}
+        again = Replay(graph.body, graph.arguments or ())
+        for tensor in sorted(read, key=lambda t: order[(t.traced_until or t).node]):
+            if not _is_unchanged(again, tensor, replay, read[tensor]):
+                forget_after(graph, tensor)
+                break
+    results = (_NEVER_RAN,) * len(graph.outputs)
+    return Recording(graph, results, recording.step, doubt=recording.doubt)
+
+
+def _is_unchanged(after: Replay, new: Tensor, before: Replay, old: Tensor) -> bool:
+    """If so, Python would have done the same with it, such as take the same branch."""
+    try:
+        return np.array_equal(to_numpy(after.value(new)), to_numpy(before.value(old)))
+    except UnavailableError:
+        return False

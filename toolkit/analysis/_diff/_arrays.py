@@ -122,7 +122,8 @@ class _Port:
         self._graph, self._replay, self._tolerance = graph, replay, tolerance
         self._positions = {node: i for i, node in enumerate(walk(graph.body))}
         self._rounding = rounding_behind(replay)
-        self._named = {*graph.aliases.values(), *graph.outputs}
+        held = (tensor for tree in graph.trees.values() for tensor in tree.tensors)
+        self._named = {*graph.aliases.values(), *graph.outputs, *held}
         self._by_size = collections.defaultdict[int, list[Site]](list)
         for site in sites(graph.body):
             if is_numeric(site.tensor.dtype) and not site.tensor.is_ref:

@@ -21,7 +21,7 @@ def as_function(tensor: Tensor, change: Change) -> tuple[Function, list[Node]]:
     """A function of the old value and of the iterations of some loops, and those loops."""
     loops = [node for node in tensor.node.enclosing() if isinstance(node.inner, Loop)]
     if callable(change):
-        counted = _takes_iteration(tensor, change, bool(loops))
+        counted = takes_iteration(tensor, change, bool(loops))
 
         def apply(old: Value, *numbers: Value) -> Value:
             # A `while_loop` under `vmap` counts for each example, and the unfinished ones agree.
@@ -35,7 +35,7 @@ def as_function(tensor: Tensor, change: Change) -> tuple[Function, list[Node]]:
     return lambda _: _checked(tensor, change, "is"), []
 
 
-def _takes_iteration(tensor: Tensor, change: Function, in_loop: bool) -> bool:
+def takes_iteration(tensor: Tensor, change: Function, in_loop: bool) -> bool:
     try:
         parameter = inspect.signature(change).parameters.get("iteration")
     except (TypeError, ValueError):  # A built-in function may have no signature.

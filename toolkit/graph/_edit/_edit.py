@@ -35,7 +35,7 @@ from ._derivatives import Derivatives, Unclear, is_code_of, is_recomputed
 from ._draft import HOLDS_NAME, Draft, Use, traced_body
 from ._inlined_rules import through_rule
 from ._loose_calls import open_loose_calls
-from ._stale import affected, forget_after, forget_recorded, reconnect_captured
+from ._stale import affected, forget_recorded, reconnect_captured
 from ._zeros import skip_stopped
 
 EDIT = "edit"  # The `op` of the call that applies a change.
@@ -44,6 +44,8 @@ EDIT = "edit"  # The `op` of the call that applies a change.
 class Edited(NamedTuple):
     graph: Graph
     without_rule: Sequence[Node]  # Calls whose custom derivative no longer fits their body.
+    # The tensors that Python had and that the edits may change, each with its unedited one.
+    read_by_python: Mapping[Tensor, Tensor]
 
 
 def edited(graph: Graph, edits: Mapping[Tensor, Change]) -> Edited:
@@ -75,14 +77,12 @@ def edited(graph: Graph, edits: Mapping[Tensor, Change]) -> Edited:
             ) from None
     varying = affected(draft, changed)
     forget_recorded(draft, varying, arguments)
-    for tensor in varying:
-        if tensor.traced_until:
-            forget_after(draft, tensor)
+    read = {new: old for old, new in draft.copies.items() if new.traced_until and new in varying}
     trees = kept_trees(graph.trees, draft.copies.get)
     result = dataclasses.replace(
         draft.graph, arguments=tuple(arguments), aliases=draft.aliases, trees=trees
     )
-    return Edited(result, draft.without_rule)
+    return Edited(result, draft.without_rule, read)
 
 
 def _new_argument(tensor: Tensor, old: Value, change: Change) -> Value:

@@ -20,6 +20,7 @@ from .._interpret import Tap, evaluate
 from .._ir import Branch, Loop, Node, Shards, Tensor, is_float
 from ._change import Change
 from ._edit import edited
+from ._trees import changes_of
 
 
 def intervene(
@@ -60,7 +61,7 @@ def _run(
     wanted = _stackable(find_all(graph, patterns)) if patterns else {}
     without_rule: Iterable[Node] = ()
     if changes:
-        graph, without_rule = edited(graph, _by_tensor(graph, changes))
+        graph, without_rule, _ = edited(graph, _by_tensor(graph, changes))
         named = named_tensors(graph)
         wanted = {name: named.get(name) or graph.tensor(name) for name in wanted}
     tap = _Collector(wanted.values(), without_rule)
@@ -81,11 +82,13 @@ def _run(
 
 
 def _by_tensor(graph: Graph, changes: Mapping[str, Change]) -> dict[Tensor, Change]:
-    names: dict[Tensor, str] = {}
-    for name in changes:
-        if (earlier := names.setdefault(graph.tensor(name), name)) != name:
-            raise UsageError(f"{earlier!r} and {name!r} are the same tensor. Give it one edit.")
-    return {tensor: changes[name] for tensor, name in names.items()}
+    names, found = dict[Tensor, str](), dict[Tensor, Change]()
+    for name, change in changes.items():
+        found |= (own := changes_of(graph, name, change))
+        for tensor in own:
+            if (earlier := names.setdefault(tensor, name)) != name:
+                raise UsageError(f"{earlier!r} and {name!r} are the same tensor. Give it one edit.")
+    return found
 
 
 def _stackable(found: Mapping[str, Tensor]) -> dict[str, Tensor]:

@@ -7,6 +7,7 @@ from collections.abc import Collection, Sequence
 
 from ..._compat import Value
 from .._excerpt import Excerpt
+from .._graph import Graph
 from .._interpret import PureBody, PureNode, propagate
 from .._ir import CONSTANT, IDENTITY, PARAMETER, Missing, Node, Tensor, set_fields, walk
 from ._draft import Draft
@@ -68,16 +69,16 @@ def _is_read_anew(draft: Draft, tensor: Tensor, varying: Collection[Tensor]) -> 
     )
 
 
-def forget_after(draft: Draft, tensor: Tensor) -> None:
-    """Make all unavailable that Python may have computed from a tensor, off the record."""
+def forget_after(graph: Graph, tensor: Tensor) -> None:
+    """In a graph fresh from `edited`, drop all that Python may have made of a tensor's value."""
     assert tensor.traced_until
     missing = Missing(
-        f"the edit changes {tensor.name}, whose value Python had, as through `float` or NumPy. "
-        "What Python made of it is not on record. Compute with `jax.numpy` alone, or edit the "
-        "function with `intervene`."
+        f"the edit changes {tensor.name}, whose value Python had, as through `if`, `float` or "
+        "NumPy. What Python made of it is not on record. Compute with `jax.numpy` and `lax.cond` "
+        "alone, or make the change in the code."
     )
-    nodes = draft.graph.body.nodes
-    start = max(nodes.index(tensor.traced_until.node) + 1, len(draft.graph.body.parameters))
+    nodes = graph.body.nodes
+    start = max(nodes.index(tensor.traced_until.node) + 1, len(graph.body.parameters))
     for outer in nodes[start:]:
         inside = (part for body in outer.bodies for part in walk(body))
         for node in (outer, *inside):

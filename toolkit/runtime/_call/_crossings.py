@@ -68,9 +68,10 @@ class Crossings:
         # For each operation that takes in a value: its position, and the last tensor before it.
         numbers: list[tuple[int, Tensor | None]] = []
         arrays: list[tuple[int, Tensor | None]] = []
+        every: list[tuple[int, Tensor | None]] = []
         uploads = set(self._session.uploads)
         for position, segment, instruction in _instructions(segments):
-            before = latest
+            every.append((position, before := latest))
             made = [before, *(assembly.at((segment, slot)) for slot in instruction.slots)]
             kept = (t for t in made if t and t.node in order)  # A constant may have been folded.
             latest = max(kept, key=lambda t: order[t.node], default=None)
@@ -87,7 +88,11 @@ class Crossings:
             arrays.append((self._session.recorded, latest))
             numbers.append((self._session.recorded, latest))
         read = {**dict.fromkeys(given, 0), **self._read}
-        for had, entries in (self._shared, arrays), (read, numbers):
+        # A flag or an index that Python has read may decide which operations come next.
+        steering = {
+            k: at for k, at in self._read.items() if (t := assembly.at(k)) and not is_float(t)
+        }
+        for had, entries in (self._shared, arrays), (read, numbers), (steering, every):
             positions = [position for position, _ in entries]
             for key, since in had.items():
                 at = bisect.bisect_left(positions, since)
