@@ -51,6 +51,12 @@ def donate_ahead_of_time():
     return y.tolist() == [2, 3]
 
 
+def reads():
+    x = real(1)
+    before = len(runtime._state.RUNTIME.log.open.reads)
+    return float(x) == 1 and len(runtime._state.RUNTIME.log.open.reads) > before
+
+
 def trace_state():
     with jax.core.eval_context():
         outside = private.trace_ctx.trace

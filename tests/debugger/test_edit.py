@@ -89,16 +89,72 @@ def test_what_python_computed_from_the_old_value_is_not_shown():
     assert_close(run.edit("other", 1).value("scaled"), np.full(X.shape, 0.5 / X.max()))
 
 
-def test_a_branch_of_pythons_holds_only_while_its_condition_does():
+def lazily(fn, *args):
+    with toolkit.lazy():
+        result = fn(*args)
+    return debug(result)
+
+
+@pytest.mark.parametrize("record", [debug, lazily])
+@pytest.mark.parametrize(
+    "is_positive",
+    [
+        lambda h: h.max() > 0,
+        lambda h: float(h.max()) > 0,
+        lambda h: np.asarray(h).max() > 0,
+        lambda h: jax.device_get(h).max() > 0,
+        lambda h: int(h.max() > 0),
+        lambda h: jax.jit(lambda h: h.max())(h).item() > 0,
+    ],
+)
+def test_nothing_is_shown_of_a_branch_that_python_may_not_take(record, is_positive, tmp_path):
     def f(x):
         h = x * 2
-        out = jnp.sin(h) if h.max() > 0 else jnp.cos(h)
+        before = h + 1
+        out = jnp.sin(before) if is_positive(h) else jnp.cos(before)
         return out
 
-    run = debug(f, X)
-    assert_close(run.edit("h", 1).value("out"), jnp.sin(jnp.ones(X.shape)))
-    with pytest.raises(UnavailableError, match="Python had"):
-        run.edit("h", -1).value("out")
+    record(f, X).save(tmp_path / "a.run")
+    for run in record(f, X), toolkit.load(tmp_path / "a.run"):
+        assert not run.edit("h", -1).value("before").any()
+        with pytest.raises(UnavailableError, match="Python had"):
+            run.edit("h", -1).value("out")
+        assert_close(run.edit("before", 1).value("out"), jnp.sin(jnp.ones(X.shape)))
+
+
+@pytest.mark.parametrize("record", [debug, lazily])
+def test_a_branch_that_stays_and_a_printed_value_take_nothing_away(record):
+    def f(x):
+        h = x * 2
+        print(h, f"{h.max():.3f}")
+        is_positive = h.max() > 0
+        out = (jnp.sin(h) if is_positive else jnp.cos(h)) * is_positive
+        return out
+
+    assert_close(record(f, X).edit("h", 1).value("out"), jnp.sin(jnp.ones(X.shape)))
+
+
+@pytest.mark.parametrize("wrap", [jax.jit, lambda fn: fn])
+@pytest.mark.parametrize("scaled", [False, True])
+def test_a_step_of_a_lazy_run(wrap, scaled):
+    step, w, weights, losses = wrap(jax.value_and_grad(model)), W, [], []
+    with toolkit.lazy():
+        for _ in range(8):
+            weights.append(w)
+            loss, grads = step(w, X)
+            w = w - (0.01 / float(loss) if scaled else 0.01) * grads
+            losses.append(float(loss))
+    for run in toolkit.history(w)[5], debug(w, step=5):
+        edited = run.command("set hidden 1").data
+        with pytest.raises(UsageError, match="An edit is of one step"):
+            edited.command("step +1")
+        if scaled:
+            assert_close(edited.value("grads"), jnp.full((4, 4), 2.0))
+            with pytest.raises(UnavailableError, match="Python had"):
+                edited.value(edited.graph.outputs[0])
+        else:
+            assert_close(edited.replay.results(), weights[5] - 0.02)
+        assert_close(run.replay.results(), weights[6])
 
 
 def test_a_tensor_that_a_jitted_loop_captured_is_edited_there_too():

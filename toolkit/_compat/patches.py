@@ -36,6 +36,7 @@ class Hooks(NamedTuple):
     tracer_type: type  # The tape's.
     before_delete: Callable[[Sequence[Any]], object]  # Given arrays that may lose their memory.
     materialize: Function
+    note_use: Function  # Given an array whose value Python is about to have.
     # Given a function of JAX's own, its options, a way to call it, and the arguments: the result,
     # or None to leave the call to JAX.
     shortcut: Function
@@ -105,6 +106,16 @@ def donate_ahead_of_time(hooks: Hooks, original: Function) -> Function:
             hooks.before_delete([x for x, info in zip(leaves, infos) if info.donated])
 
     return _after(original, donating)
+
+
+# An edit must know which values Python had. A jitted call gives arrays of JAX's own class.
+
+_READS = "__bool__", "__int__", "__index__", "__float__", "__array__", "item", "tolist"
+
+
+@_row(Need.REQUIRED, *(f"jax._src.array:ArrayImpl.{name}" for name in _READS))
+def reads(hooks: Hooks, *originals: Function) -> tuple[Function, ...]:
+    return tuple(_after(read, lambda x, *_, **__: hooks.note_use(x)) for read in originals)
 
 
 # Lazy mode must pass for eager execution.

@@ -23,7 +23,15 @@ from ._expressions import (
     Store,
     Unpacked,
 )
-from ._files import PACKAGE_DIR, Frame, cell_label, is_installed, is_user_file, warn_at_caller
+from ._files import (
+    PACKAGE_DIR,
+    Frame,
+    cell_label,
+    is_installed,
+    is_only_looking,
+    is_user_file,
+    warn_at_caller,
+)
 from ._paths import argument_names, leaf_names
 from ._stack import CallStack, CodeFrame, set_lazy_mode_folder
 from ._statements import expression_at, statement_at, statements_around

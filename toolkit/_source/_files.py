@@ -10,6 +10,7 @@ import site
 import sys
 import sysconfig
 import warnings
+from types import FrameType
 from typing import NamedTuple
 
 from .. import errors
@@ -44,6 +45,16 @@ def is_user_file(path: str) -> bool:
 def is_installed(path: str) -> bool:
     """Whether a path is that of an installed package, on this machine or any other."""
     return not {"site-packages", "dist-packages"}.isdisjoint(path.split(os.sep))
+
+
+def is_only_looking(frame: FrameType | None) -> bool:
+    """Whether a frame reads an array for toolkit or for a plot, and so not for the program."""
+    while frame:
+        package, _, module = str(frame.f_globals.get("__name__")).partition(".")
+        if package not in ("jax", "numpy") and module != "_compat.patches":
+            return package in ("toolkit", "matplotlib")
+        frame = frame.f_back
+    return False
 
 
 def warn_at_caller(message: str, category: type[Warning] = UserWarning) -> None:

@@ -36,6 +36,8 @@ class Tensor:
     cotangent: Tensor | None = None  # That derivative, as the program computed it.
     # Python had this value too, so nodes after that tensor's may depend on it with no edge.
     traced_until: Tensor | None = None
+    # Python read it once that tensor was computed, and so may have chosen the later nodes by it.
+    read_after: Tensor | None = None
     sharding: Sharding | None = None  # Of a run's input or result that spans devices.
     label: str | None = None  # For one result of a library's call, its path in what that returned.
 

@@ -24,18 +24,13 @@ def edited_run(
     with jaxprs.eagerly(), replay.replaying():
         changes = {name: change} if isinstance(name, Tensor) else changes_of(graph, name, change)
         graph, _, read = edited(graph, changes)
-        order = {node: i for i, node in enumerate(graph.body.nodes)}
         again = Replay(graph.body, graph.arguments or ())
-        for tensor in sorted(read, key=lambda t: order[(t.traced_until or t).node]):
-            if not _is_unchanged(again, tensor, replay, read[tensor]):
-                forget_after(graph, tensor)
-                break
+        forget_after(graph, read, lambda t: _is_unchanged(again, t, replay, read[t]))
     results = (_NEVER_RAN,) * len(graph.outputs)
     return Recording(graph, results, recording.step, doubt=recording.doubt)
 
 
 def _is_unchanged(after: Replay, new: Tensor, before: Replay, old: Tensor) -> bool:
-    """If so, Python would have done the same with it, such as take the same branch."""
     try:
         return np.array_equal(to_numpy(after.value(new)), to_numpy(before.value(old)))
     except UnavailableError:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
@@ -10,8 +11,9 @@ from typing import Any, TypeVar
 import jax
 
 from .._compat import Aval, Function, Value, array_type, config, jaxprs, tracing
+from .._source import is_only_looking
 from ..errors import ExecutionError
-from ._segment import Address, Segment
+from ._segment import SHIFT, Address, Segment
 from ._state import RUNTIME
 
 T = TypeVar("T")
@@ -20,6 +22,7 @@ _READS = """__array__ __bool__ __int__ __float__ __complex__ __str__ __repr__ __
     __dlpack_device__ item tolist tobytes addressable_data unsafe_buffer_pointer"""
 _KEY_ATTRIBUTES = "_impl", "_base_array", "_consumed"
 _NUMBERS_OUT = "__array__ __float__ __complex__ __dlpack__ item tolist tobytes addressable_data"
+_VALUE_OUT = f"{_NUMBERS_OUT} __bool__ __int__"
 _ROWS_AT_ONCE = 100
 _Array: Any = jax.Array
 
@@ -127,7 +130,7 @@ class LazyArray(_Array):
 
     def __index__(self) -> int:
         tracing.check_integer_conversion(self)  # `jnp.power` tries this on every exponent.
-        return operator.index(force(self))
+        return operator.index(_used(self))
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return operator.getitem, ((materialize(self),), 0)  # It loads as the real array.
@@ -135,7 +138,7 @@ class LazyArray(_Array):
     def __buffer__(self, flags: int) -> memoryview:  # Python 3.12 and later.
         for notify in RUNTIME.on_read:
             notify(self)
-        return memoryview(force(self))
+        return memoryview(_used(self))
 
 
 LazyArray.__qualname__ = "LazyArray[jax.Array]"  # Some loggers look for "jax" in a type's name.
@@ -238,13 +241,33 @@ def wait_for(arrays: list[Value]) -> None:
     RUNTIME.totals.running_seconds += time.perf_counter() - start
 
 
+def note_use(x: Value) -> None:
+    """Note that Python has the value of `x`, so that what it does next may depend on that."""
+    made = link_to(x)
+    if (made or RUNTIME.on_use) and not is_only_looking(sys._getframe(3)):
+        for notify in RUNTIME.on_use:
+            notify(x)
+        session = RUNTIME.thread.session
+        if made and session and (segment := session.pending_segment):
+            segment.reads.append((segment.size, made))
+        elif made:
+            RUNTIME.log.note_read(RUNTIME.log.end << SHIFT, made)
+
+
+def _used(x: LazyArray) -> Any:
+    value = force(x)
+    note_use(x)
+    return value
+
+
 def _read(name: str) -> Function:
     listeners = RUNTIME.on_read if name in _NUMBERS_OUT.split() else ()
+    value_of = _used if name in _VALUE_OUT.split() else force
 
     def method(self: LazyArray, *args: Any, **kwargs: Any) -> Any:
         for notify in listeners:
             notify(self)
-        value = self._real if self._real is not None else force(self)
+        value = value_of(self)
         if type(value) is tracing.RealArray:
             return getattr(value, name)(*args, **kwargs)
         with jaxprs.eagerly():  # An array of keys computes in order to be read.

@@ -28,6 +28,7 @@ _HOOKS = patches.Hooks(
     tracer_type=_record.Taped,
     before_delete=_record.before_delete,
     materialize=_array.materialize,
+    note_use=_array.note_use,
     shortcut=_record.record_call_of,
     repeat=_record.repeat_call,
     dispatch=_record.dispatch_jit,

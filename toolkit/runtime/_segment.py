@@ -98,6 +98,7 @@ class Segment:
         self.carried: dict[int, Holder] = {}  # That of a result, when a later turn in it began.
         self.places: dict[int, tracing.Devices] = {}  # Of the committed operands.
         self.notes: list[Links] = []
+        self.reads: list[tuple[int, Address]] = []  # What Python read, after so many instructions.
         self.roots: dict[int, Root] = {}  # By the position of the instruction.
 
     @property
@@ -113,4 +114,4 @@ class Segment:
         """Let go of everything. A pattern too can hold arrays, which a jitted function captured."""
         self.pattern = self.stored = self.program = self.unfused = None
         self.inputs, self.links, self.holders, self.trail = [], [], [], []
-        self.scalars, self.notes = [], []
+        self.scalars, self.notes, self.reads = [], [], []

@@ -82,6 +82,7 @@ class Runtime:
         # They are called as the step log grows, and told whether a block has just ended.
         self.observers: list[Callable[[bool], None]] = []
         self.on_read: list[Callable[[jax.Array], None]] = []  # When Python takes its numbers.
+        self.on_use: list[Callable[[jax.Array], None]] = []  # When it may act on its value.
 
     def replayer(self) -> Replayer:
         return Replayer(self.log, self.lock, self.totals)

@@ -22,7 +22,7 @@ def step(debugger: BaseDebugger, number: str | None) -> Document:
     if timeline is None or now is None or not (steps := timeline.steps()):
         raise UsageError(
             "This debugger is on no run with steps. Run the loop in lazy mode, and open one of its "
-            "results, as in `%dbg loss`."
+            "results, as in `%dbg loss`. An edit is of one step, so move before you make it."
         )
     if number == "last":
         number = str(steps[-1])

@@ -77,7 +77,8 @@ def edited(graph: Graph, edits: Mapping[Tensor, Change]) -> Edited:
             ) from None
     varying = affected(draft, changed)
     forget_recorded(draft, varying, arguments)
-    read = {new: old for old, new in draft.copies.items() if new.traced_until and new in varying}
+    had = {t for t in varying if t.traced_until or t.read_after}
+    read = {new: old for old, new in draft.copies.items() if new in had}
     trees = kept_trees(graph.trees, draft.copies.get)
     result = dataclasses.replace(
         draft.graph, arguments=tuple(arguments), aliases=draft.aliases, trees=trees
@@ -179,8 +180,8 @@ def _rename(draft: Draft, old: Tensor, new: Tensor) -> None:
     draft.aliases.update({name: new for name, t in draft.aliases.items() if t is old})
     draft.copies.update({first: new for first, t in draft.copies.items() if t is old})
     set_fields(new, loss=old.loss, cotangent=old.cotangent, traced_until=old.traced_until)
-    set_fields(new, label=old.label)
-    set_fields(old, traced_until=None, label=None)
+    set_fields(new, label=old.label, read_after=old.read_after)
+    set_fields(old, traced_until=None, read_after=None, label=None)
     if old.loss is old:
         for tensor in (new, *(t for node in draft.nodes() for t in node.outputs)):
             if tensor.loss is old:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 import operator
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 from ..._compat import Value
 from .._excerpt import Excerpt
@@ -69,16 +70,26 @@ def _is_read_anew(draft: Draft, tensor: Tensor, varying: Collection[Tensor]) -> 
     )
 
 
-def forget_after(graph: Graph, tensor: Tensor) -> None:
-    """In a graph fresh from `edited`, drop all that Python may have made of a tensor's value."""
-    assert tensor.traced_until
+def forget_after(graph: Graph, tensors: Collection[Tensor], same: Callable[[Tensor], bool]) -> None:
+    """In a graph fresh from `edited`, drop all that Python may have made of these tensors' values.
+
+    With one that is the `same` as before, it would have done the same, such as take one branch.
+    """
+    nodes = graph.body.nodes
+    order = {node: i for i, node in enumerate(nodes)}
+
+    def known_until(tensor: Tensor) -> int:
+        return min(order[t.node] for t in (tensor.traced_until, tensor.read_after) if t)
+
+    early = (t for t in sorted(tensors, key=known_until) if known_until(t) + 1 < len(nodes))
+    if (tensor := next(itertools.filterfalse(same, early), None)) is None:
+        return
     missing = Missing(
         f"the edit changes {tensor.name}, whose value Python had, as through `if`, `float` or "
-        "NumPy. What Python made of it is not on record. Compute with `jax.numpy` and `lax.cond` "
-        "alone, or make the change in the code."
+        "NumPy. What Python made of it is not on record. Read it after the step, use `lax.cond` "
+        "for a branch, or make the change in the code."
     )
-    nodes = graph.body.nodes
-    start = max(nodes.index(tensor.traced_until.node) + 1, len(graph.body.parameters))
+    start = max(known_until(tensor) + 1, len(graph.body.parameters))
     for outer in nodes[start:]:
         inside = (part for body in outer.bodies for part in walk(body))
         for node in (outer, *inside):

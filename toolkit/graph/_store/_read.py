@@ -269,7 +269,7 @@ class _Reader:
                 sharding=self._decoder.sharding(facts.get("sharding")),
                 **{
                     key: self._tensor(facts[key])
-                    for key in facts.keys() & {"loss", "cotangent", "traced_until"}
+                    for key in facts.keys() & {"loss", "cotangent", "traced_until", "read_after"}
                 },
             )
 

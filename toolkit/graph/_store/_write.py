@@ -229,7 +229,7 @@ class _Writer:
         outputs: list[Json] = []
         for tensor in node.outputs:
             links = {"loss": tensor.loss, "cotangent": tensor.cotangent}
-            links["traced_until"] = tensor.traced_until
+            links |= {"traced_until": tensor.traced_until, "read_after": tensor.read_after}
             facts: dict[str, Json] = {
                 k: self._tensor(t) for k, t in links.items() if t and t.node in self._numbers
             }

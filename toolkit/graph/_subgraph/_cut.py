@@ -115,7 +115,7 @@ def without_callback_results(graph: Graph) -> Graph:
     for node in walk(copy.body):
         set_fields(node, stored=None if node.effectful else node.stored)
         for tensor in node.outputs:
-            set_fields(tensor, traced_until=None)
+            set_fields(tensor, traced_until=None, read_after=None)
     return copy
 
 
@@ -125,7 +125,8 @@ def copy_of(graph: Graph) -> tuple[Graph, dict[Tensor, Tensor]]:
     body, copies = copier.body(graph.body), copier.tensors
     copier.relink()
     for old, new in copies.items():
-        links = {"loss": old.loss, "cotangent": old.cotangent, "traced_until": old.traced_until}
+        links = {"loss": old.loss, "cotangent": old.cotangent}
+        links |= {"traced_until": old.traced_until, "read_after": old.read_after}
         set_fields(new, **{field: copies.get(link) for field, link in links.items() if link})
         set_fields(new.node, stored=old.node.stored)
     aliases = {name: copies[tensor] for name, tensor in graph.aliases.items() if tensor in copies}

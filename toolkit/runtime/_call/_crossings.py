@@ -36,6 +36,7 @@ class Crossings:
         self._session = session
         self._read: dict[Any, int] = {}
         self._shared: dict[Any, int] = {}
+        self._used: dict[Any, int] = {}
         live = (x for backend in backends().values() for x in backend.live_arrays())
         session.independent = {id(x): weakref.ref(x) for x in live}
 
@@ -44,6 +45,10 @@ class Crossings:
         self._read.setdefault(address(x), self._session.recorded)
         if is_lazy(x):  # `materialize` hands out the array behind it.
             self._session.independent.pop(id(x._real), None)
+
+    def use(self, x: Value) -> None:
+        """Note that Python has its value, if only as a flag, through which no gradient goes."""
+        self._used.setdefault(address(x), self._session.recorded)
 
     def share(self, x: Value) -> None:
         """Note that NumPy has them, in a followed array, which `np.asarray` can take them from."""
@@ -57,11 +62,11 @@ class Crossings:
         floats: Iterable[Value],
         jitted: bool,
     ) -> None:
-        """Set `traced_until`. `floats` are arguments, which `jit` keeps from Python."""
+        """Set `traced_until` and `read_after`. `floats` are arguments, hidden by a `jit`."""
         if not jitted:
             self._mark_unrecorded(graph, assembly)
         given = {address(x): tensor for x in floats if (tensor := assembly.find(x))}
-        if not (given or self._read or self._shared):
+        if not (given or self._read or self._shared or self._used):
             return
         order = {node: i for i, node in enumerate(graph.body.nodes)}
         latest = graph.inputs[-1] if graph.inputs else None
@@ -88,22 +93,19 @@ class Crossings:
             arrays.append((self._session.recorded, latest))
             numbers.append((self._session.recorded, latest))
         read = {**dict.fromkeys(given, 0), **self._read}
-        # A flag or an index that Python has read may decide which operations come next.
-        steering = {
-            k: at for k, at in self._read.items() if (t := assembly.at(k)) and not is_float(t)
-        }
-        for had, entries in (self._shared, arrays), (read, numbers), (steering, every):
+        used = {**self._used, **self._read}
+        marks = [(self._shared, arrays, "traced_until"), (read, numbers, "traced_until")]
+        for had, entries, field in *marks, (used, every, "read_after"):
             positions = [position for position, _ in entries]
             for key, since in had.items():
                 at = bisect.bisect_left(positions, since)
                 if (tensor := assembly.at(key)) and at < len(entries):
-                    ends = filter(None, (entries[at][1], tensor.traced_until))
-                    set_fields(
-                        tensor, traced_until=min(ends, key=lambda t: order[t.node], default=None)
-                    )
+                    ends = filter(None, (entries[at][1], getattr(tensor, field)))
+                    until = min(ends, key=lambda t: order[t.node], default=None)
+                    set_fields(tensor, **{field: until})
         for tensor in given.values():  # A static argument of `jit` is written into the jaxpr.
-            if jitted and not graph.readers.get(tensor):
-                set_fields(tensor, traced_until=tensor)
+            if not graph.readers.get(tensor):
+                set_fields(tensor, **{"traced_until" if jitted else "read_after": tensor})
 
     def _mark_unrecorded(self, graph: Graph, assembly: Assembly) -> None:
         values = dict(zip(graph.inputs, graph.arguments or ()))

@@ -74,8 +74,9 @@ def _record(
             arguments = [
                 (name, x, snapshot(force(x), canonical=True)) for name, x in named if _is_array(x)
             ]
-        RUNTIME.on_read.append(crossings.read)
-        afterwards.callback(RUNTIME.on_read.remove, crossings.read)
+        for listeners, note in (RUNTIME.on_read, crossings.read), (RUNTIME.on_use, crossings.use):
+            listeners.append(note)
+            afterwards.callback(listeners.remove, note)
         try:
             result = fn(*args, **kwargs)
         except Exception as raised:

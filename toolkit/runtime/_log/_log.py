@@ -12,7 +12,7 @@ from typing import Any
 
 from ..._compat import Value, tracing
 from .._call_sites import CallSite
-from .._segment import SHIFT, Segment, Shown
+from .._segment import SHIFT, Address, Segment, Shown
 from ._entries import FED, FIRST, UNNEEDED, Code, Entry, Wiring, names_key, shared_notes
 from ._scalars import Scalars
 from ._store import OVERHEAD, ArrayStore, Kept
@@ -123,6 +123,8 @@ class Log:
         if code.shown:
             fed += [detail for detail in segment.trail[1::2] if type(detail) is Shown]
         segment.base = self.write(wiring, sources, fed + stored)
+        for at, made in segment.reads:
+            self.note_read(segment.base + at, made)
         self.scalars.waiting += [
             (segment.base + slot, x) for slot in code.scalars if (x := results[slot]) is not None
         ]
@@ -204,6 +206,19 @@ class Log:
         if not entries or entries[-1] != self.end:
             entries.append(self.end)
             self.own_bytes += 8
+
+    def note_read(self, position: int, made: Address) -> None:
+        """Python had a result's value before the instruction at `position`. It needs no lock."""
+        address = made if isinstance(made, int) else made[0].base + made[1]
+        if self.has(address):
+            self.open.reads.extend((position, address))
+
+    def reads_between(self, start: int, end: int) -> Iterator[tuple[int, int]]:
+        """Each read that came before an instruction from `start` to `end`, with that position."""
+        for stretch in self.stretches:
+            if stretch.end >= start >> SHIFT and stretch.first <= end >> SHIFT:
+                pairs = zip(stretch.reads[::2], stretch.reads[1::2])
+                yield from (pair for pair in pairs if start < pair[0] < end)
 
     def block_around(self, position: int) -> tuple[int, int]:
         """The positions at which an instruction's `lazy()` block or cell began and ended."""

@@ -26,6 +26,7 @@ class Stretch:
         self.wirings: list[Wiring] = []
         self.sources: MutableSequence[int] = []  # Of all its entries, end to end.
         self.fed: list[Any] | None = []  # Likewise. None once it has been let go.
+        self.reads = array.array("q")  # For each read by Python: a position, then an address.
         self.checkpoint: dict[int, Kept] = {}  # By address.
         self.held: set[Kept] = set()  # All that it was fed, and its checkpoint.
         self.codes: set[Code] = set()
@@ -44,7 +45,8 @@ class Stretch:
     @property
     def nbytes(self) -> int:
         """Of its own lists."""
-        return 8 * (len(self.wirings) + len(self.sources)) + BYTES_PER_FED * len(self.fed or ())
+        numbers = len(self.wirings) + len(self.sources) + len(self.reads)
+        return 8 * numbers + BYTES_PER_FED * len(self.fed or ())
 
     @property
     def is_whole(self) -> bool:

@@ -79,7 +79,7 @@ def _thin(log: Log) -> bool:
     joined.wirings, joined.fed = a.wirings + b.wirings, a.fed + b.fed
     joined.sources = a.sources + b.sources  # type: ignore[operator]
     joined.checkpoint, joined.held = a.checkpoint | checkpoint, a.held | (b.held - unused)
-    joined.codes = a.codes | b.codes
+    joined.codes, joined.reads = a.codes | b.codes, a.reads + b.reads
     joined.finish()
     joined.seconds, joined.doubt = a.seconds + b.seconds, a.doubt or b.doubt
     at = log.stretches.index(a)

@@ -2,8 +2,8 @@
 
 `_arrays` starts from lazy arrays, and finds their run. `_timeline` opens any step of that run.
 `_from_log` chooses the entries that a graph shows, and `_to_graph` hands their instructions to the
-graph's recorder. `_parts` reads many steps with one graph, and `_following` hands them on as they
-end.
+graph's recorder. `_reads` marks the tensors that Python read. `_parts` reads many steps with one
+graph, and `_following` hands them on as they end.
 """
 
 from ._arrays import are_of_several_steps, earliest, graph_of, recall, steps_of

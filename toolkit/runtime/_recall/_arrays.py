@@ -20,6 +20,7 @@ from .._runs import Located, Place, Runs
 from .._segment import SHIFT
 from .._state import RUNTIME
 from . import _from_log
+from ._reads import mark_reads
 from ._timeline import Asked, Lineage, RunSteps
 from ._to_graph import Assembly, note_sharding, resolve, with_arguments
 
@@ -96,6 +97,7 @@ def _assemble(
         note_sharding(tensor, getattr(x, "_real", x))
         results.append(tensor)
     graph, replayer = assembly.history(results, structure, backward), RUNTIME.replayer()
+    mark_reads(flow, spans, assembly, graph)
     graph = with_arguments(graph, resolve(graph.arguments or (), replayer))
     return _Assembled(graph, assembly, latest[0], names, replayer.doubt)
 

@@ -22,6 +22,7 @@ from .._runs import LoggedRun, Place, extent
 from .._segment import SHIFT, SLOT
 from .._state import RUNTIME
 from . import _from_log
+from ._reads import mark_reads
 from ._to_graph import Assembly, Replayed, resolve, with_arguments
 
 _LOG, _FLOW = RUNTIME.log, RUNTIME.runs.flow
@@ -180,6 +181,7 @@ def _recorded(
             assembly.recorder.suggest(tensor, name)
     structure = structure or jax.tree.structure(0 if len(roots) == 1 else (0,) * len(roots))
     graph = assembly.history(tensors, structure, backward=True, prune=prune)
+    mark_reads(_FLOW, spans, assembly, graph)
     values = resolve([*map(Replayed, roots), *(graph.arguments or ())], replayer)
     graph, results = with_arguments(graph, values[len(roots) :]), tuple(values[: len(roots)])
     return timeline.note(assembly, Recording(graph, results, step, doubt=replayer.doubt))
