@@ -129,3 +129,9 @@ def test_a_later_write_to_a_captured_numpy_array_changes_no_graph(wrap, make):
     table[:] = 7
     assert graph(x) == 3
     assert toolkit.debug(graph, x).value("scaled").tolist() == [1, 2]
+
+
+def test_a_number_that_a_library_refuses_as_a_tracer_is_fixed():
+    attn, x = eqx.nn.MultiheadAttention(1, 2, key=jax.random.key(0)), jnp.eye(2)
+    graph = toolkit.trace(lambda attn, x: attn(x, x, x), attn, x)  # Its dropout needs `p == 0`.
+    assert jnp.allclose(graph(attn, x), attn(x, x, x), atol=1e-3)

@@ -113,6 +113,7 @@ class CallStack:
     def __init__(self, frames: tuple[CodeFrame, ...]) -> None:
         """Only for `of`, which interns it."""
         self.frames = frames
+        self._depths: dict[int, list[int]] = {}
 
     @staticmethod
     def of(frames: tuple[CodeFrame, ...]) -> CallStack:
@@ -156,12 +157,17 @@ class CallStack:
         return self.shown_depths[-1] + 1 if self.shown_depths else 0
 
     def depths(self, role: Role) -> list[int]:
-        return [depth for depth, found in self._roles if found & role]
+        wanted = role._value_  # Flags are slow to hash and to combine.
+        if (found := self._depths.get(wanted)) is None:
+            found = self._depths[wanted] = [depth for depth, has in self._roles if has & wanted]
+        return found
 
     @functools.cached_property
-    def _roles(self) -> list[tuple[int, Role]]:
+    def _roles(self) -> list[tuple[int, int]]:
         frames = enumerate(self.frames)
-        return [(depth, frame.role) for depth, frame in frames if frame.role is not Role.NONE]
+        return [
+            (depth, frame.role._value_) for depth, frame in frames if frame.role is not Role.NONE
+        ]
 
     @functools.cached_property
     def before_bind(self) -> tuple[CodeFrame, ...]:

@@ -47,8 +47,8 @@ def trace_call(
             break
         try:
             return _trace(fn, args, kwargs, fixed)
-        except (TypeError, ValueError, IndexError):
-            continue  # A tracer met Python code, or a static argument.
+        except (TypeError, ValueError, IndexError, RuntimeError):
+            continue  # A tracer met Python code, a static argument or a check of its type.
     return _trace(fn, args, kwargs, attempts[-1])
 
 

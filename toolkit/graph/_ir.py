@@ -277,7 +277,7 @@ def set_fields(part: Node | Tensor | Body, **fields: object) -> None:
 def walk(body: Body, *, libraries: bool = True) -> Iterator[Node]:
     """The nodes of a body at any depth, in execution order: a body before the node that has it."""
     for node in body.nodes:
-        if libraries or not node.is_library_call:
+        if node.inner and (libraries or not node.is_library_call):
             for inner in node.bodies:
                 yield from walk(inner, libraries=libraries)
         yield node

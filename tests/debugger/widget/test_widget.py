@@ -109,6 +109,7 @@ def test_the_list_opens_on_layers_and_variables():
     assert page.names(text="1 attention") == ["Transformer/blocks/1/attn:0"]
     assert page.rows(around="blocks/2/attn/probs")["at"] > 20
     assert not any("dot_general" in name for name in page.names(count=200))
+    assert page.names(around="head/dot_general", count=200)[-3].endswith("head/dot_general:0")
     assert "Transformer/blocks/0/attn/q/dot_general:0" in page.names(count=200, every=True)
 
 

@@ -76,16 +76,20 @@ def list_tensors(
 
     header = [*map(sorter, ("#", "Size", "Op", "Tensor"), _ORDERS)]
     entries = entries[::-1] if reverse else entries
-    if not is_overview:
-        return tensor_list(
-            debugger, [entry.tensors[0] for entry in entries], tensor_filter, found, header
-        )
-    shown = list(dict.fromkeys(tensor for entry in entries for tensor in entry.tensors))
+    if is_overview:
+        return overview_list(debugger, entries, header)
+    return tensor_list(debugger, [e.tensors[0] for e in entries], tensor_filter, found, header)
+
+
+def overview_list(
+    debugger: BaseDebugger, entries: Sequence[Listed], header: Sequence[Cell] = _HEADER
+) -> Document:
+    shown = dict.fromkeys(tensor for entry in entries for tensor in entry.tensors)
     blocks = _table(debugger, entries, header)
-    if hidden := len(set(tensors).difference(shown)):
+    if hidden := sum(t not in shown for node in debugger.graph.nodes for t in node.outputs):
         more = f" also lists the {counted(hidden, 'tensor')} with no name of yours."
         blocks += [Row(), Row(Link("lt -a", ("lt", "-a")), Text(more, "dim"))]
-    return Document(f"{counted(len(shown), 'tensor')} of layers and variables", blocks, shown)
+    return Document(f"{counted(len(shown), 'tensor')} of layers and variables", blocks, list(shown))
 
 
 def check_exclusion(tensor_filter: str | None, exclude: Pattern) -> None:

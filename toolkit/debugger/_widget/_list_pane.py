@@ -36,6 +36,7 @@ class TensorList:
         self._numbers = {tensor: number for number, tensor in enumerate(self.tensors)}
         self._query: tuple[str, str, bool, bool, bool] | None = None
         self._matches: list[Listed] = []
+        self._visitor: Listed | None = None
         self._bad: dict[Tensor, str] | None = None
         self._health: dict[Tensor, Reply] = {}
 
@@ -58,13 +59,11 @@ class TensorList:
         """
         bad = bad and self._bad is not None
         if (query := (text, sort, reverse, bad, every)) != self._query:
-            found = self._entries(text, bad, every)
-            found.sort(key=_ORDERS.get(sort, self._position))
-            self._matches, self._query = found[::-1] if reverse else found, query
+            self._query, self._visitor = query, None
+            self._matches = self._sorted(self._entries(text, bad, every))
         at = None
-        with contextlib.suppress(ValueError):
-            shown = [None if entry.is_tree else entry.tensors[0] for entry in self._matches]
-            at = shown.index(self._graph.tensor(around)) if around else None
+        if around and (node_slot := self._graph.directory.find(around))[0].outputs:
+            at = self._place(node_slot[0].outputs[node_slot[1] or 0], not (text or bad or every))
         count = min(count, MOST_ROWS)
         start = start if at is None else at - count // 2
         start = max(0, min(start, len(self._matches) - count))
@@ -76,6 +75,25 @@ class TensorList:
             "total": len(self._matches),
             "of": len(self.tensors),
         }
+
+    def _place(self, tensor: Tensor, may_add: bool) -> int | None:
+        """The row of a tensor. The overview takes one in for as long as it is selected."""
+        if self._visitor and self._visitor in self._matches:
+            self._matches.remove(self._visitor)
+        shown = [None if entry.is_tree else entry.tensors[0] for entry in self._matches]
+        if tensor in shown:
+            return shown.index(tensor)
+        if not may_add or tensor not in self._numbers:
+            return None
+        self._visitor = Listed.of(tensor)
+        self._matches = self._sorted([*self._matches, self._visitor])
+        return self._matches.index(self._visitor)
+
+    def _sorted(self, entries: list[Listed]) -> list[Listed]:
+        assert self._query
+        _, sort, reverse, *_ = self._query
+        entries = sorted(entries, key=_ORDERS.get(sort, self._position))
+        return entries[::-1] if reverse else entries
 
     @functools.cached_property
     def _overview(self) -> list[Listed]:

@@ -160,7 +160,7 @@ export class TensorList {
     });
     this.body.style.cssText = `height: ${this.total * ROW}px; padding-top: ${this.start * ROW}px`;
     this.body.replaceChildren(...this.rows.map((row, i) => {
-      const cut = row.name.lastIndexOf("/") + 1;
+      const cut = row.name.search(/[^/]*(\/[0-9]+)*(:[0-9]+)?$/); // An index stays with its list.
       return (row.element = el(".tk-tensor", {
         id: `${this.id}-${this.start + i}`,
         role: "option",

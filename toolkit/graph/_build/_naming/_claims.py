@@ -8,6 +8,7 @@ import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
+from ...._compat import jaxprs
 from ...._source import Result, Store
 from ..._ir import CONSTANT, INPUT, PARAMETER, Body, Loop, Node, Tensor, walk
 from ..._lookup import RESULT, Leaves, Scope, TreePath
@@ -74,18 +75,14 @@ class Survey:
         self.scope_of: dict[Node, str] = {}  # Such as `blocks/1/linear/`, within its body.
         self._origins = origins
         self._transitions: Transitions = {}
-        self._top = BodyFindings()
-        self._findings: dict[Body, BodyFindings] = {}
+        self.top = BodyFindings()
+        self.inner: dict[Body, BodyFindings] = {}  # A body comes after those in it.
 
     def hold(self, tensor: Tensor, name: str) -> None:
         self.held.setdefault(tensor, []).append(name)
 
     def holds(self, tensor: Tensor, name: str) -> bool:
         return name in self.held.get(tensor, ())
-
-    def findings_of(self, body: Body) -> BodyFindings:
-        is_top = not (body.nodes and body.nodes[0].parent)
-        return self._top if body.nodes and is_top else self._findings.get(body) or BodyFindings()
 
     def study(
         self, body: Body, returned: Leaves, search: Callable[[], Iterable[tuple[Tensor, str]]]
@@ -99,10 +96,10 @@ class Survey:
         for tensor, name in self.parameters:  # A library's `jit` spells the same tree otherwise.
             if tensor not in self.held or name.partition("/")[0] not in roots:
                 paths.add(tensor, name)
-        self._top = self._study(body, body.results, returned, paths, None)
+        self.top = self._study(body, body.results, returned, paths, None)
         if returned and () not in returned:
-            self._top.trees.append(TreeClaim(RESULT, "", returned, names_nodes=False))
-        self._claim_held(self._top.trees)
+            self.top.trees.append(TreeClaim(RESULT, "", returned, names_nodes=False))
+        self._claim_held(self.top.trees)
 
     def _study(
         self,
@@ -139,13 +136,16 @@ class Survey:
                 for inner in node.bodies:
                     results_of = _forward_results(node, inner)
                     module = modules.module_of(within)
-                    self._findings[inner] = self._study(inner, results_of, None, paths, module)
+                    self.inner[inner] = self._study(inner, results_of, None, paths, module)
         return found
 
     def _is_deep(self, node: Node) -> bool:
         """Whether a node's bodies may hold variables or scopes. Most of a library's do not."""
-        inside = (self._origins.get(inner) for body in node.bodies for inner in walk(body))
-        return not node.is_library_call or any(origin and origin.scopes for origin in inside)
+        if not node.is_library_call:
+            return True
+        if (called := node.params.get("jaxpr")) and jaxprs.defined_in(called).startswith(jaxprs.JAX_DIR):
+            return False
+        return any(self._origins[inner].scopes for inner in walk(node.bodies[0]) if inner in self._origins)
 
     def _events(self, body: Body, wanted: Sequence[Tensor]) -> Events:
         events = Events()

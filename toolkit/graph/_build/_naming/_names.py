@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import operator
 from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
@@ -10,11 +11,11 @@ from ...._compat import jaxprs
 from ..._ir import CONSTANT, INPUT, PARAMETER, Body, Branch, Loop, Node, Tensor, set_fields, walk
 from ..._lookup import GRADIENTS, RECOMPUTED, Leaves, Scope, Tree, TreePath
 from .._origins import Origin
-from ._claims import Claim, ScopeFinding, Survey, TreeClaim
-from ._library_calls import wrap_calls
+from ._claims import BodyFindings, Claim, ScopeFinding, Survey, TreeClaim
+from ._library_calls import LibraryCall, wrap_calls
 
 # When two things want one name, the lower rank gets it.
-_CHOSEN, _ARGUMENT, _MODULE, _VARIABLE, _HELD, _PARAMETER, _OPERATION = range(7)
+_CHOSEN, _ARGUMENT, _MODULE, _VARIABLE, _HELD = range(5)
 
 
 class Names(NamedTuple):
@@ -53,15 +54,20 @@ class Namer:
         self._reserved: set[str] = set()
         self._repeats: collections.Counter[str] = collections.Counter()
         self._kept: set[Node] = set()
+        self._wanted: set[Node] = set()  # Those that something of the user's may name.
+        self._findings: dict[Body, BodyFindings] = {}
 
     def name(self, body: Body) -> Names:
         """Make nodes of the library's functions, and name every node."""
-        self._wrap_library_calls(body)
+        findings = self._findings = {**self._survey.inner, body: self._survey.top}
+        for part, found in findings.items():
+            self._wrap_library_calls(part, found.library_calls)
         nodes = list(walk(body))
         self._kept = set(nodes)
         self._reserved = {self.chosen[node] for node in nodes if node in self.chosen}
         for claim in self._survey.claims:
             self._claims[claim.tensor.node].append(claim)
+        self._wanted = {*self.chosen, *self._claims, *(tensor.node for tensor in self._held)}
         self._name_forward(body, "")
         self._name_derived(body, self._kept)
         for node in nodes:
@@ -70,46 +76,46 @@ class Namer:
         self._names.aliases.update((n, t) for n, t in self._taken.items() if isinstance(t, Tensor))
         return self._names
 
-    def _wrap_library_calls(self, body: Body) -> None:
-        for node in body.nodes:
-            for inner in node.bodies:
-                self._wrap_library_calls(inner)
-        if calls := self._survey.findings_of(body).library_calls:
-            for node in wrap_calls(body, calls, self.chosen):
-                (inner,) = node.bodies
-                last = inner.results[0].node
-                self._scopes[node] = self._scopes.get(last, "")
-                if last in self.chosen:
-                    self.chosen[node] = self.chosen.pop(last)
-                for member in inner.nodes:
-                    self._scopes.pop(member, None)
+    def _wrap_library_calls(self, body: Body, calls: Sequence[LibraryCall]) -> None:
+        for node in wrap_calls(body, calls, self.chosen) if calls else ():
+            (inner,) = node.bodies
+            last = inner.results[0].node
+            self._scopes[node] = self._scopes.get(last, "")
+            if last in self.chosen:
+                self.chosen[node] = self.chosen.pop(last)
+            for member in inner.nodes:
+                self._scopes.pop(member, None)
 
     def _name_forward(self, body: Body, prefix: str) -> None:
-        nodes = [
-            node
-            for node in body.nodes
-            if node.phase != "backward" and not self._is_recomputed(node)
-        ]
-        for node in reversed(nodes):
-            for tensor in node.inputs:
-                if tensor.node.op == CONSTANT and tensor not in self._held:
-                    self._scopes[tensor.node] = self._scopes.get(node, "")
-        findings = self._survey.findings_of(body)
-        candidates = self._name_scopes(findings.scopes, nodes, prefix)
-        leaves = self._place_trees(findings.trees, nodes)
+        nodes = [n for n in body.nodes if n.phase != "backward" and not self._is_recomputed(n)]
+        candidates: list[_Candidate] = []
+        leaves: Mapping[Node, tuple[TreeClaim, TreePath]] = {}
+        if findings := self._findings.get(body):
+            for node in reversed(nodes):
+                for tensor in node.inputs:
+                    if tensor.node.op == CONSTANT and tensor not in self._held:
+                        self._scopes[tensor.node] = self._scopes.get(node, "")
+            candidates = self._name_scopes(findings.scopes, nodes, prefix)
+            leaves = self._place_trees(findings.trees, nodes)
+        wanted, plain = self._wanted, []
         for node in nodes:
-            candidates += self._aliases(node, None) if node in leaves else self._candidates(node)
-        derived = (node for node in body.nodes if node.phase == "backward")
+            own = self._candidate(node) if node in wanted and node not in leaves else None
+            if own:
+                candidates.append(own)
+            elif node not in leaves:
+                plain.append(node)
+            if node in wanted:
+                candidates += self._aliases(node, own.leaf if own else self._word(node))
+        derived = (node for node in body.nodes if node.phase == "backward" and node in wanted)
         candidates += [candidate for node in derived for candidate in self._aliases(node, None)]
-        self._grant(prefix, sorted(candidates, key=lambda candidate: candidate.rank))
+        candidates.sort(key=operator.attrgetter("rank"))
+        self._grant(prefix, candidates, plain)
         self._grant(prefix, [self._leaf(node, *leaves[node]) for node in nodes if node in leaves])
-        for node in nodes:
+        for node in (node for node in nodes if node.inner):
             if node.is_library_call and len(node.outputs) > 1:
                 self._label_results(node)
-        for node in nodes:
             for inner, inner_prefix in _bodies(node):
-                for parameter, leaf in zip(inner.parameters, self._parameter_names(node, inner)):
-                    self.titles[parameter] = leaf
+                self.titles.update(zip(inner.parameters, self._parameter_names(node, inner)))
                 self._name_forward(inner, inner_prefix)
 
     def _name_scopes(
@@ -150,6 +156,7 @@ class Namer:
             if not made:
                 continue
             self._trees[made[-1][1].node].append(claim)
+            self._wanted.add(made[-1][1].node)
             is_one_node = claim.whole and len({tensor.node for _, tensor in made}) == 1
             for path, tensor in made:
                 node = tensor.node
@@ -191,24 +198,18 @@ class Namer:
     def _is_recomputed(self, node: Node) -> bool:
         return node in self._origins and self._origins[node].recomputed
 
-    def _candidates(self, node: Node) -> Iterator[_Candidate]:
+    def _candidate(self, node: Node) -> _Candidate | None:
+        """The user's word for a node, if there is one."""
         scope = self._scopes.get(node, "")
         claim = next((claim for claim in self._claims.get(node, ()) if claim.whole), None)
         held = self._held.get(node.outputs[0]) if len(node.outputs) == 1 else None
         if node in self.chosen:
-            candidate = _Candidate(_CHOSEN, scope, self.chosen[node], node)
-        elif held and node.op == INPUT:
-            candidate = _Candidate(_ARGUMENT, "", held[0], node)
-        elif claim:
-            candidate = _Candidate(_VARIABLE, scope, claim.variable, node)
-        elif held:
-            candidate = _Candidate(_HELD, scope, held[0], node)
-        else:
-            candidate = _Candidate(
-                _PARAMETER if node.op == PARAMETER else _OPERATION, scope, self._word(node), node
-            )
-        yield candidate
-        yield from self._aliases(node, candidate.leaf)
+            return _Candidate(_CHOSEN, scope, self.chosen[node], node)
+        if held and node.op == INPUT:
+            return _Candidate(_ARGUMENT, "", held[0], node)
+        if claim:
+            return _Candidate(_VARIABLE, scope, claim.variable, node)
+        return _Candidate(_HELD, scope, held[0], node) if held else None
 
     def _aliases(self, node: Node, leaf: str | None) -> Iterator[_Candidate]:
         if node in self._trees:
@@ -232,20 +233,30 @@ class Namer:
     def _word(self, node: Node) -> str:
         return self.titles.get(node) or ("const" if node.op == CONSTANT else node.op)
 
-    def _grant(self, prefix: str, candidates: Iterable[_Candidate]) -> None:
-        """Give out names: first those that are free, so that a suffix never takes a real `h_1`."""
-        late = []
+    def _grant(self, prefix: str, candidates: Iterable[_Candidate], plain: Sequence[Node] = ()) -> None:
+        """Give out names: first those that are free, so that a suffix never takes a real `h_1`.
+
+        The `plain` nodes come last, and take the names of their operations.
+        """
+        late: list[tuple[str, bool, Node | Tensor | TreeClaim]] = []
         for candidate in candidates:
             name = prefix + candidate.scope + candidate.leaf
             if isinstance(owner := candidate.owner, Tensor) and self._taken.get(name) is owner:
                 continue
             is_reserved = candidate.rank != _CHOSEN and candidate.leaf in self._reserved
             if is_reserved or not self._is_free(name, owner):
-                late.append((name + "_in" if candidate.rank == _PARAMETER else name, candidate))
+                late.append((name, False, owner))
             else:
                 self._give(name, owner)
-        for name, candidate in late:
-            self._give(self._free(name, candidate.rank != _PARAMETER), candidate.owner)
+        taken, reserved, scope_of = self._taken, self._reserved, self._scopes.get
+        for node in plain:
+            word = self._word(node)
+            if (name := prefix + scope_of(node, "") + word) in taken or word in reserved:
+                late.append((name, node.op == PARAMETER, node))
+            else:
+                self._give(name, node)
+        for name, is_parameter, owner in late:
+            self._give(self._free(name + "_in" * is_parameter, not is_parameter), owner)
 
     def _is_free(self, name: str, owner: Node | Tensor | TreeClaim) -> bool:
         """A node may share the name of a tree whose first leaf it makes."""
@@ -277,7 +288,7 @@ class Namer:
         for node in body.nodes:
             if not node.name:
                 self._give(self._free(self._derived_name(node, kept, outer)), node)
-            for inner, prefix in _bodies(node):
+            for inner, prefix in _bodies(node) if node.inner else ():
                 derived = node.name.startswith((GRADIENTS, RECOMPUTED))
                 self._name_derived(inner, kept, prefix if derived else GRADIENTS + prefix)
 

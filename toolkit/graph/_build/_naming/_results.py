@@ -156,7 +156,9 @@ class Results:
         binding, stores = _binding(name, run, calls), run.frame.expressions.stores.get(name, ())
         found = []
         if binding and binding[0] not in self._evaluating:
-            found.append(self._stored(binding[0], run, binding[1]))
+            found.append(latest := self._stored(binding[0], run, binding[1]))
+            if run.results and _tensors(latest).issuperset(run.results):
+                return latest
         for store in stores:
             is_later = not binding or store.offset > binding[0].offset
             if is_later and store not in self._evaluating:
@@ -167,6 +169,8 @@ class Results:
 
     def _best(self, run: FunctionRun, candidates: Sequence[Leaves | None]) -> Leaves | None:
         """The value that accounts best for what the run made for later use."""
+        if len(possible := [leaves for leaves in candidates if leaves]) < 2:
+            return possible[0] if possible else None
         results, read = set(run.results), self._tree.last_read
 
         def merit(leaves: Leaves) -> tuple[int, int]:
@@ -174,11 +178,8 @@ class Results:
             unknown = sum(tensor is None for tensor in leaves.values())
             return covered, unknown if covered < len(results) else -len(leaves)
 
-        possible = [x for x in candidates if x]
-        if len(possible) > 1:  # What only the function itself reads was not its result.
-            possible = [
-                x for x in possible if any(t in results or t not in read for t in _tensors(x))
-            ]
+        # What only the function itself reads was not its result.
+        possible = [x for x in possible if any(t in results or t not in read for t in _tensors(x))]
         return max(possible, key=merit, default=None)
 
     def _of_call(self, call: CallRecord) -> Leaves | None:
@@ -337,7 +338,10 @@ def _offset(call: CallRecord) -> int:
 
 
 def _latest(calls: Sequence[CallRecord], offset: int) -> CallRecord | None:
-    return next((call for call in reversed(calls) if _offset(call) == offset), None)
+    for call in reversed(calls):
+        if call.frame and call.frame.offset == offset:
+            return call
+    return None
 
 
 def _expression(call: CallRecord) -> Result | None:
