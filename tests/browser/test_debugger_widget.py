@@ -77,6 +77,20 @@ def test_selecting_in_one_pane_selects_in_all(panes):
     expect(panes.numbers.nth(0)).to_have_text("-4")
 
 
+def test_the_list_opens_a_tree_and_shows_every_tensor_on_request(notebook):
+    code = "toolkit.debug(lambda ws: sum(ws[1:], ws[0]) * 2, [jnp.ones(2) * i for i in range(9)])"
+    panes = Panes(notebook.run(code))
+    rows = panes.list.get_by_role("option")
+    expect(rows).to_have_text([re.compile("ws.*9 arrays"), re.compile("mul:0")])
+    panes.list.get_by_role("button", name="All").click()
+    expect(panes.list.locator(".tk-note")).to_have_text("18 of 19 tensors")
+    panes.list.get_by_role("button", name="All").click()
+    rows.filter(has_text="9 arrays").click()
+    expect(rows).to_have_count(9)
+    rows.last.click()
+    expect(panes.selection).to_have_text("ws/8:0")
+
+
 def test_the_list_sorts_and_finds_bad_tensors(panes):
     rows = panes.list.get_by_role("option")
     panes.list.get_by_role("button", name="Tensor").click()

@@ -92,3 +92,23 @@ def test_a_reload_frees_the_state_of_the_old_view(notebook):
     notebook.page.reload()
     notebook.connect()
     expect(notebook.run("print('kept' if old in w._views else 'freed')")).to_have_text("freed")
+
+
+def test_a_transformers_training_step_is_whole_and_legible_in_a_laptops_window(notebook):
+    size = notebook.page.viewport_size
+    notebook.page.set_viewport_size({"width": 1280, "height": 800})
+    code = "from benchmarks.viewer import training_step as t\nstep, args = t(3)\n"
+    viewer = notebook.run(code + "toolkit.trace(step, *args)").locator(".tk-viewer")
+    expect(viewer.locator(".box", has_text="loss")).to_be_visible()
+    expect(viewer.locator(".box", has_text="MultiHeadDotProductAttention_0")).to_be_visible()
+    frame = viewer.get_by_role("application").bounding_box()
+    drawing = viewer.locator(".tk-sheet svg")
+    shown = drawing.bounding_box()
+    assert viewer.bounding_box()["height"] <= 680  # JupyterLab's own bars take the rest.
+    assert shown["height"] <= frame["height"] + 1 and shown["width"] <= frame["width"] + 1
+    assert shown["height"] >= 0.9 * float(drawing.get_attribute("height"))
+    viewer.get_by_role("combobox", name="Find a node").fill("layers 2 softmax")
+    expect(viewer.locator(".tk-menu").get_by_role("option").first).to_contain_text("layers_2/Multi")
+    viewer.get_by_role("combobox", name="Find a node").fill("layers")
+    expect(viewer.locator(".tk-note")).to_contain_text("more not listed")
+    notebook.page.set_viewport_size(size)

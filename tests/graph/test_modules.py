@@ -287,6 +287,7 @@ def test_scanned_layers_under_grad(checkpoint):
     debugger = toolkit.debug(jax.jit(jax.value_and_grad(lambda m, x: m(x).var())), model, X)
     for path in "attn", "attn/q", "up":
         close(debugger.value(f"blocks/{path}", iteration=1), models.outputs()[f"blocks/1/{path}"])
+    assert toolkit.trace(model, X).tensor("blocks/attn").node.parent.op == "scan"
 
 
 @pytest.mark.nnx
@@ -326,3 +327,28 @@ def test_an_nnx_training_step_with_state():
     grads = nnx.grad(lambda model: model(X).var())(twin)
     close(debugger.value("grads/mlp/layers/4/kernel"), grads.mlp.layers[4].kernel[...])
     close(debugger.value("model/attn/query/kernel"), twin.attn.query.kernel[...])
+    assert len(debugger.graph.find("grads").leaves) == len(jax.tree.leaves(grads))
+    whole = toolkit.debug(step, model, optimizer, X)
+    close(whole.value("new_params/attn/out/bias"), toolkit.materialize(model.attn.out.bias[...]))
+
+
+@pytest.mark.nnx
+def test_a_recurrent_layer_under_grad():
+    from flax import nnx
+
+    rnn = nnx.RNN(nnx.LSTMCell(4, 4, rngs=nnx.Rngs(0)))
+    objective = nnx.value_and_grad(lambda model, x: model(x).var())
+    debugger = toolkit.debug(nnx.jit(objective), rnn, X[None])
+    close(debugger.value("RNN"), rnn(X[None]))  # Its other `return` has the carry too.
+    close(debugger.value("cell:1", iteration=2), rnn(X[None])[:, 2])
+    assert "RNN_1" not in debugger.graph.scopes
+
+
+@pytest.mark.libraries
+def test_a_haiku_module_is_found_by_the_path_of_its_weights():
+    import haiku as hk
+
+    net = hk.without_apply_rng(hk.transform(lambda x: hk.nets.MLP([3, 2])(x)))
+    params = net.init(KEY, X)
+    first = params["mlp/~/linear_0"]
+    close(toolkit.debug(net.apply, params, X).value("mlp/~/linear_0"), X @ first["w"] + first["b"])

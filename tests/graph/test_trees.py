@@ -115,6 +115,22 @@ def test_gradients_come_in_the_models_own_containers(build):
     close(toolkit.debug(jax.jit(norm), weights, models.X).value("grads"), expected)
 
 
+def test_the_gradients_of_scanned_layers():
+    def objective(layers):
+        def layer(x, p):
+            return jnp.tanh(x @ p["w"] @ p["v"] * p["gain"] + p["bias"]) + layers["shift"], None
+
+        return jax.lax.scan(jax.checkpoint(layer), X, layers["rows"])[0].var()
+
+    def f(layers):
+        grads = jax.grad(objective)(layers)
+        return optax.tree.norm(grads)
+
+    w, row = jnp.stack([PARAMS["dense"]["kernel"]] * 3) / 2, X + 1
+    layers = {"rows": {"w": w, "v": -w.mT, "gain": row, "bias": -row}, "shift": X[0]}
+    close(toolkit.debug(jax.jit(f), layers).value("grads"), jax.jit(jax.grad(objective))(layers))
+
+
 def test_results_that_no_variable_holds():
     graph = toolkit.trace(lambda x: ({"mean": x.mean(), "rows": [x + 1]}, x * 2), X)
     names = [tensor.node.name for tensor in graph.outputs]

@@ -9,8 +9,10 @@ import pytest
 from hypothesis import strategies as st
 
 import toolkit
+from tests.graph import models
 from tests.viz.programs import by_hand, control_flow, training_step
 from toolkit.graph import Body, walk
+from toolkit.viz import _labels
 from toolkit.viz._outline import Group, is_literal
 from toolkit.viz._repeats import find_repeats
 from toolkit.viz._with_values import picture_of
@@ -83,6 +85,60 @@ def test_a_training_step_shows_its_model_with_like_layers_folded():
     assert closed["Block_1 … Block_5"] == 5
     assert {"params", "embed", "LayerNorm_0", "head", "gradients"} <= set(closed)
     assert "updates, moments = optimizer.update(grads, moments)" in closed
+
+
+def rows_of(picture):
+    boxes = (box for box in picture.view.boxes if box.members[-1].phase != "input")
+    return [_labels.title(box).split("(")[0] for box in sorted(boxes, key=order_in(picture.graph))]
+
+
+def order_in(graph):
+    position = {node: i for i, node in enumerate(graph.nodes)}
+    return lambda box: position[box.members[-1]]
+
+
+def test_the_first_picture_of_a_model_has_its_layers_and_its_loss():
+    apply, model = models.in_equinox()
+
+    def objective(model, x):
+        return jnp.square(apply(model, x) - 1).mean()
+
+    def step(model, x):
+        loss, grads = jax.value_and_grad(objective)(model, x)
+        return loss, jax.tree.map(jnp.subtract, model, grads)
+
+    picture = picture_of(toolkit.trace(step, model, models.X))
+    assert rows_of(picture) == [
+        *("attn", "x", "up", "tanh", "down", "x_1", f"blocks/1 … blocks/2  {_labels.TIMES}2"),
+        *("head", "loss = jnp.square", "gradients", "return loss, jax.tree.map"),
+    ]
+    facts = {_labels.title(box): _labels.summary(box, picture.view) for box in picture.view.boxes}
+    assert facts["attn"] == "Attention · f32[7,4] · 80 weights"
+    assert_nothing_is_lost(picture)
+    opened = picture_of(picture.graph, open="Block_1/Attention")
+    assert "Transformer/blocks/1/attn/probs" in names(opened)
+
+
+def test_a_model_of_plain_functions_is_drawn_by_its_lines():
+    def mix(w, x):
+        return jax.nn.softmax(x @ w @ x.T / 2) @ x
+
+    def block(w, x):
+        x = x + mix(w, x * 2)
+        x = x + jnp.tanh(x @ w) @ w
+        return x
+
+    def objective(ws, x):
+        for w in ws:
+            x = block(w, x)
+        loss = jnp.square(x).mean()
+        return loss
+
+    picture = picture_of(toolkit.trace(objective, [jnp.eye(4)] * 8, models.X))
+    assert rows_of(picture) == ["x = x + mix", "x = x + jnp.tanh", "x = block", "loss = jnp.square"]
+    assert [(c.group.label, c.group.count) for c in picture.view.clusters] == [
+        ("x = block(w, x)", 8)
+    ]
 
 
 def test_long_edges_into_the_backward_pass_are_stubs():

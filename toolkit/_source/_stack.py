@@ -69,10 +69,10 @@ class CodeFrame:
     @functools.cached_property
     def opens_scope(self) -> bool:
         """Whether it may be in a `with jax.named_scope(...)`."""
-        mentions = self.is_shown and "named_scope" in self.code.co_names
-        return (mentions or bool(self.role & Role.NAMES_MODULE)) and self.listing.in_with(
-            self.offset
-        )
+        names = self.code.co_names
+        is_module = bool(self.role & Role.NAMES_MODULE) and "named_call" not in names
+        mentions = is_module or (self.is_shown and "named_scope" in names)
+        return mentions and self.listing.in_with(self.offset)
 
     @functools.cached_property
     def owner(self) -> str:

@@ -87,7 +87,9 @@ class Graph:
         """A tree's values, in the program's own containers where those are known."""
         arguments = self.call_tree or self.in_tree
         each = (part for group in arguments.children() for part in group.children())
-        return tree.unflatten(value_of, (self.out_tree, *each))
+        is_tuple = all(str(key).isdigit() for path in tree.leaves for key in path[:1])
+        like_arguments = () if is_tuple and tree.name in self.scopes else each
+        return tree.unflatten(value_of, (self.out_tree, *like_arguments))
 
     def inputs_of(self, name: str) -> list[str]:
         """The names of the tensors that feed a node, in operand order."""

@@ -11,7 +11,8 @@ from typing import NamedTuple
 from ...._compat import jaxprs
 from ...._source import Result, Store
 from ..._ir import CONSTANT, INPUT, PARAMETER, Body, Loop, Node, Tensor, walk
-from ..._lookup import RESULT, Leaves, Scope, TreePath
+from ..._lookup import GRADIENTS, RESULT, Leaves, Scope, TreePath
+from .._op_groups import is_number
 from .._origins import Origin
 from ._calls import CallRecord, CallTree, Event, Events, Returned, Transitions
 from ._library_calls import LibraryCall, find_library_calls
@@ -132,7 +133,6 @@ class Survey:
                 and origin is self._origins[node]
                 and self._is_deep(node)
             ):
-                paths.enter(node)
                 for inner in node.bodies:
                     results_of = _forward_results(node, inner)
                     module = modules.module_of(within)
@@ -149,7 +149,7 @@ class Survey:
 
     def _events(self, body: Body, wanted: Sequence[Tensor]) -> Events:
         events = Events()
-        items, last_read = events.items, events.last_read
+        items, last_read, zeros = events.items, events.last_read, self._zeros_for_backward(body)
         for node in body.nodes:
             origin = self._origins.get(node)
             backward = node.phase == "backward"
@@ -159,6 +159,8 @@ class Survey:
                     last_read[tensor] = len(items)
             if origin is None or node.op in (CONSTANT, PARAMETER):
                 pass
+            elif is_forward and node in zeros:
+                self.scope_of[node] = GRADIENTS
             elif is_forward:
                 items.append(Event(origin, node, [t for t in node.outputs if t.phase == "forward"]))
             elif backward and (origin.transposed or "jvp" not in origin.transforms):
@@ -169,6 +171,18 @@ class Survey:
                 events.returns.setdefault(len(items) - 1, []).extend(self.returns[node])
         last_read.update(dict.fromkeys(wanted, sys.maxsize))
         return events
+
+    def _zeros_for_backward(self, body: Body) -> set[Node]:
+        """JAX makes these after the loss, with the stack of a loop that has long returned."""
+        zeros = {
+            node
+            for node in body.nodes
+            if node.op == "broadcast_in_dim" and "jvp" in node.transforms
+            if is_number(node.inputs[0], 0) and not self._origins[node].stack.lacks_tangent
+        }
+        if zeros:
+            zeros -= {t.node for node in body.nodes if node.phase == "forward" for t in node.inputs}
+        return zeros.difference(tensor.node for tensor in body.results)
 
     def _visit(
         self,
@@ -183,12 +197,10 @@ class Survey:
             results.pass_down(call)
         for run in call.runs:
             is_users = run.frame.is_users
-            # Flax updates the weights for the user, whose code has no variable for the new ones.
-            updates = run.frame.is_framework and bool(call.frame and call.frame.is_users)
             for position, inner in enumerate(run.calls):
                 if inner.runs:
                     self._visit(inner, tree, results, paths, trees)
-                if not (is_users or (updates and len(inner.results) > 1)):
+                if not (is_users or _updates_weights(inner)):
                     continue
                 scope = inner.scope.path if inner.scope else ""
                 for store, leaves in results.assignments(run, position):
@@ -230,6 +242,13 @@ class Survey:
                 trees.append(TreeClaim(variable, "", leaves))
             elif len(leaves) >= len(same[-1].leaves):  # These paths were seen, and not worked out.
                 trees[trees.index(same[-1])] = dataclasses.replace(same[-1], leaves=leaves)
+
+
+def _updates_weights(call: CallRecord) -> bool:
+    """Whether Flax is calling Optax, for a user whose code has no variable for the new weights."""
+    if not (call.frame and call.frame.is_framework and call.runs and len(call.results) > 1):
+        return False
+    return not (call.runs[0].frame.is_users or call.runs[0].frame.is_framework)
 
 
 def _has_words(leaves: Leaves) -> bool:

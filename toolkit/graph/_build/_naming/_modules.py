@@ -16,6 +16,7 @@ from typing import NamedTuple
 from ...._compat.frames import Role
 from ...._display import shared_start
 from ...._source import Callee, Index, path_of
+from .._origins import NameScope
 from ._calls import CallRecord, CallTree, FunctionRun, ScopeRun
 from ._tree_paths import TreePaths, Words
 
@@ -48,6 +49,9 @@ class ModuleNamer:
             list
         )
         self._readers: dict[tuple[FunctionRun | None, object], collections.Counter[Words]] = {}
+        if outer is None and (runs := tree.root.runs) and runs[0].frame.is_call:
+            whole = ScopeRun(NameScope(0, ""), None, 0, len(tree.events))  # It adds no scope.
+            self._outer = Module((), "self", self, whole) if runs[0].frame.is_model_code else None
         self.restarts: dict[int, int] = {}  # For `Events`, where one scope is several modules.
 
     def module_of(self, scope: ScopeRun | None) -> Module | None:
@@ -100,7 +104,8 @@ class ModuleNamer:
         if words and pattern and root != "self":  # `model.head` is `head`, but `blocks[0]` not `0`.
             own = [*own * _is_attribute(pattern[0]), f"{root}/{own[0]}"]
         if not scope.entry.call:  # Its library has named it, as it has named its weights.
-            return [name, *own, *_class_beneath(scope)]
+            is_haikus = scope.run and not scope.run.frame.opens_scope
+            return [name, *own, *_class_beneath(scope), *[f"~/{name}"] * bool(is_haikus)]
         method = scope.run.frame.code.co_name if scope.run else ""
         if words and method not in _RUNS_MODULE:
             own[0] += f".{method}"
@@ -203,10 +208,10 @@ class ModuleNamer:
             start = len(whole)
             if parent.variable in whole:
                 start = whole.index(parent.variable) + 1
-            elif start > 1 and {name[:-1] for name in ours} == set(theirs):  # An only child.
+            elif start > (parent.variable != "self") and {name[:-1] for name in ours} == set(theirs):  # An only child.
                 start -= 1
-            below = [name[start:] for name in ours]
-        shared = shared_start([name[:-1] for name in below] or [()])
+            below = [tuple(itertools.dropwhile(str.isdigit, name[start:])) for name in ours]
+        shared = shared_start([name[:-1] for name in below if name[1:]] or [()])
         end = next((i for i, word in enumerate(shared) if i and not word.isdigit()), None)
         return shared[:end] or None
 

@@ -64,7 +64,7 @@ class Results:
         if run not in self._values:
             code = run.frame.expressions
             found = self._best(run, [self._evaluate(x, run, run.calls) for x in code.returns])
-            if not _tensors(found) and not all(_is_given(x, code) for x in code.returns):
+            if not self._outlives(found, run) and not all(_is_given(x, code) for x in code.returns):
                 found = _only(run.results)
             self._values[run] = found if _tensors(found) else None
         return self._values[run]
@@ -165,22 +165,27 @@ class Results:
                 self._evaluating.add(store)
                 found.append(self._evaluate(store.value, run, calls))
                 self._evaluating.discard(store)
+        if len(found) > 1 and not all(found):  # It was given something else, which is not known.
+            found = [leaves for leaves in found if self._outlives(leaves, run)]
         return self._best(run, found)
+
+    def _outlives(self, leaves: Leaves | None, run: FunctionRun) -> bool:
+        """Whether it may be the run's result, which what only the run itself reads is not."""
+        read, end = self._tree.last_read.get, run.calls[-1].end
+        return any(read(t, end) >= end for t in _tensors(leaves))
 
     def _best(self, run: FunctionRun, candidates: Sequence[Leaves | None]) -> Leaves | None:
         """The value that accounts best for what the run made for later use."""
         if len(possible := [leaves for leaves in candidates if leaves]) < 2:
             return possible[0] if possible else None
-        results, read = set(run.results), self._tree.last_read
+        results = set(run.results)
 
         def merit(leaves: Leaves) -> tuple[int, int]:
             covered = len(results & _tensors(leaves))
             unknown = sum(tensor is None for tensor in leaves.values())
             return covered, unknown if covered < len(results) else -len(leaves)
 
-        # What only the function itself reads was not its result.
-        possible = [x for x in possible if any(t in results or t not in read for t in _tensors(x))]
-        return max(possible, key=merit, default=None)
+        return max((x for x in possible if self._outlives(x, run)), key=merit, default=None)
 
     def _of_call(self, call: CallRecord) -> Leaves | None:
         if call.end - call.start == 1 and not (call.runs or call.returned):
@@ -236,7 +241,7 @@ class Results:
         if len(leaves := [row.get(()) for row in rows if row]) < len(rows) or not all(leaves):
             return None
         tensors = [tensor for tensor in leaves if tensor]
-        found = self._paths.like_sources(tensors, _argument(call, 1))
+        found = self._paths.like_sources(tensors, _argument(call, 1) if call.frame and call.frame.is_users else None)
         return found or _only(tensors) or _in_order(tensors)
 
     def _of_operation(self, call: CallRecord, outputs: Sequence[Tensor]) -> Leaves | None:

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import collections
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 
 from ...._display import shared_start
-from ..._ir import PARAMETER, Node, Tensor, is_float
+from ..._edges import inputs_across
+from ..._ir import CONSTANT, PARAMETER, Loop, Node, Tensor, is_float
 from ..._lookup import Leaves, TreePath
 from ..._op_traits import Trait, ops_with
 
@@ -25,7 +26,7 @@ class TreePaths:
         self._search: Callable[[], Iterable[tuple[Tensor, str]]] | None = search
         self._names = collections.defaultdict[Tensor, list[Words]](list)
         self._by_root = collections.defaultdict[str, dict[Words, Tensor]](dict)
-        self._operands: dict[Tensor, Tensor] = {}  # From which a body's parameter starts.
+        self._differentiated: set[Tensor] = set()
         self._likes: dict[Tensor, Tensor | None] = {}
 
     def add(self, tensor: Tensor, name: str) -> None:
@@ -41,26 +42,27 @@ class TreePaths:
             self.add(tensor, name)
         return search is not None
 
-    def enter(self, node: Node) -> None:
-        for body in node.bodies:
-            parameters = (parameter.outputs[0] for parameter in body.parameters)
-            self._operands.update(zip(parameters, node.operands_for(body)))
-
-    def weight_names(self, tensor: Tensor) -> Iterator[Words]:
+    def weight_names(self, tensor: Tensor) -> Sequence[Words]:
         """The names of a floating-point array, or of the one that it is a cast or a slice of."""
+        weight = self._weight(tensor)
+        return self._names[weight] if weight and is_float(weight) else ()
+
+    def _weight(self, tensor: Tensor) -> Tensor | None:
         while tensor not in self._names:
-            if tensor.node.op == PARAMETER and tensor in self._operands:
-                tensor = self._operands[tensor]
-            elif tensor.node.op in _KEEPS_WEIGHT and tensor.node.inputs:
+            if tensor.node.op == PARAMETER:
+                tensor = _operand(tensor)
+            elif tensor.node.op in _KEEPS_WEIGHT and not tensor.node.inner and tensor.node.inputs:
                 tensor = tensor.node.inputs[0]
             else:
-                return
-        yield from self._names[tensor] if is_float(tensor) else ()
+                return None
+        return tensor
 
     def like_sources(self, leaves: Sequence[Tensor], argument: str | None) -> Leaves | None:
         """The results of a `tree.map`, with the paths of the leaves that they were made from."""
         sources = list(map(self._like, leaves))
         for tree in self._trees_with([t for t in sources if t], len(leaves), argument):
+            if len(tree) > len(leaves):  # An optimizer leaves out what is no parameter.
+                tree = {path: t for path, t in tree.items() if t in self._differentiated}
             paths = {tensor: path for path, tensor in tree.items()}
             found = [paths[t] for t in sources if t in paths]
             in_order = found in (list(tree), sorted(tree, key=_as_flattened))
@@ -72,22 +74,35 @@ class TreePaths:
         self, made: Callable[[Tensor], bool], results: Sequence[Tensor], argument: str | None
     ) -> Leaves | None:
         """The cotangents that one call of `grad` has `made`, with the paths of their primals."""
-        primals = [t for t in self._names if t.cotangent and made(t.cotangent) and t.loss is not t]
         returned = set(results)
-        primals = [t for t in primals if t.cotangent in returned] or primals
-        for tree in self._trees_with(primals, max(len(results), len(primals)), argument):
-            found = {
-                p: t.cotangent if t.cotangent and made(t.cotangent) else None
-                for p, t in tree.items()
-            }
+        linked = {t: c for t in self._names if (c := t.cotangent) and made(c) and t.loss is not t}
+        linked = {t: c for t, c in linked.items() if c in returned} or linked
+        known = self._by_readers(returned.difference(linked.values()), linked) | linked
+        primals = [tensor for tensor in self._names if tensor in known]
+        for tree in self._trees_with(primals, max(len(results), len(known)), argument):
+            found = {t: known.get(t) or t.cotangent for t in tree.values() if is_float(t)}
+            found = {t: c if c and made(c) else None for t, c in found.items()}
             spare = returned.difference(found.values())
-            lacking = {path: tree[path] for path, cotangent in found.items() if cotangent is None}
-            types = collections.Counter(t.type for t in (*spare, *lacking.values()))
+            lacking = [tensor for tensor, cotangent in found.items() if cotangent is None]
+            types = collections.Counter(t.type for t in (*spare, *lacking))
             by_type = {t.type: t for t in spare if types[t.type] == 2}
-            found |= {path: by_type.get(tensor.type) for path, tensor in lacking.items()}
-            self._likes.update({c: tree[path] for path, c in found.items() if c})
-            return {path: c for path, c in found.items() if c or is_float(tree[path])}
+            found |= {tensor: by_type.get(tensor.type) for tensor in lacking}
+            if returned.issubset(found.values()):  # The rest were not differentiated.
+                found = {tensor: cotangent for tensor, cotangent in found.items() if cotangent}
+            self._likes.update({c: tensor for tensor, c in found.items() if c})
+            self._differentiated.update(found)
+            return {path: found[tensor] for path, tensor in tree.items() if tensor in found}
         return None
+
+    def _by_readers(self, cotangents: set[Tensor], linked: Container[Tensor]) -> dict[Tensor, Tensor]:
+        """Primals for unlinked cotangents: the weight that the differentiated operation read."""
+        claims = collections.defaultdict[Tensor, list[Tensor]](list)
+        for cotangent in cotangents:
+            read = (self._weight(t) for node in _differentiated(cotangent) for t in node.inputs)
+            fitting = {t for t in read if t and t not in linked and t.type == cotangent.type}
+            for primal in fitting:
+                claims[primal] += [cotangent] * len(fitting)
+        return {primal: found[0] for primal, found in claims.items() if len(found) == 1}
 
     def _trees_with(
         self, members: Sequence[Tensor], size: int, argument: str | None
@@ -116,10 +131,29 @@ class TreePaths:
             alike = [t for t in tensor.node.inputs if t.shape == shape]
             named = (t for t in alike if t in self._names or t in self._likes)
             computed = (t for t in alike if t.node.inputs)
-            tensor = next(named, None) or next(computed, None) or self._operands.get(tensor)
+            tensor = next(named, None) or next(computed, None) or (_operand(tensor) if tensor.node.op == PARAMETER else None)
         found = self._likes.get(tensor, tensor) if tensor else None
         self._likes.update(dict.fromkeys(trail, found))
         return found
+
+
+def _operand(parameter: Tensor) -> Tensor:
+    return inputs_across(parameter.node)[0]
+
+
+def _differentiated(cotangent: Tensor) -> Iterator[Node]:
+    """The forward operations whose derivative code made the parts of a cotangent."""
+    pending, seen = [cotangent], set[Tensor]()
+    while pending:
+        seen.add(tensor := pending.pop())
+        node = tensor.node
+        if node.op == "add_any":
+            pending += set(node.inputs) - seen
+        elif node.inner and not node.is_library_call:
+            bodies = (node.inner.body,) if isinstance(node.inner, Loop) else node.bodies
+            pending += {body.results[tensor.slot] for body in bodies} - seen
+        elif node.differentiates and node.op not in (PARAMETER, CONSTANT):
+            yield from () if isinstance(node.differentiates.inner, Loop) else [node.differentiates]
 
 
 def _as_flattened(path: TreePath) -> list[str]:
