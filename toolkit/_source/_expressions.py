@@ -10,6 +10,7 @@ from __future__ import annotations
 import collections
 import dataclasses
 import functools
+import math
 from collections.abc import Iterator
 from types import CodeType
 from typing import Any, TypeAlias
@@ -118,10 +119,20 @@ class Store:
     loop: int | None  # Where the comprehension in it starts, if it has one.
 
 
+@dataclasses.dataclass(eq=False, slots=True)
+class Change:
+    """`variable[key] = value`. With no key it is some other change, such as an `append`."""
+
+    offset: int
+    key: str | None
+    value: Expression = None
+
+
 _NULL = Literal(None)  # What Python pushes beside a function, in place of `self`.
 _SLICE = Literal(slice(None))  # Any slice.
 _STORES = {"STORE_FAST", "STORE_NAME", "STORE_GLOBAL", "STORE_DEREF"}
 _LOADS = ("LOAD_FAST", "LOAD_NAME", "LOAD_GLOBAL", "LOAD_DEREF", "LOAD_CLASSDEREF")
+_MUTATES = {"append", "extend", "insert", "pop", "update", "setdefault", "reverse", "clear"}
 _KEEPS_TOP = {"GET_ITER", "RESUME", "MAKE_CELL", "COPY_FREE_VARS", *IGNORED}
 _ONLY_POPS = ("POP", "STORE", "DELETE", "END_FOR", "DICT_", "LIST_EXTEND", "SET_UPDATE", "JUMP")
 
@@ -134,9 +145,16 @@ class Expressions:
         self.returns: list[Expression] = []
         self.stores = collections.defaultdict[str, list[Store]](list)  # By variable, in order.
         self.stores_from = collections.defaultdict[int, list[Store]](list)  # By their `sources`.
+        self.changes = collections.defaultdict[str, list[Change]](list)  # By variable, in order.
+        self.subscripts = collections.defaultdict[str, list[int]](list)  # Where `x[0]` is read.
         self._stack: list[Expression] = []
         self._keywords: tuple[str, ...] = ()
         self._run(listing(code).instructions)
+
+    def end_of(self, store: Store) -> float:
+        """Where the variable of an assignment is next assigned."""
+        later = (x.offset for x in self.stores[store.variable] if x.offset > store.offset)
+        return min(later, default=math.inf)
 
     def _run(self, instructions: list[PyInstruction]) -> None:
         waiting: dict[int, list[Expression]] = {}  # The stack at each target of a jump.
@@ -179,7 +197,10 @@ class Expressions:
             parent = Result(offset, pop(3)[0])
             stack += [Lookup(offset, parent, Literal(argument)), *[_NULL] * (2 + effect)]
         elif op == "BINARY_SUBSCR":
-            stack.append(Lookup(offset, *pop(2)))
+            stack.append(found := Lookup(offset, *pop(2)))
+            match found:
+                case Lookup(_, Name(variable), Literal(int() | str())):
+                    self.subscripts[variable].append(offset)
         elif op == "BUILD_SLICE":
             pop(argument)
             stack.append(_SLICE)
@@ -189,6 +210,12 @@ class Expressions:
             self._store(offset, argument, pop(1)[0])
         elif op == "STORE_ATTR":
             self._store(offset, "." + argument, pop(2)[0])
+        elif op == "STORE_SUBSCR":
+            value, container, key = pop(3)
+            is_word = isinstance(key, Literal) and isinstance(key.value, str)
+            self._change(container, Change(offset, key.value if is_word else None, value))
+        elif op == "DELETE_SUBSCR":
+            self._change(pop(2)[0], Change(offset, None))
         elif op in ("CALL", "CALL_KW", "CALL_FUNCTION_EX"):
             self._call(now, pop(1 - effect))
         elif op in ("UNPACK_SEQUENCE", "UNPACK_EX"):
@@ -225,6 +252,14 @@ class Expressions:
         arguments = {} if now.op == "CALL_FUNCTION_EX" else dict(zip(keys, given))
         self.calls[now.offset] = Result(now.offset, callee, arguments)
         self._stack.append(self.calls[now.offset])
+        if isinstance(callee, Lookup) and self.calls[now.offset].function in _MUTATES:
+            self._change(callee.of, Change(now.offset, None))
+
+    def _change(self, container: Expression, change: Change) -> None:
+        while isinstance(container, Lookup):
+            container, change = container.of, Change(change.offset, None)
+        if isinstance(container, Name):
+            self.changes[container.name].append(change)
 
     def _store(self, offset: int, variable: str, value: Expression) -> None:
         parts = list(_parts(value))

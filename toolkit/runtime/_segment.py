@@ -83,6 +83,7 @@ class Segment:
     base = 0  # The address of its first result, once it is in the step log.
     # For each result that failed, by slot: the message and the cause.
     errors: Mapping[int, tuple[str, Exception]] = MappingProxyType({})
+    held: Sequence[int] = ()  # For a graph: the slots of the results that the program kept.
     stored: Sequence[Value] | None = None  # Results that a replay cannot produce.
 
     def __init__(self, session: Owner, settings: config.Settings, start: int) -> None:

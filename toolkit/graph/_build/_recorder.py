@@ -84,6 +84,11 @@ class Recorder:
         """Say that the user holds `tensor` under this variable and tree path."""
         self._survey.hold(tensor, name)
 
+    def note_alive(self, tensors: Sequence[Tensor]) -> None:
+        """Say that the program goes on to hold or read these, whether or not the graph does."""
+        if self._nodes:
+            self._survey.outlive[self._nodes[-1]] = tensors
+
     def suggest_constants(self, names: Mapping[int, str]) -> None:
         """Say which variables hold captured values, given by their `id`."""
         for node in self._nodes:

@@ -25,6 +25,7 @@ from ._timeline import Asked, Lineage, RunSteps
 from ._to_graph import Assembly, note_sharding, resolve, with_arguments
 
 _LOG = RUNTIME.log
+_ROOTS_TRIED = 8
 
 
 def _leaves(tree: PyTree) -> tuple[list[Value], PyTreeDef]:
@@ -68,15 +69,22 @@ def _assemble(
     runs: Runs, leaves: Sequence[Value], structure: PyTreeDef, backward: bool, whole_if_short: bool
 ) -> _Assembled:
     flow, spans, latest = runs.flow, _from_log.Spans(), list[Located | None]()
+
+    def is_step(located: Located, at: int, last: int) -> bool:
+        has_last = at == last or last < (located.run.end(located.step) or last + 1)
+        return has_last and located.is_evident and not (whole_if_short and located.is_short)
+
     roots = _addresses(leaves)
     if not (roots := [at for at in roots if flow.entry(at).fed is not None]):
         if located := runs.locate(flow.maker(_addresses(leaves)[0])):
             RunSteps(located.run).require(located.step)
         raise NoHistoryError(f"The step that made this array was let go. {LARGER_BUDGET}")
     while roots:
-        located = runs.locate(position := flow.maker(roots[0]))
-        if located and (not located.is_evident or (whole_if_short and located.is_short)):
-            located = None
+        position = flow.maker(roots[0])
+        # The latest result may not depend on the state, as a statistic of the batch does not.
+        makers = dict.fromkeys(map(flow.maker, (*roots[:_ROOTS_TRIED], roots[-1])))
+        tried = ((at, runs.locate(at)) for at in makers)
+        located = next((x for at, x in tried if x and is_step(x, at, position)), None)
         floor = min(located.run.start(located.step), position) if located else 0
         end = located.run.end(located.step) if located else None
         group = [at for at in roots if flow.maker(at) >= floor]

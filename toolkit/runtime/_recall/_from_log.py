@@ -32,6 +32,7 @@ def _segment(log: Log, entry: Entry) -> Segment:
     segment.base, segment.pattern, segment.size = base, code.pattern, len(code.sites)
     segment.places, segment.carried, segment.is_pending = code.places, code.carried, code.is_pending
     segment.holders, segment.scalars = list(wiring.holders), list(fed[wiring.scalars])
+    segment.held = code.held
     segment.links, segment.inputs = list(entry.links()), inputs_of(entry)
     segment.stored = list(map(log.store.value, fed[wiring.stored])) or None
     details = [Derivative(base - x.distance) if type(x) is Back else x for x in code.details]

@@ -117,6 +117,9 @@ class Assembly:
             segments.append(segment)
             for at, instruction in zip(span, segment.instructions[span.start : span.stop]):
                 self._instruction(segment, instruction, *segment.trail[2 * at : 2 * at + 2])
+            later = (slot for x in segment.instructions[span.stop :] for slot in x.operands)
+            alive = (segment.address(slot) for slot in {*segment.held, *later} if slot >= 0)
+            self.recorder.note_alive(list(filter(None, map(self._tensors.get, alive))))
         find = self._tensors.get
         for loss, pairs in (note for segment in segments for note in segment.notes):
             for tensor, cotangent in ((find(a), find(b)) for a, b in pairs):

@@ -6,7 +6,9 @@ made operations. A call holds the runs beneath it. JAX's own frames have neither
 
 from __future__ import annotations
 
+import bisect
 import dataclasses
+import functools
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -100,6 +102,7 @@ class Events:
 
     items: list[Event] = dataclasses.field(default_factory=list)
     last_read: dict[Tensor, int] = dataclasses.field(default_factory=dict)  # By which event.
+    saved: set[Tensor] = dataclasses.field(default_factory=set)  # For the backward pass.
     returns: dict[int, list[Returned]] = dataclasses.field(default_factory=dict)  # After which.
     # Events at which the call at some depth begins again, though the stacks do not show it.
     restarts: dict[int, int] = dataclasses.field(default_factory=dict)
@@ -110,7 +113,7 @@ class CallTree:
 
     def __init__(self, events: Events, transitions: Transitions) -> None:
         self.events, self._transitions = events.items, transitions
-        self.last_read = events.last_read
+        self.last_read, self._saved = events.last_read, events.saved
         self.root = CallRecord(None, -1, None, None, 0, 0)
         self.scopes: list[ScopeRun] = []
         self.scope_of: list[ScopeRun | None] = []  # For each event.
@@ -136,6 +139,23 @@ class CallTree:
         self.root.results = self._outliving(0, end)
         for scope in self._scopes:
             scope.end = end
+
+    def unread(self, start: int, end: int) -> Sequence[Tensor]:
+        """What some events made that nothing reads: dead code, or an unused part of a result."""
+        indices, tensors = self._unread
+        return tensors[bisect.bisect_left(indices, start) : bisect.bisect_left(indices, end)]
+
+    @functools.cached_property
+    def _unread(self) -> tuple[list[int], list[Tensor]]:
+        read, saved = self.last_read, self._saved
+        found = {
+            tensor: index
+            for index, event in enumerate(self.events)
+            for tensor in event.outputs
+            if tensor not in read and tensor not in saved
+        }
+        ordered = sorted(found, key=found.__getitem__)
+        return [found[tensor] for tensor in ordered], ordered
 
     def _move(self, before: Origin | None, after: Origin, index: int, restart: int | None) -> None:
         calls, functions = self._kept(before, after) if before else (0, 0)

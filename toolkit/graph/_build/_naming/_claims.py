@@ -72,6 +72,7 @@ class Survey:
         self.parameters: list[tuple[Tensor, str]] = []  # The arguments of jitted functions.
         self.marks = collections.defaultdict[Node, list[Mark]](list)  # Those that follow a node.
         self.returns = collections.defaultdict[Node, list[Returned]](list)  # Likewise.
+        self.outlive: dict[Node, Sequence[Tensor]] = {}  # What the program still had after a node.
         self.claims: list[Claim] = []  # For each tensor, the innermost function's come first.
         self.scope_of: dict[Node, str] = {}  # Such as `blocks/1/linear/`, within its body.
         self._origins = origins
@@ -157,6 +158,8 @@ class Survey:
             for tensor in node.inputs:
                 if is_forward or tensor.phase == "backward":
                     last_read[tensor] = len(items)
+                else:
+                    events.saved.add(tensor)
             if origin is None or node.op in (CONSTANT, PARAMETER):
                 pass
             elif is_forward and node in zeros:
@@ -169,6 +172,8 @@ class Survey:
                 items.append(Event(mark.origin, mark.tensor.node, [mark.tensor]))
             if node in self.returns and items:
                 events.returns.setdefault(len(items) - 1, []).extend(self.returns[node])
+            if node in self.outlive:
+                last_read.update((t, len(items)) for t in self.outlive[node] if _escapes(t))
         last_read.update(dict.fromkeys(wanted, sys.maxsize))
         return events
 
@@ -249,6 +254,11 @@ def _updates_weights(call: CallRecord) -> bool:
     if not (call.frame and call.frame.is_framework and call.runs and len(call.results) > 1):
         return False
     return not (call.runs[0].frame.is_users or call.runs[0].frame.is_framework)
+
+
+def _escapes(tensor: Tensor) -> bool:
+    """Whether the program's own code is what kept it, and not JAX for a backward pass."""
+    return "jvp" not in tensor.node.transforms or "transpose" in tensor.node.transforms
 
 
 def _has_words(leaves: Leaves) -> bool:

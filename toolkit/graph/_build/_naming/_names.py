@@ -259,9 +259,11 @@ class Namer:
             self._give(self._free(name + "_in" * is_parameter, not is_parameter), owner)
 
     def _is_free(self, name: str, owner: Node | Tensor | TreeClaim) -> bool:
-        """A node may share the name of a tree whose first leaf it makes."""
+        """A node may take over the name of its one output, or share that of a tree it begins."""
         if (holder := self._taken.get(name)) is None:
             return not (isinstance(owner, TreeClaim) and name in self._roots)
+        if isinstance(holder, Tensor):
+            return isinstance(owner, Node) and owner.outputs == (holder,)
         return isinstance(holder, Tree) and holder.tensors[0].node is owner
 
     def _free(self, base: str, suffixed: bool = False) -> str:

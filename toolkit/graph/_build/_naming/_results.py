@@ -22,6 +22,7 @@ from ...._source import (
     Expressions,
     Literal,
     Lookup,
+    LoopSpan,
     Name,
     Result,
     Store,
@@ -34,6 +35,8 @@ from ._tree_paths import TreePaths
 
 _IN_ORDER = {IDENTITY, "split", "unstack", "sort", "top_k", "approx_top_k", "qr", "eigh", "lu"}
 _IN_ORDER |= {"optimization_barrier", "pure_callback", "io_callback", "pallas_call", "device_put"}
+_GIVES_ALL = {"split", "unstack", "top_k", "cond"}  # No function of JAX's keeps one of these back.
+_CONVERTS = {"array", "asarray", "astype", "reshape"}  # They may have nothing to do.
 _MOVES_BATCH = {"transpose", "broadcast_in_dim"}  # What `vmap` does to a result.
 
 
@@ -45,6 +48,7 @@ class Results:
         self._values: dict[CallRecord | FunctionRun, Leaves | None] = {}
         self._exact: dict[tuple[CallRecord, Store], Leaves] = {}
         self._evaluating: set[Store] = set()
+        self._presumed: set[Tensor] = set()  # Taken for a whole result, for want of any other.
 
     def of_scope(self, scope: ScopeRun) -> Leaves | None:
         run, entry = scope.run, scope.entry
@@ -65,7 +69,7 @@ class Results:
             code = run.frame.expressions
             found = self._best(run, [self._evaluate(x, run, run.calls) for x in code.returns])
             if not self._outlives(found, run) and not all(_is_given(x, code) for x in code.returns):
-                found = _only(run.results)
+                found = self._sole(run.results, run.calls[0].start, run.calls[-1].end)
             self._values[run] = found if _tensors(found) else None
         return self._values[run]
 
@@ -82,6 +86,11 @@ class Results:
                 leaves := self._stored(store, run, calls)
             ):
                 yield store, leaves
+
+    def _sole(self, results: Sequence[Tensor], start: int, end: int) -> Leaves | None:
+        """All that some events gave, if that is one array. What is unread may be another leaf."""
+        self._presumed.update(results[:1])
+        return _only([*results, *self._tree.unread(start, end)])
 
     def pass_down(self, call: CallRecord) -> None:
         """Give what JAX recorded of a call's results to the variables that they came from."""
@@ -111,11 +120,33 @@ class Results:
         if exact := self._exact.get((calls[-1], store)):
             return exact
         if isinstance(store.value, Result):
-            return self.of_call(calls[-1])
+            found = self.of_call(calls[-1])
+            if self._presumed.issuperset(_tensors(found)) and _is_container(store, run):
+                return None
+            return self._changed(store, run, found)
         self._evaluating.add(store)
-        found = self._evaluate(store.value, run, calls)
+        found = self._changed(store, run, self._evaluate(store.value, run, calls))
         self._evaluating.discard(store)
         return found
+
+    def _changed(self, store: Store, run: FunctionRun, leaves: Leaves | None) -> Leaves | None:
+        """A variable's container, with what the function went on to put in it."""
+        code = run.frame.expressions
+        if store.variable not in code.changes or () in (leaves or ()):
+            return leaves
+        end, found = code.end_of(store), dict(leaves or {})
+        if not (leaves or isinstance(store.value, Built | Collected)):
+            return None
+        for change in (c for c in code.changes[store.variable] if store.offset < c.offset < end):
+            whole = LoopSpan(store.offset, change.offset, True)
+            if change.key is None or run.frame.listing.loops_around(change.offset):
+                return None
+            if run.frame.listing.branches_in(whole) and not _has_run(change.value, run.calls):
+                return None
+            value = self._evaluate(change.value, run, _until(run.calls, change.offset))
+            found = {path: t for path, t in found.items() if path[0] != change.key}
+            found |= {(change.key, *path): t for path, t in (value or {(): None}).items()}
+        return found if any(found.values()) else None
 
     def _evaluate(
         self, value: Expression, run: FunctionRun, calls: Sequence[CallRecord]
@@ -146,8 +177,10 @@ class Results:
                 _, callee, arguments
             ):  # It computed nothing, so it may return its argument.
                 given = [*arguments.values(), *([callee.of] if isinstance(callee, Lookup) else [])]
-                values = (self._evaluate(x, run, calls) for x in given)
+                values = [self._evaluate(x, run, calls) for x in given]
                 kept = [x for x in values if not _tensors(x).isdisjoint(run.results)]
+                if not kept and value.function in _CONVERTS:
+                    kept = [x for x in values if x and () in x]
                 return kept[0] if len(kept) == 1 else None
         return None
 
@@ -163,7 +196,8 @@ class Results:
             is_later = not binding or store.offset > binding[0].offset
             if is_later and store not in self._evaluating:
                 self._evaluating.add(store)
-                found.append(self._evaluate(store.value, run, calls))
+                value = self._evaluate(store.value, run, _until(calls, store.offset))
+                found.append(self._changed(store, run, value))
                 self._evaluating.discard(store)
         if len(found) > 1 and not all(found):  # It was given something else, which is not known.
             found = [leaves for leaves in found if self._outlives(leaves, run)]
@@ -204,7 +238,14 @@ class Results:
         last = next((e for e in reversed(self._events[call.start : call.end]) if e.outputs), None)
         if last and not call.runs and (found := self._of_operation(call, last.outputs)):
             return found
-        return _only(call.results or (last.outputs if last else ()))
+        if call.runs or not last:
+            return self._sole(call.results, call.start, call.end)
+        # JAX's own functions leave dead code behind, but none that is like their result.
+        given = call.results or last.outputs
+        unread = self._tree.unread(call.start, call.end)
+        alike = (t for t in unread for one in given[:1] if t is not one and t.type == one.type)
+        self._presumed.update(given[:1])
+        return None if any(alike) else _only(given)
 
     def _through(self, call: CallRecord) -> Leaves | None:
         """What the one function beneath a call returned, unless that is a wrapper around `grad`."""
@@ -247,18 +288,25 @@ class Results:
     def _of_operation(self, call: CallRecord, outputs: Sequence[Tensor]) -> Leaves | None:
         """The results of a JAX function that ends in an operation with several."""
         node, beneath = outputs[0].node, self._beneath(call)
+        is_changed = "jvp" in self._events[call.start].origin.transforms  # It may have residuals.
         if isinstance(loop := node.inner, Loop):
-            if any(frame.role is Role.FORI_LOOP for frame in beneath):
-                return _tree_of(outputs[1 + (loop.test is not None) :])  # After its counter.
+            body = node.params.get("body_jaxpr" if loop.test else "jaxpr")
+            paths = jaxprs.result_paths(body) if body and not is_changed else ()
+            keyed: Leaves = dict(zip(paths, outputs)) if len(paths) == len(outputs) else {}
+            if any(frame.role is Role.FORI_LOOP for frame in beneath):  # After its counter.
+                state = _under(keyed, "2") if loop.test else _under(_under(keyed, "0"), "1")
+                rest = outputs[1 + (loop.test is not None) :]
+                return state if _tensors(state) == set(rest) else _tree_of(rest)
             if loop.test:
-                return _tree_of(outputs)
+                return keyed or _tree_of(outputs)
             if not any(frame.role is Role.SCAN for frame in beneath[:2]):
                 return None
-            halves = outputs[: loop.carries], outputs[loop.carries :]
-            return _joined({str(i): _tree_of(half) for i, half in enumerate(halves)})
+            halves = enumerate((outputs[: loop.carries], outputs[loop.carries :]))
+            found = _joined({str(i): _tree_of(half) for i, half in halves})
+            fits = all(_tensors(_under(keyed, i)) == _tensors(_under(found, i)) for i in "01")
+            return keyed if fits and keyed else found
         if len(outputs) < 2 or not (node.inner or node.op in _IN_ORDER):
             return None  # `lax.linalg.svd` gives `u, s, vt`, and its primitive `s, u, vt`.
-        is_changed = "jvp" in self._events[call.start].origin.transforms  # It may have residuals.
         if not is_changed and "jaxpr" in node.params:
             paths = jaxprs.result_paths(node.params["jaxpr"])
             if len(paths) == len(outputs) and not any(f.is_operation for f in beneath):
@@ -267,7 +315,10 @@ class Results:
             return None
         if len(call.results) > 1 or _is_unpacked(call) or not (call.results or is_changed):
             return _in_order(outputs)
-        return {(): (call.results or outputs)[0]}
+        if node.op in _GIVES_ALL and self._tree.unread(call.start, call.end):
+            return _in_order(outputs)
+        self._presumed.add(tensor := (call.results or outputs)[0])
+        return {(): tensor}
 
     def _differentiation(self, call: CallRecord) -> tuple[int, FunctionRun | None] | None:
         """The depth at which a call begins to differentiate, and the user's function under that."""
@@ -305,10 +356,11 @@ class Results:
         gradient = _only(derivatives) if frame.role is Role.GRAD or stack.forward_mode else None
         if frame.role is Role.GRAD:
             nodes = {event.node for event in events if event.backward}
+            unread = [t for t in self._tree.unread(call.start, call.end) if t.node in nodes]
             by_path = self._paths.gradient(
-                lambda t: t.node in nodes, derivatives, _argument(call, 0)
+                lambda t: t.node in nodes, derivatives, unread, _argument(call, 0)
             )
-            gradient = by_path or gradient
+            gradient = by_path or (None if unread else gradient)
         if any(c.role & (Role.DERIVATIVE_ONLY | Role.GRAD_WITH_AUX) for c in callers):
             has_aux = bool(value) and () not in (value or ())
             if frame.role is not Role.GRAD:
@@ -347,6 +399,31 @@ def _latest(calls: Sequence[CallRecord], offset: int) -> CallRecord | None:
         if call.frame and call.frame.offset == offset:
             return call
     return None
+
+
+def _until(calls: Sequence[CallRecord], offset: int) -> Sequence[CallRecord]:
+    """The calls that a run had made when it last passed an instruction."""
+    end = len(calls)
+    while end and _offset(calls[end - 1]) > offset:
+        end -= 1
+        if end and _offset(calls[end - 1]) >= _offset(calls[end]):  # An earlier iteration.
+            break
+    return calls[:end]
+
+
+def _is_container(store: Store, run: FunctionRun) -> bool:
+    """Whether the function went on to index a variable with no operation, as no array can be."""
+    code = run.frame.expressions
+    return any(
+        store.offset < offset < min(code.end_of(store), _offset(run.calls[-1]))
+        and not _latest(run.calls, offset)
+        and not run.frame.listing.branches_in(LoopSpan(store.offset, offset, True))
+        for offset in code.subscripts.get(store.variable, ())
+    )
+
+
+def _has_run(value: Expression, calls: Sequence[CallRecord]) -> bool:
+    return isinstance(value, Result) and _latest(calls, value.offset) is not None
 
 
 def _expression(call: CallRecord) -> Result | None:

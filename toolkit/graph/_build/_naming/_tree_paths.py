@@ -71,10 +71,13 @@ class TreePaths:
         return None
 
     def gradient(
-        self, made: Callable[[Tensor], bool], results: Sequence[Tensor], argument: str | None
+        self, made: Callable[[Tensor], bool], results: Sequence[Tensor], unread: Sequence[Tensor], argument: str | None
     ) -> Leaves | None:
-        """The cotangents that one call of `grad` has `made`, with the paths of their primals."""
-        returned = set(results)
+        """The cotangents that one call of `grad` has `made`, with the paths of their primals.
+
+        Later code reads the `results`. What is `unread` is another of them, or else dead code.
+        """
+        returned = {*results, *unread}
         linked = {t: c for t in self._names if (c := t.cotangent) and made(c) and t.loss is not t}
         linked = {t: c for t, c in linked.items() if c in returned} or linked
         known = self._by_readers(returned.difference(linked.values()), linked) | linked
@@ -87,7 +90,7 @@ class TreePaths:
             types = collections.Counter(t.type for t in (*spare, *lacking))
             by_type = {t.type: t for t in spare if types[t.type] == 2}
             found |= {tensor: by_type.get(tensor.type) for tensor in lacking}
-            if returned.issubset(found.values()):  # The rest were not differentiated.
+            if set(results).issubset(found.values()):  # The rest were not differentiated.
                 found = {tensor: cotangent for tensor, cotangent in found.items() if cotangent}
             self._likes.update({c: tensor for tensor, c in found.items() if c})
             self._differentiated.update(found)
