@@ -92,14 +92,22 @@ def test_a_train_state_in_a_lazy_loop(wrap):
         return state.apply_gradients(grads=grads), {"loss": loss, "peak": x.max()}
 
     state, step = TrainState.create(apply_fn=None, params=PARAMS, tx=ADAM), wrap(step)
+    kept = []
     with toolkit.lazy():
         for _ in range(3):
             before = jax.tree.map(np.array, state.params)
+            kept.append(before["dense"])
             state, metrics = step(state, X)
+    kept.append(toolkit.materialize(state.params["dense"]))
+    for n in range(3):  # The weights are not among the arrays that are asked about.
+        earlier = toolkit.history(metrics["loss"])[n]
+        close(earlier.value("state/params/dense"), kept[n])
+        close(earlier.value("state_1/params/dense"), kept[n + 1])
     debugger = toolkit.debug((state, metrics))
     close(debugger.value("grads/dense"), jax.grad(objective)(before, X)["dense"])
     close(debugger.value("state/params/dense"), before["dense"])
-    close(debugger.value("state_1/params/dense"), toolkit.materialize(state.params["dense"]))
+    close(debugger.value("state_1/params/dense"), kept[3])
+    assert debugger.graph.outputs[-1].name.endswith("metrics/peak:0")
     close(debugger.value("metrics"), {"loss": objective(before, X), "peak": X.max()})
 
 
@@ -236,3 +244,91 @@ def test_any_tree_comes_back_whole(shape, jitted):
         return
     sources = graph.unflatten(found, lambda tensor: tensor.node.inputs[0].node.inputs[0])
     assert sources == structure.unflatten(graph.inputs)
+
+
+def pair(x):
+    out = {}
+    out["a"] = x + 1
+    out["b"] = x * 3
+    return out
+
+
+def appended(x):
+    rows = [x + 1]
+    for i in range(2):
+        rows.append(x * i)
+    return rows
+
+
+def shifted(x):
+    h = x * 1.5
+    for _ in range(3):
+        before = h
+        h = jnp.tanh(h)
+    return {"a": h, "b": before}
+
+
+def both(tree):
+    return {"a": tree["a"] + 1, "b": tree["b"] * 2}
+
+
+MAKE_TREES = {
+    "apply_updates": lambda x: optax.apply_updates(PARAMS["dense"], PARAMS["dense"]),
+    "filled": pair,
+    "vmap": lambda x: jax.vmap(pair)(x),
+    "checkpoint": lambda x: jax.checkpoint(pair)(x),
+    "shifted": shifted,
+    "split": lambda x: tuple(jnp.split(x, 3)),
+    "scan": lambda x: jax.lax.scan(lambda c, row: (both(c), pair(row)), pair(x), x),
+    "while": lambda x: jax.lax.while_loop(lambda c: c["a"].sum() < 20, both, pair(x)),
+    "fori": lambda x: jax.lax.fori_loop(0, 2, lambda _, c: both(c), pair(x)),
+}
+MAY_BE_REFUSED = {
+    "appended": appended,
+    "cond": lambda x: jax.lax.cond(x.sum() > 0, pair, lambda x: both(pair(x)), x),
+    "map": lambda x: jax.lax.map(pair, x),
+    "meshgrid": lambda x: jnp.meshgrid(x[0], x[1]),
+    "state": lambda x: TrainState(0, None, PARAMS, ADAM, ADAM.init(PARAMS)).apply_gradients(
+        grads=PARAMS
+    ),
+}
+
+
+@pytest.mark.parametrize("kind", [*MAKE_TREES, *MAY_BE_REFUSED])
+def test_a_tree_is_not_taken_for_the_one_leaf_that_is_used(kind):
+    make = (MAKE_TREES | MAY_BE_REFUSED)[kind]
+
+    def f(x):
+        made = make(x)
+        return jax.tree.leaves(made)[-1] * 2
+
+    debugger = toolkit.debug(f, X)
+    try:
+        found = debugger.value("made")
+    except UnknownNameError:
+        assert kind in MAY_BE_REFUSED
+    else:
+        flatten = jax.tree.leaves if kind in MAY_BE_REFUSED or kind == "split" else lambda x: x
+        close(flatten(found), flatten(make(X)))
+
+
+def test_a_container_that_is_indexed_is_not_taken_for_an_array():
+    def f(x):
+        binned = jnp.histogram(x)
+        return binned[0] * 2
+
+    with pytest.raises(UnknownNameError):
+        toolkit.trace(f, X).tensor("binned")
+
+
+def test_gradients_of_which_one_is_used_and_a_dict_that_is_changed():
+    def f(params):
+        grads = jax.grad(objective)(params, X)
+        stats = {"bias": grads["dense"]["bias"] + 1}
+        stats["bias"] = stats["bias"] * 2
+        stats["x"] = jnp.sin(X)
+        return stats["bias"].sum()
+
+    debugger, grads = toolkit.debug(jax.jit(f), PARAMS), jax.grad(objective)(PARAMS, X)
+    close(debugger.value("grads"), grads)
+    close(debugger.value("stats"), {"bias": 2 * grads["dense"]["bias"] + 2, "x": jnp.sin(X)})

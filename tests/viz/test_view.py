@@ -108,15 +108,16 @@ def test_the_first_picture_of_a_model_has_its_layers_and_its_loss():
         return loss, jax.tree.map(jnp.subtract, model, grads)
 
     picture = picture_of(toolkit.trace(step, model, models.X))
-    assert rows_of(picture) == [
-        *("attn", "x", "up", "tanh", "down", "x_1", f"blocks/1 … blocks/2  {_labels.TIMES}2"),
+    assert {"q", "k", "v", "out"} <= set(rows_of(picture)[:-10])
+    assert rows_of(picture)[-10:] == [
+        *("x", "up", "tanh", "down", "x_1", f"blocks/1 … blocks/2  {_labels.TIMES}2"),
         *("head", "loss = jnp.square", "gradients", "return loss, jax.tree.map"),
     ]
     facts = {_labels.title(box): _labels.summary(box, picture.view) for box in picture.view.boxes}
-    assert facts["attn"] == "Attention · f32[7,4] · 80 weights"
+    assert facts["up"] == "Linear · f32[7,6] · 30 weights"
     assert_nothing_is_lost(picture)
     opened = picture_of(picture.graph, open="Block_1/Attention")
-    assert "Transformer/blocks/1/attn/probs" in names(opened)
+    assert "Transformer/blocks/1/attn/dot_general_1" in names(opened)
 
 
 def test_a_model_of_plain_functions_is_drawn_by_its_lines():

@@ -11,7 +11,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from .._source import is_user_file
-from ..graph import PARAMETER, Branch, Loop, Node, Tensor, is_float
+from ..graph import CONSTANT, PARAMETER, Branch, Loop, Node, Tensor, is_float
 from ._outline import Group, Outline, Part, is_literal, node_of, nodes_of
 
 MAX_BOXES = 50
@@ -98,7 +98,7 @@ def fit(outline: Outline, max_boxes: int, opened: Collection[Group] = ()) -> Fit
     """
     found, is_whole = _fill(outline, max_boxes, math.inf, opened)
     rows = _ROWS_PER_BOX * max_boxes
-    is_model = any(group.scope and group.scope.module is not None for group in found)
+    is_model = any(map(_is_layer, found))
     if is_whole and (opened or not is_model or 2 * sum(map(_height, found)) <= rows):
         return Fit(found, False)
     return Fit(_fill(outline, max_boxes, rows, opened)[0], True)
@@ -127,7 +127,7 @@ def _fill(
         boxes, height = boxes + len(group.parts) - 1, height + _height(group)
         for part in group.parts:
             if isinstance(part, Group):
-                has_layers |= bool(part.scope and part.scope.module is not None)
+                has_layers |= _is_layer(part)
                 rank = (
                     (_MAIN, -1)
                     if part in opened
@@ -137,10 +137,18 @@ def _fill(
     return found, whole
 
 
+def _is_layer(group: Group) -> bool:
+    return group.kind == "repeat" or bool(group.scope and group.scope.module is not None)
+
+
 def _height(group: Group) -> float:
-    """At most how many rows opening a group adds. Its frame takes nearly the row of its box."""
-    is_given = group.outline.levels.is_given
-    return sum(not is_given(nodes_of(part)[-1]) for part in group.parts) - 0.25
+    """How many rows opening a group adds. Its frame takes nearly the row of its box."""
+    is_given, row_of = group.outline.levels.is_given, dict[Node, int]()
+    for part in group.parts:
+        if not is_given((nodes := nodes_of(part))[-1]):
+            above = (row_of.get(tensor.node, 0) for node in nodes for tensor in node.inputs)
+            row_of.update(dict.fromkeys(nodes, 1 + max(above, default=0)))
+    return max(row_of.values(), default=0) + bool(group.owner) - 0.25
 
 
 def _kind(group: Group, outer: Group, is_main: bool) -> int:
@@ -158,7 +166,18 @@ def _kind(group: Group, outer: Group, is_main: bool) -> int:
     is_most = 2 * len(group.nodes) > len(group.outline.root.nodes)
     if is_main and has_layers and not any(others):
         return _MAIN
+    if _is_one_line(group):  # It is a library's layer, or as simple as one.
+        if has_layers and any(isinstance(p, Group) and p.kind == "statement" for p in group.parts):
+            return _LAYERS if is_most else _DETAIL
+    elif outer.kind == "repeat":
+        return _LAYERS
     return _LAYERS if has_layers or has_loops or is_most or _has_modules(group) else _DETAIL
+
+
+def _is_one_line(group: Group) -> bool:
+    """Whether the user's innermost line is the same for all of a group."""
+    stacks = {node.stack for node in group.nodes if node.op != CONSTANT}
+    return len({next((f for f in s[::-1] if is_user_file(f.file)), None) for s in stacks}) == 1
 
 
 def _has_modules(group: Group) -> bool:
@@ -203,7 +222,7 @@ def lay_open(outline: Outline, opened: Collection[Group], is_overview: bool) -> 
     for (source, target, carried), found in flows.items():
         if source is not target and (tensors := [t for t in found if not is_literal(t.node)]):
             if is_overview and source and _gives_weights(source, target, tensors):
-                weights[target] += tensors
+                weights[target] += filter(is_float, tensors)
             elif source is None:
                 far[target] += tensors
             else:
@@ -221,7 +240,7 @@ def _gives_weights(source: Box, target: Box, tensors: Sequence[Tensor]) -> bool:
     if source.node or target.node or not isinstance(tree := source.part, Group):
         return False
     is_tree = tree.outline.levels.is_given(tree.nodes[-1]) and len(tree.nodes) > len(tensors)
-    return is_tree and len(tree.nodes) > _LARGEST_BATCH and all(map(is_float, tensors))
+    return is_tree and len(tree.nodes) > _LARGEST_BATCH and any(map(is_float, tensors))
 
 
 def _through(node: Node) -> Iterator[tuple[Tensor, Node, bool]]:

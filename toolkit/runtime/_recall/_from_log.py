@@ -9,7 +9,7 @@ from typing import Any
 from ...graph import Missing
 from .._instructions import input_operand
 from .._log import FED, LET_GO, UNNEEDED, Back, Entry, Input, Log
-from .._runs import DataFlow, LoggedRun, around, extent, outermost
+from .._runs import DataFlow, LoggedRun, Place, around, extent, outermost
 from .._segment import SHIFT, Derivative, Links, Segment
 from ._to_graph import Replayed, input_key
 
@@ -81,6 +81,26 @@ def behind(flow: DataFlow, roots: Sequence[int], floor: int, ceiling: int | None
             if not add(number := number + 1):
                 break
     return spans
+
+
+def state_names(flow: DataFlow, run: LoggedRun, step: int) -> dict[int, str]:
+    """The variables in which the loop hands a step's results to the next, by address."""
+    if step + 1 == len(run):  # It has no next step, so they are where the one before left its own.
+        before = state_names(flow, run, step - 1) if step > run.forgotten else {}
+        moved = ((Place(flow, run, step - 1, at).address_in(step), x) for at, x in before.items())
+        return {address: name for address, name in moved if address}
+    first, (start, end), found = run.start(step), extent(flow, run, step + 1), dict[int, str]()
+    if not flow.log.has(first) or not flow.log.has(start):
+        return {}
+    for base, code, _ in flow.spans(start, end):
+        entry = flow.entry(base)
+        within = ((base + slot, holder) for slot, holder in code.carried.items())
+        for address, holder in (*zip(entry.links(), entry.wiring.holders), *within):
+            if not (holder and address and flow.log.has(address)):
+                continue
+            if first <= flow.maker(address) < start:
+                found.setdefault(address, holder.name)
+    return found
 
 
 def whole_step(flow: DataFlow, run: LoggedRun, step: int) -> Spans:

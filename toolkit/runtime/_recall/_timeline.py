@@ -6,7 +6,7 @@ import bisect
 import dataclasses
 import functools
 import itertools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import jax
@@ -159,14 +159,16 @@ class RunSteps(Lineage):
         start, end = self.run.start(step), self.run.end(step)
         spans = _from_log.behind(_FLOW, roots, start, end)
         spans |= _from_log.update(_FLOW, self.run, step) if self.whole else {}
-        return _recorded(self, spans, roots, names, structure, step, prune=not self.whole)
+        held = _from_log.state_names(_FLOW, self.run, step) if self.whole else {}
+        held |= {root: name for root, name in zip(roots, names) if name}
+        return _recorded(self, spans, roots, held, structure, step, prune=not self.whole)
 
 
 def _recorded(
     timeline: Lineage,
     spans: _from_log.Spans,
     roots: Sequence[int],
-    names: Sequence[str | None],
+    names: Mapping[int, str],
     structure: PyTreeDef | None,
     step: int | None,
     prune: bool = True,
@@ -176,8 +178,8 @@ def _recorded(
     tensors = [tensor for root in roots if (tensor := assembly.at(root))]
     if len(tensors) < len(roots):
         raise NoHistoryError(f"Step {step} was let go, to stay within budget. {LARGER_BUDGET}")
-    for tensor, name in zip(tensors, names):
-        if name:
+    for address, name in names.items():
+        if tensor := assembly.at(address):
             assembly.recorder.suggest(tensor, name)
     structure = structure or jax.tree.structure(0 if len(roots) == 1 else (0,) * len(roots))
     graph = assembly.history(tensors, structure, backward=True, prune=prune)
@@ -206,7 +208,7 @@ def _versions(address: int) -> Versions:
                 return _let_go(0)
             spans = _from_log.behind(_FLOW, [address], floor, None)
             step = located.step if located and located.is_evident else 0
-            return _recorded(Lineage(), spans, [address], (), None, step)
+            return _recorded(Lineage(), spans, [address], {}, None, step)
 
     return Versions(1, list, lambda _: RUNTIME.replayer().values([address])[0], made_by)
 

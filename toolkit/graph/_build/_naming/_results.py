@@ -225,6 +225,7 @@ class Results:
         if call.end - call.start == 1 and not (call.runs or call.returned):
             _, node, outputs, _ = self._events[call.start]
             if len(outputs) == 1 and not (isinstance(node.inner, Loop) or self._maps_tree(call)):
+                self._presumed.update(outputs if node.inner else ())  # JAX may have pruned it.
                 return {(): outputs[0]}
         if self._maps_tree(call) and not (call.returned and len(call.runs) != 1):
             return self._mapped(call)
@@ -282,7 +283,10 @@ class Results:
         if len(leaves := [row.get(()) for row in rows if row]) < len(rows) or not all(leaves):
             return None
         tensors = [tensor for tensor in leaves if tensor]
-        found = self._paths.like_sources(tensors, _argument(call, 1) if call.frame and call.frame.is_users else None)
+        outer = call  # A library's function, such as `apply_updates`, takes the tree first.
+        while outer.frame and outer.run and not outer.frame.is_users:
+            outer = outer.run.caller
+        found = self._paths.like_sources(tensors, _argument(outer, int(outer is call)))
         return found or _only(tensors) or _in_order(tensors)
 
     def _of_operation(self, call: CallRecord, outputs: Sequence[Tensor]) -> Leaves | None:
