@@ -358,15 +358,16 @@ def jit(hooks: Hooks, infer: Function, run: Function) -> tuple[Function, Functio
     repeat, call, state, lazy = hooks.repeat, _jit_caller(infer), tracing.state, hooks.trace_type
 
     def infer_params(fun: Any, info: object, args: PyTree, kwargs: PyTree) -> PyTree:
-        if type(fun) is _Traced:
-            return fun.found, fun.prepare(args)
-        if sys._getframe(1).f_code.co_name != "cache_miss":  # It is `lower` or `eval_shape`.
-            return infer(fun, info, args, kwargs)
+        # `repeat` knows a call by its traceback, so it never mistakes `lower` for one.
         result = (
             repeat(trace, fun, info, args, kwargs) if type(trace := state.trace) is lazy else None
         )
         if result is not None:
             return None, result
+        if type(fun) is _Traced:
+            return fun.found, fun.prepare(args)
+        if sys._getframe(1).f_code.co_name != "cache_miss":  # It is `lower` or `eval_shape`.
+            return infer(fun, info, args, kwargs)
         return _intercepted(hooks, infer, call, fun, info, args, kwargs)
 
     def run_pjit(found: Any, flat: Any, *rest: object) -> PyTree:

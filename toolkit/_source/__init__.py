@@ -38,6 +38,8 @@ from ._statements import expression_at, statement_at, statements_around
 from ._variables import (
     Holder,
     Seen,
+    Variable,
+    VariableReader,
     Variables,
     captured_variables,
     generator_variables,

@@ -34,10 +34,26 @@ class Variable(NamedTuple):
     name: str
 
     def value(self) -> object:
-        frame: FrameType | None = sys._getframe(1)
-        while frame and frame.f_code is not self.code:
-            frame = frame.f_back
-        return frame and (frame.f_globals if self.is_global else _locals(frame)).get(self.name)
+        return VariableReader(self).value()
+
+
+class VariableReader:
+    """Reads a variable again and again from one call stack, and searches that only once."""
+
+    __slots__ = ("_depth", "variable")
+
+    def __init__(self, variable: Variable) -> None:
+        self.variable, self._depth = variable, 1
+
+    def value(self) -> object:
+        code, is_global, name = self.variable
+        frame: FrameType | None = sys._getframe(self._depth)
+        while frame and frame.f_code is not code:
+            frame, self._depth = frame.f_back, self._depth + 1
+        if frame is None:
+            self._depth = 1
+            return None
+        return (frame.f_globals if is_global else _locals(frame)).get(name)
 
 
 class Seen:

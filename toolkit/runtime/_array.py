@@ -160,7 +160,11 @@ def address(x: Value) -> Address:
 
 def link_to(x: Value) -> Address | None:
     """The address of an array that lazy mode made, and None for any other."""
-    return x._segment.address(x._slot) if type(x) is LazyArray else getattr(x, "_made", None)
+    if type(x) is LazyArray:
+        return x._segment.address(x._slot)
+    if RUNTIME.untagged.latest:
+        RUNTIME.untagged.flush()
+    return getattr(x, "_made", None)
 
 
 def has_history(x: Value) -> bool:

@@ -19,6 +19,7 @@ from ._log import Budgets, Log, Replayer, trim
 from ._metrics import Totals
 from ._runs import Runs
 from ._segment import Segment
+from ._tags import Untagged
 
 
 class OpenSession(Protocol):
@@ -75,6 +76,7 @@ class Runtime:
         self.log = Log(trim)
         self.runs = Runs(self.log)
         self.log.before_forgetting = self.runs.before_forgetting
+        self.untagged = Untagged()
         self.thread = ThreadState()
         self.sessions: set[OpenSession] = set()  # Those that are recording, on any thread.
         # The arrays that a barrier has yet to wait for.

@@ -75,6 +75,6 @@ def read_numbers(arrays: Sequence[Value]) -> list[float | None]:
 
 def _number(array: Value) -> float | None:
     try:
-        return float(np.asarray(array).item())
+        return None if array.is_deleted() else float(np.asarray(array).item())
     except RuntimeError:
         return None

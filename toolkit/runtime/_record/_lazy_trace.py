@@ -256,6 +256,9 @@ def _device_put(
     recordable = (x._real is None if type(x) is LazyArray else _is_number(x) for x in args)
     if not any(params["devices"]) and all(recordable) and _interning.context():
         return [trace.process_primitive(jax.lax.copy_p, [x], {}) for x in args]
+    is_on_host = not any(isinstance(x, jax.Array) for x in args)
+    if is_on_host and not (any(params["devices"]) or config.mesh_devices(config.settings())):
+        return trace.from_host(args, lambda *copies: list(map(tracing.to_device, copies)))
     if any(type(x) is LazyArray for x in args):  # An array that need not move is handed back.
         moved = trace.run_as_it_is(primitive, args, params)
         return [x if force(x) is force(y) else y for x, y in zip(args, moved)]

@@ -19,24 +19,25 @@ import jax
 import numpy as np
 
 from ..._compat import PyTree, Value, config, jaxprs, patches, tracing
-from ..._source import Holder, Seen
+from ..._source import Holder, Seen, Variable, VariableReader
+from ..._values import is_inexact
 from .._array import LazyArray, force, force_all
 from .._instructions import index_of, is_scalar
 from .._log import FED, NumpyKind, Wiring
-from .._op import Op
 from .._segment import SHIFT, SLOT
 from .._state import RUNTIME
+from .._tags import tag
 from ._session import Session
 
 _MOST_PLANS = 4  # For one place, such as a full batch and a short one, with logging and without.
+_SMALL = 16 << 20  # Bytes of arguments that it does no harm to read to the host once.
 _MOST_RENAMES = 8  # After these, an argument whose variable keeps changing goes by its parameter.
 
 _log, _lock, _totals, _sessions = RUNTIME.log, RUNTIME.lock, RUNTIME.totals, RUNTIME.sessions
 _flatten, _traceback = jax.tree_util.default_registry.flatten, tracing.traceback_here
 _set_trace, _EAGER, _context = tracing.state.set_trace, tracing.eval_trace, config.trace_context
 _debug_nans, _debug_infs = config.debug_nans, config.debug_infs
-_made, _aval, _sub = operator.attrgetter("_made"), operator.attrgetter("aval"), operator.sub
-_consume, _MADE = collections.deque[None](maxlen=0).extend, itertools.repeat("_made")
+_made, _is, _untagged = operator.attrgetter("_made"), operator.is_, RUNTIME.untagged
 
 
 def _picker(positions: Sequence[int]) -> Callable[[Sequence[Any]], Sequence[Any]]:
@@ -49,19 +50,26 @@ def _picker(positions: Sequence[int]) -> Callable[[Sequence[Any]], Sequence[Any]
 class _Linked:
     """The arguments that one earlier entry made."""
 
-    __slots__ = ("avals", "last", "offsets", "own", "pick", "sharding")
-
-    def __init__(self, positions: list[int], offsets: list[int], leaves: list[Value]) -> None:
+    def __init__(
+        self, positions: list[int], offsets: list[int], leaves: list[Value], donated: Sequence[bool]
+    ) -> None:
         self.pick, self.offsets = _picker(positions), offsets
         self.avals = [leaves[i].aval for i in positions]
         self.sharding = leaves[positions[0]].sharding
-        self.last = leaves[positions[0]]._made - offsets[0]  # Its address in the latest call.
-        self.own = -1  # Its slot, if the function's own results are known to fit it.
+        self.is_donated = all(self.pick(donated))
+        self.addresses: Sequence[int] = ()  # Those that they had in the latest call,
+        self.first = 0  # and the lowest of those.
+        self.pick_own: Any = None  # Where they lie in the call's own results, if they are carried.
 
-
-def _is_result_of(op: Op, address: int) -> bool:
-    entry = _log.entry(address >> SHIFT) if _log.has(address) else None
-    return bool(entry and entry.code.unfused and entry.code.pattern.instructions[0].op is op)
+    def fit(self, arrays: Sequence[Value], addresses: Sequence[int]) -> bool:
+        """Whether arrays with other addresses than expected will do."""
+        first = addresses[0] - self.offsets[0]
+        return (
+            all(at - offset == first for at, offset in zip(addresses, self.offsets))
+            and [x.aval for x in arrays] == self.avals
+            and arrays[0].sharding == self.sharding
+            and _log.has(first)
+        )
 
 
 class _CallPlan:
@@ -96,49 +104,63 @@ class _CallPlan:
             else:
                 self.numpy.append((i, next(places), type(x), NumpyKind(x.shape, x.dtype)))
         self.groups = [
-            _Linked(at, [wiring.offsets[index_of(operands[i])] for i in at], leaves)
+            _Linked(at, [wiring.offsets[index_of(operands[i])] for i in at], leaves, calls.donated)
             for _, at in sorted(members.items())
         ]
         self.state_bytes = sum(x.size * x.dtype.itemsize for g in self.groups for x in g.avals)
-        carried = set[int]()
-        for linked in self.groups:
-            if _is_result_of(op, linked.last):
-                own = linked.own = linked.last & SLOT
-                carried.update(own + offset for offset in linked.offsets)
-        self.scalars = [
-            s for s in code.scalars if s not in carried or op.outs[s].dtype.kind not in "biu"
-        ]
+        self.scalars = code.scalars
         self.fed: list[Any] = [None] * wiring.fed
         self.pick_donated = _picker([i for i, on in enumerate(calls.donated) if on])
         self.donates = any(calls.donated)
         self.donates_fed = any(calls.donated[i] for i, *_ in self.arrays)
-        self.base = -1 << SHIFT  # The address of its latest call's results,
+        self.addresses = range(0)  # Of its latest call's results,
         self.stretch: object = None  # and the stretch that the call was in.
-        # One argument for each variable stands for all that the same entry made.
-        named: dict[object, tuple[int, Holder]] = {}
-        for i, operand in enumerate(operands):
-            if not is_scalar(operand) and (holder := wiring.holders[index_of(operand)]):
-                group = wiring.groups[index_of(operand)]
-                named[holder.variable, holder.path[:1], group] = i, holder
-        self.names = list(named.values())
+        self.state: _Linked | None = None  # What is carried and donated, and so is not tagged.
+        self.pick_rest: Any = None  # The other results.
+        self.names: list[tuple[int, Holder]] = []  # A leaf, and what should hold it.
+        self.passed: list[tuple[int, VariableReader]] = []  # Likewise for a whole argument.
+        self._plan_names(call.args, operands)
 
-    def __call__(self, session: Session, trace: object, leaves: list[Value]) -> list[Value] | None:
+    def _plan_names(self, args: tuple[Any, ...], operands: Sequence[int]) -> None:
+        """One argument for each variable stands for all that the same entry made."""
+        dynamic = (at for at in range(len(args)) if at not in self.calls.static_positions(args))
+        owners = dict(enumerate(at for at in dynamic for _ in jax.tree.leaves(args[at])))
+        named: dict[object, tuple[int, Holder]] = {}
+        passed: dict[tuple[int, Variable], None] = {}
+        for i, operand in enumerate(operands):
+            if not is_scalar(operand) and (holder := self.wiring.holders[index_of(operand)]):
+                if i in owners and args[owners[i]] is holder.variable.value():
+                    passed[owners[i], holder.variable] = None
+                else:
+                    group = self.wiring.groups[index_of(operand)]
+                    named[holder.variable, holder.path[:1], group] = i, holder
+        self.names = list(named.values())
+        self.passed = [(at, VariableReader(variable)) for at, variable in passed]
+
+    def __call__(
+        self, session: Session, trace: object, args: PyTree, leaves: list[Value]
+    ) -> list[Value] | None:
         """The results, or None if the call does not fit."""
         fed, sources, store = self.fed, [], _log.store
-        try:
-            for group in self.groups:
-                arrays, offsets = group.pick(leaves), group.offsets
-                firsts = list(map(_sub, map(_made, arrays), offsets))
-                if firsts.count(first := firsts[0]) != len(firsts):
-                    return None
-                if first != group.last and (group.own < 0 or first != self.base + group.own):
-                    if list(map(_aval, arrays)) != group.avals or not _log.has(first):
+        if (latest := _untagged.latest) and latest[0] is not self.state:
+            _untagged.flush()
+        for group in self.groups:
+            arrays = group.pick(leaves)
+            if latest and latest[0] is group:
+                if all(map(_is, arrays, latest[1])):
+                    sources.append(latest[2][0] - group.offsets[0])
+                    continue
+                _untagged.flush()
+            try:
+                addresses = tuple(map(_made, arrays))
+                own = group.pick_own
+                if addresses != (tuple(own(self.addresses)) if own else group.addresses):
+                    if not group.fit(arrays, addresses):
                         return None
-                    if arrays[0].sharding != group.sharding:
-                        return None
-                sources.append(first)
-        except (AttributeError, TypeError):  # An array that no entry made.
-            return None
+                    self._expect(group, addresses)
+            except (AttributeError, TypeError):  # An array that no entry made.
+                return None
+            sources.append(addresses[0] - group.offsets[0])
         for i, _, kind, (shape, dtype) in self.numpy:
             if type(x := leaves[i]) is not kind or x.shape != shape or x.dtype != dtype:
                 return None
@@ -153,6 +175,9 @@ class _CallPlan:
                     return None
                 if x.aval != aval or x.sharding != sharding:
                     return None
+        for at, reader in self.passed:
+            if reader.value() is not args[at] and not self._give_up_name(reader.variable):
+                return None
         if self.names and not self._names_hold(leaves):
             return None
         with _lock:
@@ -167,10 +192,10 @@ class _CallPlan:
             for group, first in zip(self.groups, sources):
                 if first >> SHIFT < stretch.first:
                     rescue = self.donates
-                    if is_new or first != group.last:
+                    if is_new or first != group.first:
                         for x, offset in zip(group.pick(leaves), group.offsets):
                             _log.add_to_checkpoint(first + offset, force(x))
-                group.last = first
+                group.first = first
             for i, at, _, numpy_kind in self.numpy:
                 fed[at] = kept = store.keep_numpy(leaves[i], numpy_kind)
                 held.add(kept)
@@ -186,8 +211,15 @@ class _CallPlan:
         finally:
             _set_trace(trace)
         with _lock:
-            self.base = base = _log.write(self.wiring, sources, fed)
-            _consume(map(setattr, results, _MADE, range(base, base + self.count)))
+            base = _log.write(self.wiring, sources, fed)
+            self.addresses = made = range(base, base + self.count)
+            if state := self.state:
+                if (other := _untagged.latest) and other[0] is not state:
+                    _untagged.flush()
+                _untagged.latest = state, state.pick_own(results), state.pick_own(made)
+                tag(self.pick_rest(results), self.pick_rest(made))
+            else:
+                tag(results, made)
             for slot in self.scalars:
                 _log.scalars.waiting.append((base + slot, results[slot]))
         if not self.scalars:
@@ -196,25 +228,40 @@ class _CallPlan:
         _totals.ops += 1
         return results
 
+    def _expect(self, group: _Linked, addresses: tuple[int, ...]) -> None:
+        """If the last call made these, expect this call's results next, and else the same again."""
+        group.addresses = addresses
+        if group.pick_own or addresses[0] not in self.addresses:
+            return
+        slots = [at & SLOT for at in addresses]
+        group.pick_own = _picker(slots)
+        counters = {slot for slot, x in zip(slots, group.avals) if not is_inexact(x.dtype)}
+        self.scalars = [slot for slot in self.scalars if slot not in counters]
+        if group.is_donated and not self.state:
+            self.state, self.pick_rest = group, _picker(sorted({*range(self.count)} - {*slots}))
+
     def _names_hold(self, leaves: list[Value]) -> bool:
         """Whether the variables that named the arguments hold them in this call too."""
         seen = Seen()
-        for i, holder in self.names:
-            if holder.value(seen) is not leaves[i]:
-                self.calls.renames += 1
-                if self.calls.renames <= _MOST_RENAMES:
-                    return False
-                self._drop_names(holder)
-        return True
+        return all(
+            holder.value(seen) is leaves[i] or self._give_up_name(holder.variable)
+            for i, holder in self.names
+        )
 
-    def _drop_names(self, moved: Holder) -> None:
+    def _give_up_name(self, moved: Variable) -> bool:
+        """Stop naming arguments after a variable, unless the general path may yet do better."""
+        self.calls.renames += 1
+        if self.calls.renames <= _MOST_RENAMES:
+            return False
         old = self.wiring
-        holders = [h if h and h.variable != moved.variable else None for h in old.holders]
-        self.names = [pair for pair in self.names if pair[1].variable != moved.variable]
+        holders = [h if h and h.variable != moved else None for h in old.holders]
+        self.names = [pair for pair in self.names if pair[1].variable != moved]
+        self.passed = [pair for pair in self.passed if pair[1].variable != moved]
         with _lock:
             self.wiring = _log.wiring_of(
                 old.code, old.groups, old.offsets, holders, self.numbers, ()
             )
+        return True
 
 
 class JitCalls:
@@ -227,12 +274,15 @@ class JitCalls:
         self.missed: object = None  # The traceback of the call that the general path has.
         self.donated: Sequence[bool] = ()
         self.renames = 0
+        self.has_one_tree = True  # Whether each place has passed the same small tree so far.
         self.plain: Any = None  # The function itself, when no history is kept.
+
+    def static_positions(self, args: tuple[Any, ...]) -> set[int]:
+        return {i % len(args) for i in self.info.static_argnums if -len(args) <= i < len(args)}
 
     def split(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[PyTree, list[Any]]:
         """The dynamic arguments, and the static ones with their types."""
-        numbers = {i % len(args) for i in self.info.static_argnums if -len(args) <= i < len(args)}
-        names = self.info.static_argnames
+        numbers, names = self.static_positions(args), self.info.static_argnames
         statics = [(i, type(args[i]), args[i]) for i in numbers]
         statics += [(name, type(x), x) for name, x in kwargs.items() if name in names]
         dynamic = tuple([x for i, x in enumerate(args) if i not in numbers])
@@ -251,21 +301,31 @@ def repeat_call(trace: Any, fun: object, info: object, args: PyTree, kwargs: PyT
         return None
     if session.pending is not None and calls.fusable:
         return None
-    if calls.plain and not session.logs:
+    where, statics, dynamic = _traceback(), None, (args, kwargs)
+    plans = calls.plans.get(where)
+    if calls.plain and plans is not None and not session.logs:
         session.cut("a jitted function runs as it is")
         return _call_plainly(session, calls, args, kwargs)
-    where, statics, dynamic = _traceback(), None, (args, kwargs)
-    if plans := calls.plans.get(where):
+    if plans:
         if session.pending is not None:
             session.visit(plans[0].site)
             session.cut(f"`{plans[0].wiring.code.pattern.instructions[0].op.label}` runs as it is")
         if calls.has_statics:
             dynamic, statics = calls.split(args, kwargs)
-        leaves, tree = _flatten(dynamic)
+        leaves = None
+        if calls.has_one_tree:
+            # This is four times as quick, but its error shows the arrays, and so reads them.
+            try:
+                leaves = (tree := plans[0].tree).flatten_up_to(dynamic)
+            except Exception:
+                calls.has_one_tree = False
+        if leaves is None:
+            leaves, tree = _flatten(dynamic)
         context = _context()
         for plan in plans:
-            if plan.tree == tree and plan.statics == statics and plan.context == context:
-                results = plan(session, trace, leaves) if plan.is_current() else None
+            fits = plan.tree is tree or plan.tree == tree
+            if fits and plan.statics == statics and plan.context == context:
+                results = plan(session, trace, args, leaves) if plan.is_current() else None
                 if results is not None:
                     if RUNTIME.observers:
                         session.report()
@@ -305,15 +365,18 @@ def note_call(
     if (calls := session.jit_calls.get(id(call.info))) is None:
         calls = session.jit_calls.put(id(call.info), JitCalls(call, fusable))
     calls.donated, calls.fusable = donated, fusable
+    if calls.missed is None:
+        return
+    plans = calls.plans.setdefault(calls.missed, [])
     if wiring is None:
         calls.plain = calls.plain or patches.same_jit(call)
-    elif calls.missed is not None and all(map(tracing.is_array_type, outs)):
+    elif all(map(tracing.is_array_type, outs)):
         leaves, tree = _flatten(calls.split(call.args, call.kwargs)[0])
         if len(leaves) == len(call.flat) and all(map(_can_plan_for, leaves, call.flat)):
-            plans = calls.plans.setdefault(calls.missed, [])
             with _lock:
                 plans.insert(0, _CallPlan(calls, call, leaves, tree, wiring))
             del plans[_MOST_PLANS:]
+            calls.has_one_tree &= sum(getattr(x, "nbytes", 0) for x in leaves) < _SMALL
 
 
 def _can_plan_for(leaf: Value, given: Value) -> bool:

@@ -202,6 +202,7 @@ class Session:
 
     def open_segment(self, settings: config.Settings) -> Segment:
         self.cut("another trace began")
+        RUNTIME.untagged.flush()  # The user may have dropped them, to make room for what follows.
         return Segment(self, settings, self.position)
 
     def keep_inputs(
@@ -290,6 +291,7 @@ class Session:
         with _lock:
             self.cut(reason, self.entry)
             self.jit_calls.clear()
+            RUNTIME.untagged.flush()
             if self.logs:
                 RUNTIME.log.note_barrier(self.entry)
                 RUNTIME.log.sweep(everywhere=True)
