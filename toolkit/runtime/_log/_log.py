@@ -6,6 +6,7 @@ import array
 import bisect
 import contextlib
 import itertools
+import operator
 import time
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
@@ -25,6 +26,8 @@ _IN_LOCKSTEP = 32  # Entries in a stretch, when all processes must replay the sa
 _ALLOWANCE = 1 << 18  # Bytes of bookkeeping that are free, so that a tiny budget still has graphs.
 _LARGE = 1 << 20  # Bytes that the user may soon drop, and that are looked at after each entry.
 _BATCH = 32  # Arrays that are smaller than that are looked at this many at a time.
+
+_first = operator.attrgetter("first")
 
 
 class Log:
@@ -69,10 +72,21 @@ class Log:
     def stretch_of(self, number: int) -> Stretch:
         if number >= self.open.first:
             return self.open
-        return self.stretches[bisect.bisect(self.stretches, number, key=lambda s: s.first) - 1]
+        return self.stretches[bisect.bisect(self.stretches, number, key=_first) - 1]
 
     def entry(self, number: int) -> Entry:
         return self.stretch_of(number).entry(number)
+
+    def part(self, start: int, end: int) -> tuple[list[Wiring], array.array[int]]:
+        """The wirings and the sources of the entries whose numbers are in a range."""
+        wirings, sources = list[Wiring](), array.array("q")
+        while start < end:
+            stretch = self.stretch_of(start)
+            more = stretch.part(start, end)
+            wirings += more[0]
+            sources.extend(more[1])
+            start = stretch.end
+        return wirings, sources
 
     def has(self, address: int | None) -> bool:
         return address is not None and self.first <= address >> SHIFT < self.end

@@ -231,8 +231,7 @@ def _run_unfused(
     """Make a call again. It donates as it did, so an input that others need is copied first."""
     ((op, operands, _),) = entry.code.pattern.instructions
     args = [(scalars if operand & 1 else inputs)[~operand >> 1] for operand in operands]
-    (eqn,) = op.jaxpr.eqns
-    if jaxprs.has_effects(eqn):
+    if op.contents.effectful and jaxprs.has_effects(op.jaxpr.eqns[0]):
         return _without_effects(op, args)
     assert entry.code.unfused
     primitive, params = entry.code.unfused

@@ -6,7 +6,7 @@ import array
 import itertools
 import operator
 import time
-from collections.abc import MutableSequence
+from collections.abc import MutableSequence, Sequence
 from typing import Any
 
 from ._entries import Code, Entry, Wiring
@@ -55,12 +55,22 @@ class Stretch:
     def forget_offsets(self) -> None:
         self._sources_at, self._fed_at = array.array("I", [0]), array.array("I", [0])
 
+    def _find_offsets(self) -> None:
+        for offsets, size in (self._sources_at, "sources"), (self._fed_at, "fed"):
+            sizes = map(operator.attrgetter(size), self.wirings[len(offsets) - 1 :])
+            offsets[-1:] = array.array("I", itertools.accumulate(sizes, initial=offsets[-1]))
+
+    def part(self, start: int, end: int) -> tuple[list[Wiring], Sequence[int]]:
+        """The wirings and the sources of its entries whose numbers are in a range."""
+        low, high = max(start - self.first, 0), min(end, self.end) - self.first
+        if high >= len(self._fed_at):
+            self._find_offsets()
+        return self.wirings[low:high], self.sources[self._sources_at[low] : self._sources_at[high]]
+
     def entry(self, number: int) -> Entry:
         at = number - self.first
         if at + 1 >= len(self._fed_at):
-            for offsets, size in (self._sources_at, "sources"), (self._fed_at, "fed"):
-                sizes = map(operator.attrgetter(size), self.wirings[len(offsets) - 1 :])
-                offsets[-1:] = array.array("I", itertools.accumulate(sizes, initial=offsets[-1]))
+            self._find_offsets()
         wiring, source, fed = self.wirings[at], self._sources_at[at], self._fed_at[at]
         values = None if self.fed is None else self.fed[fed : fed + wiring.fed]
         return Entry(number, wiring, self.sources[source : source + wiring.sources], values)

@@ -23,6 +23,7 @@ class StepLink(NamedTuple):
 
     loop: CodeLoop | None  # The outermost that turned.
     start: int | None  # Of the next step. None if both updates are parts of one step.
+    repeats: int = 0  # If not 0, it stands for so many more of the link before it.
 
 
 def _turns_within(code: Code) -> tuple[list[int], list[CodeLoop]]:
@@ -51,7 +52,7 @@ def link(flow: DataFlow, a: int, b: int) -> StepLink:
         return _link(flow, a, b)
     derived, base = flow.code(b).derived, b & ~SLOT
     if (known := derived.get(key := (StepLink, flow.code(a), a - base, b - base))) is None:
-        loop, start = _link(flow, a, b)
+        loop, start, _ = _link(flow, a, b)
         known = derived[key] = loop, None if start is None else start - base
     return StepLink(known[0], None if known[1] is None else base + known[1])
 

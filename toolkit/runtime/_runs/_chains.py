@@ -7,6 +7,8 @@ import collections
 import itertools
 from collections.abc import Sequence
 
+import numpy as np
+
 from ..._progress import report
 from .._segment import SHIFT, SLOT
 from . import _boundaries
@@ -155,6 +157,11 @@ class Chains:
                 unchecked = []
             if before:
                 break
+            # A long loop is mostly the same again. The earliest of such links is still taken.
+            is_even = link.start is not None and len(path) > 2 and path[-3] - b == b - a
+            if is_even and (count := flow.repeats(b, b - a, newest) - 3) > 0:
+                links.append(StepLink(None, None, count))
+                path.append(a := a - count * (b - a))
             b = a
         run = before or self.lone(path[-1])
         run.inner = inner
@@ -191,12 +198,18 @@ class Chains:
             for loop in loops
             if any(_boundaries.is_barrier_of(site, loop) for site in flow.log.barriers)
         }
-        for b, (loop, start) in zip(path, links):
+        starts: Sequence[int] = ()
+        for b, (loop, start, repeats) in zip(path, links):
             a = run.anchors[-1]
+            if repeats:
+                shifts = np.arange(1, repeats + 1)[:, None] * ((b - a) // repeats)
+                for positions in run.starts, run.anchors:
+                    positions.frombytes((shifts + positions[-(len(starts) or 1) :]).tobytes())
+                continue
             if start is None:
                 run.anchors[-1] = b
                 continue
-            starts: Sequence[int] = ()
+            starts = ()
             if loop in fenced and loop == [x for x in flow.event(b).loops if x in loops][-1]:
                 starts = _boundaries.after_barriers(flow, a, b, loop)
             elif loop and run.opening and flow.site(start).caller is not run.opening:

@@ -10,6 +10,8 @@ from __future__ import annotations
 import heapq
 from collections.abc import Container, Iterator, Sequence
 
+import numpy as np
+
 from .._call_sites import CallSite
 from .._instructions import Instruction, index_of, is_scalar
 from .._log import Code, Entry, Log
@@ -89,6 +91,25 @@ class DataFlow:
             sites = self.code(base := number << SHIFT).sites
             for at in reversed(range(min(len(sites), position - base))):
                 yield base + at, sites[at]
+
+    def repeats(self, last: int, stride: int, floor: int) -> int:
+        """How many stretches of `stride` positions, up to `last` and after `floor`, are alike.
+
+        They have the same code, and each reads the one before it in the same way. Only powers of
+        two are tried, from 8.
+        """
+        count, end, period = 0, (last >> SHIFT) + 1, stride >> SHIFT
+        while not stride & SLOT and (trial := 2 * count or 8):
+            if (start := end - trial * period) <= max(floor >> SHIFT, self.log.first):
+                break
+            wirings, sources = self.log.part(start, end)
+            if wirings[period:] != wirings[:-period]:
+                break
+            shifts = np.diff(np.reshape(sources, (trial, -1)), axis=0)
+            if (shifts != shifts[-1]).any() or not {*shifts[-1].tolist()} <= {0, stride}:
+                break
+            count = trial
+        return count
 
     def events_after(self, position: int, like: StateEvent) -> Iterator[int]:
         for base, code, _ in self.spans(position & ~SLOT, self.log.end << SHIFT):
