@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 import toolkit
+from toolkit.debugger._watch._pending import PendingCall
 from toolkit.errors import ArgumentTypeError, UsageError
 
 RATE = 1.0
@@ -385,3 +386,71 @@ def test_a_result_that_hides_its_arrays_is_not_called_finite():
         toolkit.watch(hiding)(-jnp.ones(2))
     with pytest.raises(UsageError, match="returned no array"):
         toolkit.why(hiding, -jnp.ones(2))
+
+
+@pytest.fixture
+def slow_device(monkeypatch):
+    """No call seems to end until the host waits for it. It gives the steps that were waited for."""
+    waited, may_be_bad = [], PendingCall.may_be_bad
+    monkeypatch.setattr(PendingCall, "is_ready", lambda call: False)
+    monkeypatch.setattr(PendingCall, "is_brief", lambda call: False)
+    monkeypatch.setattr(PendingCall, "may_be_bad", lambda c: waited.append(c.step) or may_be_bad(c))
+    return waited
+
+
+def shrink(state, batch):
+    return {"w": jnp.sqrt(state["w"] ** 2 - batch)}
+
+
+def plain_around_jit(state, batch):
+    return DONATING_SHRINK(state, batch)
+
+
+DONATING_SHRINK = jax.jit(shrink, donate_argnums=0)
+
+
+@pytest.mark.parametrize("fn", [shrink, jax.jit(shrink), DONATING_SHRINK, plain_around_jit])
+def test_the_host_runs_ahead_and_the_alarm_has_the_bad_calls_inputs(fn, slow_device):
+    watched, state, batch = toolkit.watch(fn, ahead=4), {"w": jnp.full(2, 5.0)}, np.zeros(2, "f")
+    with pytest.raises(toolkit.Alarm) as caught:
+        for step in range(20):
+            batch[:] = 100 if step == 9 else 1  # A loader may fill one buffer again and again.
+            state.update(watched(state, batch))
+            assert slow_device == list(range(max(step - 3, 1)))
+    alarm = caught.value
+    assert (alarm.step, step) == (9, 13)
+    np.testing.assert_allclose(alarm.debugger.value("state/w"), 4, rtol=1e-5)
+    np.testing.assert_array_equal(alarm.debugger.value("batch"), 100)
+    assert alarm.why().sure and "sqrt" in str(alarm.why())
+
+
+def test_a_caller_that_handles_the_alarm_gets_it_from_the_bad_call(slow_device):
+    watched, state, skipped = toolkit.watch(jax.jit(shrink)), {"w": jnp.full(2, 5.0)}, []
+    for step in range(6):
+        try:
+            state = watched(state, 100.0 if step == 3 else 1.0)
+        except toolkit.Alarm:
+            skipped.append(step)
+    assert skipped == [3] and np.isfinite(state["w"]).all()
+    with pytest.raises(toolkit.Alarm):
+        watched(state, 100.0)
+
+
+def test_a_bad_last_call_is_not_lost(slow_device):
+    def train(watched):
+        for batch in 1.0, 1.0, 100.0:
+            watched({"w": jnp.full(2, 5.0)}, batch)
+
+    train(watched := toolkit.watch(jax.jit(shrink)))
+    with pytest.raises(toolkit.Alarm, match="At step 2"):
+        watched.wait()
+    with pytest.warns(RuntimeWarning, match="At step 2.*wait"):
+        train(toolkit.watch(jax.jit(shrink)))
+
+
+def test_calls_that_hold_much_memory_do_not_pile_up(slow_device, monkeypatch):
+    monkeypatch.setattr("toolkit.debugger._watch._pending._MOST_BYTES", 4)
+    watched, state = toolkit.watch(DONATING_SHRINK), {"w": jnp.full(2, 5.0)}
+    for step in range(5):
+        state = watched(state, 1.0)
+        assert slow_device == list(range(max(step, 1)))

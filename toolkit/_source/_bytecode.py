@@ -138,6 +138,12 @@ class Listing:
     def in_with(self, offset: int) -> bool:
         return any(start <= offset < end for start, end in self._guarded)
 
+    def has_handler(self, offset: int, start: int = -1) -> bool:
+        """Whether an instruction is in a `try` or a `with` that begins after `start`."""
+        for handler in (handler for guarded, handler in self._handlers if offset in guarded):
+            return all(other.start > start for other, to in self._handlers if to == handler)
+        return False
+
     def branches_in(self, loop: LoopSpan) -> bool:
         """Whether an iteration of the loop may skip some of its instructions."""
         inside = (now for now in self.instructions if loop.first <= now.offset <= loop.last)

@@ -152,6 +152,18 @@ class CallStack:
         return [depth for depth, frame in enumerate(self.frames) if frame.is_shown]
 
     @functools.cached_property
+    def error_ends_loop(self) -> bool:
+        """Whether it is in a loop of the user's, and no turn of that catches what it raises."""
+        for frame in (self.frames[depth] for depth in reversed(self.user_depths)):
+            if frame.listing.has_handler(
+                frame.offset, frame.loops[-1].first if frame.loops else -1
+            ):
+                return False
+            if frame.loops:
+                return True
+        return False
+
+    @functools.cached_property
     def tail(self) -> int:
         """The depth from which no frame is shown."""
         return self.shown_depths[-1] + 1 if self.shown_depths else 0

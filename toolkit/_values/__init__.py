@@ -11,7 +11,15 @@ from ._closeness import close, difference, relative_errors, rounding_margin
 from ._criterion import NON_FINITE, Criterion
 from ._dtypes import as_real, is_inexact, is_numeric
 from ._health import KINDS, Health, health
-from ._non_finite import BadCount, any_bad, checksums, count_bad, count_bad_of_each, has_inf_or_nan
+from ._non_finite import (
+    BadCount,
+    any_bad,
+    checksums,
+    count_bad,
+    count_bad_of_each,
+    has_inf_or_nan,
+    launch_checksums,
+)
 from ._transfer import (
     IndexPart,
     by_devices,

@@ -80,11 +80,18 @@ def checksums(arrays: Sequence[Value]) -> jax.Array:
     return jnp.array([jnp.abs(x.sum()).astype(jnp.float32) for x in wide])
 
 
-def count_bad_of_each(values: Sequence[Value], sums: np.ndarray | None = None) -> list[BadCount]:
+def launch_checksums(values: Sequence[Value]) -> list[jax.Array]:
+    """The `checksums` of the floats that are on devices, in an array for each set of devices."""
+    floats = [x for x in values if isinstance(x, jax.Array) and is_inexact(x.dtype)]
+    with jax.debug_nans(False), jax.debug_infs(False), jax.disable_jit(False):
+        sums = by_devices(lambda arrays: [_checksums(arrays)] * len(arrays), floats)
+    return list({id(x): x for x in sums}.values())
+
+
+def count_bad_of_each(values: Sequence[Value]) -> list[BadCount]:
     """The counts of many values, in at most two programs for each set of devices.
 
-    `sums` are their `checksums`, if those are known. The counts are of whole arrays, so when one
-    spans processes, every process must ask.
+    The counts are of whole arrays, so when one spans processes, every process must ask.
     """
 
     def run(program: Callable[[list[jax.Array]], jax.Array], at: list[int]) -> list[np.ndarray]:
@@ -93,7 +100,7 @@ def count_bad_of_each(values: Sequence[Value], sums: np.ndarray | None = None) -
     counts = [_NONE if isinstance(x, jax.Array) else count_bad(x) for x in values]
     floats = [i for i, x in enumerate(values) if isinstance(x, jax.Array) and is_inexact(x.dtype)]
     with reading(), jax.debug_nans(False), jax.debug_infs(False), jax.disable_jit(False):
-        finite = np.isfinite(np.array(run(_checksums, floats)) if sums is None else sums[floats])
+        finite = np.isfinite(np.array(run(_checksums, floats)))
         suspects = [floats[i] for i in np.flatnonzero(~finite)]
         for i, count in zip(suspects, run(_count_on_device, suspects)):
             counts[i] = BadCount(*count.tolist())

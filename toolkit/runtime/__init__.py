@@ -22,7 +22,7 @@ from ._compile import RecompileWarning
 from ._copies import Copies, whole
 from ._devices import devices, find_device
 from ._metrics import Metrics
-from ._mode import barrier, cut, is_active, lazy, lazy_cell, metrics, reset, wait_for_pending
+from ._mode import barrier, cut, is_active, lazy, lazy_cell, metrics, reset, stack, wait_for_pending
 from ._recall import (
     Finished,
     RunSteps,

@@ -10,6 +10,7 @@ from collections.abc import Iterator
 import jax
 
 from .._compat import Device, patches, tracing
+from .._source import CallStack
 from ..errors import UsageError
 from . import _array, _call_sites, _record
 from ._devices import find_device
@@ -181,3 +182,8 @@ def metrics() -> Metrics:
             ),
             tuple(RUNTIME.totals.compiled),
         )
+
+
+def stack() -> CallStack:
+    """The caller's stack, which is studied only once."""
+    return RUNTIME.sites.here().stack

@@ -23,12 +23,14 @@ _OVERWRITTEN = Missing(
 
 
 class Outcome(NamedTuple):
-    """One call: what it returned, and functions that give the arrays to test and its recording."""
+    """One call: what it returned, the arrays to test, and a function that builds its recording."""
 
     result: PyTree
-    leaves: Callable[[], list[Value]]
+    leaves: list[Value]
     recording: Callable[[], Recording]
     sums: jax.Array | None = None  # Their `checksums`, if the call's own program computed those.
+    # It makes the recording safe from what the user does next, and gives False if it cannot.
+    detach: Callable[[], bool] = lambda: True
 
 
 def recorded(fn: Function, args: PyTree, kwargs: PyTree) -> Outcome:
@@ -55,7 +57,7 @@ def recorded(fn: Function, args: PyTree, kwargs: PyTree) -> Outcome:
     leaves = jax.tree.leaves(both)
     plain = {id(x): array for x, array in zip(returned, leaves) if runtime.is_lazy(x)}
     outputs = [x for x in leaves if is_array(x) or isinstance(x, float)]
-    return Outcome(_replaced(result, plain), lambda: outputs, recording)
+    return Outcome(_replaced(result, plain), outputs, recording)
 
 
 def _as_output(leaf: object) -> object:
@@ -131,8 +133,12 @@ class JitCaller:
             in_refs, in_captured = _read_refs((args, kwargs)), {}
             result, sums = self._fn(*args, **kwargs), None
 
-        def results() -> list[Value]:
-            return jax.tree.leaves(result) + _read_refs((args, kwargs))
+        given, tree = jax.tree.flatten((args, kwargs))
+        results = jax.tree.leaves(result) + (_read_refs(given) if in_refs else [])
+
+        def detach() -> bool:
+            given[:] = [snapshot(x) if isinstance(x, np.ndarray) else x for x in given]
+            return not (in_refs or in_captured)
 
         def recording() -> Recording:
             """The graph comes from tracing, so that no effect happens twice."""
@@ -140,22 +146,21 @@ class JitCaller:
                 arrays = copies.arrays
             else:
                 arrays = [runtime.whole(apart.get(id(x))) for x in donated]
-            kept = dict(zip(map(id, self._donated(args, kwargs)), arrays))
-            leaves, tree = jax.tree.flatten((args, kwargs))
-            before = dict(zip(map(id, _refs(leaves)), map(jax.new_ref, in_refs)))
-            leaves = [before.get(id(x), x) for x in leaves]
-            leaves = runtime.materialize([kept[id(x)] if is_deleted(x) else x for x in leaves])
+            kept = dict(zip(map(id, self._donated(*jax.tree.unflatten(tree, given))), arrays))
+            before = dict(zip(map(id, _refs(given)), map(jax.new_ref, in_refs)))
+            leaves = [kept.get(id(x), x) if is_deleted(x) else before.get(id(x), x) for x in given]
+            leaves = runtime.materialize(leaves)
             old_args, old_kwargs = jax.tree.unflatten(tree, leaves)
             graph = trace(self._reading_refs() if in_refs else self._fn, *old_args, **old_kwargs)
             for node in walk(graph.body):
                 if node.op == CONSTANT and node.stored and _refs(node.stored):
                     old = in_captured.get(id(node.stored[0]))
                     set_fields(node, stored=(_OVERWRITTEN if old is None else jax.new_ref(old),))
-            given = (x for i, x in enumerate(leaves) if i not in graph.fixed_arguments)
-            graph = dataclasses.replace(graph, arguments=tuple(map(snapshot, given)))
-            return Recording(graph, tuple(results()))
+            dynamic = (x for i, x in enumerate(leaves) if i not in graph.fixed_arguments)
+            graph = dataclasses.replace(graph, arguments=tuple(map(snapshot, dynamic)))
+            return Recording(graph, tuple(results))
 
-        return Outcome(result, results, recording, sums)
+        return Outcome(result, results, recording, sums, detach)
 
 
 def _read_refs(tree: PyTree) -> list[Value]:
