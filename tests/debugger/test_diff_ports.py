@@ -104,6 +104,49 @@ def test_it_says_when_little_or_nothing_was_compared():
         assert diff(run, {"first": X * 2, "last": np.ones((7, 7))}) is None
 
 
+@pytest.mark.parametrize("keys", [("0", "1", "2"), ("embed", "attn", "head")])
+def test_a_key_that_only_happens_to_name_a_tensor(keys):
+    def port(params, x):
+        weights = params.values() if isinstance(params, dict) else params
+        first, second = weights
+        embedded = x @ first
+        attn = jnp.tanh(embedded)
+        merged = attn @ second
+        return jnp.sin(merged)
+
+    x, ws = np.float64(WS[2]), np.float64(WS)
+    merged = np.tanh(x @ ws[0]) @ ws[1]
+    arrays = dict(zip(keys, (x @ ws[0], merged, np.sin(merged))))
+    for params in [WS[0], WS[1]], {"embed": WS[0], "head": WS[1]}:
+        assert diff(debug(port, params, WS[2]), arrays) is None
+        wrong = diff(debug(port, params, WS[2]), arrays | {keys[2]: np.sin(merged) * 1.001})
+        assert wrong.other == keys[2]
+
+
+def test_a_layer_of_another_shape_is_found_without_its_name():
+    def port(x):
+        doubled = x * 2
+        steps = jnp.diff(doubled, axis=0)
+        total = jnp.tanh(steps).sum(0)
+        return total
+
+    steps = np.diff(np.float64(X) * 2, axis=0, prepend=0)
+    found = diff(debug(port, X), {"a": X * 2, "b": steps, "c": np.tanh(steps).sum(0)})
+    assert (found.tensor, found.other, found.error) == ("steps:0", "b", np.inf)
+    assert "only its likeliest partner" in str(found)
+
+
+def test_a_residual_is_not_taken_for_a_layer():
+    def loss(x):
+        normed = jax.nn.standardize(x)
+        mixed = normed @ WS[0]
+        return jnp.sin(mixed).sum()
+
+    normed = jax.nn.standardize(X)
+    found = diff(debug(jax.jit(jax.grad(loss)), X), {"a": normed, "b": normed @ WS[0].T})
+    assert found.tensor.endswith("mixed:0")
+
+
 def test_layouts_and_shapes():
     def pooled(image):
         doubled = image * 2

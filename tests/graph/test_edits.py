@@ -264,6 +264,7 @@ def test_what_has_no_fixed_number_of_values_is_not_collected():
         ({"hidden": lambda h: h > 0}, None, ArgumentTypeError, r"f32\[2,4\].*bool\[2,4\]"),
         ({"hidden": 1j}, None, ArgumentTypeError, "keeps the dtype"),
         ({"hidden": lambda h: None}, None, ArgumentTypeError, "returned NoneType"),
+        ({"hidden": lambda h: np.sin(h)}, None, UsageError, "hidden:0 needs a concrete value"),
         ({"hidden": "zero"}, None, ArgumentTypeError, "is str"),
         ({"hidden": lambda h, iteration: h}, None, UsageError, "in no `scan`"),
         ({"hidden": 0, "hidden:0": 1}, None, UsageError, "same tensor"),

@@ -12,6 +12,7 @@ import collections
 import contextlib
 import dataclasses
 import functools
+import itertools
 import math
 import re
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence
@@ -24,7 +25,7 @@ from ..._progress import report
 from ..._source import warn_at_caller
 from ..._values import as_real, is_inexact, is_numeric, relative_errors, to_numpy
 from ...errors import ToolkitError, UnavailableError, UsageError
-from ...graph import Graph, Tensor, walk
+from ...graph import CONSTANT, INPUT, Graph, Tensor, walk
 from ...replay import Replay, loops_around
 from .._match import is_chosen
 from ._comparison import Comparison, Divergence, mismatch
@@ -54,9 +55,16 @@ def compare_arrays(
     agreed = [c for c in found.values() if not c.parts]
     # A constant or a flag can be right for the wrong reasons.
     settled = behind(_site(c) for c in agreed if _is_telling(c)) | set(map(_site, agreed))
+    for other, pair in found.items():
+        # Two programs may use one word for two things, such as `attn` for weights and for output.
+        equal = port.by_value(other, _site(pair)) if pair.parts and _is_telling(pair) else None
+        if not equal or equal.parts or not equal.tensor.node.inputs:
+            continue
+        if _site(pair) in (right := settled | behind([_site(equal)])):
+            found[other], settled = equal, right
     differing = [c for c in found.values() if c.parts]
-    unpaired: list[str] = []
-    guess, doubt = None, None
+    unpaired: list[Foreign] = []
+    guess = None
     for position, other in enumerate(others):
         if other in found:
             continue
@@ -69,19 +77,27 @@ def compare_arrays(
         guess = guess or port.next_in_line(other, settled, next(map(_site, later), None))
         if guess and guess.parts:
             differing.append(found.setdefault(other, guess))
-            doubt = (
-                f"No tensor has the name or the values of {other.name}, so {guess.tensor.name} is "
-                "only its likeliest partner."
-            )
         else:
             guess = None
-            unpaired.append(other.name)
+            unpaired.append(other)
     if not differing:
         _check_cover(graph, others, found)
         return None
     first = min(differing, key=lambda c: port.order(_site(c)))
+    assert isinstance(first.other, Foreign)
+    # Arrays just before it that have no partner may be those of a layer whose shape is wrong.
+    before = reversed(others[: others.index(first.other)])
+    gap = list(itertools.takewhile(unpaired.__contains__, before))
+    if gap and (reshaped := port.of_another_shape(gap[-1], others, settled, _site(first))):
+        first = guess = found[gap[-1]] = reshaped
+        del unpaired[unpaired.index(gap[-1]) :]
+    doubt = (
+        f"No tensor has the name or the values of {first.other.name}, so {first.tensor.name} is "
+        "only its likeliest partner."
+    )
     comparisons = [found[other] for other in others if other in found]
-    return Divergence(first, comparisons, (), unpaired, doubt if first is guess else None)
+    names = [other.name for other in unpaired]
+    return Divergence(first, comparisons, (), names, doubt if first is guess else None)
 
 
 def _site(comparison: Comparison) -> Site:
@@ -134,7 +150,8 @@ class _Port:
         return site.order(self._positions)
 
     def _is_named(self, tensor: Tensor) -> bool:
-        return is_chosen(tensor.node) or tensor in self._named
+        """A call's later results may be residuals, unless a variable holds them."""
+        return (is_chosen(tensor.node) and not tensor.slot) or tensor in self._named
 
     def by_name(self, other: Foreign, others: Sequence[Foreign]) -> Comparison | None:
         """`blocks.2.attn` is `blocks/2/attn`, `blocks_2/attn`, or `attn` in a `scan`."""
@@ -163,12 +180,18 @@ class _Port:
         )
 
     def _find(self, name: str) -> Tensor | None:
-        """A name that only says what an operation is could mean another call of it."""
+        """The tensor of a name, unless the name could as well mean something else.
+
+        That of an operation could mean another call of it. A layer's weights often have the name
+        that a hook gives its output. And a bare number, as in a `Sequential`, says nothing.
+        """
         with contextlib.suppress(ToolkitError):
             tensor = self._graph.tensor(name)
-            is_exact = name in (tensor.name, tensor.node.name) and "/" in name
-            is_operation = re.sub(r"_[0-9]+$", "", name) == tensor.node.op and not is_exact
-            return tensor if is_numeric(tensor.dtype) and not is_operation else None
+            node, is_number = tensor.node, not re.search("[^0-9/_]", name)
+            is_operation = re.sub(r"_[0-9]+$", "", name) == node.op
+            is_meant = name in (tensor.name, node.name) or name.endswith(("/weight", "/bias"))
+            is_vague = is_number or is_operation or (node.op in (INPUT, CONSTANT) and not is_meant)
+            return tensor if is_numeric(tensor.dtype) and not is_vague else None
         return None
 
     def _all_iterations(self, tensor: Tensor, other: Foreign) -> Comparison | None:
@@ -225,6 +248,19 @@ class _Port:
             if self._is_named(site.tensor):
                 best = min(line, key=distances.__getitem__)
                 return self._compare(best if distances[best] < _UNRELATED else site, other)
+        return None
+
+    def of_another_shape(
+        self, other: Foreign, others: Sequence[Foreign], settled: Container[Site], until: Site
+    ) -> Comparison | None:
+        """For an array whose shape no tensor has, the first named one whose shape no array has."""
+        known = set(itertools.chain(*self._by_size.values()))
+        for site in sorted(known & behind([until]) - {until}, key=self.order):
+            tensor, theirs = site.tensor, other.array.shape
+            is_open = site not in settled and tensor.node.inputs and self._is_named(tensor)
+            is_alike = len(tensor.shape) in (len(theirs), len(theirs) - (theirs[:1] == (1,)))
+            if is_open and is_alike and all(x.laid_out_as(tensor.shape) is None for x in others):
+                return self._compare(site, other)
         return None
 
     def _distances(self, other: Foreign, settled: Container[Site]) -> dict[Site, float]:

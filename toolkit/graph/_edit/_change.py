@@ -8,6 +8,7 @@ from typing import TypeAlias
 
 import jax
 import jax.numpy as jnp
+from jax.errors import ConcretizationTypeError, TracerArrayConversionError
 
 from ..._compat import Function, Value, jaxprs
 from ...errors import ArgumentTypeError, UsageError
@@ -26,7 +27,13 @@ def as_function(tensor: Tensor, change: Change) -> tuple[Function, list[Node]]:
         def apply(old: Value, *numbers: Value) -> Value:
             # A `while_loop` under `vmap` counts for each example, and the unfinished ones agree.
             options = {"iteration": jnp.max(numbers[0])} if counted else {}
-            return _checked(tensor, change(old, **options), "returned")
+            try:
+                return _checked(tensor, change(old, **options), "returned")
+            except (ConcretizationTypeError, TracerArrayConversionError) as error:
+                raise UsageError(
+                    f"The edit of {tensor.name} needs a concrete value, but it is traced, as under "
+                    "`jax.jit`. Use `jax.numpy` for NumPy, and `jnp.where` for `if`."
+                ) from error
 
         return apply, loops[-1:] if counted else []
     lengths = [node.inner.length for node in loops if isinstance(node.inner, Loop)]
