@@ -18,6 +18,7 @@ NOT_JITTED = {
     "clipped_level_in_scan",
     "invalid_scale",
     "observation_outside_support",
+    "overlap_of_empty_masks",
     "own_layer_norm_in_fit",
 }
 
