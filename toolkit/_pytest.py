@@ -34,7 +34,8 @@ class _Why:
     ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
         report = yield
         error = call.excinfo.value if report.failed and call.excinfo else None
-        if error is not None and self._lazy_mode.is_on and (text := _diagnosis_of(error)):
+        mode = self._lazy_mode
+        if error is not None and mode.is_on and (text := _diagnosis_of(error, mode.since)):
             if add_section := getattr(report.longrepr, "addsection", None):
                 add_section("why", text)
             else:
@@ -42,13 +43,13 @@ class _Why:
         return report
 
 
-def _diagnosis_of(error: BaseException) -> str | None:
+def _diagnosis_of(error: BaseException, since: int) -> str | None:
     from .debugger import Ending
 
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            found = Ending(error).why()
+            found = Ending(error, since).why()
         return str(found) if found else None
     except Exception as failure:  # The test's own failure is what matters.
         return f"There is no diagnosis: {type(failure).__name__}: {failure}"

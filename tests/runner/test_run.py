@@ -33,10 +33,12 @@ TRAINING = """
             if "--strict" in sys.argv:
                 assert jnp.isfinite(loss)
         print(f"{loss:.2f}")
-        return loss
+        for i in range(100):
+            right = (w > i).mean()
+            float(right)
 
     padded = jnp.where(jnp.arange(3) < 2, 1.0, jnp.nan)
-    loss = main()
+    main()
 """
 
 
@@ -130,6 +132,19 @@ def test_a_script_that_ends_with_nan_gets_the_diagnosis_and_keeps_its_status(pyt
     assert len(scalars(tmp_path / "logs")["step/loss"]) == 20
 
 
+def test_the_last_arrays_count_though_no_variable_holds_them(python):
+    script = """
+        import jax, jax.numpy as jnp
+        def main():
+            drain, level = jax.jit(lambda h: h - jnp.sqrt(h)), jnp.array([400.0, 9.0])
+            for _ in range(12):
+                level = drain(level)
+        main()
+    """
+    status, _, err = outcome(python(*RUN, "code/script.py", script=script))
+    assert status == 0 and "at step 5" in err and "root of a negative" in err
+
+
 def test_a_script_that_dies_shows_its_traceback_and_then_the_diagnosis(python):
     status, _, err = outcome(python(*RUN, "code/train.py", "12", "--strict", train=TRAINING))
     assert status == 1 and err.count("Traceback") == 1 and "_runner" not in err
@@ -151,8 +166,8 @@ def test_check_reports_on_the_last_step(python):
         import jax.numpy as jnp
         def main():
             table = jnp.arange(3.0) * 2
-            return table[jnp.array([0, 7])].sum()
-        total = main()
+            print(table[jnp.array([0, 7])].sum())
+        main()
     """
     status, _, err = outcome(python(*RUN, "--check", "code/script.py", script=script))
     assert status == 0 and "script.py:5" in err
@@ -208,7 +223,7 @@ def test_the_plugin_explains_failing_tests_and_imports_no_jax_unless_asked(pytho
             assert roots.sum() > 0
 
         def test_temporary(jnp):
-            np.testing.assert_allclose(logs := jnp.log(jnp.arange(2.0) - 3), [0, 0])
+            np.testing.assert_allclose(np.array(jnp.log(jnp.arange(2.0) - 3)), [0, 0])
 
         def test_finite(jnp):
             assert jnp.ones(2).sum() == 3

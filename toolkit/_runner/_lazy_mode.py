@@ -26,6 +26,7 @@ class LazyMode(contextlib.ExitStack):
     def __init__(self, summaries: str | None = None) -> None:
         super().__init__()
         self.is_on = False
+        self.since = 0  # The step log's position when it was switched on.
         self._summaries, self._thread = summaries, threading.get_ident()
         self._busy = False  # Whether this is at work already, further up the stack.
 
@@ -76,7 +77,7 @@ class LazyMode(contextlib.ExitStack):
                 self.enter_context(runtime.lazy())
                 if self._summaries:
                     self.enter_context(summary.summaries(self._summaries))
-                self.is_on = True
+                self.is_on, self.since = True, runtime.log_position()
             patches.adapt_libraries()
         finally:
             self._busy = False

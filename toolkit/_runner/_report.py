@@ -31,11 +31,11 @@ def report(
     status = _status_of(error)
     with warnings.catch_warnings(), contextlib.ExitStack() as limit:
         warnings.simplefilter("default", UserWarning)
-        ending = debugger.Ending(error, variables)
+        ending = debugger.Ending(error, lazy_mode.since, variables)
         together = True
         if tracing.is_distributed():
             save = save and _processes.own_part(save)
-            state = f"{type(error).__name__} {status} {check} {ending.shared_arrays()}"
+            state = f"{type(error).__name__} {status} {check} {ending.shared_state()}"
             together = _processes.all_agree(state, _PATIENCE_AFTER_DYING if status else _PATIENCE)
             seconds = _LONGEST_TOGETHER if together else _LONGEST_ALONE
             limit.enter_context(_processes.deadline(seconds, status))
@@ -77,9 +77,9 @@ def _save(diagnosis: debugger.Diagnosis | None, ending: debugger.Ending, path: s
 
 
 def _check(ending: debugger.Ending) -> None:
-    if (found := ending.last_step()) is None:
+    if not (arrays := ending.last_arrays()):
         _say("toolkit: nothing was checked, as the script left no computed array.")
-    elif findings := found.check():
+    elif findings := debugger.check(arrays):
         _say(f"\n{findings}")
 
 

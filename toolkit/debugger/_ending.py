@@ -5,7 +5,10 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Mapping
 
+import jax
+
 from .. import runtime
+from .._compat import tracing
 from ..errors import NoHistoryError, UsageError
 from . import _post_mortem
 from ._asking import computed, why, why_among
@@ -17,11 +20,12 @@ from ._diagnosis import Diagnosis
 class Ending:
     """The arrays in the failed frames and in some variables, and those that were computed last.
 
-    Make it while lazy mode is still on. The last are there even if no variable holds them now.
+    The last are there even if no variable holds them now. None is from before `since`, which is a
+    `runtime.log_position`.
     """
 
     def __init__(
-        self, error: BaseException | None, variables: Mapping[str, object] | None = None
+        self, error: BaseException | None, since: int, variables: Mapping[str, object] | None = None
     ) -> None:
         succeeded = isinstance(error, SystemExit) and error.code in (None, 0)
         self.error = None if succeeded else error
@@ -29,7 +33,8 @@ class Ending:
         for variable, value in (variables or {}).items():
             named |= {n: x for n, x in _post_mortem.held_arrays(variable, value) if n not in named}
         self._named = {name: x for name, x in named.items() if runtime.has_history(x)}
-        self._latest = list(self._named.values())
+        runtime.cut("the program ended")
+        self._bad_numbers, self._last = runtime.last_bad_numbers(since), runtime.last_results(since)
 
     def why(self) -> Diagnosis | None:
         """The diagnosis of the error, or else of a NaN that was computed."""
@@ -38,7 +43,7 @@ class Ending:
             if died and (found := why(self.error)):
                 return found
         any_infinity = self.error is not None and _post_mortem.mentions_bad_values(self.error)
-        arrays = [*self._named.values(), *self._latest]
+        arrays = [*self._named.values(), *self._bad_numbers, *self._last]
         return why_among(arrays, infinities=died, any_infinity=any_infinity)
 
     def failed_frames(self) -> Debugger | None:
@@ -47,12 +52,17 @@ class Ending:
                 return debug(self.error)
         return None
 
+    def last_arrays(self) -> list[jax.Array]:
+        """Those that stand for the last step. Processes may end with work of their own."""
+        named = computed(self._named.values())
+        return (named or self._last) if tracing.is_distributed() else (self._last or named)
+
     def last_step(self) -> Debugger | None:
         with contextlib.suppress(NoHistoryError):
-            return Debugger(runtime.recall(computed(self._latest)))
+            return Debugger(runtime.recall(self.last_arrays()))
         return None
 
-    def shared_arrays(self) -> list[str]:
-        """The names and types of the arrays that span processes, which all must read together."""
-        arrays = [*self._named.items(), *enumerate(self._latest)]
-        return [f"{name} {x.dtype}{x.shape}" for name, x in arrays if not x.is_fully_addressable]
+    def shared_state(self) -> list[str]:
+        """What all processes must have in common, to read the arrays that span them together."""
+        shared = [(name, x) for name, x in self._named.items() if not x.is_fully_addressable]
+        return [f"{len(self._bad_numbers)} bad", *(f"{n} {x.dtype}{x.shape}" for n, x in shared)]

@@ -32,6 +32,9 @@ from ._recall import (
     are_of_several_steps,
     earliest,
     graph_of,
+    last_bad_numbers,
+    last_results,
+    log_position,
     recall,
     steps_of,
 )

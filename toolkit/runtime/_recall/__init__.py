@@ -3,11 +3,12 @@
 `_arrays` starts from lazy arrays, and finds their run. `_timeline` opens any step of that run.
 `_from_log` chooses the entries that a graph shows, and `_to_graph` hands their instructions to the
 graph's recorder. `_reads` marks the tensors that Python read. `_parts` reads many steps with one
-graph, and `_following` hands them on as they end.
+graph, and `_following` hands them on as they end. `_latest` gives back what was computed last.
 """
 
 from ._arrays import are_of_several_steps, earliest, graph_of, recall, steps_of
 from ._following import Finished, StepFollower
+from ._latest import last_bad_numbers, last_results, log_position
 from ._parts import StepPart, StepReader
 from ._timeline import RunSteps
 from ._to_graph import Assembly, mark_gaps, undeleted
