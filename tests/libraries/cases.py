@@ -47,7 +47,7 @@ def expected_and_found(name, jitted):
     found = toolkit.why(fn, *args)
     lines = enumerate(source("faults", name).splitlines(), 1)
     line = next((number for number, text in lines if "# <- origin" in text), None)
-    expected = {**load("faults", name).EXPECTED, "line": line, "sure": True}
+    expected = {"line": line, "sure": True, **load("faults", name).EXPECTED}
     if jitted and name == "mcmc_finds_no_valid_start":  # Under `jit` every attempt is in the loop.
         expected["iteration"] = 99
     fields = {key: getattr(found, key, None) for key in expected}

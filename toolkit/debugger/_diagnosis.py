@@ -121,7 +121,7 @@ def _document(diagnosis: Diagnosis, finding: Finding, hop: Hop) -> Document:
     blocks += [Row(), *_prose(diagnosis.reason), *_notes(debugger, finding), Row()]
     if finding.choice and finding.choice.test:
         node = finding.choice.test.node
-        if node.frame != hop.tensor.node.frame or library_frames(node):
+        if node.inputs and (node.frame != hop.tensor.node.frame or library_frames(node)):
             blocks += [Row(Text("That test", "strong")), *_source_rows(debugger, node, node), Row()]
     if finding.message and "\n\n" in finding.message:
         lines = map(Row, finding.message.splitlines())
@@ -193,7 +193,7 @@ def _notes(debugger: BaseDebugger, finding: Finding) -> list[Row]:
         place = _place(debugger, visible(finding.mask))
         notes.append(f"The {number(finding.mask.hop.value)} was put there on purpose, {place}.")
     turning = (hop for hop in cause.hop.path() if np.isnan(hop.value))
-    if np.isinf(cause.hop.value) and (hop := next(turning, None)):
+    if np.isinf(cause.hop.value) and (hop := next(turning, None)) and not hop.is_copy:
         place = _place(debugger, hop)
         notes.append(f"It turns into NaN in `{hop.tensor.node.op}`, {place}.")
     if (doubt := _doubt(finding)) and not finding.problem:

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import lineax as lx
 
-EXPECTED = {"phase": "forward", "reason": "maximum number of solver steps"}
+EXPECTED = {"phase": "forward", "reason": "because `norm2 > 1` is true"}
 
 
 def solve(stiffness, load):

@@ -3,7 +3,7 @@
 import jax.numpy as jnp
 import lineax as lx
 
-EXPECTED = {"phase": "forward", "reason": "The check says"}
+EXPECTED = {"phase": "forward", "reason": " > 1` is true: `norm"}
 
 
 def potentials(laplacian, currents):

@@ -5,6 +5,7 @@ import keras
 import numpy as np
 
 EXPECTED = {"phase": "forward", "iteration": None, "reason": "divides zero by zero"}
+EXPECTED["sure"] = False  # Keras gives back Python's numbers.
 
 
 def overlap(truth, predicted):

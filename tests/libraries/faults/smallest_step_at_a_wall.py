@@ -4,7 +4,7 @@ patrick-kidger/diffrax#290."""
 import diffrax
 import jax.numpy as jnp
 
-EXPECTED = {"phase": "forward", "reason": "minimum step size"}
+EXPECTED = {"phase": "forward", "reason": "chooses NaN on purpose because `y < wall` is false"}
 
 
 def drift(t, y, wall):

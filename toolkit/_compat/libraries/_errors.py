@@ -18,7 +18,7 @@ _PLUMBING = re.compile(
     r"/(equinox/(_\w+\.py|_module/|internal/)|jaxtyping/|typeguard/|beartype/|flax/nnx/transforms/"
     r"|flax/(linen/module|linen/transforms|core/\w+)\.py|haiku/_src/(module|transform)\.py"
     r"|numpyro/(util|handlers|primitives|distributions/(util|distribution))\.py"
-    r"|keras/src/(utils/|ops/operation\.py)|(contextlib|functools)\.py)"
+    r"|keras/src/(utils/|ops/operation\.py|layers/layer\.py)|(contextlib|functools)\.py)"
 )
 
 

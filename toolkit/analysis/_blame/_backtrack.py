@@ -46,10 +46,12 @@ class Backtrack:
     def _note(self, cause: Cause) -> None:
         """Keep every input, and otherwise the earliest of a kind, as each holds on to values.
 
-        Of comparisons it keeps the latest, which is the one that a solver gave up on.
+        Of comparisons it keeps the latest, which is the one that a solver gave up on. But a
+        comparison of codes only reads what an earlier one has decided.
         """
         if cause.kind == Kind.COMPARED:
-            self._found.setdefault(_rank(cause), cause)
+            if _rank(cause) not in self._found or Compared.by(cause.node) == Compared.CODES:
+                self._found[_rank(cause)] = cause
             return
         key = cause.kind, cause.node if cause.node.op == INPUT else cause.hop.tensor.phase
         self._found.pop(key, None)

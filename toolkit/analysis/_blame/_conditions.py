@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ..._values import is_inexact
-from ...graph import PARAMETER, Branch, Loop, Node, Tensor, ancestors, is_error_if
+from ...graph import Branch, Loop, Node, Tensor, ancestors, is_error_if
 from ._elements import Index, first, only
 from ._flags import Compared
 from ._trail import Cause, Hop, Position, Suspects
@@ -30,7 +30,7 @@ class Lead(NamedTuple):
 
 
 class Condition(NamedTuple):
-    """Why a value that was written on purpose got through."""
+    """Why a value that was written on purpose got through, or why a loop went on for so long."""
 
     node: Node  # The `select`, branch or `while_loop`.
     test: Cause | None  # The comparison behind its flag.
@@ -75,6 +75,17 @@ def _ending(position: Position, node: Node, toward: Hop) -> Lead:
     return Lead(test, flag, Suspects(np.ones(flag.shape, bool), toward))
 
 
+def going_on(cause: Cause) -> Iterator[tuple[Node, Lead]]:
+    """The `while_loop` whose count was compared, and its test on the last turn when it was true."""
+    for tensor, index in _operands(cause, floats=False):
+        *_, (position, tensor, _) = cause.position.copied_from(tensor, index)
+        node = tensor.node
+        if getattr(node.inner, "test", None) and (count := position.replay.iterations(node)):
+            test = position.enter(node, count - 1, test=True)
+            (flag,) = test.replay.body.results
+            yield node, Lead(test, flag, Suspects(test.array(flag), cause.hop))
+
+
 def tested_carry(node: Node) -> list[Tensor]:
     """The results of a `while_loop` that its test reads."""
     if not (isinstance(loop := node.inner, Loop) and loop.test):
@@ -104,8 +115,10 @@ def infinite_operands(cause: Cause) -> Iterator[Lead]:
 def refusals(cause: Cause) -> Iterator[Lead]:
     """The predicates that kept a compared number from changing in the `while_loop` that it is from.
 
-    An ODE solver's time stands still like that while it rejects its steps.
+    An ODE solver's time stands still like that while it rejects its steps. Its step size shrinks
+    too, so a comparison inside the loop leads to those that its operands were computed from.
     """
+    yield from _refusals_behind(cause)
     for tensor, index in _operands(cause):
         *_, (position, tensor, index) = cause.position.copied_from(tensor, index)
         if isinstance(loop := tensor.node.inner, Loop) and loop.test:
@@ -124,20 +137,45 @@ def _refusals(position: Position, carry: Tensor, index: Index, toward: Hop) -> I
     tried = *iterations[since : since + _ITERATIONS_TRIED], *iterations[-_ITERATIONS_TRIED:]
     for iteration in dict.fromkeys(tried):
         inside = position.enter(node, iteration)
-        copies = list(inside.copied_from(loop.body.results[carry.slot], index))
-        if copies[-1].tensor.node.op == PARAMETER and inside.array(before)[index] == final:
-            for there, tensor, at in copies:
-                if tensor.node.op == "select_n" and not tensor.node.inner:
-                    yield _predicate(there, tensor.node, at, toward)
+        if inside.array(before)[index] == final:
+            yield from _refused(inside, carry.slot, index, toward)
 
 
-def _operands(cause: Cause) -> Iterator[tuple[Tensor, Index]]:
-    """The floating-point element of each operand of a comparison that is not a literal."""
+def _refusals_behind(cause: Cause) -> Iterator[Lead]:
+    tensors = [cause.hop.tensor]
+    for inside in cause.position.outward():
+        if not (node := inside.node) or inside.is_test:
+            return
+        if getattr(node.inner, "test", None):
+            behind = set(ancestors(inside.replay.body.nodes, tensors))
+            for carry in (t for t in node.outputs if is_inexact(t.dtype) and not t.shape):
+                for lead in _refused(inside, carry.slot, (), cause.hop):
+                    *_, flag = lead.position.copied_from(lead.tensor, first(lead.suspects.mask))
+                    if flag.tensor.node in behind:
+                        behind.remove(flag.tensor.node)  # It holds back other parts too.
+                        yield lead
+            return
+        tensors = list(node.outputs)
+
+
+def _refused(inside: Position, slot: int, index: Index, toward: Hop) -> Iterator[Lead]:
+    """The predicates by which one iteration gave back an element of the carry as it got it."""
+    loop = inside.node and inside.node.inner
+    assert isinstance(loop, Loop)
+    copies = list(inside.copied_from(loop.body.results[slot], index))
+    if copies[-1].tensor.node is loop.body.parameters[loop.consts + slot]:
+        for there, tensor, at in copies:
+            if tensor.node.op == "select_n" and not tensor.node.inner:
+                yield _predicate(there, tensor.node, at, toward)
+
+
+def _operands(cause: Cause, floats: bool = True) -> Iterator[tuple[Tensor, Index]]:
+    """The element of each operand of a comparison that is not a literal, of floats or of counts."""
     hop = cause.hop
     read, _ = cause.position.reads(hop.tensor, only(hop.index, hop.tensor.shape))
     for i, mask in read.items():
         tensor = cause.node.inputs[i]
-        if is_inexact(tensor.dtype) and not cause.position.is_literal(tensor):
+        if is_inexact(tensor.dtype) == floats and not cause.position.is_literal(tensor):
             yield tensor, first(mask)
 
 

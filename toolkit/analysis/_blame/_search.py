@@ -67,9 +67,13 @@ class Finding:
         return not (self.problem or self.later) and _non_finite.is_placeholder(self.cause)
 
     @property
+    def is_nan(self) -> bool:
+        return bool(np.isnan(self.cause.hop.value))
+
+    @property
     def is_fault(self) -> bool:
         """Whether arithmetic went wrong or was given NaN, as against a choice or a bound."""
-        given_nan = self.cause.kind == Kind.INPUT and bool(np.isnan(self.cause.hop.value))
+        given_nan = self.cause.kind == Kind.INPUT and self.is_nan
         return given_nan or self.cause.kind in (Kind.MADE, Kind.TURNED)
 
 
@@ -195,21 +199,31 @@ class Search:
         """The fault behind a comparison or a value that was chosen, or else why it was chosen."""
         cause = finding.cause
         if cause.kind == Kind.COMPARED:
-            found = itertools.chain(
-                _conditions.infinite_operands(cause), _conditions.refusals(cause)
-            )
-            deeper = (self._of_elements(*lead, leads) for lead in found)
-            return next((other for other in deeper if other and other.is_fault), finding)
+            return self._behind_a_comparison(finding, leads) if cause.node.inputs else finding
         written = finding.mask if cause.kind == Kind.TURNED else cause
         is_chosen = written and (written.kind == Kind.WRITTEN or written.node.op == "select_n")
         if not (written and is_chosen and (chosen := _conditions.chooser(written))):
             return finding
         node, lead = chosen
         other = self._of_elements(*lead, leads)
-        if other and other.is_fault:
+        is_for_flag = not all(is_inexact(hop.tensor.dtype) for hop in cause.hop.path())
+        if other and (other.is_fault or (other.is_nan and is_for_flag)):
             return other
         test = other.cause if other and other.cause.kind == Kind.COMPARED else None
         return dataclasses.replace(finding, choice=Condition(node, test))
+
+    def _behind_a_comparison(self, finding: Finding, leads: int) -> Finding:
+        cause = finding.cause
+        found = itertools.chain(_conditions.infinite_operands(cause), _conditions.refusals(cause))
+        for other in filter(None, (self._of_elements(*lead, leads) for lead in found)):
+            if other.is_fault or other.is_nan:
+                return other
+        for loop, lead in _conditions.going_on(cause):
+            if (other := self._of_elements(*lead, leads)) and (other.is_fault or other.is_nan):
+                return other
+            if other and (choice := Condition(loop, other.cause)).is_numeric:
+                return dataclasses.replace(finding, choice=choice)
+        return finding
 
     def _behind_the_host(self, finding: Finding, leads: int) -> Finding:
         """A constant that is not in the source may be a tensor that Python read and gave back."""

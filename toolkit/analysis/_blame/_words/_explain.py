@@ -8,12 +8,13 @@ import numpy as np
 
 from ...._values import NON_FINITE
 from ....graph import INPUT, Loop, Sources
+from .._elements import first, only
 from .._flags import COMPARISONS
 from .._search import Finding, loss_is_finite
 from .._trail import Cause, Kind
 from ._derivatives import of_derivative
 from ._faults import GUARD, Evidence, fault_of
-from ._operands import as_compared, element, lineage, listed, number, operands_at
+from ._operands import as_spelled, element, lineage, listed, number, operands_at
 from ._places import library_function, site
 
 # For a library's function that gives up, and the comparison by which it does.
@@ -56,21 +57,23 @@ def _explain(finding: Finding) -> Explanation:
     if cause.kind == Kind.INPUT:
         return _of_input(cause, made)
     if cause.kind == Kind.COMPARED:
-        return Explanation(f"It fails because {_comparison(finding, cause)}")
+        reason = f"It fails because {_comparison(finding, cause)}"
+        if finding.choice and (test := finding.choice.test):
+            reason += (
+                f" The loop went on to its last iteration because {_comparison(finding, test)}"
+            )
+        return Explanation(reason)
     if cause.node.op == INPUT:
         return Explanation(f"{made} as it comes in, and it reaches the result.")
     if cause.kind == Kind.WRITTEN or cause.node.op == "select_n":
         return _of_choice(finding, cause)
     operands = operands_at(cause.position, hop.tensor, hop.index)
-    op, values, sources = (
-        f"`{cause.node.op}`",
-        listed(operands.values()),
-        lineage(operands.values()),
-    )
+    shown = as_spelled(operands, cause, Sources(finding.recording.graph))
+    op, values = f"`{cause.node.op}`", listed(shown)
     if cause.kind == Kind.TURNED:
         return _of_turn(finding, f"{op} turns an infinity into NaN: {values}.")
     fault = fault_of(Evidence(finding, operands))
-    values = fault.detail or values
+    values, sources = fault.detail or values, lineage(shown[:1] if fault.detail else shown)
     reason = f"{op} {fault.what}: {values}.{sources}" if values else f"{op} {fault.what}."
     repair = fault.repair
     if cause.kind == Kind.FUSED:
@@ -113,12 +116,22 @@ def _of_turn(finding: Finding, reason: str) -> Explanation:
         chosen = _of_choice(finding, finding.mask)
         return Explanation(f"{reason} {chosen.reason}", chosen.repair or repair)
     if finding.mask and finding.mask.hop.value == -np.inf:
-        repair = (
-            "Keep at least one entry of each row unmasked, apply the mask with `jnp.where` and not "
-            "by multiplying or subtracting, or use a large finite number such as "
-            "`jnp.finfo(dtype).min / 2`."
-        )
+        repair = "Mask with a large finite number, such as `jnp.finfo(dtype).min / 2`, or "
+        if _subtracts_a_maximum(finding.cause):
+            repair += "keep at least one entry of each row unmasked."
+        else:
+            repair += "take the masked elements out with `jnp.where` before this."
     return Explanation(reason, repair)
+
+
+def _subtracts_a_maximum(cause: Cause) -> bool:
+    """Whether it is a softmax's `x - max(x)`. That maximum is -inf only if the whole row is."""
+    hop, position = cause.hop, cause.position
+    if cause.node.op != "sub":
+        return False
+    read, _ = position.reads(hop.tensor, only(hop.index, hop.tensor.shape))
+    copies = position.copied_from(cause.node.inputs[1], first(read[1]))
+    return any(copy.tensor.node.op in ("max", "reduce_max") for copy in copies)
 
 
 def _of_choice(finding: Finding, written: Cause) -> Explanation:
@@ -152,7 +165,7 @@ def _comparison(finding: Finding, cause: Cause) -> str:
     if node.op not in COMPARISONS or len(operands) != 2:
         values = f": {listed(operands.values())}" if operands else ""
         return f"{element(hop.tensor, hop.index)} is {truth}{values}."
-    sides = as_compared(operands, node, Sources(finding.recording.graph))
+    sides = as_spelled(operands, cause, Sources(finding.recording.graph))
     left, right = (number(x.values[0]) if x.is_literal else x.name for x in sides)
     varying = [x for x in sides if not x.is_literal]
     values = f": {listed(varying)}" if varying else ""

@@ -6,7 +6,7 @@ import ast
 import contextlib
 import dataclasses
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 
 import numpy as np
 
@@ -30,10 +30,12 @@ from ....graph import (
 from ..._match import is_chosen
 from .._element_rules import SLOTWISE
 from .._elements import Index, first, only
-from .._trail import Element, Position
+from .._trail import Cause, Element, Position
 
 _MOVES = ops_with(Trait.SHAPES | Trait.SELECTS | Trait.CASTS) | SLOTWISE | {"slice"}
-_OPERATORS = dict(lt=ast.Lt, le=ast.LtE, gt=ast.Gt, ge=ast.GtE, eq=ast.Eq, ne=ast.NotEq)
+_OPERATORS = dict(
+    lt=ast.Lt, le=ast.LtE, gt=ast.Gt, ge=ast.GtE, eq=ast.Eq, ne=ast.NotEq, div=ast.Div
+)
 _UNNAMED = re.compile(r"(^|/)(const|input)(_\d+)?$")
 _LONGEST_NAME = 40
 _MOST_OPERANDS = 2
@@ -124,19 +126,41 @@ def operands_at(position: Position, tensor: Tensor, index: Index) -> dict[int, O
     return found
 
 
-def as_compared(operands: Operands, node: Node, sources: Sources) -> list[Operand]:
-    """A comparison's two operands, spelled as in its line if that has one comparison like it."""
-    found: list[ast.Compare] = []
+def as_spelled(operands: Operands, cause: Cause, sources: Sources) -> list[Operand]:
+    """An operator's two operands, each spelled as its line has it.
+
+    Where the line has several of that operator, they are paired with its nodes in order.
+    """
+    node, found = cause.node, list[tuple[ast.expr, ast.expr]]()
     in_jax = any(call.is_library_call and call.stack == node.stack for call in node.enclosing())
-    if node.stack and not in_jax:
+    if node.stack and node.op in _OPERATORS and len(operands) == 2 and not in_jax:
         text = statement_at(sources.lines(node.stack[-1].file), node.stack[-1].line)
         with contextlib.suppress(SyntaxError, ValueError):
-            parts = ast.walk(ast.parse(text.lstrip("&| ")))
-            found = [part for part in parts if isinstance(part, ast.Compare)]
-    if len(found) != 1 or [type(op) for op in found[0].ops] != [_OPERATORS[node.op]]:
+            found = list(_uses(ast.parse(text.lstrip("&| ")), _OPERATORS[node.op]))
+    nodes = cause.position.replay.body.nodes if found else ()
+    alike = [n for n in nodes if (n.op, n.stack, n.phase) == (node.op, node.stack, "forward")]
+    if node not in alike or len(alike) % len(found):
         return list(operands.values())
-    sides = map(ast.unparse, [found[0].left, *found[0].comparators])
-    return [dataclasses.replace(x, spelling=side) for x, side in zip(operands.values(), sides)]
+    left, right = found[alike.index(node) % len(found)]
+    first, second = operands.values()
+    may_be_swapped = node.op in ("eq", "ne") and not isinstance(right, ast.Constant)  # As `3 == x`.
+    if may_be_swapped and second.is_literal and first.values[0] != second.values[0]:
+        return [first, second]
+    sides = map(ast.unparse, (left, right))
+    return [
+        dataclasses.replace(x, spelling=side) if len(side) <= _LONGEST_NAME else x
+        for x, side in zip(operands.values(), sides)
+    ]
+
+
+def _uses(tree: ast.AST, operator: type) -> Iterator[tuple[ast.expr, ast.expr]]:
+    """The two sides of each use of an operator, in the order in which they are computed."""
+    for child in ast.iter_child_nodes(tree):
+        yield from _uses(child, operator)
+    if isinstance(tree, ast.BinOp) and isinstance(tree.op, operator):
+        yield tree.left, tree.right
+    elif isinstance(tree, ast.Compare) and [type(op) for op in tree.ops] == [operator]:
+        yield tree.left, tree.comparators[0]
 
 
 def listed(operands: Iterable[Operand]) -> str:
@@ -151,16 +175,17 @@ def lineage(operands: Iterable[Operand]) -> str:
     if not (variables := _variables_behind([x.tensor for x in strange])):
         return ""
     *_, top = strange[0].first.position.outward()
-    *others, last = (f"`{short(t)}`{' (all 0)' * _is_all_zero(top, t)}" for t in variables)
+    *others, last = (f"`{short(t)}`{_zeros(top, t)}" for t in variables)
     names = f"{', '.join(others)} and {last}" if others else last
     subject = f"`{strange[0].name}` is" if len(shown) > 1 else "It is"
     return f" {'They are' if len(strange) > 1 else subject} computed from {names}."
 
 
-def _is_all_zero(top: Position, tensor: Tensor) -> bool:
+def _zeros(top: Position, tensor: Tensor) -> str:
     with contextlib.suppress(UnavailableError):
-        return not tensor.node.parent and is_numeric(tensor.dtype) and not top.array(tensor).any()
-    return False
+        if not tensor.node.parent and is_numeric(tensor.dtype) and not top.array(tensor).any():
+            return " (all 0)" if tensor.shape else " (0)"
+    return ""
 
 
 def _variables_behind(tensors: list[Tensor]) -> list[Tensor]:
