@@ -15,18 +15,30 @@ pytestmark = [
     pytest.mark.filterwarnings("ignore::DeprecationWarning:(keras|haiku|numpyro|blackjax)"),
 ]
 
-# They are slow. `python -m benchmarks.libraries score` asks about every fault, jitted and not.
-SLOW = {"beta_observed_at_zero", "clipped_level_in_scan", "fast_variance", "nan_padded_control"}
-SLOW |= {"norm_in_field_backward", "residual_leaves_domain"}
-EAGER = cases.NOT_JITTED | {"mcmc_finds_no_valid_start"}
-FAULTS = [
-    (name, i % 2 == 1 and name not in EAGER)
-    for i, name in enumerate(cases.names("faults"))
-    if name not in SLOW
-]
+# One fault of each kind, and whether it is jitted. `python -m benchmarks.libraries score` asks
+# about all of them, in every way.
+FAULTS = {
+    "cg_out_of_steps": True,
+    "cg_tiny_cotangent": False,
+    "divergence_from_masked_logits": False,
+    "expm_gives_up": True,
+    "invalid_scale": False,
+    "masked_batch_norm_after_embedding": True,
+    "mcmc_finds_no_valid_start": False,
+    "monomial_hessian_integer_exponents": True,
+    "newton_overshoots_into_overflow": True,
+    "pooling_an_empty_sequence": False,
+    "sgld_leaves_the_support": True,
+    "sharpness_at_a_flat_point": False,
+    "smallest_step_at_a_wall": False,
+    "solver_leaves_saved_times_unfilled": True,
+    "stiff_max_steps": True,
+    "svi_rate_goes_negative": True,
+    "untrained_batch_norm_inference": False,
+}
 
 
-@pytest.mark.parametrize(("name", "jitted"), FAULTS)
+@pytest.mark.parametrize(("name", "jitted"), FAULTS.items())
 def test_a_fault_is_explained(name, jitted):
     expected, found = cases.expected_and_found(name, jitted)
     assert found == expected
