@@ -81,6 +81,15 @@ def test_why_names_the_cell_and_opens_its_debugger(shell):
     assert run(shell, "%why x") is None
 
 
+def test_check_takes_a_step_and_what_to_ignore(shell):
+    run(shell, "%lazy on\nx = jnp.ones(4)\nfor i in range(6):\n    x = x + x[jnp.array([i])]")
+    (finding,) = run(shell, "%check x")
+    assert (finding.rule, finding.line) == ("read-out-of-bounds", 4)
+    assert run(shell, f"%dbg pt {finding.tensor}").data == 32
+    assert not run(shell, "%check --ignore key-reuse --step 2 x")
+    assert not run(shell, "%check --step 5 --ignore read-out-of-bounds x")
+
+
 @pytest.mark.parametrize(
     ("line", "advice"),
     [

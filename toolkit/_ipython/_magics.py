@@ -217,27 +217,33 @@ class ToolkitMagics(Magics):
         return diagnosis
 
     @no_var_expand
+    @needs_local_scope
     @line_cell_magic
     @_plain_errors
-    def check(self, line: str, cell: str | None = None) -> object:
+    def check(
+        self, line: str, cell: str | None = None, local_ns: Variables | None = None
+    ) -> object:
         """Find the faults that raise nothing, in the step that computed a value.
 
         %check [--ignore NAMES] EXPR    such as `%check loss`
+        %check --step N EXPR            the same in any step of its run
         %%check [--ignore NAMES]        the value of the cell's last line
 
         NAMES are rules or tensors, with commas between. `%dbg check --list` lists the rules.
         Afterwards `%dbg COMMAND` works on that step.
         """
         ignore: list[str] = []
+        step, line = take_step(line, self._variables(local_ns))
         while option := re.match(r"\s*--ignore(?:=|\s+)(\S+)", line):
             ignore, line = [*ignore, *option[1].split(",")], line[option.end() :]
+        if step is None:
+            step, line = take_step(line, self._variables(local_ns))
         if line.lstrip().startswith("--"):
             raise UsageError(
-                "The one option is `--ignore NAMES`: `%check --ignore key-reuse loss`."
+                "The options are `--step N` and `--ignore NAMES`: `%check --ignore key-reuse loss`."
             )
-        report = look_at(
-            self.shell, "check", line, cell, lambda value: debugger.check(value, ignore=ignore)
-        )
+        options: dict[str, Any] = {"ignore": ignore} | ({} if step is None else {"step": step})
+        report = look_at(self.shell, "check", line, cell, lambda v: debugger.check(v, **options))
         self._debugger = _debugger_of(report.debugger)
         return report
 

@@ -9,14 +9,17 @@ import numpy as np
 
 from .. import runtime
 from .._compat import PyTree, patches
+from .._progress import shown
 from .._source import is_user_file
 from ..analysis import Called
 from ..errors import ArgumentTypeError, UsageError
 from ..graph import Graph
 from ..replay import Recording
+from . import _post_mortem
 from ._debug import debug
 from ._debugger import Debugger
 from ._report import Ignored, Report, check_run, read_ignored
+from ._runs import History
 
 
 def check(target: Any, /, *args: Any, ignore: Ignored = (), **kwargs: Any) -> Report:
@@ -24,6 +27,7 @@ def check(target: Any, /, *args: Any, ignore: Ignored = (), **kwargs: Any) -> Re
 
     - `check(fn, *args, **kwargs)` runs `fn`, a function or a `Graph`, once, with its effects.
     - `check(lazy_arrays, step=None)` looks at the step that made them, beside its neighbour.
+      It takes a `History` too.
     - `check(debugger)` looks at the run that it is on, such as a saved one.
 
     `ignore` takes the names of rules, and of tensors, trees or scopes, to leave out.
@@ -31,14 +35,18 @@ def check(target: Any, /, *args: Any, ignore: Ignored = (), **kwargs: Any) -> Re
     words = read_ignored(ignore)
     if isinstance(target, Debugger) and not args and not kwargs:
         return target.check(words)
-    is_lazy = any(map(runtime.is_lazy, jax.tree.leaves(target)))  # A model may be callable too.
-    if not callable(target) or (is_lazy and not args and not set(kwargs) - {"step"}):
-        if args or set(kwargs) - {"step"}:
-            raise ArgumentTypeError(
-                f"`check` takes a function and its arguments, or one tree of lazy arrays, but it "
-                f"was given a {type(target).__name__} and more. For several, try `check((a, b))`."
-            )
-        return check_run(Debugger(_whole_step(target, **kwargs)), words)
+    if not args and not set(kwargs) - {"step"}:
+        if isinstance(target, History):
+            return check_run(target[kwargs.get("step", -1)], words)
+        tree = _post_mortem.unwrapped(target)  # A model is both a function and a tree of arrays.
+        if not callable(target) or any(map(runtime.has_history, jax.tree.leaves(tree))):
+            with shown():
+                return check_run(Debugger(_whole_step(tree, **kwargs)), words)
+    if not callable(target):
+        raise ArgumentTypeError(
+            f"`check` takes a function and its arguments, or one tree of lazy arrays, but it "
+            f"was given a {type(target).__name__} and more. For several, try `check((a, b))`."
+        )
     with patches.backward_rule_lines.applied(is_user_file):
         debugger = debug(target, *args, **kwargs)
     if isinstance(target, Graph):

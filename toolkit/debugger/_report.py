@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, overload
 
 from .._display import Document, Row, Table, Text, close_matches, counted, did_you_mean
+from .._progress import shown
 from ..analysis import RULES, Breach, Called, Skip, Subject, apply_rules
 from ..errors import ArgumentTypeError, UnknownNameError, UsageError
 from ..graph import INPUT, PARAMETER, Loop, Node, Shards, Tensor, walk
@@ -89,6 +90,8 @@ class Report(Sequence[CheckFinding]):
             blocks += [Row(), Row(Text("Not fully checked", "strong"))]
             for name, reason in self.skipped.items():
                 blocks += prose(f"{name}: {reason}")
+        if doubt := self.debugger.recording.doubt:
+            blocks += [Row(), *prose(f"This step is in doubt: {doubt}.")]
         step = self.debugger.recording.step
         found = counted(len(self), "finding") if self else "Nothing found"
         where = "" if step is None else f" in step {step}"
@@ -114,7 +117,9 @@ def check_run(debugger: BaseDebugger, ignore: Ignored = (), called: Called | Non
     rules = tuple(name for name in RULES if name not in words)
     groups: dict[object, tuple[str, list[Breach]]] = {}
     skipped: dict[str, str] = {}
-    for name, result in apply_rules(subject, rules):
+    with shown():
+        results = apply_rules(subject, rules)
+    for name, result in results:
         if isinstance(result, Skip):
             skipped.setdefault(name, result.reason)
         elif ignored.isdisjoint((result.tensor, subject.flow.outside(result.tensor))):
@@ -158,8 +163,8 @@ def _finding(
     debugger: BaseDebugger, subject: Subject, rule: str, found: Sequence[Breach]
 ) -> CheckFinding:
     first, frame = found[0], found[0].node.frame if found[0].node else None
-    shown = [_shown(subject, evidence.tensor) for evidence in found]
-    around = shown[0].node.enclosing()
+    tensors = [_shown(subject, breach.tensor) for breach in found]
+    around = tensors[0].node.enclosing()
     iterations = tuple(
         first.choice[n] for n in around if isinstance(n.inner, Loop) and n in first.choice
     )
@@ -172,8 +177,8 @@ def _finding(
     for words, node in first.related:
         blocks += _line_rows(debugger, f"{words} ", node) if node.frame != frame else []
     when = f" in iteration {','.join(map(str, loops))}" if loops else ""
-    blocks.append(Row("See ", tensor_link(shown[0], iterations, shards), f"{when}."))
-    if others := list(dict.fromkeys(t for t in shown if t is not shown[0])):
+    blocks.append(Row("See ", tensor_link(tensors[0], iterations, shards), f"{when}."))
+    if others := list(dict.fromkeys(t for t in tensors if t is not tensors[0])):
         more = f", and {len(others) - _MOST_NAMES:,} more" * (len(others) > _MOST_NAMES)
         blocks += prose(
             f"The same goes for {', '.join(t.name for t in others[:_MOST_NAMES])}{more}."
@@ -181,8 +186,8 @@ def _finding(
     blocks += prose(f"Repair: {first.repair}")
     return CheckFinding(
         rule=rule,
-        tensor=shown[0].name,
-        tensors=tuple(dict.fromkeys(tensor.name for tensor in shown)),
+        tensor=tensors[0].name,
+        tensors=tuple(dict.fromkeys(tensor.name for tensor in tensors)),
         file=frame and frame.file,
         line=frame and frame.line,
         certain=first.certain,

@@ -25,7 +25,17 @@ class StateUpdate:
     gradients: tuple[Tensor, ...]  # The cotangents of the same shape that `change` comes from.
 
 
-def find_updates(flow: Flow) -> Iterator[StateUpdate]:
+def find_updates(flow: Flow) -> list[StateUpdate]:
+    """In an open-ended step, a parameter's last update is kept even if the step reads it too."""
+    found = list(_sums(flow))
+    last = {u.old: u for u in found if flow.open_ended and u.old.node.op == INPUT and u.gradients}
+    return [
+        dataclasses.replace(u, kept=True) if last.get(u.old) is u and not u.decayed else u
+        for u in found
+    ]
+
+
+def _sums(flow: Flow) -> Iterator[StateUpdate]:
     repeated: set[Tensor] = set()  # A Python loop updates these again, at the same line.
     for node in flow.every("add", "sub"):
         total = node.outputs[0]

@@ -38,7 +38,7 @@ class Subject:
 
     @functools.cached_property
     def updates(self) -> list[StateUpdate]:
-        return list(find_updates(self.flow))
+        return find_updates(self.flow)
 
     @functools.cached_property
     def softmaxes(self) -> list[Softmax]:
@@ -47,18 +47,27 @@ class Subject:
     @functools.cached_property
     def neighbour(self) -> Subject | None:
         """The step before this one in its run or, for the first step, the one after it."""
-        timeline, step = self.recording.timeline, self.recording.step
-        if timeline is None or step is None:
+        step = self.recording.step or 0
+        return self._other(step - 1) or self._other(step + 1)
+
+    @functools.cached_property
+    def farthest(self) -> Subject | None:
+        """The first or the last step that can be had, unless that is the neighbour."""
+        step, timeline = self.recording.step or 0, self.recording.timeline
+        steps = timeline.steps() if timeline else ()
+        number = max(steps, key=lambda n: abs(n - step), default=step)
+        return self._other(number) if abs(number - step) > 1 else None
+
+    def _other(self, number: int) -> Subject | None:
+        timeline = self.recording.timeline
+        if timeline is None or self.recording.step is None or number not in timeline.steps():
             return None
-        steps = timeline.steps()
-        for number in (n for n in (step - 1, step + 1) if n in steps):
-            try:
-                other = timeline.recording(number)
-            except NoHistoryError:
-                continue
-            memory = Memory(self.replay.memory.room)
-            return Subject(other, Replay(other.graph.body, other.graph.arguments or (), memory))
-        return None
+        try:
+            other = timeline.recording(number)
+        except NoHistoryError:
+            return None
+        memory = Memory(self.replay.memory.room)
+        return Subject(other, Replay(other.graph.body, other.graph.arguments or (), memory))
 
     def matters(self, tensor: Tensor, operands: Sequence[Tensor], is_bad: ValueTest) -> bool:
         """`reaches_results`, which compiles the step, and so is asked once for each call stack."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 
 import jax
 
@@ -37,6 +37,7 @@ class _Draw:
     key: Tensor
     bits: Tensor  # The random bits inside it.
     probe: Probe
+    window: Node | None  # If it is a shuffle of which only a slice is used, that slice.
 
     @property
     def result(self) -> Tensor:
@@ -48,6 +49,25 @@ class _Draw:
             (words,) = at.values(self.key)
             yield from ((row.tobytes(), at) for row in words.reshape(-1, words.shape[-1]))
 
+    def part(self, at: Sighting) -> Hashable:
+        """Where its window lies. Other parts of one shuffle, such as batches, are no repeat."""
+        if not (node := self.window):
+            return None
+        return node.params.get("start_indices") or tuple(
+            x.tobytes() for x in at.values(*node.inputs[1:])
+        )
+
+
+def _window(flow: Flow, shuffle: Node) -> Node | None:
+    rows = shuffle.outputs[0].shape[:1]
+
+    def is_whole(tensor: Tensor) -> bool:
+        return tensor.shape[:1] == rows and tensor.node.op not in PRODUCTS
+
+    whole = flow.downstream(shuffle.outputs, is_whole)
+    ends = [n for t in whole for n in flow.readers(t) if n.outputs and n.outputs[0] not in whole]
+    return ends[0] if ends and all(n.op in ("slice", "dynamic_slice") for n in ends) else None
+
 
 def _draws(flow: Flow) -> list[_Draw]:
     found: dict[Node, _Draw] = {}
@@ -55,7 +75,8 @@ def _draws(flow: Flow) -> list[_Draw]:
         calls = (n for n in bits.enclosing() if n.is_library_call and n.stack == bits.stack)
         node = next((call for call in calls if any(map(_is_key, call.inputs))), bits)
         if node not in found and (key := next(filter(_is_key, node.inputs), None)):
-            found[node] = _Draw(node, key, bits.outputs[0], Probe([key]))
+            window = _window(flow, node) if node.op == "shuffle" else None
+            found[node] = _Draw(node, key, bits.outputs[0], Probe([key]), window)
     return list(found.values())
 
 
@@ -77,6 +98,8 @@ def key_reuse(subject: Subject) -> Results:
             if (earlier is draw and then is at) or earlier in judged:
                 continue
             judged.add(earlier)
+            if earlier.window and draw.window and earlier.part(then) != draw.part(at):
+                continue
             if earlier is not draw and not _is_shared_on_purpose(flow, earlier, draw):
                 yield Breach(
                     draw.result,
@@ -194,7 +217,9 @@ def key_every_step(subject: Subject) -> Results:
     flow = subject.flow
     draws = [draw for draw in _draws(flow) if not _is_fixed_weight(flow, draw)]
     if flow.losses:  # Validation often has a key of its own, which stays the same on purpose.
-        trained = flow.upstream(flow.losses)
+        updated = (update.new for update in subject.updates if update.gradients)
+        noised = flow.downstream(updated, lambda t: t.node.op in ("add", "sub"))
+        trained = flow.upstream([*flow.losses, *noised])
         draws = [draw for draw in draws if flow.source(draw.result) in trained]
     if draws and (other := subject.neighbour):
         yield [draw.probe for draw in draws]
@@ -226,13 +251,17 @@ def _is_rescaled(tensor: Tensor) -> bool:
     return node.op in SAME or (node.op in ("mul", "div") and any(not t.shape for t in node.inputs))
 
 
+def _uses(draw: _Draw) -> set[Hashable]:
+    return {(draw.node.frame, key, draw.part(at)) for key, at in draw.seen_keys()}
+
+
 def _same_in_both(subject: Subject, draws: Sequence[_Draw], other: Subject) -> Iterator[Breach]:
     theirs = _draws(other.flow)
     observe(other.flow, other.replay, [draw.probe for draw in theirs])
-    seen = {(draw.node.frame, key) for draw in theirs for key, _ in draw.seen_keys()}
+    seen = {use for draw in theirs for use in _uses(draw)}
     steps = sorted([subject.recording.step or 0, other.recording.step or 0])
     for draw in draws:
-        keys = {(draw.node.frame, key) for key, _ in draw.seen_keys()}
+        keys = _uses(draw)
         if keys and keys <= seen:
             yield Breach(
                 draw.result,

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from types import ModuleType
 
+from ...._compat import Value
 from ...._values import is_numeric
 from ....graph import INPUT, Missing, Tensor, Trait, ops_with, traits
 from .._flow import SAME, Flow, carried_to, is_forward, is_loop_constant, is_users, is_users_loop
 from .._patterns import unscaled
-from .._probes import Probe, holds
+from .._probes import Probe, Sighting, holds
 from .._subject import Subject
 from .._table import Breach, Results, rule, without_update
 
@@ -20,18 +22,9 @@ def state_dropped(subject: Subject) -> Results:
     """A new value of some state that is computed and dropped, while the old one is handed on."""
     flow = subject.flow
     yield from without_update(subject)
-    found = dict(_dead_ends(flow))
-    # An optimizer's moments are read, even if they are not kept. And in an open-ended step, only
-    # the next step shows whether anything is.
-    final = {update.old: update for update in subject.updates}.values()
-    for update in final:
-        is_moment = update.decayed and update.gradients and not update.kept
-        is_end = flow.open_ended and update.new in flow.results
-        if is_moment or (is_end and (update.decayed or update.gradients)):
-            found.setdefault(update.old, update.new)
-    found = {old: new for old, new in found.items() if _is_reused(subject, old, new)}
+    found = {old: new for old, new in _candidates(subject).items() if _is_reused(subject, old, new)}
     found = dict(_discarded_writes(flow)) | found
-    probes = {old: Probe([old, new], lambda _, old, new: old != new) for old, new in found.items()}
+    probes = {old: Probe([old, new], _differ) for old, new in found.items()}
     yield list(probes.values())
     for old, probe in probes.items():
         for at in probe.sightings[:1]:
@@ -49,6 +42,24 @@ def state_dropped(subject: Subject) -> Results:
                 "and a model's `apply` change nothing in place.",
                 choice=at.choice,
             )
+
+
+def _differ(xp: ModuleType, old: Value, new: Value) -> Value:
+    return old != new
+
+
+def _candidates(subject: Subject) -> dict[Tensor, Tensor]:
+    """Each state with a new value that may not be kept."""
+    flow = subject.flow
+    found = dict(_dead_ends(flow))
+    # An optimizer's moments are read, even if they are not kept. And in an open-ended step, only
+    # the next step shows whether anything is.
+    for update in {update.old: update for update in subject.updates}.values():
+        is_moment = update.decayed and update.gradients and not update.kept
+        is_end = flow.open_ended and (update.new in flow.results or update.gradients)
+        if is_moment or (is_end and (update.decayed or update.gradients)):
+            found.setdefault(update.old, update.new)
+    return found
 
 
 def _dead_ends(flow: Flow) -> Iterator[tuple[Tensor, Tensor]]:
@@ -101,14 +112,26 @@ def _is_reused(subject: Subject, old: Tensor, new: Tensor) -> bool:
         return bool(unchanged) and is_users_loop(loop, new.node)
     if old in flow.results:
         return True
-    if not (other := subject.neighbour):
+    # One step may be rejected, or have a learning rate of 0. So the state must be the same far from
+    # here too, and the earlier of two steps must have had another value to hand on.
+    if not (near := subject.neighbour):
         return False
-    twin = next(
-        (t for t in other.flow.graph.inputs if (t.name, t.type) == (old.name, old.type)), None
-    )
-    if twin is None:
+    (value,), far = subject.replay.fetch([old]), subject.farthest
+    if not (twin := _input_with(near, value, old)) or (far and not _input_with(far, value, old)):
         return False
-    values = [*subject.replay.fetch([old]), *other.replay.fetch([twin])]
-    return not any(isinstance(x, Missing) for x in values) and not holds(
-        lambda _, a, b: a != b, values
-    )
+    earlier, later, offered = subject, near, new
+    if (near.recording.step or 0) < (subject.recording.step or 0):
+        earlier, later, offered = near, subject, _candidates(near).get(twin, twin)
+    (dropped,) = Sighting(earlier.replay, {}).fetch(offered)
+    return not _input_with(later, dropped, old, anywhere=True)
+
+
+def _input_with(step: Subject, value: Value, like: Tensor, anywhere: bool = False) -> Tensor | None:
+    """The input of a step that has this value. If one is named `like`, only that is tried."""
+    alike = [t for t in step.flow.graph.inputs if t.type == like.type]
+    named = [] if anywhere else [t for t in alike if t.name == like.name]
+    for tensor in named or alike:
+        pair = value, *step.replay.fetch([tensor])
+        if not any(isinstance(x, Missing) for x in pair) and not holds(_differ, pair):
+            return tensor
+    return None

@@ -116,14 +116,15 @@ def update_uphill(subject: Subject) -> Results:
         if direction == 1
     }
     yield list(probes.values())
-    descending = [u for u, direction in directions.items() if direction == -1]
+    descending = (u for u, direction in directions.items() if direction == -1)
+    descended = {_loss_of(flow, u.old, steps[u].gradient) for u in descending}
     for update, at in ((u, at) for u, probe in probes.items() for at in probe.sightings[:1]):
         gradient, name = steps[update].gradient, flow.name(update.old)
         loss = _loss_of(flow, update.old, gradient)
-        others = [u for u in descending if _loss_of(flow, u.old, steps[u].gradient) is loss]
-        unscaled = flow.behind(update.change) is flow.behind(gradient) and bool(others)
+        unscaled = flow.behind(update.change) is flow.behind(gradient) and loss in descended
         errors = _errors(subject, loss, update.old) if loss else []
-        if others:  # An adversary or a Lagrange multiplier climbs what the others descend.
+        # An adversary or a Lagrange multiplier climbs what other parameters descend.
+        if loss in descended or update.old in flow.upstream(filter(None, descended)):
             errors = [t for t in errors if _is_even(flow, t.node)]
         if not unscaled and (not errors or _is_attack(flow, update, errors[0])):
             continue
