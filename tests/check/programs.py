@@ -1069,3 +1069,43 @@ def layers_that_are_flat_on_purpose():
         return confident, hinge, gated, cross_entropy(nn.log_softmax(mlp(p, x)), LABELS)
 
     return f, MLP, X
+
+
+@fault("negative-index")
+def ignored_label_picks_a_class():
+    def loss(w, labels):
+        return optax.softmax_cross_entropy_with_integer_labels(X @ w, labels).mean()  # <-
+
+    return sgd(loss), data(4, 101), LABELS.at[5:].set(-100)
+
+
+@twin
+def ignored_label_is_masked():
+    def loss(w, labels):
+        losses = optax.softmax_cross_entropy_with_integer_labels(X @ w, labels)
+        return jnp.mean(losses * (labels != -100))
+
+    return sgd(loss), data(4, 101), LABELS.at[5:].set(-100)
+
+
+@twin
+def one_hot_drops_tokens_over_capacity():
+    return lambda chosen: nn.one_hot(jnp.cumsum(chosen, 0) * chosen - 1, 2), ints(1, 0, 1, 1, 1)
+
+
+@twin
+def gate_adapter_and_head_start_at_zero():
+    def loss(p):
+        h = X + p["gate"] * jnp.tanh(X)
+        return cross_entropy((h + h @ W @ p["up"]) @ p["head"], LABELS)
+
+    return sgd(loss), {"gate": jnp.zeros((1, 4)), "up": jnp.zeros((3, 4)), "head": 0 * W}
+
+
+@fault("examples-mix")
+def heads_reshaped_to_the_front():
+    def attend(w, x):
+        heads = (x @ w).reshape(2, 3, 5, 2)  # <-
+        return jnp.tanh(heads).transpose(1, 2, 0, 3).reshape(3, 20)
+
+    return attend, data(4, 4), data(3, 5, 4)

@@ -183,6 +183,60 @@ def test_a_lazy_run_is_checked_whole_and_across_steps(fault, wrap):
     assert "in step 5" in str(report)
 
 
+def step_of(w, x, rate):
+    return w - rate * jax.grad(lambda w: jnp.mean((x @ w - 1) ** 2))(w)
+
+
+def warm_up(step):
+    w = mean = W
+    for i in range(4):
+        w = step(w, X, 0.1 * (i == 3))
+        mean = 0.99 * mean + 0.01 * w
+    return w, mean
+
+
+def rejected_steps(step):
+    w, best = W, jnp.inf
+    for rate in 0.1, 0.1, 0.1, 99, 99:
+        new = step(w, X, rate)
+        if (loss := jnp.mean((X @ new - 1) ** 2)) < best:
+            w, best = new, loss
+    return loss
+
+
+def one_shuffle_in_batches(step):
+    w = W
+    for i in range(4):
+        w = step(w, X[random.permutation(KEY, 8)[2 * i : 2 * i + 2]], 0.1)
+    return w
+
+
+def adversaries(_):
+    critic, shift = W[:, 0], X[0]
+    loss = lambda critic, shift: jnp.mean(jax.nn.softplus((X + shift) @ critic))  # noqa: E731
+    for _ in range(3):
+        critic = critic - 0.1 * jax.grad(loss)(critic, shift)
+        shift = shift + 0.1 * jax.grad(loss, 1)(critic, shift)
+    return shift
+
+
+@pytest.mark.parametrize("loop", [warm_up, rejected_steps, one_shuffle_in_batches, adversaries])
+@pytest.mark.parametrize("wrap", [jax.jit, lambda f: f], ids=["jitted", "plain"])
+def test_every_step_of_an_innocent_loop_is_clean(loop, wrap):
+    with toolkit.lazy():
+        run = toolkit.history(loop(wrap(step_of)))
+    assert len(run) > 2
+    assert [finding for step in run.steps for finding in toolkit.check(run, step=step)] == []
+
+
+def test_noise_on_an_update_needs_a_new_key_too():
+    with toolkit.lazy():
+        w = W
+        for _ in range(3):
+            w = step_of(w, X, 0.1) + random.normal(KEY, w.shape)
+    assert rules(toolkit.check(w)) == ["key-every-step"]
+
+
 def test_a_lazy_run_is_checked_against_pythons_values(monkeypatch):
     step, loss = train(None)
     monkeypatch.setitem(SETTINGS, "noise", 0.25)

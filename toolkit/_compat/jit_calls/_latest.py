@@ -68,4 +68,5 @@ def _type_of(leaf: object) -> object:
     if not isinstance(leaf, jax.Array | jax.Ref | np.ndarray):
         return leaf
     weak = getattr(leaf, "weak_type", False)
-    return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, weak_type=weak)
+    dtype = jax.dtypes.canonicalize_dtype(leaf.dtype) if type(leaf) is np.ndarray else leaf.dtype
+    return jax.ShapeDtypeStruct(leaf.shape, dtype, weak_type=weak)

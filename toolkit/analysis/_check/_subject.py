@@ -71,7 +71,7 @@ class Subject:
 
     def matters(self, tensor: Tensor, operands: Sequence[Tensor], is_bad: ValueTest) -> bool:
         """`reaches_results`, which compiles the step, and so is asked once for each call stack."""
-        key = tensor.node.stack, tensor.node.op, tensor.shape
+        key = tensor.node.stack, tensor.node.op, tensor.shape, *(t.type for t in operands)
         if key not in self._reaches:
             self._reaches[key] = reaches_results(self.flow, self.replay, tensor, operands, is_bad)
         return self._reaches[key]

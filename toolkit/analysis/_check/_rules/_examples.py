@@ -10,6 +10,8 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
+import numpy as np
+
 from ....graph import INPUT, PARAMETER, Node, Tensor
 from .._experiment import Experiment, data_behind, is_sharded, later
 from .._flow import (
@@ -37,6 +39,7 @@ class _Mixer(NamedTuple):
     operand: Tensor
     size: int
     repair: str
+    axis: int = 0  # Of the result, where the examples are said to be.
 
 
 @rule("examples-mix")
@@ -55,7 +58,7 @@ def examples_mix(subject: Subject) -> Results:
 
 
 def _try(flow: Flow, mixer: _Mixer, at: Sighting) -> Breach | None:
-    node, operand, size, repair = mixer
+    node, operand, size, repair, axis = mixer
     after = later(flow, node.outputs[0], scope(node))
     rows = next((t for t in reversed(after) if t.shape[:1] == (size,) and is_real(t)), None)
     for data in data_behind(flow, at, operand):
@@ -65,7 +68,8 @@ def _try(flow: Flow, mixer: _Mixer, at: Sighting) -> Breach | None:
         moved = dict(experiment.moved([operand, node.outputs[0], rows]))
         before, others = moved[operand], moved[rows][:-1].reshape(size - 1, -1).any(1)
         if node.op == "reshape":  # A change to the last axis alone comes from a weight.
-            crosses = moved[node.outputs[0]][:-1].any() and not experiment.strays(before, -1).any()
+            spread = np.moveaxis(moved[node.outputs[0]], axis, 0)[:-1].any()
+            crosses = spread and not experiment.strays(before, -1).any()
         else:
             crosses = not before[:-1].any()
         if before.any() and crosses and others.any():
@@ -95,7 +99,7 @@ def _is_batch(flow: Flow, data: Tensor, result: Tensor, suspect: Node) -> bool:
 
 
 def _regroupings(flow: Flow) -> Iterator[_Mixer]:
-    """Reshapes that give a leading axis which the operand had elsewhere, or not at all."""
+    """Reshapes that seem to move the examples to the leading axis, or away from it."""
     given = (node.outputs[0] for node in flow.every(INPUT, PARAMETER))
     sizes = {t.shape[0] for t in given if t.shape and not t.cotangent}
     repair = "`reshape` keeps the order of the elements. Use `transpose` to move an axis."
@@ -103,6 +107,10 @@ def _regroupings(flow: Flow) -> Iterator[_Mixer]:
         before, after = node.inputs[0].shape, node.outputs[0].shape
         if len(before) > 1 and len(after) > 1 and after[0] in sizes and 1 < after[0] != before[0]:
             yield _Mixer(node, node.inputs[0], after[0], repair)
+        elif len(before) > 1 and before[0] in sizes and before[0] in after[1:]:
+            axis = after.index(before[0], 1)
+            if math.prod(after[:axis]) > 1 and after[0] % before[0]:
+                yield _Mixer(node, node.inputs[0], before[0], repair, axis)
 
 
 def _softmaxes(subject: Subject) -> Iterator[_Mixer]:

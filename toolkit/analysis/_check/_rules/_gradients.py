@@ -42,7 +42,8 @@ def no_gradient(subject: Subject) -> Results:
     products = list(_products(flow, [p for p, probe in empty.items() if probe.sightings]))
     suspects = [*(p for p, _ in clipped), *(p for product in products for p in product[:2])]
     probes = {parameter: Probe([gradients[parameter]], _all_zero) for parameter in suspects}
-    yield list(probes.values())
+    factors = {node: Probe(node.inputs, _both_zero) for _, _, node in products}
+    yield [*probes.values(), *factors.values()]
     for (parameter, node), probe in clipped.items():
         if probes[parameter].sightings:
             before, after = (float(x.flat[0]) for x in probe.sightings[0].values(*probe.tensors))
@@ -54,7 +55,7 @@ def no_gradient(subject: Subject) -> Results:
                 "Start it inside the bounds, and bound it smoothly, as with `softplus` or `tanh`.",
             )
     for second, first, node in products:
-        if probes[first].sightings and probes[second].sightings:
+        if probes[first].sightings and probes[second].sightings and factors[node].sightings:
             yield _no_gradient(
                 flow,
                 first,
@@ -74,6 +75,10 @@ def _no_gradient(
 
 def _all_zero(xp: ModuleType, x: Value) -> Value:
     return ~x.any()
+
+
+def _both_zero(xp: ModuleType, a: Value, b: Value) -> Value:
+    return ~(a.any() | b.any())
 
 
 def _all_differ(xp: ModuleType, a: Value, b: Value) -> Value:
@@ -201,12 +206,19 @@ def _own_clips(flow: Flow, parameter: Tensor) -> list[Node]:
 
 
 def _products(flow: Flow, zeros: Sequence[Tensor]) -> Iterator[tuple[Tensor, Tensor, Node]]:
-    """Each of these that multiplies a result of another, with that other and the product."""
+    """Each of these through which alone another reaches the loss, that other, and the product."""
     for parameter in zeros if len(zeros) > 1 else ():
         moved = flow.downstream([parameter], lambda t: t.node.op in SAME)
-        for node in (n for t in moved for n in flow.readers(t) if n.op in PRODUCTS):
+        products = [n for t in moved for n in flow.readers(t) if n.op in PRODUCTS]
+        around = _reach_the_loss_without(flow, products)
+        for node in products:
             behind = flow.upstream(node.inputs, lambda t: "jvp" in t.node.transforms)
-            yield from ((parameter, t, node) for t in zeros if t in behind and t is not parameter)
+            others = (t for t in zeros if t in behind and t not in around and t is not parameter)
+            yield from ((parameter, t, node) for t in others)
+
+
+def _reach_the_loss_without(flow: Flow, nodes: Sequence[Node]) -> dict[Tensor, None]:
+    return flow.upstream(flow.losses, lambda t: t.node not in nodes)
 
 
 def _constant_softmaxes(subject: Subject) -> Iterator[Breach]:

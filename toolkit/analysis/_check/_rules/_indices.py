@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import math
 from collections.abc import Iterator
 from types import ModuleType
 
@@ -21,6 +22,7 @@ from .._flow import (
     is_forward,
     is_integer,
     is_real,
+    scope,
     visible,
 )
 from .._patterns import one_hots
@@ -257,8 +259,45 @@ def _is_padding(flow: Flow, write: _Access, at: Sighting) -> bool:
 
 @rule("negative-index")
 def negative_index(subject: Subject) -> Results:
-    """A negative index that marks padding, but wraps round and writes to the end."""
+    """A negative index that marks padding or an ignored label, but wraps round to the end."""
+    yield from _negative_writes(subject.flow)
+    yield from _negative_labels(subject)
+
+
+def _negative_labels(subject: Subject) -> Results:
+    """A cross-entropy that picks a class by a label such as PyTorch's -100."""
     flow = subject.flow
+    logged = [t for s in subject.softmaxes if s.logged for t in (s.logits, s.result)]
+    scores = flow.downstream(logged, lambda t: t.node.op in SAME | {"sub", "neg"})
+    probes = {
+        (read.node, labels): Probe([labels], lambda _, labels: labels < 0)
+        for read in _accesses(flow, "gather")
+        if flow.source(read.node.inputs[0]) in scores
+        for labels in _given(flow, read)
+        if math.prod(labels.shape) == math.prod(read.node.outputs[0].shape) > 1
+        and scope(labels.node) is scope(read.node)
+        and _is_wrapped_for(flow, read, labels)
+        and not _is_computed(flow, [labels])
+    }
+    yield list(probes.values())
+    for (node, labels), probe in probes.items():
+        picked = node.outputs[0]
+        is_wrapped = functools.partial(lambda shape, _, x: (x < 0).reshape(shape), picked.shape)
+        if probe.sightings and subject.matters(picked, [labels], is_wrapped):
+            (values,) = probe.sightings[0].values(labels)
+            yield Breach(
+                visible(node).outputs[0],
+                node,
+                "A negative label is not ignored",
+                f"{(values < 0).sum():,} of {values.size:,} labels are negative, such as "
+                f"{values.min()}. A negative index counts from the end, so each picks a real "
+                "class, and the results depend on that.",
+                "Mask those losses: `jnp.where(labels >= 0, losses, 0)`.",
+                choice=probe.sightings[0].choice,
+            )
+
+
+def _negative_writes(flow: Flow) -> Results:
     found = [
         (write, index)
         for write in _writes(flow)
@@ -326,7 +365,8 @@ def label_out_of_range(subject: Subject) -> Results:
     ]
     yield probes
     for (node, classes, test), probe in zip(calls, probes):
-        if not probe.sightings or _is_filled_in(flow, [node.inputs[0]]):
+        given = node.inputs[0]
+        if not probe.sightings or _is_filled_in(flow, [given]) or _is_place_in_line(flow, given):
             continue
         at = probe.sightings[0]
         (labels,) = at.values(node.inputs[0])
@@ -344,6 +384,13 @@ def label_out_of_range(subject: Subject) -> Results:
                 "Count the classes again, and number the labels from 0.",
                 choice=at.choice,
             )
+
+
+def _is_place_in_line(flow: Flow, labels: Tensor) -> bool:
+    """Whether it is a running count. That is how experts drop the tokens over their capacity."""
+    steps = _MOVES | {"add", "sub", "mul", "reduce_sum", "reduce_max"}
+    found = flow.upstream([labels], lambda t: t.node.op in steps)
+    return any(t.node.op == "cumsum" for t in found)
 
 
 def _lacks_class(classes: int, xp: ModuleType, labels: Value) -> Value:
