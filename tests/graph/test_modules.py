@@ -351,4 +351,32 @@ def test_a_haiku_module_is_found_by_the_path_of_its_weights():
     net = hk.without_apply_rng(hk.transform(lambda x: hk.nets.MLP([3, 2])(x)))
     params = net.init(KEY, X)
     first = params["mlp/~/linear_0"]
-    close(toolkit.debug(net.apply, params, X).value("mlp/~/linear_0"), X @ first["w"] + first["b"])
+
+    def f(params):
+        grads = jax.grad(lambda p: net.apply(p, X).var())(params)
+        return grads
+
+    debugger = toolkit.debug(f, params)
+    close(debugger.value("mlp/~/linear_0"), X @ first["w"] + first["b"])
+    assert debugger.graph.find("grads").name == "grads"
+    assert debugger.graph.scopes["mlp/linear_0"].module is not None
+
+
+def test_a_variable_is_outside_the_named_call_that_it_holds_the_result_of():
+    @jax.named_scope("encoder")
+    def encode(x):
+        h = jnp.einsum("ij,kj->ik", x, x)
+        return {"low": h - 1, "high": h + 1}
+
+    def f(x):
+        coded = encode(x)
+        return coded["low"] * coded["high"]
+
+    graph = toolkit.trace(f, X)
+    assert graph.node("h").name == "encoder/h" and graph.find("coded").name == "coded"
+
+
+def test_pythons_spelling_of_a_module_gets_its_path_as_a_suggestion():
+    graph = toolkit.trace(*models.in_equinox(), X)
+    with pytest.raises(UnknownNameError, match=r"Did you mean Transformer/blocks/1/attn[,?]"):
+        graph.tensor("self.blocks[1].attn")

@@ -18,6 +18,7 @@ _API = os.path.join(JAX_DIR, "_src", "api.py")
 _PJIT = os.path.join(JAX_DIR, "_src", "pjit.py")
 _TREES = os.path.join(JAX_DIR, "_src", "tree_util.py")
 _DECORATORS = contextlib.__file__
+_NAMED_CALL = "ExtendNameStackContextManager.__call__.<locals>.wrapper"  # Not in jax 0.7.
 
 
 def _paths(*paths: str) -> tuple[str, ...]:
@@ -87,7 +88,7 @@ def role_of(code: CodeType) -> Role:
 
 def is_decorator(code: CodeType) -> bool:
     """Whether it runs a function in a context, as `jax.named_call` has it do."""
-    return code.co_filename == _DECORATORS
+    return code.co_filename == _DECORATORS or code.co_qualname == _NAMED_CALL
 
 
 def is_operation(code: CodeType) -> bool:

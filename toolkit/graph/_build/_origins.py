@@ -184,6 +184,9 @@ def _scopes(stack: CallStack, start: int, names: Sequence[str]) -> tuple[NameSco
     # Equinox's layers are found by their frames, and `einsum` names a scope after its subscripts.
     names = [n for n in names if n != RECOMPUTED_SCOPE and "->" not in n and n[:4] != "eqx."]
     openers = list(_openers(stack, start))
+    if len(openers) < len(names):  # Then a decorator is `jax.named_call` or `@jax.named_scope`.
+        decorated = (d for d in stack.user_depths if d > start and is_decorator(frames[d - 1].code))
+        openers = sorted([*openers, *((depth, False) for depth in decorated)])
     openers = [(openers[0][0] if openers else start, False)] * (len(names) - len(openers)) + openers
     scopes = [
         NameScope(depth, name, None, is_module)
@@ -205,7 +208,7 @@ def _openers(stack: CallStack, start: int) -> Iterator[tuple[int, bool]]:
         if depth >= start and frame.opens_scope:
             yield depth, bool(frame.role & Role.NAMES_MODULE)
         elif depth >= start and frame.role & Role.NAMES_MODULE:  # Haiku uses `jax.named_call`.
-            inner = (later.code for later in stack.frames[depth + 1 :] if later.is_shown)
+            inner = (later.code for later in stack.frames[depth + 1 :])
             yield from ((depth, True) for _ in itertools.takewhile(is_decorator, inner))
 
 

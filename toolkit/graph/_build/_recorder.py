@@ -41,7 +41,7 @@ from .._op_traits import Trait, traits
 from .._walk import pruned
 from ._cotangents import link_cotangents
 from ._equations import origins_of
-from ._naming import Mark, Namer, Returned, Survey
+from ._naming import Renaming, Namer, Returned, Survey
 from ._origins import Origin, OriginFactory, SourceInfo
 from ._phases import mark_phases
 from ._rule_lines import restore_lines
@@ -331,7 +331,7 @@ class Recorder:
             if len(producer.outputs) > 1 or not producer.primitive or producer in chosen:
                 (tensor,) = self._add(IDENTITY, [tensor], [tensor.aval], origin)
             else:
-                self._survey.marks[self._nodes[-1]].append(Mark(origin, tensor))
+                self._survey.marks[self._nodes[-1]].append(Renaming(origin, tensor))
             chosen[tensor.node] = label
             return tensor
         # Each slot comes on its own, and joins the node of the slots just before it.

@@ -82,7 +82,7 @@ class Directory:
         name, digits = self._resolve(text)
         if name not in self._entries:
             return self._value(name, digits, text)
-        node, slot = self.find(f"^{name}:{digits or 0}")
+        node, slot = self.find(f"^{name}:0" if digits is None else text)
         tensor, tree = node.outputs[slot or 0], self._trees.get(name)
         is_tree = digits is None and tree and tree.tensors[0].node is node and () not in tree.leaves
         return tree if tree and is_tree and name not in self._scopes else tensor
@@ -218,6 +218,9 @@ class Directory:
 
     def suggest(self, name: str) -> list[str]:
         """Names that are close to `name`, the best first."""
+        path = "/".join(re.findall(r"[\w~]+", name)).removeprefix("self/")  # `self.blocks[4].attn`
+        if path and path != name and (meant := self._matches(path)):
+            return sorted(meant, key=self._obscurity)
         inside = [full for full in self._entries if full.startswith(name + "/")]
         leaves = close_matches(name.rpartition("/")[2], self._by_leaf, cutoff=0.5)
         close = [full for leaf in leaves for full in self._by_leaf[leaf]]

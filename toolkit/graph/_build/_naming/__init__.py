@@ -7,5 +7,5 @@ gathers all that, and the `Namer` in `_names` hands out the names.
 """
 
 from ._calls import Returned
-from ._claims import Mark, Survey
+from ._claims import Renaming, Survey
 from ._names import Namer

@@ -21,7 +21,7 @@ from ._results import Results
 from ._tree_paths import TreePaths
 
 
-class Mark(NamedTuple):
+class Renaming(NamedTuple):
     """A call of `name` that renames the node that made its value."""
 
     origin: Origin
@@ -70,7 +70,7 @@ class Survey:
     def __init__(self, origins: Mapping[Node, Origin]) -> None:
         self.held: dict[Tensor, list[str]] = {}  # Arguments, and what the user's variables hold.
         self.parameters: list[tuple[Tensor, str]] = []  # The arguments of jitted functions.
-        self.marks = collections.defaultdict[Node, list[Mark]](list)  # Those that follow a node.
+        self.marks = collections.defaultdict[Node, list[Renaming]](list)  # Those that follow a node.
         self.returns = collections.defaultdict[Node, list[Returned]](list)  # Likewise.
         self.outlive: dict[Node, Sequence[Tensor]] = {}  # What the program still had after a node.
         self.claims: list[Claim] = []  # For each tensor, the innermost function's come first.
