@@ -69,10 +69,10 @@ class SpillFile:
         return Extent(tuple(pages), start, size)
 
     def _new_page(self) -> _Page:
-        if not self._free:
-            self._free.append(self._size)
-            self._size += PAGE
-        return _Page(self._free.pop(), self._free)
+        if self._free:
+            return _Page(self._free.pop(), self._free)
+        self._size += PAGE
+        return _Page(self._size - PAGE, self._free)
 
     def read(self, extent: Extent) -> bytes:
         assert self._file

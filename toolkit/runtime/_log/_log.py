@@ -49,7 +49,7 @@ class Log:
         self.due = 0.0  # When `tend` must be called, by the clock,
         self.room = 0  # or once the store has this many bytes.
         self._cost = 0.0  # The seconds that the open stretch's checkpoint has taken.
-        self._stored_before = 0  # What the store and the disk held when that stretch began.
+        self._taken_before = 0  # By the store, when that stretch began.
 
     @property
     def first(self) -> int:
@@ -288,18 +288,19 @@ class Log:
         if now - self.open.began > max(shortest, cost / share):
             return True
         store = self.store
-        grown = self.nbytes + store.file.nbytes - self._stored_before - 2 * state_bytes
+        grown = store.taken - self._taken_before + self.open.nbytes - 2 * state_bytes
         return grown > max(state_bytes, store.budgets.host // 8 + store.file.nbytes // 8)
 
     def begin_stretch(self) -> None:
         finished, stretch = self.open, Stretch(self.end)
         if finished.wirings:
-            self.stretches.append(stretch)
-            self.open = stretch
             finished.finish()
+            self.stretches += (stretch,)  # No call comes between these, so no interrupt can.
+            self.open = stretch
+            finished.sources = array.array("q", finished.sources)
             self.own_bytes += finished.nbytes
             self.seconds += finished.seconds
-            self._cost, self._stored_before = 0.0, self.nbytes + self.store.file.nbytes
+            self._cost, self._taken_before = 0.0, self.store.taken
 
     def sweep(self, everywhere: bool) -> None:
         """Take off the devices what only the log holds."""

@@ -73,6 +73,7 @@ class ArrayStore:
         self.budgets = Budgets()
         self.nbytes = 0  # Of the elements that are in the host's memory.
         self.count = 0
+        self.taken = 0  # The bytes that have ever come to the host or to disk.
         self.on_device: dict[int, Kept] = {}  # By the `id` of the array.
         self.new: list[Kept] = []  # Those of them that the user may soon drop.
         self.new_bytes = 0
@@ -113,6 +114,7 @@ class ArrayStore:
         kept = self._alike[sample] = Kept(None, data, kind, len(data))
         self.on_host[kept] = None
         self.nbytes += len(data)
+        self.taken += len(data) + OVERHEAD
         self.count += 1
         return kept
 
@@ -184,6 +186,7 @@ class ArrayStore:
         except RuntimeError as error:  # The user meets it when they read a result.
             kept.lost = Missing(f"computing it failed: {error}")
             return
+        self.taken += kept.nbytes + OVERHEAD
         if fits:
             kept.data = b"".join(chunks)
             self.on_host[kept] = None

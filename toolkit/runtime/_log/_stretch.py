@@ -77,7 +77,6 @@ class Stretch:
 
     def finish(self) -> None:
         self.seconds = time.perf_counter() - self.began
-        self.sources = array.array("q", self.sources)
         for kept in self.held:
             kept.readers += 1
         for code in self.codes:

@@ -7,6 +7,7 @@ does the record of what ran, which steps are numbered by, until even those do no
 
 from __future__ import annotations
 
+import array
 import bisect
 import collections
 import itertools
@@ -77,7 +78,7 @@ def _thin(log: Log) -> bool:
     unused = set(dropped.values()).difference(checkpoint.values(), _fed_arrays(b))
     joined = Stretch(a.first)
     joined.wirings, joined.fed = a.wirings + b.wirings, a.fed + b.fed
-    joined.sources = a.sources + b.sources  # type: ignore[operator]
+    joined.sources = array.array("q", [*a.sources, *b.sources])
     joined.checkpoint, joined.held = a.checkpoint | checkpoint, a.held | (b.held - unused)
     joined.codes, joined.reads = a.codes | b.codes, a.reads + b.reads
     joined.finish()

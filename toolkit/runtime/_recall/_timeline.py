@@ -237,7 +237,9 @@ class _RunVersions:
                 step = run.step_at(stretch.first << SHIFT) - self._first
                 near = range(max(step - 1, 0), min(step + 1, self._last + 1 - self._first))
                 found.update(i for i in near if self._address(i) in stretch.checkpoint)
-        return sorted(found)
+            # What follows these was let go, so only a replay can tell what they left.
+            found.update(kept[-1] - self._first for kept in self._steps.ranges())
+        return sorted(i for i in found if i <= self._last - self._first)
 
     def _logged(self) -> tuple[np.ndarray, np.ndarray]:
         with RUNTIME.lock:

@@ -106,9 +106,11 @@ class PendingSegment:
         Nothing changes until they are on their way, so after an interrupt it is still pending.
         """
         segment, notice = self.segment, None
+        held = [x for handle in self.handles if (x := handle()) is not None]
+        if segment.pattern is not None:  # They ran, and then the cut was interrupted.
+            return [x for x in held if x._slot in segment.pattern.producers], None
         RUNTIME.totals.recording_seconds += time.perf_counter() - segment.began
         pattern = RUNTIME.compiler.pattern_of(self.code, tuple(self.shardings))
-        held = [x for handle in self.handles if (x := handle()) is not None]
         if self.direct:
             pattern.runs += 1
             _compile.note_direct_run(pattern, segment.trail[:1])

@@ -221,12 +221,13 @@ class Session:
         self, segment: Segment, results: dict[int, Value], taken: Sequence[Kept | int] | None
     ) -> Wiring | None:
         """Hand a segment that has been launched to the step log, with its `results` by slot."""
+        is_new = taken is not None and not segment.base  # An interrupt may have come after this.
+        wiring = RUNTIME.log.append(segment, taken or (), results) if is_new else None
         self.pending, segment.pending, self.position = None, None, self.position + segment.size
         RUNTIME.totals.ops += segment.size
         if self.private:
             self.segments.append(segment)
             return None
-        wiring = None if taken is None else RUNTIME.log.append(segment, taken, results)
         segment.release()
         return wiring
 
@@ -238,7 +239,7 @@ class Session:
             if (pending := self.pending) is None:
                 return
             site, segment = site or _sites.here(), pending.segment
-            held, notice = pending.launch(site) if segment.pattern is None else ([], None)
+            held, notice = pending.launch(site)
             if reason is READ and segment.size == 1:
                 _compile.note_read_at_once(segment.trail[0])
             RUNTIME.totals.count_cut(reason, site)
