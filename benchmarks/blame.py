@@ -76,19 +76,17 @@ def score():
         print(f"{label:34}{right:17}{sum(answers[case] != SILENT for case in harmless):21}")
 
 
-def seconds_a_step(step, state, mode, awaited, steps=20):
+def seconds_a_step(step, state, awaited, steps=20):
     state = jax.tree.map(jnp.copy, state)
-    with mode():
-        for done in range(steps + 2):
-            if done == 2:
-                jax.block_until_ready(state)
-                start = time.perf_counter()
-            state = step(state)
-            toolkit.barrier()
-            if awaited:
-                jax.block_until_ready(state)
-        jax.block_until_ready(state)
-        return (time.perf_counter() - start) / steps
+    for done in range(steps + 2):
+        if done == 2:
+            jax.block_until_ready(state)
+            start = time.perf_counter()
+        state = step(state)
+        if awaited:
+            jax.block_until_ready(state)
+    jax.block_until_ready(state)
+    return (time.perf_counter() - start) / steps
 
 
 def diagnosis_time(form, fault):
@@ -119,22 +117,16 @@ def cost(rounds=11):
         print(f"{case[0]:>10}, with the fault {case[1]:20}{ratio:.2f}", flush=True)
 
     step, state = workloads.transformer()
-    print(f"\n{'Against the jitted step':28}jit, ms   watch   history=0   flight recorder")
+    print(f"\n{'Against the jitted step':28}jit, ms   watch")
     for label, donated in ("not donated", ()), ("donated", (0,)):
         fn = jax.jit(step, donate_argnums=donated)
-        ways = [
-            (fn, contextlib.nullcontext),
-            (toolkit.watch(fn), contextlib.nullcontext),
-            (fn, lambda: toolkit.lazy(history=0)),
-            (fn, toolkit.lazy),
-        ]
+        ways = fn, toolkit.watch(fn)
         for awaited in False, True:
             times = np.array(
-                [[seconds_a_step(f, state, m, awaited) for f, m in ways] for _ in range(rounds)]
+                [[seconds_a_step(f, state, awaited) for f in ways] for _ in range(rounds)]
             )
-            _, watch, bare, recorder = np.median(times / times[:, :1], axis=0)
             row = f"{label + ', each awaited' * awaited:28}{1e3 * np.median(times[:, 0]):7.1f}"
-            print(f"{row}{watch:8.2f}{bare:12.2f}{recorder:18.2f}", flush=True)
+            print(f"{row}{np.median(times[:, 1] / times[:, 0]):8.2f}", flush=True)
 
 
 if __name__ == "__main__":
