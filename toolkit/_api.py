@@ -8,6 +8,7 @@ from .debugger import (
     Difference,
     History,
     Report,
+    Series,
     check,
     debug,
     diff,

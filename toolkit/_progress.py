@@ -7,10 +7,14 @@ import contextvars
 import sys
 import time
 from collections.abc import Callable, Iterator
+from typing import Any
 
 Watcher = Callable[[str, int, int], None]
 
+Previewer = Callable[[Callable[[], Any]], None]  # It calls what it is given if it wants a view.
+
 _watcher = contextvars.ContextVar[Watcher | None]("watcher", default=None)
+_previewer = contextvars.ContextVar[Previewer | None]("previewer", default=None)
 
 
 class Cancelled(BaseException):
@@ -23,13 +27,53 @@ def report(what: str, done: int = 0, total: int = 0) -> None:
         watcher(what, done, total)
 
 
+def preview(make: Callable[[], Any]) -> None:
+    """Offer the answer so far. `make` gives a `Document`, and is called only now and then."""
+    if previewer := _previewer.get():
+        previewer(make)
+
+
+def paced(show: Callable[[Any], None]) -> Previewer:
+    """A previewer that shows nothing of quick work, and takes at most a twentieth of the time."""
+    due = time.monotonic() + 0.5
+
+    def offer(make: Callable[[], Any]) -> None:
+        nonlocal due
+        if (start := time.monotonic()) > due:
+            show(make())
+            due = start + max(1.0, 20 * (time.monotonic() - start))
+
+    return offer
+
+
 @contextlib.contextmanager
-def watching(watcher: Watcher) -> Iterator[None]:
-    token = _watcher.set(watcher)
+def watching(watcher: Watcher, previewer: Previewer | None = None) -> Iterator[None]:
+    watched, previewed = _watcher.set(watcher), _previewer.set(previewer)
     try:
         yield
     finally:
-        _watcher.reset(token)
+        _watcher.reset(watched)
+        _previewer.reset(previewed)
+
+
+@contextlib.contextmanager
+def _in_cell() -> Iterator[Previewer | None]:
+    """Previews in a notebook's output. The last one stays if the work is interrupted."""
+    if "ipykernel" not in sys.modules:
+        yield None
+        return
+    from IPython.display import DisplayHandle
+
+    handle, has_shown = DisplayHandle(), False
+
+    def show(view: object) -> None:
+        nonlocal has_shown
+        (handle.update if has_shown else handle.display)(view)
+        has_shown = True
+
+    yield paced(show)
+    if has_shown:
+        handle.update({"text/plain": ""}, raw=True)
 
 
 @contextlib.contextmanager
@@ -49,7 +93,7 @@ def shown() -> Iterator[None]:
             print(text.ljust(width), end="\r" if is_live else "\n", file=sys.stderr, flush=True)
 
     try:
-        with watching(show):
+        with _in_cell() as previewer, watching(show, previewer):
             yield
     finally:
         if width:

@@ -44,6 +44,48 @@ def test_lazy_on_holds_across_cells_and_each_ends_in_a_barrier(shell):
     assert not is_lazy(run(shell, "%lazy off\njnp.ones(2) + y[0]"))
 
 
+LOOP = """%lazy on
+w = jnp.ones(3)
+for i in range(12):
+    loss, slope = jax.value_and_grad(lambda w: jnp.sum(w**2))(w)
+    w = w - 0.1 * slope
+"""
+
+
+def test_history_shows_the_run_and_summaries_writes_it_in_hindsight(shell, tmp_path):
+    run(shell, LOOP)
+    history = run(shell, "%history loss")
+    data, _ = history._repr_mimebundle_()
+    assert len(history) == 12 and "<svg" in data["image/svg+xml"]
+    for i, line in enumerate(["--every 5 --of [loss, w]", "--of loss --tensors loss --every 5"]):
+        run(shell, f"%summaries {tmp_path}/{i} {line}")
+        steps, losses = zip(*scalars(tmp_path / str(i))["loss"])
+        assert steps == (0, 5, 10)
+        np.testing.assert_allclose(losses, 3 * 0.64 ** np.array(steps), rtol=1e-5)
+    for line in "%summaries runs --of", "%summaries off --of loss":
+        with pytest.raises(toolkit.ToolkitError, match="Give a directory and a value"):
+            run(shell, line)
+    with pytest.raises(toolkit.ToolkitError, match=r"no variable 'los'.* Did you mean loss"):
+        run(shell, "%history los")
+
+
+@pytest.mark.parametrize("line", ["", "-n", "1-2", "2", "1 2", "-g first", "-l 5", "1:", "{n}"])
+def test_ipythons_own_history_still_works(shell, capsys, line):
+    run(shell, "first = 1")
+    run(shell, "n = 1")
+    run(shell, f"%history {line}")
+    ours = capsys.readouterr().out
+    shell.run_cell(f"%hist {line}")
+    theirs = capsys.readouterr().out
+    assert ours.split("%hist")[0] == theirs.split("%hist")[0]
+    assert ours or line.startswith(("-g", "-l"))  # Those two need IPython's database.
+
+
+def test_unloading_gives_history_back(shell):
+    run(shell, "%reload_ext toolkit\n%unload_ext toolkit")
+    assert type(shell.find_line_magic("history").__self__).__name__ == "HistoryMagics"
+
+
 def test_a_loop_in_a_cell_is_a_loop_of_the_block_itself(shell):
     run(shell, "%lazy on")
     run(shell, "x = jnp.ones(3)\nfor i in range(40):\n    x = jnp.sin(x) + i")

@@ -246,7 +246,7 @@ class _Panel:
         order = kept if curve.among is None else np.searchsorted(curve.among, curve.steps[kept])
         pieces = np.cumsum(np.append(0, (np.diff(order) > 1) & (np.diff(x) > 2)))
         picked = visible_points(x.astype(int) + pieces, -y)
-        lines, dots = [], []
+        lines, dots = list[str](), list[str]()
         for _, group in itertools.groupby(picked, pieces.__getitem__):
             points = [f"{x[i]:.1f} {y[i]:.1f}" for i in group]
             (lines if len(points) > 1 else dots).append(f"M{' '.join(points)}")

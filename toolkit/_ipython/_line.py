@@ -9,6 +9,7 @@ import itertools
 import keyword
 import re
 import shlex
+from collections.abc import Sequence
 from typing import NoReturn
 
 from .. import debugger
@@ -91,3 +92,19 @@ def take_step(line: str, variables: Variables) -> tuple[int | None, str]:
         return int(fields.filled(fields.marked)), line[: match.start()] + line[match.end() :]
     except ValueError:
         raise UsageError(f"--step takes a number, such as 150 or -1, not {match[1]:.60}.") from None
+
+
+def take_expression(line: str, flag: str, others: Sequence[str]) -> tuple[str, str | None]:
+    """The line without `flag`, and the Python after it. That ends at any of the `others`."""
+    if not (
+        match := re.search(rf"(?:^|\s){flag}(?:=|\s+|$)(.*?)(?=\s(?:{'|'.join(others)})\b|$)", line)
+    ):
+        return line, None
+    return line[: match.start()] + line[match.end() :], match[1].strip()
+
+
+def is_for_ipython(line: str) -> bool:
+    """Whether the line of `%history` is IPython's: empty, or with a flag or ranges of cells."""
+    return bool(
+        re.match(r"\s*($|#|-[-a-zA-Z]|[$]|\{\w+\}|~?[0-9]+(/|[-:][0-9]*)?(\s|$|(?<=/)))", line)
+    )

@@ -25,7 +25,15 @@ from .. import debugger, runtime, summary, viz
 from ..errors import ToolkitError, UsageError
 from ..graph import Graph
 from ._fields import Variables
-from ._line import Parser, byte_count, filled_command, is_command, take_step
+from ._line import (
+    Parser,
+    byte_count,
+    filled_command,
+    is_command,
+    is_for_ipython,
+    take_expression,
+    take_step,
+)
 from ._timeit import waiting_timers
 from ._user_code import look_at, run_source
 
@@ -62,6 +70,7 @@ class ToolkitMagics(Magics):
         self._debugger: debugger.Debugger | None = None
         self._summaries = contextlib.ExitStack()
         self._undo = contextlib.ExitStack()
+        self._ipythons_history: Callable[..., object] | None = shell.find_line_magic("history")
 
     def attach(self) -> None:
         for event, callback in ("pre_run_cell", self._before), ("post_run_cell", self._after):
@@ -78,6 +87,8 @@ class ToolkitMagics(Magics):
         for kind, table in self.magics.items():
             for name in table:
                 manager.magics[kind].pop(name, None)
+        if self._ipythons_history:
+            manager.magics["line"]["history"] = self._ipythons_history
         manager.registry.pop(type(self).__name__, None)
         self.shell.configurables[:] = [c for c in self.shell.configurables if c is not self]
         self._debugger = None
@@ -217,6 +228,21 @@ class ToolkitMagics(Magics):
         return diagnosis
 
     @no_var_expand
+    @line_magic
+    @_plain_errors
+    def history(self, line: str) -> object:
+        """Show the curves of the run that computed a value, with its spikes and NaNs marked.
+
+        %history EXPR    such as `%history loss`. A click in a curve opens that step.
+
+        With no argument, with a flag, or with ranges of cells, it is IPython's own `%history`.
+        `%hist?` describes that.
+        """
+        if self._ipythons_history and is_for_ipython(line):
+            return self._ipythons_history(self.shell.var_expand(line, depth=4))
+        return look_at(self.shell, "history", line, None, _history_of)
+
+    @no_var_expand
     @needs_local_scope
     @line_cell_magic
     @_plain_errors
@@ -255,10 +281,12 @@ class ToolkitMagics(Magics):
         """Write tensors to TensorBoard by name, with no change to the loop.
 
         %summaries LOGDIR [--tensors RE] [--every N] [--show]
+        %summaries LOGDIR [--tensors RE] [--every N] [--show] --of EXPR
         %summaries off
 
         RE matches a tensor's name, scope or tail, or else its start. Scalars become curves,
-        and the rest histograms. It switches lazy mode on.
+        and the rest histograms. It switches lazy mode on. With --of, it instead writes
+        the run that computed EXPR, as if it had been on.
         --show opens TensorBoard below the cell. `runs/lr_{lr}` takes the value of `lr`.
         """
         parser = Parser("summaries")
@@ -266,7 +294,15 @@ class ToolkitMagics(Magics):
         parser.add_argument("--tensors", metavar="RE")
         parser.add_argument("--every", metavar="N", type=int, default=1)
         parser.add_argument("--show", action="store_true")
+        parser.add_argument("--of", metavar="EXPR")
+        line, of = take_expression(line, "--of", ("--tensors", "--every", "--show"))
         given = parser.read(line, self._variables(local_ns))
+        if of is not None:
+            if given.logdir == "off" or not of:
+                raise UsageError("Give a directory and a value, as in `%summaries runs --of loss`.")
+            run = look_at(self.shell, "summaries", of, None, _history_of)
+            run.to_tensorboard(given.logdir, given.tensors, given.every)
+            return summary.tensorboard(given.logdir) if given.show else None
         if given.logdir == "off":
             self._summaries.close()
             return
@@ -305,6 +341,10 @@ def _debugger_of(value: object, step: int | None = None) -> debugger.Debugger:
     if isinstance(value, debugger.Diagnosis | debugger.Alarm):
         value = value.debugger
     return value if isinstance(value, debugger.Debugger) else debugger.debug(value)
+
+
+def _history_of(value: object) -> debugger.History:
+    return value if isinstance(value, debugger.History) else debugger.history(value)
 
 
 def _diagnosis_of(value: object) -> debugger.Diagnosis | None:

@@ -19,4 +19,5 @@ from ._ending import Ending
 from ._report import CheckFinding, Report
 from ._runs import History, history
 from ._saved import save_graph
+from ._series import Series
 from ._watch import Alarm, watch

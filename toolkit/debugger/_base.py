@@ -17,6 +17,7 @@ from ..graph import Change, Graph, Missing, Sources, Tensor
 from ..profile import Profile
 from ..replay import Filter, Iteration, Memory, Recording, Replay, choose, value_at
 from ._generator import Stepper
+from ._series import Across
 
 _CLOSED = Missing("this debugger was closed. Open another with `debug`.")
 
@@ -51,6 +52,7 @@ class BaseDebugger(abc.ABC):
         self.filters: dict[str, Filter] = {"has_inf_or_nan": has_inf_or_nan}
         self._memory = Memory()
         self._open: _OpenRun | None = None
+        self._across: Across | None = None
         if not isinstance(run, Stepper):
             self.open(run, sources)
 
@@ -85,6 +87,19 @@ class BaseDebugger(abc.ABC):
     @property
     def graph(self) -> Graph:
         return self.recording.graph
+
+    @property
+    def across(self) -> Across | None:
+        """The series of its run, if it is on a step of one that lazy mode logged."""
+        if not isinstance(timeline := self.recording.timeline, runtime.RunSteps):
+            return None
+        if self._across is None or self._across.timeline.run is not timeline.run:
+            self._across = Across(timeline)
+        return self._across
+
+    @across.setter
+    def across(self, across: Across | None) -> None:
+        self._across = across
 
     @property
     def budget(self) -> int:
@@ -145,6 +160,7 @@ class BaseDebugger(abc.ABC):
         graph = dataclasses.replace(graph, arguments=(_CLOSED,) * len(graph.inputs))
         closed = Recording(graph, (_CLOSED,) * len(graph.outputs))
         self.stepper, sources = None, self.sources if self._open else None
+        self._across = None
         self.open(closed, sources)
 
     def __repr__(self) -> str:

@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, overload
 
-from .._display import Document, Row, Table, Text, close_matches, counted, did_you_mean
+from .._display import Document, Plot, Row, Table, Text, close_matches, counted, did_you_mean
 from .._progress import shown
 from ..analysis import RULES, Breach, Called, Skip, Subject, apply_rules
 from ..errors import ArgumentTypeError, UnknownNameError, UsageError
@@ -80,7 +80,7 @@ class Report(Sequence[CheckFinding]):
 
     @property
     def document(self) -> Document:
-        blocks: list[Row | Table] = []
+        blocks: list[Row | Table | Plot] = []
         for number, finding in enumerate(self, 1):
             title = Text(
                 f"{number}. {finding.document.title}", "bad" if finding.certain else "strong"

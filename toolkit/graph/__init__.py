@@ -60,7 +60,7 @@ from ._ir import (
 from ._lookup import GRADIENTS, RECOMPUTED, RESULT, Scope, Tree
 from ._name import name
 from ._op_traits import Trait, ops_with, traits
-from ._overview import Listed, overview, variable_of
+from ._overview import Listed, overview, stacked_layers, variable_of
 from ._run import flatten_arguments, is_array
 from ._sources import Sources
 from ._store import Run, Saved, read, statements, unstorable, write

@@ -12,7 +12,7 @@ import jax
 from .._display import counted
 from .._source import is_user_file
 from ._graph import Graph
-from ._ir import CONSTANT, INPUT, PARAMETER, Node, Tensor
+from ._ir import CONSTANT, IDENTITY, INPUT, PARAMETER, Loop, Node, Tensor, is_float, walk
 from ._lookup import GRADIENTS, RECOMPUTED, RESULT, Tree
 
 _MOST_LEAVES = 8  # A tree with more is one entry.
@@ -141,3 +141,34 @@ def _is_written(node: Node) -> bool:
     is_users = bool(node.stack) and is_user_file(node.stack[-1].file)
     is_forward = node.phase == "forward" and not node.name.startswith(RECOMPUTED)
     return node.is_library_call and is_forward and (is_users or hasattr(jax.nn, node.op))
+
+
+def stacked_layers(graph: Graph) -> dict[Tensor, int]:
+    """The tensors that have a first axis for layers, each with how many there are.
+
+    Layers are the iterations of a `scan` over weights. That gives such an axis to those weights, to
+    the tensors inside it, and to the gradients of both.
+    """
+    has_gradients = any(tensor.cotangent for tensor in graph.inputs)
+    found: dict[Tensor, int] = {}
+    for node in graph.body.nodes:
+        if isinstance(loop := node.inner, Loop) and isinstance(loop.length, int):
+            given = (
+                t for t in map(_before_casts, loop.split(node.inputs)[3]) if t.node.op == INPUT
+            )
+            weights = [t for t in given if (t.cotangent if has_gradients else _is_in_tree(t))]
+            if weights and node.phase == "forward":
+                inside = (tensor for inner in walk(loop.body) for tensor in inner.outputs)
+                found |= dict.fromkeys((*weights, *inside), loop.length)
+    return found | {t.cotangent: count for t, count in found.items() if t.cotangent}
+
+
+def _before_casts(tensor: Tensor) -> Tensor:
+    while tensor.node.op in ("convert_element_type", "sharding_constraint", IDENTITY):
+        tensor = tensor.node.inputs[tensor.slot]
+    return tensor
+
+
+def _is_in_tree(tensor: Tensor) -> bool:
+    """Where nothing is differentiated, a stack of matrices in a pytree is taken for weights."""
+    return is_float(tensor) and len(tensor.shape) > 2 and "/" in tensor.node.name

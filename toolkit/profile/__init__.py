@@ -6,6 +6,7 @@ and the parameters that `_model` finds. Only `_timing` measures: it runs each no
 """
 
 from ._cost import Cost, shard_count
+from ._model import parameters_of
 from ._peak_memory import Peak
 from ._profile import Profile
 from ._timing import REPEATS, timings

@@ -14,7 +14,7 @@ from ._edited import edited_run
 from ._fetch import Fetcher
 from ._filter import Filter, Findings, passing
 from ._launch import jit_as_written
-from ._memory import Memory
+from ._memory import DEFAULT_BUDGET, Memory
 from ._position import (
     Choice,
     Iteration,
@@ -38,4 +38,4 @@ from ._recording import (
     ranges_of,
 )
 from ._replay import Replay, available
-from ._settings import replaying
+from ._settings import RunSettings, replaying

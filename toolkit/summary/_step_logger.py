@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import collections
-import re
 from collections.abc import Callable, Hashable, Sequence
 from typing import NamedTuple
 
@@ -14,7 +13,7 @@ from .. import runtime
 from .._cache import Cache
 from .._compat import Value
 from .._values import is_key, reading
-from ..graph import INPUT, Graph, Missing, Tensor, named_tensors
+from ..graph import INPUT, Graph, Missing, Tensor, named_tensors, stacked_layers
 from ..replay import Fetcher
 from ._chooser import Chooser
 from ._writer import SummaryWriter
@@ -30,6 +29,7 @@ class _Plan(NamedTuple):
     graph: Graph
     tags: dict[str, Tensor]
     fetchers: dict[frozenset[Tensor], Fetcher]  # By the tensors that were not logged as it ran.
+    layers: dict[Tensor, int]  # Each of these is written whole, and layer by layer.
 
 
 class StepLogger:
@@ -67,19 +67,10 @@ class StepLogger:
             if self._owners.setdefault(name, part.line) == part.line:
                 tags[name] = tensor
             elif part.line and tensor.node.op != INPUT:  # Such as a validation's `loss`.
-                tags[self._own_tag(name, part.line)] = tensor
-        return self._plans.put((part.line, part.structure), _Plan(graph, tags, {}))
-
-    def _own_tag(self, name: str, line: str) -> str:
-        """The name within a scope that is called after the variable which the line assigns."""
-        word = re.match(r"\W*([\w.]*)", line)[1] or "other"  # type: ignore[index]
-        count = 0
-        while (
-            self._owners.setdefault(tag := f"{word}{f'_{count}' * (count > 0)}/{name}", line)
-            != line
-        ):
-            count += 1
-        return tag
+                tags[f"{self.reader.scope_of(part.line)}/{name}"] = tensor
+        return self._plans.put(
+            (part.line, part.structure), _Plan(graph, tags, {}, stacked_layers(graph))
+        )
 
     def _fetch(self, plan: _Plan, part: runtime.StepPart) -> dict[str, Value]:
         values: dict[Tensor, Value] = {}
@@ -89,7 +80,10 @@ class StepLogger:
         if wanted := frozenset(plan.tags.values()).difference(values):
             self.replays = True
             values |= self._computed(plan, part, wanted)
-        return {tag: values[tensor] for tag, tensor in plan.tags.items() if tensor in values}
+        found = {tag: values[tensor] for tag, tensor in plan.tags.items() if tensor in values}
+        for tag in [tag for tag in found if plan.tags[tag] in plan.layers]:
+            found |= {f"{tag}/layer_{i}": layer for i, layer in enumerate(found[tag])}
+        return found
 
     def _computed(
         self, plan: _Plan, part: runtime.StepPart, wanted: frozenset[Tensor]

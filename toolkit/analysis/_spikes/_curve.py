@@ -51,7 +51,7 @@ def find_spikes(
     if finite.sum() <= FEWEST_STEPS:
         return []
     with np.errstate(all="ignore"):
-        curve = _Curve(values[finite], steps[finite])
+        curve = _Baseline(values[finite], steps[finite])
         found = curve.rises(is_loss) + curve.dips()
         growth = curve.growth() if is_loss else None
     if growth:
@@ -61,7 +61,7 @@ def find_spikes(
     return sorted(found, key=lambda spike: spike.step)
 
 
-class _Curve:
+class _Baseline:
     def __init__(self, values: np.ndarray, steps: np.ndarray) -> None:
         self.values, self.steps = values, steps
         self.start = float(np.median(values[:3]))

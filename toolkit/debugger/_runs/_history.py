@@ -2,16 +2,24 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
 
 from ... import runtime, summary
-from ..._compat import PyTree
-from ..._display import counted
+from ..._compat import PyTree, Value, jaxprs
+from ..._display import Document, Link, Mark, Plot, Row, Text, counted
 from ..._progress import shown
+from ..._source import warn_at_caller
 from ...replay import listed
 from .._debugger import Debugger
+from .._series import Across, Series, Steps, marks_of, reduction
+
+_MOST_PLOTS, _MOST_MARKS = 6, 8
 
 
 class History:
@@ -31,10 +39,43 @@ class History:
     def __getitem__(self, step: int) -> Debugger:
         """A debugger on one whole step. A negative number counts from the end."""
         with shown():
-            return Debugger(self.timeline.recording(step))
+            debugger = Debugger(self.timeline.recording(step))
+        debugger.across = self.across
+        return debugger
 
     def __iter__(self) -> Iterator[Debugger]:
         return map(self.__getitem__, self.steps)
+
+    @functools.cached_property
+    def across(self) -> Across:
+        return Across(self.timeline)
+
+    @property
+    def curves(self) -> dict[str, Series]:
+        """The numbers that the steps gave, such as the loss, by name. They take no replay."""
+        with shown():
+            return {name: curve.series for name, curve in self.across.curves.items()}
+
+    def series(
+        self,
+        name: str | re.Pattern[str] | Sequence[str | re.Pattern[str]],
+        reduce: Callable[[Value], Value] | str | None = None,
+        steps: Steps = None,
+    ) -> Series:
+        """Any tensor across the run, or `gradients/NAME`. Several are read in one pass.
+
+        `name` may be a pattern, a tree or a list. `reduce` is a JAX function of one value, such as
+        `jnp.max`, and runs on the device. `steps` is a range, a slice or a list. A tensor in a
+        `scan` gets an axis for its iterations.
+        """
+        with jaxprs.eagerly(), shown():
+            how, (found, is_group) = reduction(reduce), self.across.find(name)
+            names = [name] if isinstance(name, str | re.Pattern) else name
+            title = ", ".join(x if isinstance(x, str) else x.pattern for x in names)
+            series = self.across.series(title, found, is_group, how, steps)
+        if series.doubt:
+            warn_at_caller(f"This series is in doubt: {series.doubt}.", RuntimeWarning)
+        return series
 
     def to_tensorboard(
         self,
@@ -45,6 +86,48 @@ class History:
         """Write what `summaries` would have written, had it been on."""
         with shown():
             summary.Summaries(logdir, tensors, every).write_run(self.timeline)
+
+    def document(self, span: range | None = None) -> Document:
+        """Its curves over some steps or all, with their spikes and NaNs."""
+        with shown():
+            curves, let_go = self.across.curves, self.across.let_go()
+        plots, rows, span = list[Plot](), list[Row](), span or range(len(self))
+        for name, curve in list(curves.items())[:_MOST_PLOTS]:
+            marks, lines = marks_of(curve.spikes), curve.series.drawn().curves
+            plots.append(Plot(name, lines, marks, let_go, span, height=70 if plots else 140))
+        for plot in plots[:1]:
+            (line,) = plot.curves
+            bad = [
+                Mark(int(step), "NaN or inf") for step in line.steps[~np.isfinite(line.values)][:1]
+            ]
+            marks = [mark for mark in plot.marks if mark.step in span]
+            rows += [
+                Row(
+                    Link(f"Step {step:,}", ("step", str(step))),
+                    f": {plot.title}, {label}.  ",
+                    Link("Why?", ("why", "--step", str(step))),
+                )
+                for step, label in sorted([*marks[:_MOST_MARKS], *bad])
+            ]
+        notes = [f"Steps {listed(let_go)} were let go, and cannot be opened."] * bool(let_go)
+        if others := list(curves)[_MOST_PLOTS:]:
+            notes.append(f"`.curves` also has {', '.join(others)}.")
+        if not curves:
+            notes.append("Its steps gave no number. `.series(NAME)` computes any tensor again.")
+        rows += [Row(Text(note, "dim")) for note in notes]
+        return Document(f"History of {counted(len(self), 'step')}", [*plots, *rows])
+
+    def widget(self) -> Any:
+        """What a notebook shows for a history: its curves, in which a click opens that step."""
+        from .._widget import run_widget  # It imports anywidget, which is slow.
+
+        return run_widget(self.document, self.__getitem__)
+
+    def _repr_mimebundle_(self, **_: object) -> Any:
+        return self.widget()._repr_mimebundle_()
+
+    def __str__(self) -> str:
+        return str(self.document())
 
     def __repr__(self) -> str:
         ranges = self.timeline.ranges()

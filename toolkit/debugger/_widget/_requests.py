@@ -3,23 +3,27 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import pathlib
+import shlex
 import threading
 from collections.abc import Callable, Mapping
+from typing import NamedTuple
 
 from ..._cache import Cache
-from ..._display import STYLE, Document, Row, Table, Text, counted, to_html
+from ..._display import STYLE, Document, Plot, Row, Table, Text, counted, plain, to_html
 from ..._values import is_inexact
 from ...errors import ToolkitError, UsageError
-from ...graph import Node, Tensor
+from ...graph import Graph, Node, Tensor
 from ...viz import Picture, node_health
-from ...viz.widgets import SCRIPTS, STATIC_NOTE, Handler, Reply, Viewer, Widget
+from ...viz.widgets import SCRIPTS, STATIC_NOTE, Backend, Handler, Reply, Viewer, Widget
 from .. import _commands
 from .._base import BaseDebugger, Start
 from .._commands import COMMANDS, SavedNote, find_command, find_sliced
 from .._diagnosis import Diagnosis
 from .._links import as_numbers, exact, source_link
-from . import _node_pane
+from .._series import counterparts
+from . import _node_pane, _time_axis
 from ._list_pane import TensorList
 from ._value_pane import ValuePane
 
@@ -28,13 +32,18 @@ _KEPT_OUTPUTS = 20
 _STATIC_ROWS = 15
 _WEB = pathlib.Path(__file__).with_name("web")
 _SCRIPTS = [
-    _WEB / f"{name}.js" for name in ("health", "list", "plots", "value", "console", "debugger")
+    _WEB / f"{name}.js"
+    for name in ("health", "list", "plots", "steps", "value", "console", "debugger")
 ]
 
 
 def widget(debugger: BaseDebugger, start: Start, preface: Document | None = None) -> Widget:
     """With a `preface`, the widget shows that, and opens beneath it at the press of a button."""
-    return Widget(DebuggerBackend(debugger, start, preface), (*SCRIPTS, *_SCRIPTS), STYLE)
+    return page_for(DebuggerBackend(debugger, start, preface))
+
+
+def page_for(backend: Backend) -> Widget:
+    return Widget(backend, (*SCRIPTS, *_SCRIPTS), STYLE)
 
 
 class Panes:
@@ -77,6 +86,18 @@ class Panes:
         return tensors if step is None else f"Step {step:,} · {tensors}"
 
 
+class _Plotted(NamedTuple):
+    graph: Graph
+    tensor: Tensor
+    options: tuple[str, str]  # The slice and the reduction.
+    document: Document
+
+
+def _structure_of(graph: Graph) -> Graph:
+    """To be kept past its step, a graph must let go of that step's arrays."""
+    return dataclasses.replace(graph, arguments=None)
+
+
 class DebuggerBackend:
     """One view of a debugger. It is on the debugger's step, or on an earlier one that `why` named.
 
@@ -90,6 +111,8 @@ class DebuggerBackend:
         self._steps: list[Panes] = []  # The debugger's own, and then the earlier one, if any.
         self._lock = threading.Lock()  # Commands and other requests run in threads of their own.
         self._outputs = Cache[int, Document](_KEPT_OUTPUTS)
+        self._selected: tuple[str, Graph, Tensor] | None = None
+        self._series: _Plotted | None = None
 
     def fork(self) -> DebuggerBackend:
         return DebuggerBackend(self._debugger, self._start, self._preface)
@@ -135,16 +158,23 @@ class DebuggerBackend:
             "value": Handler(late("value.value"), "values"),
             "scan": Handler(lambda: len(self.panes.list.scan()), "values"),
             "health": Handler(late("list.health"), "values", yields=True),
+            "strip": Handler(lambda width: _time_axis.strip(self._debugger, width), "steps"),
+            "series": Handler(self.series, "steps"),
+            "step": Handler(self.step, "values"),
             "command": Handler(self.command, "values", newest_only=False),
         }
 
     def open(self, name: str | None = None, epoch: int | None = None) -> Reply:
         """Move the panes to a step, and say where to start: on `name`, if that step has it too."""
         panes, start = self._step(epoch), self._start
+        name = name and self._counterpart(name, panes)
         is_chosen, name = bool(name or start.name), panes.selection(name, start.name)
         panes.draw_around(name if is_chosen else None)
         self.panes, error = panes, panes.recording.error
         problems = [f"The run raised {type(error).__name__}: {error}"] if error else []
+        problems += [
+            f"This step is in doubt: {doubt}." for doubt in [panes.recording.doubt] if doubt
+        ]
         if start.step not in (None, panes.recording.step):
             problems += [f"The diagnosis is of step {start.step:,}, and the panes show another."]
             start = Start()
@@ -154,8 +184,42 @@ class DebuggerBackend:
             "kept": [kept.epoch for kept in self._steps],
             "name": name,
             "problem": "\n".join(problems),
+            "step": panes.recording.step,
+            "axis": _time_axis.axis(self._debugger),
             **start.place(),
         }
+
+    def _counterpart(self, name: str, panes: Panes) -> str:
+        """The name, in another step, of what the page has selected. Its number may differ there."""
+        if self._selected and self._selected[0] == name:
+            _, graph, tensor = self._selected
+            if same := counterparts(graph, [tensor], panes.graph).get(tensor):
+                return exact(same)
+        return name
+
+    def step(self, number: int) -> Reply:
+        """Move the debugger. The page then opens the step that the reply names."""
+        if self._debugger.recording.step != number:
+            self._debugger.command(f"step {number:d}")
+        self._start = Start()  # A diagnosis that it opened with has been left on purpose.
+        return {"epoch": self._step().epoch}
+
+    def series(self, name: str, slice: str, reduce: str, width: int, height: int) -> Reply:
+        """The "Over steps" view of a tensor. The latest is kept, for when the step changes."""
+        panes, cut = self.panes, slice.strip().removeprefix("[").removesuffix("]")
+        tensor, document = panes.graph.tensor(name), None
+        if self._series and self._series.options == (cut, reduce) and panes.debugger.across:
+            same = counterparts(self._series.graph, [self._series.tensor], panes.graph)
+            document = self._series.document if tensor in same.values() else None
+        if document is None:
+            words = ["plot", f"{name}[{cut}]" if cut else name, *["-r", reduce] * bool(reduce)]
+            document = panes.debugger.command(shlex.join(words))
+            document = Document(document.title, document.blocks)
+            if panes.debugger.across:
+                self._series = _Plotted(_structure_of(panes.graph), tensor, (cut, reduce), document)
+        plots = [dataclasses.replace(x, height=height) for x in _time_axis.plots_in(document)]
+        notes = [plain(block) for block in document.blocks if isinstance(block, Row)]
+        return {"svg": _time_axis.drawing(plots, width), "note": " ".join(notes)}
 
     def node(self, name: str) -> Reply:
         panes = self.panes
@@ -163,6 +227,7 @@ class DebuggerBackend:
             return {"epoch": epoch}
         part = panes.find(name)
         node, tensor = (part.node, part) if isinstance(part, Tensor) else (part, None)
+        self._selected = (exact(part), _structure_of(panes.graph), tensor) if tensor else None
         sharding = tensor and getattr(tensor.sharding, "spec", None)
         facts = [node.op, tensor and tensor.type, node.phase, node.device, sharding]
         return {
@@ -246,7 +311,7 @@ class DebuggerBackend:
     def _summary(self) -> Document:
         """The selected node and the tensors that lead up to it. It computes nothing."""
         panes = Panes(self._debugger, 0)
-        tensors, blocks, end = panes.list.tensors, list[Row | Table](), 0
+        tensors, blocks, end = panes.list.tensors, list[Row | Table | Plot](), 0
         if name := panes.selection(self._start.name):
             node, part = panes.graph.node(name), panes.find(name)
             title = part.name if len(node.outputs) > 1 else node.name

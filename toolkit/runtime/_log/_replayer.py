@@ -11,7 +11,7 @@ import collections
 import contextlib
 import math
 import threading
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import jax
 import numpy as np
@@ -95,6 +95,23 @@ class Replayer:
             filter(None, (s.doubt for s in stretches)), self.doubt if not plan else None
         )
         return found
+
+    def adopt(self, results: Mapping[int, Value]) -> bool:
+        """Go on from results that another program computed, in place of replaying their entries.
+
+        If a checkpoint holds other bits, it forgets all that it knew, and gives False.
+        """
+        with self._lock:
+            stored = (at for at in results if self._is_stored(at))
+            if any(self._differing(results[at], self._log.checkpoints[at]) for at in stored):
+                self.known = {}
+                return False
+            for number in {at >> SHIFT for at in results}:
+                if self._log.has(number << SHIFT):
+                    self._latest.put(self._log.entry(number).code, number)
+        latest = set(self._latest.values())
+        self.known = {at: x for at, x in self.known.items() if at >> SHIFT in latest} | {**results}
+        return True
 
     def _plan(
         self, addresses: Iterable[int], recompute: Iterable[int] = ()
@@ -204,8 +221,12 @@ class Replayer:
                     self._note(at, f"{number:.9g} where the run gave {logged:.9g}")
 
     def _compare_array(self, address: int, value: Value, kept: Kept) -> None:
-        if isinstance(value, Missing):
-            return
+        if not isinstance(value, Missing) and (count := self._differing(value, kept)):
+            with self._lock:
+                self._note(address, f"{count:,} other elements than the next checkpoint holds")
+
+    def _differing(self, value: Value, kept: Kept) -> int:
+        """How many elements differ."""
         with self._lock, reading():
             data = self._log.store.data(kept)
             if data is None and kept.array is not None:
@@ -213,8 +234,8 @@ class Replayer:
             kind, chunks = _bytes.to_bytes(value)
             if data is not None and data != (replayed := b"".join(chunks)):
                 ours, theirs = (np.frombuffer(x, kind.dtype) for x in (replayed, data))
-                if count := int(((ours != theirs) & ((ours == ours) | (theirs == theirs))).sum()):
-                    self._note(address, f"{count:,} other elements than the next checkpoint holds")
+                return int(((ours != theirs) & ((ours == ours) | (theirs == theirs))).sum())
+        return 0
 
     def _note(self, address: int, difference: str) -> None:
         if self._log.has(address):

@@ -7,10 +7,12 @@ its tensors have the same names, whatever else a step did.
 
 from __future__ import annotations
 
+import copy
 import dataclasses
 import itertools
 import linecache
-from collections.abc import Hashable, Sequence
+import re
+from collections.abc import Hashable, Mapping, Sequence
 from typing import NamedTuple
 
 import jax
@@ -55,6 +57,13 @@ class StepReader:
         self._templates = Cache[Hashable, _Template](64)
         self._feeding: set[str] = {""}  # The lines that are known to feed an update.
         self._studied: set[Hashable] = set()
+        self._scopes: dict[str, str] = {}
+
+    def fork(self) -> StepReader:
+        """A reader with the same graphs, and a replay of its own."""
+        other = copy.copy(self)
+        other._replayer = RUNTIME.replayer()
+        return other
 
     @property
     def doubt(self) -> str | None:
@@ -114,6 +123,14 @@ class StepReader:
             if any((number << SHIFT) + at in feeding for number, part in pieces for at in part):
                 self._feeding.add(line)
 
+    def scope_of(self, line: str) -> str:
+        """A word for a line, such as the variable that it assigns. No other line gets the same."""
+        if line not in self._scopes:
+            word = re.match(r"\W*([\w.]*)", line)[1] or "other"  # type: ignore[index]
+            words = itertools.chain([word], (f"{word}_{n}" for n in itertools.count(1)))
+            self._scopes[line] = next(x for x in words if x not in self._scopes.values())
+        return self._scopes[line]
+
     def graph(self, part: StepPart) -> Graph:
         """Python's numbers are inputs of it, since they may change from step to step."""
         return self._template(part).graph
@@ -128,7 +145,7 @@ class StepReader:
                 graph = assembly.recorder.finish((), jax.tree.structure(()))
             sources = (assembly.sources[tensor] for tensor in graph.inputs)
             inputs = [(order[segment.base >> SHIFT], operand) for segment, operand in sources]
-            made = ((t, at) for t, at in assembly.results().items() if isinstance(at, int))
+            made = assembly.addresses().items()
             results = {t: (order[at >> SHIFT], at & SLOT) for t, at in made}
             graph = dataclasses.replace(graph, arguments=None)
             template = self._templates.put(part.structure, _Template(graph, inputs, results))
@@ -136,6 +153,9 @@ class StepReader:
 
     def arguments(self, part: StepPart, positions: Sequence[int]) -> list[Value]:
         """Some inputs of a part's graph. One may be `Missing`."""
+        return resolve(self._sources(part, positions), self._replayer, verify=False)
+
+    def _sources(self, part: StepPart, positions: Sequence[int]) -> list[object]:
         template, items = self._template(part), list[object]()
         with RUNTIME.lock:
             entries = [_LOG.entry(number) for number, _ in part.pieces]
@@ -151,7 +171,28 @@ class StepReader:
                 items.append(np.array(entry.fed[entry.wiring.scalars][index_of(operand)], dtype))
             else:
                 items.append(inputs[piece][index_of(operand)])
-        return resolve(items, self._replayer, verify=False)
+        return items
+
+    def reads(self, part: StepPart) -> set[int]:
+        """The addresses of the earlier results that a part takes."""
+        items = self._sources(part, range(len(self._template(part).inputs)))
+        return {item.address for item in items if type(item) is Replayed}
+
+    def results(self, part: StepPart) -> dict[Tensor, int]:
+        """The address of each tensor that an instruction of a part gave."""
+        places = self._template(part).results.items()
+        return {t: (part.pieces[piece][0] << SHIFT) + slot for t, (piece, slot) in places}
+
+    def held(self, part: StepPart) -> list[Tensor]:
+        """The results that outlived their segments. No later segment can have read another."""
+        with RUNTIME.lock:
+            slots = [set(_LOG.entry(number).code.held) for number, _ in part.pieces]
+        places = self._template(part).results.items()
+        return [tensor for tensor, (piece, slot) in places if slot in slots[piece]]
+
+    def adopt(self, part: StepPart, values: Mapping[Tensor, Value]) -> bool:
+        """Take the `held` results of a part as computed. False if a checkpoint shows them wrong."""
+        return self._replayer.adopt({self._address(part, t) or 0: x for t, x in values.items()})
 
     def _address(self, part: StepPart, tensor: Tensor) -> int | None:
         place = self._template(part).results.get(tensor)

@@ -42,7 +42,7 @@ class Lineage(Timeline):
 
     def __init__(self) -> None:
         self.made: dict[Tensor, int] = {}  # The address of each input that an entry made,
-        self.results: dict[Tensor, int] = {}  # and of each output.
+        self.results: dict[Tensor, int] = {}  # and of each tensor that an instruction gave.
 
     def note(self, assembly: Assembly, recording: Recording) -> Recording:
         """`recording`, with a copy of this timeline that knows where its tensors lie."""
@@ -52,9 +52,7 @@ class Lineage(Timeline):
                 segment, operand = assembly.sources[tensor]
                 if link := _LOG.entry(segment.base >> SHIFT).made_by(operand):
                     inputs[tensor] = link
-        made = assembly.results()
-        outputs = {t: at for t in recording.graph.outputs if isinstance(at := made.get(t), int)}
-        timeline.made, timeline.results = inputs, outputs
+        timeline.made, timeline.results = inputs, assembly.addresses()
         return dataclasses.replace(recording, timeline=timeline)
 
     def steps(self) -> Sequence[int]:
@@ -109,6 +107,36 @@ class RunSteps(Lineage):
     def steps(self) -> list[int]:
         return list(itertools.chain(*self.ranges()))
 
+    def checkpointed(self) -> list[int]:
+        """The first step after each checkpoint. It takes the least replay to reach these."""
+        run, ranges = self.run, self.ranges()
+        with RUNTIME.lock:
+            found = {bisect.bisect_left(run.starts, s.first << SHIFT) for s in _LOG.stretches}
+        steps = (run.forgotten + i for i in sorted(found))
+        return [step for step in steps if any(step in span for span in ranges)]
+
+    def varied(self) -> list[int]:
+        """For each program that the run has, the last step to run it that can be had."""
+        run, ranges, latest = self.run, self.ranges(), dict[object, int]()
+        with RUNTIME.lock:
+            for span in ranges:
+                first, last = run.start(span[0]), extent(_FLOW, run, span[-1])[1] - 1
+                for stretch in _LOG.stretches:
+                    end = min(stretch.end, (last >> SHIFT) + 1)
+                    for number in range(max(stretch.first, first >> SHIFT), end):
+                        latest[stretch.wirings[number - stretch.first].code] = number << SHIFT
+        steps = {run.step_at(at + offset) for at in latest.values() for offset in (0, SLOT)}
+        return sorted((s for s in steps if any(s in span for span in ranges)), reverse=True)
+
+    def has_own_segments(self, step: int) -> bool:
+        """Whether a step begins and ends at a cut."""
+        return not (self.run.start(step) | (self.run.end(step) or 0)) & SLOT
+
+    @property
+    def budget(self) -> int:
+        """The bytes that history may take on the host."""
+        return _LOG.store.budgets.host
+
     def number(self, step: object) -> int:
         """A step's number from 0, given one that may count from the end."""
         if not isinstance(step, int | np.integer) or isinstance(step, bool):
@@ -126,7 +154,8 @@ class RunSteps(Lineage):
             )
         raise NoHistoryError(f"There is no step {step}: this run has {len(self):,}, from 0. {kept}")
 
-    def recording(self, step: int) -> Recording:
+    def recording(self, step: int, values: bool = True) -> Recording:
+        """Without `values` it replays nothing, and only its graph is of use."""
         step = self.number(step)
         with RUNTIME.lock:
             self.require(step)
@@ -134,7 +163,18 @@ class RunSteps(Lineage):
             found = [(at, name) for at, name in zip(roots, self.asked.names) if at]
             structure = self.asked.structure if found and len(found) == len(roots) else None
             addresses = [at for at, _ in found] or self._own_results(step)
-            return self.open(step, addresses, [name for _, name in found], structure)
+            return self.open(step, addresses, [name for _, name in found], structure, values)
+
+    def carried_on(self, step: int, inputs: Sequence[Tensor]) -> list[Value]:
+        """What a step made of some of its recording's inputs, which the step before had made."""
+        with RUNTIME.lock:
+            made = (self.made.get(tensor) for tensor in inputs)
+            before = range(self.run.start(step - 1), self.run.start(step))
+            own = [at if at and _LOG.has(at) and _FLOW.maker(at) in before else None for at in made]
+            found = [at and Place(_FLOW, self.run, step - 1, at).address_in(step) for at in own]
+        return resolve(
+            [Replayed(at) if at else _NO_SUCH_RESULT for at in found], RUNTIME.replayer()
+        )
 
     def _own_results(self, step: int) -> list[int]:
         """What a step's update gave that its loop held on to."""
@@ -154,6 +194,7 @@ class RunSteps(Lineage):
         roots: Sequence[int],
         names: Sequence[str | None] = (),
         structure: PyTreeDef | None = None,
+        values: bool = True,
     ) -> Recording:
         """The graph of some results of a step, with their values and those of its inputs."""
         start, end = self.run.start(step), self.run.end(step)
@@ -161,7 +202,7 @@ class RunSteps(Lineage):
         spans |= _from_log.update(_FLOW, self.run, step) if self.whole else {}
         held = _from_log.state_names(_FLOW, self.run, step) if self.whole else {}
         held |= {root: name for root, name in zip(roots, names) if name}
-        return _recorded(self, spans, roots, held, structure, step, prune=not self.whole)
+        return _recorded(self, spans, roots, held, structure, step, not self.whole, values)
 
 
 def _recorded(
@@ -172,6 +213,7 @@ def _recorded(
     structure: PyTreeDef | None,
     step: int | None,
     prune: bool = True,
+    with_values: bool = True,
 ) -> Recording:
     assembly, replayer = Assembly(), RUNTIME.replayer()
     assembly.add(_from_log.segments_of(_LOG, spans))
@@ -184,6 +226,10 @@ def _recorded(
     structure = structure or jax.tree.structure(0 if len(roots) == 1 else (0,) * len(roots))
     graph = assembly.history(tensors, structure, backward=True, prune=prune)
     mark_reads(_FLOW, spans, assembly, graph)
+    if not with_values:
+        return timeline.note(
+            assembly, Recording(dataclasses.replace(graph, arguments=None), (), step)
+        )
     values = resolve([*map(Replayed, roots), *(graph.arguments or ())], replayer)
     graph, results = with_arguments(graph, values[len(roots) :]), tuple(values[: len(roots)])
     return timeline.note(assembly, Recording(graph, results, step, doubt=replayer.doubt))

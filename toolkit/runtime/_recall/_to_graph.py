@@ -107,6 +107,10 @@ class Assembly:
         """The address of each tensor that an instruction gave."""
         return {self._tensors[address]: address for address in self._origins}
 
+    def addresses(self) -> dict[Tensor, int]:
+        """Those of `results` that are in the step log."""
+        return {tensor: at for tensor, at in self.results().items() if isinstance(at, int)}
+
     def add_segments(self, segments: Sequence[Segment], copies: Copies) -> None:
         self._copies = copies
         self.add([(segment, range(segment.size)) for segment in segments])

@@ -84,14 +84,17 @@ export class Shell {
     }
   }
 
-  /** The kernel's answer, or null if the request failed, was cancelled or is out of date. */
-  ask(kind, args = {}, onerror = (text) => this.complain(text, kind)) {
+  /**
+   * The kernel's answer, or null if the request failed, was cancelled or is out of date.
+   * `onpreview` gets the escaped HTML of a long answer so far.
+   */
+  ask(kind, args = {}, onerror = (text) => this.complain(text, kind), onpreview = null) {
     if (this.complainer === kind) this.complain("");
     const id = (this.newest[kind] = uniqueId());
     this.send({ id, kind, args });
     this.timer ??= setTimeout(() => this.wonder(), LATE);
     this.root.setAttribute("aria-busy", "true");
-    return new Promise((resolve) => this.waiting.set(id, { kind, resolve, onerror }));
+    return new Promise((resolve) => this.waiting.set(id, { kind, resolve, onerror, onpreview }));
   }
 
   /** An answer is late: the kernel is at work on it, is busy with a cell, or is gone. */
@@ -119,12 +122,13 @@ export class Shell {
     this.silence = this.focused = null;
   }
 
-  receive({ id, progress, result, error }) {
+  receive({ id, progress, preview, result, error }) {
     const request = this.waiting.get(id);
     if (!request) return; // Another view of this widget asked.
     this.known ||= request.kind !== "ping"; // The kernel now holds state for this view.
     this.showLive();
     if (progress) return this.showProgress(...progress);
+    if (preview) return this.newest[request.kind] === id && request.onpreview?.(preview);
     this.waiting.delete(id);
     if (!this.waiting.size) {
       clearTimeout(this.timer);
@@ -152,9 +156,10 @@ export class Shell {
       button("×", "Dismiss", () => this.complain("")));
   }
 
-  cancel() {
-    this.doing.textContent = "Cancelling…";
-    this.send({ kind: "cancel" });
+  /** Stops all of this view's work, or only that of one kind. */
+  cancel(only) {
+    if (!only) this.doing.textContent = "Cancelling…";
+    this.send({ kind: "cancel", args: { only } });
   }
 
   dispose() {

@@ -6,4 +6,4 @@ backend that draws a graph. The page's side is in `../web`.
 """
 
 from ._viewer import SCRIPTS, Viewer, viewer_widget
-from ._widget import STATIC_NOTE, Handler, Reply, Widget
+from ._widget import STATIC_NOTE, Backend, Handler, Reply, Widget

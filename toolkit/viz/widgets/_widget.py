@@ -19,6 +19,7 @@ from IPython.display import display
 
 from ... import _progress
 from ..._cache import Cache
+from ..._display import Document, to_html
 from ...errors import ToolkitError
 from .. import _cells
 
@@ -44,7 +45,7 @@ class Handler(NamedTuple):
 
 
 class _Request(TypedDict):
-    """A message from the page. "close", "cancel" and "leave" have only a kind and a view."""
+    """A message from the page. "close", "cancel" and "leave" need only a kind and a view."""
 
     kind: str
     view: str
@@ -149,7 +150,8 @@ class Widget(anywidget.AnyWidget):
         if kind == "ping":
             return self.send({"id": request["id"]})
         if kind == "cancel":
-            return self._stop(view)
+            only = request.get("args", {}).get("only")
+            return self._stop(view, lambda other: only in (None, other))
         if kind == "leave":
             return self._leave(view)
         if (backend := self._views.use(view)) is None:
@@ -179,9 +181,12 @@ class Widget(anywidget.AnyWidget):
                 reported = time.monotonic()
                 self.send({"id": request["id"], "progress": [what, done, total]})
 
+        def show(document: Document) -> None:
+            self.send({"id": request["id"], "preview": to_html(document)})
+
         reply: Reply = {"cancelled": True}
         try:
-            with _progress.watching(watch):
+            with _progress.watching(watch, _progress.paced(show)):
                 _progress.report("Starting")
                 reply = {"result": handler.answer(**request["args"])}
         except _progress.Cancelled:

@@ -17,7 +17,7 @@ from ...._values import as_real, to_numpy
 from ....analysis import gradients, lifted, loss_for, original
 from ....errors import UnavailableError, UsageError
 from ....graph import CONSTANT, INPUT, PARAMETER, Graph, Tensor, ancestors, is_float
-from ....replay import choose, repeats
+from ....replay import Replay, choose, repeats
 from ..._base import BaseDebugger
 from ..._links import exact
 from .._parsing import Argument, Index, Option, command, integers, pattern, read_index
@@ -132,7 +132,8 @@ def _by_layer(
 ) -> Document:
     listed = list(_layers(debugger.graph, loss.tensor, pattern))
     shown = listed if everything else listed[:_MOST_ROWS]
-    sizes = dict(_sizes(debugger, shown, loss))
+    found = each_gradient(debugger.graph, debugger.replay, shown, loss)
+    sizes = {tensor: Size.of(value) for tensor, value in found}
     cells = dict(zip(sizes, _cells(list(sizes.values()))))
     unknown: list[Cell] = ["", "", "", "", Text("unavailable", "dim")]
     rows = [[Link(t.name, _words(t, loss)), t.type, *cells.get(t, unknown)] for t in shown]
@@ -162,22 +163,22 @@ def _layers(graph: Graph, loss: Tensor, pattern: re.Pattern[str] | None) -> Iter
                 yield tensor
 
 
-def _sizes(
-    debugger: BaseDebugger, tensors: Sequence[Tensor], loss: Loss
-) -> Iterator[tuple[Tensor, Size]]:
+def each_gradient(
+    graph: Graph, replay: Replay, tensors: Sequence[Tensor], loss: Loss
+) -> Iterator[tuple[Tensor, Value]]:
     """One pullback serves many tensors. When it is refused, halving finds those to leave out."""
     pending, done = [tensors], 0
     while pending:
         report("Gradients", done, len(tensors))
         batch = pending.pop()
         try:
-            found = gradients(debugger.graph, debugger.replay, batch, loss.tensor, {}, loss.part)
+            found = gradients(graph, replay, batch, loss.tensor, {}, loss.part)
         except UnavailableError:
             half = len(batch) // 2
             pending += [batch[half:], batch[:half]] if half else []
         else:
             done += len(batch)
-            yield from zip(batch, map(Size.of, found))
+            yield from zip(batch, found)
 
 
 def _cells(sizes: Sequence[Size]) -> Iterator[list[Cell]]:

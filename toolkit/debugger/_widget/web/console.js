@@ -58,6 +58,11 @@ export class Console {
     this.input.value = this.head + word;
   }
 
+  /** The output, if it is a plot over steps. That holds for every step, as no other does. */
+  get plotted() {
+    return this.shown?.line.startsWith("plot ") ? this.shown : undefined;
+  }
+
   /** Shows a page of output or an error under its command. The kernel has escaped `html`. */
   show(shown) {
     this.shown = shown;

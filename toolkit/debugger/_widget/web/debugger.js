@@ -3,19 +3,23 @@ import { GraphPane } from "../../../viz/web/graph.js";
 import { Shell, button, el, onKeys } from "../../../viz/web/shell.js";
 import { Console } from "./console.js";
 import { TensorList } from "./list.js";
+import { RunCurves, TimeAxis, onSteps } from "./steps.js";
 import { ValuePane } from "./value.js";
 
 const MOST_VISITS = 200;
 
 class DebuggerView {
-  constructor(shell) {
-    Object.assign(this, { shell, visits: [], at: -1 });
+  /** `onstep(step)` is told of each step that the panes move to. */
+  constructor(shell, onstep) {
+    Object.assign(this, { shell, onstep, visits: [], at: -1 });
     const pick = (name) => this.visit({ name });
     this.list = new TensorList(shell, (name) => pick(`^${name}`));
     this.graph = new GraphPane(shell, pick);
     this.graph.prepare = ({ color }) => color !== "health" || shell.ask("scan").then((n) => n !== null);
-    this.value = new ValuePane(shell, (work) => this.list.after(work));
+    this.time = new TimeAxis(shell, () => this.stepTo());
+    this.value = new ValuePane(shell, (work) => this.list.after(work), (step) => this.time.go(step));
     this.console = new Console(shell, (line) => this.run(line));
+    onSteps(this.console.output, (step) => this.time.go(step));
     this.back = button("←", "Back (Alt+Left)", () => this.travel(-1));
     this.forward = button("→", "Forward (Alt+Right)", () => this.travel(1));
     [this.title, this.facts, this.step] = [el("b.tk-selection"), el("span.tk-grow"), el("span")];
@@ -28,6 +32,7 @@ class DebuggerView {
         shell.busy, this.step,
         button("×", "Close, and free the tensors", () => shell.send({ kind: "close" }))),
       shell.problem,
+      this.time.element,
       el(".tk-panes", {}, this.list.element, this.graph.element,
         el("section.tk-node", { "aria-label": "Node" }, this.links, this.place, this.source),
         this.value.element),
@@ -38,6 +43,8 @@ class DebuggerView {
       Enter: follow,
       "Alt+ArrowLeft": ({ target }) => !target.matches("[type=text]") && this.travel(-1),
       "Alt+ArrowRight": ({ target }) => !target.matches("[type=text]") && this.travel(1),
+      "[": ({ target }) => !target.matches("[type=text]") && this.time.by(-1),
+      "]": ({ target }) => !target.matches("[type=text]") && this.time.by(1),
       ":": ({ target }) => !target.matches("input") && this.console.input.focus(),
     });
   }
@@ -57,6 +64,9 @@ class DebuggerView {
     this.graph.clear();
     this.console.show(undefined);
     this.value.clear("");
+    if (!this.isStepping) this.time.show(step.axis, step.step);
+    this.value.setStep(step.axis && step.step);
+    this.onstep?.((this.number = step.step));
     await this.list.reset();
     return step;
   }
@@ -64,11 +74,27 @@ class DebuggerView {
   /** Starts on a step: the first, or one that `run` or `why` moved to. */
   async open(visit = {}) {
     const first = this.epoch === undefined;
+    // The same tensor in another step keeps its slice. The value pane keeps the iteration itself.
+    if (!first && !visit.name) visit = { ...visit, ...this.value.place };
     const step = await this.moveTo(visit);
     if (!step) return;
     const { name, iteration, shard, element } = step;
     if (!name) this.list.load();
     await this.visit({ ...(first && { iteration, shard, element }), ...visit, name });
+  }
+
+  /** Moves to the step that the time axis is at. Those that it passes meanwhile are skipped. */
+  async stepTo() {
+    if (this.isStepping) return;
+    this.isStepping = true;
+    let number;
+    while (number !== this.time.step) {
+      const reply = await this.list.after(this.shell.ask("step", { number: (number = this.time.step) }));
+      if (!reply) break;
+      if (number === this.time.step) await this.open({ ...reply, shown: this.console.plotted });
+    }
+    this.isStepping = false;
+    this.time.show(this.time.axis, this.number);
   }
 
   follow(link) {
@@ -84,7 +110,7 @@ class DebuggerView {
     let failure;
     const fail = (error) => this.console.show((failure = { line, error }));
     const kind = quiet && /^ni (?!-a )/.test(line) ? "subject" : "command";
-    const reply = await this.list.after(this.shell.ask(kind, { line }, fail));
+    const reply = await this.list.after(this.shell.ask(kind, { line }, fail, (html) => this.console.show({ line, html })));
     if (!reply) { // A `run` that failed or was cancelled may have taken some steps.
       const epoch = await this.shell.ask("epoch");
       return epoch !== null && epoch !== this.epoch && this.open({ shown: failure });
@@ -164,9 +190,33 @@ function showPreface(shell, html) {
   shell.root.append(preface);
 }
 
+/** Shows a run's curves, and the debugger on the step that is picked in them. */
+function showRun(shell) {
+  let view;
+  const open = async (step) => {
+    if (view) return view.time.go(step);
+    if (!(await shell.ask("begin", { step })) || view) return;
+    await (view = new DebuggerView(shell, (number) => curves.point(number))).open();
+  };
+  const curves = new RunCurves(shell, open);
+  const follow = async (event) => {
+    const line = event.target.dataset.command;
+    event.stopPropagation();
+    await open(Number(line.split(" ").at(-1)));
+    if (!line.startsWith("step")) view?.run(line);
+  };
+  const ifLink = (event) => Boolean(event.target.dataset.command) && void follow(event);
+  curves.notes.addEventListener("click", ifLink);
+  onKeys(curves.notes, { Enter: ifLink });
+  shell.root.append(curves.element, shell.problem, shell.busy);
+}
+
 function render({ model, el: host }) {
   const shell = new Shell(model, host);
-  shell.ask("preface").then((html) => (html ? showPreface(shell, html) : new DebuggerView(shell).open()));
+  shell.ask("preface").then((html) => {
+    if (html?.run) showRun(shell);
+    else html ? showPreface(shell, html) : new DebuggerView(shell).open();
+  });
   return () => shell.dispose();
 }
 

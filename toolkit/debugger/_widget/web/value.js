@@ -2,19 +2,26 @@
 import { button, el, field, onKeys } from "../../../viz/web/shell.js";
 import { healthLegend } from "./health.js";
 import { Numbers, heatMap, histogram, indexOn } from "./plots.js";
+import { onSteps, overlay } from "./steps.js";
 
-const VIEWS = ["Numbers", "Heat map", "Histogram"];
+const VIEWS = ["Numbers", "Heat map", "Histogram", "Over steps"];
+const REDUCTIONS = ["mean", "min", "max", "absmax", "rms", "norm", "std", "sum", "zeros"];
 const REPEATS = ["iteration", "shard"];
 
 export class ValuePane {
-  /** `around(promise)` is told of each request for a value. */
-  constructor(shell, around) {
+  /** `around(promise)` is told of each request for a value, and `onstep(step)` of a click in a plot. */
+  constructor(shell, around, onstep) {
     Object.assign(this, { shell, around, view: VIEWS[0], wanted: { iteration: [], shard: [] } });
     this.numbers = new Numbers(shell);
     this.tabs = VIEWS.map((view) => button(view, `Show the value as ${view.toLowerCase()}`, () => {
+      if (this.view === "Over steps") shell.cancel("series");
       this.view = view;
       this.paint();
     }));
+    this.reduce = el("select", { "aria-label": "Reduce by", onchange: () => this.paint() },
+      ["", ...REDUCTIONS].map((value) => el("option", { value }, value || "auto")));
+    this.series = el(".tk-over-steps");
+    onSteps(this.series, onstep);
     const reslice = () => {
       if (this.slice.value !== this.wanted.slice) this.load({ slice: this.slice.value, leading: null });
     };
@@ -25,9 +32,23 @@ export class ValuePane {
     this.counts = el(".tk-counts");
     this.note = el(".tk-note");
     this.element = el("section.tk-value", { "aria-label": "Value" },
-      el(".tk-bar", {}, el(".tk-segments", {}, this.tabs), el(".tk-grow", {}, this.slice)),
+      el(".tk-bar", {}, el(".tk-segments", {}, this.tabs), this.reduce, el(".tk-grow", {}, this.slice)),
       this.sliders, this.body, this.counts, this.note);
     this.clear("");
+    this.setStep(null);
+  }
+
+  /** Says which step of a run the values are of, or null for none. */
+  setStep(step) {
+    this.tabs.at(-1).hidden = (this.step = step) === null;
+    if (step === null && this.view === "Over steps") this.view = VIEWS[0];
+    this.paint();
+  }
+
+  /** What `select` takes to show the same part of the tensor again. */
+  get place() {
+    const { slice, leading } = this.wanted;
+    return { slice, leading };
   }
 
   /** Shows a tensor. The iteration and the shard stay as near as they can unless they are given. */
@@ -36,8 +57,8 @@ export class ValuePane {
     this.slice.value = place.slice ?? "";
     const inherited = REPEATS.filter((word) => !place[word]);
     const [iteration, shard] = REPEATS.map((word) => place[word] ?? this.wanted[word]);
-    const { element } = place;
-    return this.load({ name, iteration, shard, inherited, element, slice: this.slice.value, leading: null });
+    const { element, leading = null } = place;
+    return this.load({ name, iteration, shard, inherited, element, slice: this.slice.value, leading }, Boolean(leading));
   }
 
   /** Shows no tensor, and drops the answer that is on its way. */
@@ -84,7 +105,9 @@ export class ValuePane {
   paint(index = this.value?.bad ?? undefined, keepPlace = false) {
     const { value } = this;
     this.tabs.forEach((tab, i) => tab.setAttribute("aria-pressed", VIEWS[i] === this.view));
+    this.reduce.hidden = this.view !== "Over steps";
     if (!value) return;
+    if (this.view === "Over steps") return this.plot();
     if (!value.size[0]) return this.body.replaceChildren(el(".tk-empty", {}, "It has no elements."));
     if (this.view === "Numbers" || !value.heat || !value.shape.length) {
       if (!this.body.contains(this.numbers.element)) this.body.replaceChildren(this.numbers.element);
@@ -94,6 +117,28 @@ export class ValuePane {
       this.view = "Numbers";
       this.paint(at);
     }));
+  }
+
+  /** The tensor across the run. The plot stays while the kernel says whether it is still right. */
+  async plot() {
+    const { name, slice } = this.wanted;
+    const asked = { name, slice, reduce: this.reduce.value };
+    const key = (this.plotting = JSON.stringify(asked));
+    const isShown = () => this.plotting === key && this.view === "Over steps" && this.value;
+    const say = (...message) => isShown() && this.series.replaceChildren(el(".tk-empty", {}, ...message));
+    if (this.plotted !== key) say("Replaying the run…");
+    this.plotted = null;
+    this.body.replaceChildren(this.series);
+    const size = { width: this.body.clientWidth, height: Math.max(50, this.body.clientHeight - 64) };
+    const turn = (this.turn = Symbol());
+    let failed;
+    const reply = await this.shell.ask("series", { ...asked, ...size },
+      (error) => say((failed = error)), (html) => isShown() && (this.series.innerHTML = html));
+    if (turn !== this.turn || failed || !isShown()) return;
+    if (!reply) return this.series.prepend(el(".tk-empty", {}, "Stopped. ", button("Compute", "Try again", () => this.plot())));
+    [this.series.innerHTML, this.plotted] = [reply.svg, key];
+    if (reply.note) this.series.append(el(".tk-counts", {}, reply.note));
+    overlay(this.series, "tk-now", this.step);
   }
 
   showSliders({ loops, leading = [], shape, axes }) {

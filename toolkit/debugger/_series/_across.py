@@ -1,0 +1,216 @@
+"""`Across`: the series and the curves of one run."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import math
+import re
+from collections.abc import Callable, Iterable, Iterator, Sequence
+
+import jax
+import numpy as np
+
+from ... import runtime
+from ..._compat import Value
+from ..._display import Document, Mark, Plot, counted, size_text
+from ..._progress import preview
+from ...errors import ArgumentTypeError, NoHistoryError, UsageError
+from ...graph import Loop, Tensor
+from ...replay import DEFAULT_BUDGET, Recording, Replay, RunSettings, listed, ranges_of, value_at
+from ._curves import RunCurve, is_loss, logged_numbers, marks_of
+from ._finding import Finder, Name, Sought
+from ._reading import Reading, Values, on_host
+from ._reductions import Reduction
+from ._series import Series, Track
+
+_ALWAYS_FITS = 1 << 20  # Bytes, however small the budget of history is.
+
+Steps = int | slice | Iterable[int] | None
+
+
+class Across:
+    """It keeps the graphs of the run's steps, and no values but those of its curves."""
+
+    def __init__(self, timeline: runtime.RunSteps) -> None:
+        self.timeline, self._reader = timeline, runtime.StepReader(timeline.run)
+        self.finder = Finder(timeline, self._reader)
+
+    @functools.cached_property
+    def _numbers(self) -> list[Sought]:
+        return logged_numbers(self.timeline, self._reader, self.finder)
+
+    @functools.cached_property
+    def curves(self) -> dict[str, RunCurve]:
+        """The numbers that the steps gave. A line that ran several times in one gives its mean."""
+        curves, every = {}, self.chosen(None)
+        for found in self._numbers:
+            by_step = self._logged(found, Reduction())
+            if self._has_turns(found):
+                by_step = self._read([found], Reduction(), sorted(by_step))[0][found.name]
+                by_step = {step: turns.mean() for step, turns in by_step.items()}
+            if len(by_step) > 1 or len(self.timeline) == 1:
+                asked = np.array(sorted(by_step)) if found.part.line else every
+                series = Series(found.name, {found.name: Track.of(by_step)}, asked)
+                curves[found.name] = RunCurve.of(series, is_loss(found))
+        return curves
+
+    def let_go(self) -> list[range]:
+        edges = [x for span in self.timeline.ranges() for x in (span.start, span.stop)]
+        edges = [0, *edges, len(self.timeline)]
+        return [range(a, b) for a, b in zip(edges[::2], edges[1::2]) if a < b]
+
+    def find(
+        self, names: Name | Sequence[Name], recording: Recording | None = None
+    ) -> tuple[list[Sought], bool]:
+        """The tensors that names or patterns mean, and whether they may mean several."""
+        if isinstance(names, str | re.Pattern):
+            if recording is None and (found := [x for x in self._numbers if x.name == names]):
+                return found, False
+            return self.finder.find(names, recording)
+        if not isinstance(names, list | tuple) or not all(
+            isinstance(name, str | re.Pattern) for name in names
+        ):
+            raise ArgumentTypeError(
+                "A series is of a name such as 'loss', a pattern, or a list of those, not of "
+                f"a {type(names).__name__.replace('LazyArray', 'JAX array')} like this."
+            )
+        if not names:
+            raise UsageError("The list of names is empty. Give at least one, such as 'loss'.")
+        return list({x.name: x for n in names for x in self.find(n, recording)[0]}.values()), True
+
+    def chosen(self, steps: Steps) -> np.ndarray:
+        """The numbers of some steps, in order. A negative one counts from the end."""
+        count = len(self.timeline)
+        if steps is None or isinstance(steps, slice):
+            try:
+                found = np.sort(np.arange(count)[steps or slice(None)])
+            except (TypeError, ValueError) as error:
+                raise UsageError(f"{steps!r:.60} picks no steps: {error}.") from None
+        else:
+            found = np.array(sorted(set(self._numbers_of(steps))), int)
+        if not found.size:
+            raise UsageError(f"`steps` picks none of the run's {counted(count, 'step')}.")
+        return found
+
+    def _numbers_of(self, steps: object) -> Iterator[int]:
+        if isinstance(steps, jax.Array | np.ndarray):
+            steps = np.ravel(steps)
+        for step in (
+            steps if isinstance(steps, Iterable) and not isinstance(steps, str) else [steps]
+        ):
+            if not 0 <= (number := self.timeline.number(step)) < len(self.timeline):
+                self.timeline.require(number)
+            yield number
+
+    def marks(self, found: Sought, series: Series) -> list[Mark]:
+        """The spikes of a series of numbers, if it has all the steps that it spans."""
+        steps = series.steps
+        is_curve = series.values.ndim == 1 and steps.size and steps[-1] - steps[0] < steps.size
+        return marks_of(RunCurve.of(series, is_loss(found)).spikes) if is_curve else []
+
+    def series(
+        self, title: str, found: Sequence[Sought], is_group: bool, reduce: Reduction, steps: Steps
+    ) -> Series:
+        asked, kept = self.chosen(steps), self.timeline.steps()
+        with self._settings(found):
+            self._check_size(found, reduce, int(np.isin(asked, kept).sum()))
+            logged = {x.name: self._logged(x, reduce) for x in found}
+        wanted, needs = set(asked.tolist()), dict[str, set[int]]()
+        for x in found:
+            own = logged[x.name] = {s: value for s, value in logged[x.name].items() if s in wanted}
+            if self._has_turns(x):  # The log says in which steps to look for them all.
+                needs[x.name], logged[x.name] = set(own) or wanted, {}
+            else:
+                needs[x.name] = set() if x.part.line and own else wanted.difference(own)
+        needed = set[int]().union(*needs.values())
+        let_go = ranges_of(sorted(needed.difference(kept)))
+
+        def assembled(values: Values, seen: np.ndarray, doubt: str | None) -> Series:
+            tracks = {name: Track.of(own | values.get(name, {})) for name, own in logged.items()}
+            return Series(title, tracks, seen, reduce.name, let_go, doubt, is_group)
+
+        def coarse(reading: Reading) -> Document:
+            seen = np.array(
+                sorted({s for own in (*logged.values(), *reading.values.values()) for s in own}),
+                int,
+            )
+            plot = assembled(reading.values, seen, None).drawn(span=range(asked[0], asked[-1] + 1))
+            return Document(
+                f"So far, {len(reading.done):,} of {counted(len(needed), 'step')}", [plot]
+            )
+
+        replayed = [x for x in found if needs[x.name]]
+        values, doubt = self._read(replayed, reduce, sorted(needed.intersection(kept)), coarse)
+        series = assembled(values, asked, doubt)
+        if not len(series) and let_go:
+            raise NoHistoryError(
+                f"Steps {listed(let_go)} were let go, to stay within budget. The steps kept are "
+                f"{listed(self.timeline.ranges())}."
+            )
+        return series
+
+    def _settings(self, found: Sequence[Sought]) -> contextlib.AbstractContextManager[object]:
+        return RunSettings(found[0].graph.body, (), ()).replaying()
+
+    def _read(
+        self,
+        found: Sequence[Sought],
+        reduce: Reduction,
+        steps: Sequence[int],
+        coarse: Callable[[Reading], Document] | None = None,
+    ) -> tuple[Values, str | None]:
+        if not found:
+            return {}, None
+        reading = Reading(self.timeline, self._reader, found, reduce)
+
+        def progressed() -> None:
+            if coarse and len(reading.done) > 2:
+                preview(lambda: coarse(reading))
+
+        with self._settings(found):
+            reading.run(steps, progressed)
+        return reading.values, reading.doubt
+
+    def _has_turns(self, found: Sought) -> bool:
+        """Whether its line runs several times in a step, as in a validation loop."""
+        line = found.part.line
+        return bool(line) and sum(x.line == line for x in self._reader.parts(found.part.step)) > 1
+
+    def _logged(self, found: Sought, reduce: Reduction) -> dict[int, np.ndarray]:
+        tensor = found.tensor
+        if found.is_gradient or math.prod(tensor.shape) != 1:
+            return {}
+        steps, numbers = self._reader.logged_curve(found.part, tensor)
+        if not steps.size:
+            return {}
+        values: Value = numbers.reshape(-1, *tensor.shape).astype(tensor.dtype)
+        if reduce.fn:
+            values = jax.vmap(functools.partial(reduce, tensor))(values)
+        return dict(zip(steps.tolist(), on_host(values)))
+
+    def _check_size(self, found: Sequence[Sought], reduce: Reduction, steps: int) -> None:
+        """It also finds out, before any work, whether `reduce` can be traced."""
+        nbytes = 0
+        for tensor in (x.tensor for x in found):
+            value = jax.ShapeDtypeStruct(tensor.shape, tensor.dtype)
+            one = jax.eval_shape(functools.partial(reduce, tensor), value)
+            loops = [node.inner for node in tensor.node.enclosing() if isinstance(node.inner, Loop)]
+            nbytes += one.size * one.dtype.itemsize * math.prod(loop.length or 1 for loop in loops)
+        budget = min(DEFAULT_BUDGET, max(self.timeline.budget, _ALWAYS_FITS))
+        if nbytes * steps > budget:
+            stride = -(-nbytes * steps // budget)
+            raise UsageError(
+                f"This series would take {size_text(nbytes * steps)}, which is {size_text(nbytes)} "
+                f"in each of {counted(steps, 'step')}, and the budget is {size_text(budget)}. "
+                "Give a `reduce`, such as jnp.max, or fewer `steps`, such as "
+                f"slice(None, None, {stride})."
+            )
+
+
+def by_iteration(replay: Replay, name: str, tensor: Tensor, reduce: Reduction) -> Plot:
+    """A tensor of one step, across the iterations of the outermost loop around it."""
+    with replay.replaying():
+        values = on_host(reduce.over_loops(tensor)(value_at(replay, tensor, {})))
+    track = Track(np.arange(len(values)), values)
+    return Series(name, {name: track}, track.steps, reduce.name).drawn(axis="iteration")
