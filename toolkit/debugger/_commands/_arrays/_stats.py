@@ -135,7 +135,8 @@ def _cells(row: Stats, numbers: dict[str, float | str | None]) -> Iterator[Cell]
     yield Link(row.name, row.runs)
     for key, value in list(numbers.items())[1:]:
         form = forms.get(key, "{:.3g}x" if key in _CHANGES else "{:.2e}")
-        yield "" if value is None else form.format(value)
+        is_new = key in _CHANGES and value == math.inf
+        yield "" if value is None else "was 0" if is_new else form.format(value)
     yield Text(f"{row.bad:,} NaN or inf" if row.bad else "", "bad")
 
 

@@ -66,7 +66,8 @@ class DebuggerView {
     this.value.clear("");
     if (!this.isStepping) this.time.show(step.axis, step.step);
     this.value.setStep(step.axis && step.step);
-    this.onstep?.((this.number = step.step));
+    this.number = step.step;
+    this.onstep?.(step.step);
     await this.list.reset();
     return step;
   }
