@@ -71,6 +71,12 @@ def test_random_edits_match_the_program_rewritten_by_hand(key):
         assert_close(edited_results(run, edits), wanted)
 
 
+@pytest.mark.parametrize("key", ["scanned", "scan_in_checkpoint"])
+def test_what_jax_lifts_out_of_a_loop_does_not_take_a_variables_name(key):
+    graph = toolkit.trace(jax.grad(PROGRAMS[key][0](unchanged)), PARAMS, X)
+    assert graph.tensor("biased").node.op == "add"
+
+
 def model(w, x):
     hidden = jnp.tanh(x @ w)
     out = hidden @ w

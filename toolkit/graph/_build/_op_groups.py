@@ -111,11 +111,27 @@ def match_groups(body: Body, groups: Groups) -> None:
     while pending:
         body, original, sure = pending.pop()
         earlier = [group for group in groups[original] if group.forward] if original else []
+        _reunite_loops([*earlier, *groups[body]], groups)
         _match([*earlier, *groups[body]], sure)
         group_of = {node: group for group in groups[body] for node in group.nodes}
         for node in body.nodes:
             if node.inner:
                 pending += _pairs(node, group_of.get(node))
+
+
+def _reunite_loops(candidates: Sequence[OpGroup], groups: Groups) -> None:
+    """On jax 0.7, a `scan` in a `checkpoint` loses its traceback, but its body keeps its own."""
+
+    def inside(group: OpGroup) -> set[CallStack]:
+        bodies = (body for node in group.nodes if node.op == "scan" for body in node.bodies)
+        return {inner.origin.op_stack for body in bodies for inner in groups[body]}
+
+    lost = [group for group in candidates if group.forward and not group.origin.op_stack.shown]
+    for group in lost:
+        if own := inside(group):
+            again = {g.origin.op_stack for g in candidates if g.origin.recomputed and own & inside(g)}
+            if len(again) == 1:
+                group.origin = dataclasses.replace(group.origin, op_stack=again.pop())
 
 
 def _pairs(node: Node, group: OpGroup | None) -> Iterator[tuple[Body, Body | None, bool]]:

@@ -24,8 +24,8 @@ def changes_of(graph: Graph, name: str, change: Change | PyTree) -> dict[Tensor,
     tensors, structure = jax.tree.flatten(graph.unflatten(found, lambda tensor: tensor))
     if isinstance(change, bool | int | float | complex):
         return dict.fromkeys(tensors, change)
-    is_tree = jax.tree.structure(change) == structure  # A model is callable, too.
-    if callable(change) and not is_tree:
+    given: object = jax.tree.structure(change)
+    if callable(change) and given != structure:  # A model is callable, too.
         return _leaf_by_leaf(found, tensors, structure, change)
     _check_structure(found, structure, jax.tree.structure(change), "is")
     return dict(zip(tensors, jax.tree.leaves(change)))
@@ -57,11 +57,12 @@ def _leaf_by_leaf(
     traced = trace(flat, jax.ShapeDtypeStruct((), "int32"), *specs)
     body, (number, *olds) = PureBody.of(traced.body), traced.inputs
     results, parts = list[Tensor | None](traced.outputs), dict[Tensor, PureBody]()
+    numbers: dict[Tensor, Change] = {}
     for position, value in traced.fixed_results.items():
         results.insert(position, None)
         if not isinstance(value, bool | int | float | complex):
             raise UsageError(f"The edit of {tree.name} returned a leaf of {type(value).__name__}.")
-    numbers = {tensors[i]: value for i, value in traced.fixed_results.items()}
+        numbers[tensors[position]] = value
     for tensor, old, result in zip(tensors, olds, results):
         if result is None or result is old:
             continue

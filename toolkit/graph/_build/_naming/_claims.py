@@ -102,6 +102,25 @@ class Survey:
         if returned and () not in returned:
             self.top.trees.append(TreeClaim(RESULT, "", returned, names_nodes=False))
         self._claim_held(self.top.trees)
+        self._drop_hoisted()
+
+    def _drop_hoisted(self) -> None:
+        """In a loop's `y = x + bias`, JAX may lift out the broadcast of `bias`, which is not `y`."""
+
+        def key(tensor: Tensor, claim: Claim) -> object:
+            origin = self._origins.get(claim.tensor.node)
+            shown = (f.code for f in origin.op_stack.frames if f.is_shown) if origin else iter(())
+            return tensor, claim.variable, next(shown, None)  # That is the function that was traced.
+
+        in_loops = {
+            key(operand, claim)
+            for claim in self.claims
+            for node in claim.tensor.node.enclosing()
+            if isinstance(node.inner, Loop) and "jvp" in node.transforms
+            for operand in node.inputs[: node.inner.consts]
+        }
+        if in_loops:
+            self.claims = [claim for claim in self.claims if key(claim.tensor, claim) not in in_loops]
 
     def _study(
         self,
