@@ -376,6 +376,20 @@ def test_a_variable_is_outside_the_named_call_that_it_holds_the_result_of():
     assert graph.node("h").name == "encoder/h" and graph.find("coded").name == "coded"
 
 
+def test_patterns_find_modules_by_class_and_leaves_by_variable(tmp_path):
+    model = eqx.nn.MLP(4, 2, 3, 1, key=KEY)
+    found = toolkit.debug(lambda model: model(X[0]), model).values(r"Linear_\d")
+    close(found, {"MLP/Linear_1": model(X[0])})
+
+    with toolkit.summaries(tmp_path, r"loss|Linear_\d|grads/layers/0/.*"):
+        for _ in range(2):
+            loss, grads = eqx.filter_value_and_grad(lambda model: model(X[0]).sum())(model)
+            model = eqx.apply_updates(model, grads)
+            assert jnp.isfinite(loss)
+    written = b"".join(file.read_bytes() for file in tmp_path.rglob("*tfevents*"))
+    assert all(tag in written for tag in (b"loss", b"MLP/Linear_1", b"grads/layers/0/bias"))
+
+
 def test_pythons_spelling_of_a_module_gets_its_path_as_a_suggestion():
     graph = toolkit.trace(*models.in_equinox(), X)
     with pytest.raises(UnknownNameError, match=r"Did you mean Transformer/blocks/1/attn[,?]"):

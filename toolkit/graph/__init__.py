@@ -14,7 +14,15 @@ keeps of an array that was only indexed, and `_sources` the source text behind t
 
 from ._build import Recorder, SourceInfo
 from ._capture import trace
-from ._choose import Patterns, choose, compiled_patterns, find_all, named_tensors, suggestions
+from ._choose import (
+    Patterns,
+    choose,
+    choose_otherwise,
+    compiled_patterns,
+    find_all,
+    named_tensors,
+    suggestions,
+)
 from ._edges import body_of, counts_backwards, effect_order, flows, inputs_across
 from ._edit import Change, changes_of, edited, forget_after, intervene
 from ._excerpt import Excerpt

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
+import itertools
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import TypeAlias
 
 from .._display import close_matches, did_you_mean
 from ..errors import ArgumentTypeError, SlotError, UnknownNameError, UsageError
 from ._graph import Graph
 from ._ir import CONSTANT, INPUT, PARAMETER, Tensor, is_float
-from ._lookup import GRADIENTS, RECOMPUTED
+from ._lookup import GRADIENTS, RECOMPUTED, Scope
 
 Patterns: TypeAlias = str | re.Pattern[str] | Iterable[str | re.Pattern[str]]
 
@@ -39,12 +40,10 @@ def compiled_patterns(patterns: Patterns) -> list[re.Pattern[str]]:
 
 def find_all(graph: Graph, patterns: Patterns) -> dict[str, Tensor]:
     """What the patterns find, by name. Each must find something, as a pattern or else as a name."""
-    tensors, found = named_tensors(graph), dict[str, Tensor]()
-    for tree in graph.trees.values():
-        tensors |= {name: tensor for name, tensor in tree.named().items() if name not in tensors}
+    tensors, found = _with_leaves(graph), dict[str, Tensor]()
     for pattern in compiled_patterns(patterns):
         try:
-            chosen = choose(tensors, pattern) or choose(_by_attributes(graph, tensors), pattern)
+            chosen = choose(tensors, pattern) or choose_otherwise(graph, pattern)
             found |= chosen or {pattern.pattern: graph.tensor(pattern.pattern)}
         except (SlotError, UnknownNameError):
             hint = did_you_mean(suggestions(tensors, pattern)[:3])
@@ -52,15 +51,44 @@ def find_all(graph: Graph, patterns: Patterns) -> dict[str, Tensor]:
     return found
 
 
-def _by_attributes(graph: Graph, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-    """The same tensors, with `blocks/4` for a module that its library calls `blocks_4`."""
+def choose_otherwise(graph: Graph, pattern: re.Pattern[str]) -> dict[str, Tensor]:
+    """What a pattern finds among the leaves of variables, or with modules spelled another way.
+
+    Linen's `blocks_4` is also `blocks/4`, and Equinox's `blocks/4` is also `Block_4`.
+    """
+    tensors = _with_leaves(graph)
+    spellings = (_respelled(graph, tensors, label) for label in (_attribute, _class))
+    found = (choose(named, pattern) for named in itertools.chain([tensors], spellings))
+    return next(filter(None, found), {})
+
+
+def _with_leaves(graph: Graph) -> dict[str, Tensor]:
+    tensors = named_tensors(graph)
+    for tree in graph.trees.values():
+        tensors |= {name: tensor for name, tensor in tree.named().items() if name not in tensors}
+    return tensors
+
+
+def _attribute(scope: Scope) -> str:
+    return next((x for x in scope.other_labels[:1] if x[0].islower()), scope.label)
+
+
+def _class(scope: Scope) -> str:
+    labels = scope.label, *scope.other_labels
+    return next((x for x in labels if scope.module and x.startswith(scope.module)), scope.label)
+
+
+def _respelled(
+    graph: Graph, tensors: dict[str, Tensor], label: Callable[[Scope], str]
+) -> dict[str, Tensor]:
     paths = {"": ""}
     for path, scope in graph.scopes.items():
         outer = path.removesuffix(scope.label)
-        label = next((x for x in scope.other_labels[:1] if x[0].islower()), scope.label)
-        paths[path + "/"] = f"{paths.get(outer, outer)}{label}/"
+        paths[path + "/"] = f"{paths.get(outer, outer)}{label(scope)}/"
 
     def respelled(tag: str) -> str:
+        if derived := next((word for word in _DERIVED if tag.startswith(word)), ""):
+            return derived + respelled(tag.removeprefix(derived))
         scope, slash, leaf = tag.rpartition("/")
         return paths.get(tag + "/", "")[:-1] or paths.get(scope + slash, scope + slash) + leaf
 

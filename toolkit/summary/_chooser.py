@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import re
 
-from ..graph import Tensor, choose, compiled_patterns, suggestions
+from ..graph import Graph, Tensor, choose, choose_otherwise, compiled_patterns, suggestions
 
 
 class Chooser:
@@ -13,7 +13,7 @@ class Chooser:
 
     def __init__(self, pattern: str | re.Pattern[str] | None) -> None:
         self._pattern = None if pattern is None else compiled_patterns([pattern])[0]
-        self._unmatched = _alternatives(self._pattern) if self._pattern else []
+        self._parts = self._unmatched = _alternatives(self._pattern) if self._pattern else []
         self._by_start: bool | None = None  # Whether it is matched against the start of each name.
         self._tensors: dict[str, Tensor] = {}  # Of the first graph, for suggestions.
         self.has_matched = False
@@ -21,11 +21,15 @@ class Chooser:
     def __str__(self) -> str:
         return repr(self._pattern.pattern) if self._pattern else "losses and named numbers"
 
-    def choose(self, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    def choose(self, graph: Graph, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
         chosen = choose(tensors, self._pattern, self._by_start)
         if chosen and self._by_start is None:
             self._by_start = not choose(tensors, self._pattern, False)
         self._unmatched = [x for x in self._unmatched if not choose(tensors, x, self._by_start)]
+        for part in self._parts:
+            if not choose(tensors, part) and (found := choose_otherwise(graph, part)):
+                chosen |= found
+                self._unmatched = [x for x in self._unmatched if x is not part]
         self._tensors = self._tensors or tensors
         self.has_matched |= bool(chosen)
         return chosen

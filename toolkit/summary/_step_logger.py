@@ -63,7 +63,7 @@ class StepLogger:
             self.graph = graph
             self._owners = dict.fromkeys(tensors, "") | self._owners
         tags = {}
-        for name, tensor in self._chooser.choose(tensors).items():
+        for name, tensor in self._chooser.choose(graph, tensors).items():
             if self._owners.setdefault(name, part.line) == part.line:
                 tags[name] = tensor
             elif part.line and tensor.node.op != INPUT:  # Such as a validation's `loss`.
