@@ -57,6 +57,13 @@ def test_typing_goes_on_after_an_error(saved, monkeypatch, capsys):
     assert "\n3.0\n" in capsys.readouterr().out
 
 
+def test_the_commands_after_set_see_the_edited_run(saved, monkeypatch, capsys):
+    monkeypatch.setattr(sys, "stdin", io.StringIO("set x[0] 5\nev `shifted`.sum()\n"))
+    assert main([saved]) == 0
+    shown = capsys.readouterr().out
+    assert "1 element, to or from NaN" in shown and "\n6.0\n" in shown
+
+
 def test_a_graph_and_a_missing_file(tmp_path, capsys):
     toolkit.trace(model, jnp.ones(2)).save(path := str(tmp_path / "graph"))
     assert main([path, "-c", "lo x"]) == 0

@@ -23,7 +23,7 @@ _LEAVING = {"exit", "quit", "q"}
 
 def main(argv: list[str] | None = None) -> int:
     """Returns 1 if the file cannot be opened, or if a command that was not typed fails."""
-    from .debugger import debug, load
+    from .debugger import Debugger, debug, load
     from .graph import Graph
 
     for stream in sys.stdin, sys.stdout:  # A pipe's encoding may lack `↳`, or a tensor's name.

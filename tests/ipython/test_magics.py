@@ -115,6 +115,12 @@ def test_dbg_tells_commands_from_expressions(shell):
     assert "list_tensors" in str(run(shell, "%dbg help"))
 
 
+def test_dbg_goes_on_with_the_edited_run(shell):
+    run(shell, "%%lazy\nh = jnp.arange(4.0) + 1\nr = h * 2")
+    run(shell, "%dbg r\n%dbg set h[:2] 0")
+    assert run(shell, "%dbg pt r").data.tolist() == [0, 0, 6, 8]
+
+
 def test_why_names_the_cell_and_opens_its_debugger(shell):
     run(shell, "%lazy on\nx = jnp.arange(3.0) - 1\nroot = jnp.sqrt(x)\nloss = root.sum()")
     diagnosis = run(shell, "%why loss")

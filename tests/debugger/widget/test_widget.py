@@ -208,6 +208,18 @@ def test_why_moves_one_view_to_the_step_it_names():
     assert page.open(epoch=page.start["epoch"])["title"] == page.start["title"]
 
 
+def test_set_moves_one_view_to_the_edited_run():
+    def f(x):
+        doubled = x * 2
+        return doubled
+
+    page = Page(toolkit.debug(f, jnp.ones(2)))
+    page.open(epoch=page.command(line="set x[0] 4")["epoch"])
+    assert page.value(name="doubled")["numbers"]["cells"] == [["8", "2"]]
+    page.open(epoch=page.start["epoch"])
+    assert page.value(name="doubled")["numbers"]["cells"] == [["2", "2"]]
+
+
 def test_why_says_that_it_saved_its_output_when_it_moves_to_an_earlier_step(tmp_path):
     page = Page(toolkit.debug(train(STEP_FORMS["jitted"], -1, True)[1]))
     html = page.command(line=f"why > '{tmp_path / 'why.txt'}'")["html"]

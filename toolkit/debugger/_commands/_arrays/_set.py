@@ -109,7 +109,8 @@ def _effects(before: BaseDebugger, after: BaseDebugger) -> list[Row | Table]:
         if (differs := (x != y) & ((x == x) | (y == y))).any():
             with np.errstate(all="ignore"):
                 size = float(np.abs(y[differs].astype(complex) - x[differs].astype(complex)).max())
-            how = f"{counted(int(differs.sum()), 'element')}, by up to {size:.3g}"
+            change = f"by up to {size:.3g}" if np.isfinite(size) else "to or from NaN or inf"
+            how = f"{counted(int(differs.sum()), 'element')}, {change}"
             row: list[Cell] = [
                 tensor_link(new),
                 new.type,
