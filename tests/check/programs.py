@@ -1109,3 +1109,8 @@ def heads_reshaped_to_the_front():
         return jnp.tanh(heads).transpose(1, 2, 0, 3).reshape(3, 20)
 
     return attend, data(4, 4), data(3, 5, 4)
+
+
+@fault("outer-broadcast")
+def column_left_by_keepdims():
+    return lambda q, targets: jnp.mean((q.max(1, keepdims=True) - targets) ** 2), X, Y  # <-

@@ -21,12 +21,12 @@ def outer_broadcast(subject: Subject) -> Results:
         for column, row, size in _crossings(flow, node):
             total = _summed_away(flow, node.outputs[0], size)
             if total and not _is_deliberate(flow, node, column, row):
-                given = flow.source(row.node.inputs[0])
+                given, name = flow.source(row.node.inputs[0]), flow.name(flow.behind(column))
                 yield Breach(
                     node.outputs[0],
                     node,
                     f"{column.type} and {given.type} broadcast to {node.outputs[0].type}",
-                    f"`{node.op}` pairs each of the {size} elements of `{flow.name(column)}` with "
+                    f"`{node.op}` pairs each of the {size} elements of `{name}` with "
                     f"all {size} of `{flow.name(given)}`. The {size * size:,} pairs are then only "
                     "summed, so no shape ever clashes, and it is lost which two belong together.",
                     "Give both the same shape, as with `x.squeeze(-1)` or `y[:, None]`. If every "
@@ -119,9 +119,10 @@ def _is_deliberate(flow: Flow, node: Node, column: Tensor, row: Tensor) -> bool:
         before = flow.source(root.node.inputs[0])
         if len(before.shape) >= len(root.shape) or flow.number(root) is not None:
             continue
-        if user_stack(root.node)[-1:] == user_stack(node)[-1:]:
+        may_be_keepdims = Trait.REDUCES in traits(before.node)
+        if user_stack(root.node)[-1:] == user_stack(node)[-1:] and not may_be_keepdims:
             return True
-        # On another line it may have had another purpose. Nobody wants all squared differences.
+        # It may have had another purpose. Nobody wants all squared differences.
         squared = any(reader.op in _SQUARES for reader in flow.readers(node.outputs[0]))
         later = flow.downstream(node.outputs, is_elementwise)
         if not squared or any(Trait.TRANSCENDENTAL in traits(t.node) and t.shape for t in later):
