@@ -35,7 +35,7 @@ class _Why:
         report = yield
         error = call.excinfo.value if report.failed and call.excinfo else None
         mode = self._lazy_mode
-        if error is not None and mode.is_on and (text := _diagnosis_of(error, mode.since)):
+        if error is not None and mode.is_on and (text := _diagnosis_of(error, mode)):
             if add_section := getattr(report.longrepr, "addsection", None):
                 add_section("why", text)
             else:
@@ -43,13 +43,13 @@ class _Why:
         return report
 
 
-def _diagnosis_of(error: BaseException, since: int) -> str | None:
+def _diagnosis_of(error: BaseException, mode: LazyMode) -> str | None:
     from .debugger import Ending
 
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            found = Ending(error, since).why()
+            found = Ending(error, mode.latest).why()
         return str(found) if found else None
     except Exception as failure:  # The test's own failure is what matters.
         return f"There is no diagnosis: {type(failure).__name__}: {failure}"

@@ -13,6 +13,10 @@ import threading
 from collections.abc import Callable, Sequence
 from importlib.machinery import ModuleSpec
 from types import ModuleType
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from ..runtime import Latest
 
 _LIBRARIES = {"jax", "equinox", "flax", "numpyro"}  # Those that lazy mode patches.
 
@@ -23,10 +27,11 @@ class LazyMode(contextlib.ExitStack):
     It is an import hook too. That way a library is patched before its first use.
     """
 
+    latest: Latest  # Once it is on.
+
     def __init__(self, summaries: str | None = None) -> None:
         super().__init__()
         self.is_on = False
-        self.since = 0  # The step log's position when it was switched on.
         self._summaries, self._thread = summaries, threading.get_ident()
         self._busy = False  # Whether this is at work already, further up the stack.
 
@@ -74,10 +79,11 @@ class LazyMode(contextlib.ExitStack):
             from .._compat import patches
 
             if not self.is_on:
+                self.latest = self.enter_context(runtime.Latest())
                 self.enter_context(runtime.lazy())
                 if self._summaries:
                     self.enter_context(summary.summaries(self._summaries))
-                self.is_on, self.since = True, runtime.log_position()
+                self.is_on = True
             patches.adapt_libraries()
         finally:
             self._busy = False

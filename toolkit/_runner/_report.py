@@ -31,7 +31,7 @@ def report(
     status = _status_of(error)
     with warnings.catch_warnings(), contextlib.ExitStack() as limit:
         warnings.simplefilter("default", UserWarning)
-        ending = debugger.Ending(error, lazy_mode.since, variables)
+        ending = debugger.Ending(error, lazy_mode.latest, variables)
         together = True
         if tracing.is_distributed():
             save = save and _processes.own_part(save)

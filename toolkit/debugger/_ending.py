@@ -20,12 +20,14 @@ from ._diagnosis import Diagnosis
 class Ending:
     """The arrays in the failed frames and in some variables, and those that were computed last.
 
-    The last are there even if no variable holds them now. None is from before `since`, which is a
-    `runtime.log_position`.
+    The last are there even if no variable holds them now. Make it inside `latest`'s block.
     """
 
     def __init__(
-        self, error: BaseException | None, since: int, variables: Mapping[str, object] | None = None
+        self,
+        error: BaseException | None,
+        latest: runtime.Latest,
+        variables: Mapping[str, object] | None = None,
     ) -> None:
         succeeded = isinstance(error, SystemExit) and error.code in (None, 0)
         self.error = None if succeeded else error
@@ -34,7 +36,7 @@ class Ending:
             named |= {n: x for n, x in _post_mortem.held_arrays(variable, value) if n not in named}
         self._named = {name: x for name, x in named.items() if runtime.has_history(x)}
         runtime.cut("the program ended")
-        self._bad_numbers, self._last = runtime.last_bad_numbers(since), runtime.last_results(since)
+        self._bad_numbers, self._last = latest.bad_numbers(), latest.results()
 
     def why(self) -> Diagnosis | None:
         """The diagnosis of the error, or else of a NaN that was computed."""
@@ -64,5 +66,6 @@ class Ending:
 
     def shared_state(self) -> list[str]:
         """What all processes must have in common, to read the arrays that span them together."""
-        shared = [(name, x) for name, x in self._named.items() if not x.is_fully_addressable]
+        arrays = *self._named.items(), *enumerate(self._last)
+        shared = [(name, x) for name, x in arrays if not x.is_fully_addressable]
         return [f"{len(self._bad_numbers)} bad", *(f"{n} {x.dtype}{x.shape}" for n, x in shared)]

@@ -17,7 +17,7 @@ from ._array import (
     raise_failure,
     when_launched,
 )
-from ._call import record, record_later
+from ._call import as_given, dispatched_call, record, record_later
 from ._compile import RecompileWarning
 from ._copies import Copies, whole
 from ._devices import devices, find_device
@@ -25,6 +25,7 @@ from ._metrics import Metrics
 from ._mode import barrier, cut, is_active, lazy, lazy_cell, metrics, reset, stack, wait_for_pending
 from ._recall import (
     Finished,
+    Latest,
     RunSteps,
     StepFollower,
     StepPart,
@@ -32,9 +33,6 @@ from ._recall import (
     are_of_several_steps,
     earliest,
     graph_of,
-    last_bad_numbers,
-    last_results,
-    log_position,
     recall,
     steps_of,
 )

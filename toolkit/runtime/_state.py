@@ -81,6 +81,8 @@ class Runtime:
         self.sessions: set[OpenSession] = set()  # Those that are recording, on any thread.
         # The arrays that a barrier has yet to wait for.
         self.launched: collections.deque[weakref.ref[Value]] = collections.deque(maxlen=1 << 14)
+        # The first address and the results of the last entry that gave floats, if someone asks.
+        self.latest: collections.deque[tuple[int, Value]] = collections.deque(maxlen=0)
         # They are called as the step log grows, and told whether a block has just ended.
         self.observers: list[Callable[[bool], None]] = []
         self.on_read: list[Callable[[jax.Array], None]] = []  # When Python takes its numbers.

@@ -6,12 +6,16 @@ import ast
 import inspect
 import sys
 from collections.abc import Iterator, Mapping
-from types import TracebackType
+from types import FrameType, TracebackType
 
 import jax
 
-from ..._compat import frames, jaxprs
+from ..._compat import Value, frames, jaxprs
 from ..._source import expression_at, is_user_file
+from ...graph import Missing
+from .._array import force, link_to
+from .._record import dispatch, repeat_call
+from .._state import RUNTIME
 
 _ONLY_UNDER_JIT = jax.errors.JAXTypeError, jax.errors.JAXIndexError, jax.errors.JaxRuntimeError
 
@@ -35,6 +39,30 @@ def failed_operands(error: Exception) -> dict[str, jax.Array]:
         else:
             break
     return {}
+
+
+def dispatched_call(frame: FrameType) -> frames.JitCall | None:
+    """The call that a frame of lazy mode's own was running as it is, out of JAX's sight."""
+    names = frame.f_locals
+    if frame.f_code is repeat_call.__code__:
+        return frames.JitCall(names["fun"], names["args"], names["kwargs"])
+    if frame.f_code is dispatch.__code__:
+        primitive, params = names["primitive"], names["params"]
+        return frames.JitCall(lambda *x: jaxprs.bind(primitive, x, params), (*names["args"],), {})
+    return None
+
+
+def as_given(x: Value) -> Value:
+    """An argument of a call that failed. If it was donated, history may make it again."""
+    if not isinstance(x, jax.Array) or not force(x).is_deleted():
+        return x
+    with RUNTIME.lock:
+        if not isinstance(at := link_to(x), int) or not RUNTIME.log.has(at):
+            return Missing("it was donated to the call that failed.")
+    (value,) = RUNTIME.replayer().values([at], verify=False)
+    if isinstance(value, jax.Array):
+        value._made = at  # type: ignore[attr-defined]
+    return value
 
 
 def _last_of_users(error: Exception) -> TracebackType | None:

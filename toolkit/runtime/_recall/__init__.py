@@ -8,7 +8,7 @@ graph, and `_following` hands them on as they end. `_latest` gives back what was
 
 from ._arrays import are_of_several_steps, earliest, graph_of, recall, steps_of
 from ._following import Finished, StepFollower
-from ._latest import last_bad_numbers, last_results, log_position
+from ._latest import Latest
 from ._parts import StepPart, StepReader
 from ._timeline import RunSteps
 from ._to_graph import Assembly, mark_gaps, undeleted

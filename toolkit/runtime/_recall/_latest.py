@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import collections
 import math
+from collections.abc import Iterable, Iterator
 
 import jax
 import numpy as np
 
-from ..._compat import Value, tracing
+from ..._compat import Value
 from ..._values import is_inexact
 from ...replay import replaying
 from .._segment import SHIFT, SLOT
@@ -17,66 +19,64 @@ _LOG, _FLOW = RUNTIME.log, RUNTIME.runs.flow
 _MOST_BAD = 16
 
 
-def log_position() -> int:
-    """Where the step log ends by now."""
-    with RUNTIME.lock:
-        return _LOG.end << SHIFT
+class Latest:
+    """A `with` block in which the last program's results stay alive until the next has run."""
+
+    def __enter__(self) -> Latest:
+        with RUNTIME.lock:
+            self._since, self._outer = _LOG.end << SHIFT, RUNTIME.latest
+            self._results = RUNTIME.latest = collections.deque(maxlen=1)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        RUNTIME.latest = self._outer
+        self._results.clear()
+
+    def results(self) -> list[jax.Array]:
+        """The floats that the last program to give any gave."""
+        with RUNTIME.lock:
+            pairs = [(base + slot, x) for base, xs in self._results for slot, x in _by_slot(xs)]
+        return [_made_at(at, x) for at, x in pairs if _is_float(x) and not x.is_deleted()]
+
+    def bad_numbers(self) -> list[jax.Array]:
+        """The logged numbers that are not finite, since the last step of the last run began.
+
+        The training step behind the last result counts too. With no run, the whole block does.
+        """
+        with RUNTIME.lock:
+            start, end = max(self._since, _LOG.first << SHIFT), _LOG.end << SHIFT
+            _LOG.scalars.read()
+            if all(map(math.isfinite, _LOG.scalars.between(start, end)[1])):
+                return []
+            bad = {
+                at: x
+                for first, stop in _last_steps(start, end)
+                for at, x in zip(*_LOG.scalars.between(first & ~SLOT, stop))
+                if not math.isfinite(x) and _FLOW.maker(at) >= first
+            }
+            return [_from_number(at, bad[at]) for at in sorted(bad)[-_MOST_BAD:]]
 
 
-def last_results(since: int) -> list[jax.Array]:
-    """The floats that the last program to run gave, if it ran after a `log_position`.
-
-    If any is a logged number, such as a loss, those stand for all, and nothing is replayed.
-    """
-    with RUNTIME.lock:
-        for number in reversed(range(max(since >> SHIFT, _LOG.first), _LOG.end)):
-            held = ((number << SHIFT) + slot for slot in _LOG.entry(number).code.held)
-            if floats := [at for at in held if _is_float(at)]:
-                logged = [(at, x) for at in floats if (x := _LOG.scalars.get(at)) is not None]
-                if logged or tracing.is_distributed():  # A replay needs every process.
-                    return [_from_number(at, x) for at, x in logged]
-                pairs = zip(floats, RUNTIME.replayer().values(floats, verify=False))
-                return [_made_at(at, x) for at, x in pairs if isinstance(x, jax.Array)]
-    return []
+def _last_steps(start: int, end: int) -> Iterator[tuple[int, int]]:
+    latest = RUNTIME.runs.locate_latest(start, end)
+    yield max(latest.run.start(latest.step) if latest and latest.is_evident else 0, start), end
+    last = end - (1 << SHIFT)
+    training = RUNTIME.runs.training_behind(last + len(_FLOW.code(last).sites) - 1)
+    if training and (anchor := training.run.anchor(training.step)) >= start:
+        yield training.run.start(training.step), (anchor | SLOT) + 1
 
 
-def last_bad_numbers(since: int) -> list[jax.Array]:
-    """The logged numbers that are not finite, from the last step of the run behind the last result.
-
-    With no run, they are from all that followed a `log_position`.
-    """
-    with RUNTIME.lock:
-        start, end = max(since, _LOG.first << SHIFT), log_position()
-        _LOG.scalars.read()
-        if all(map(math.isfinite, _LOG.scalars.between(start, end)[1])):
-            return []
-        spans = [(start, end)]
-        if (latest := RUNTIME.runs.locate_latest(start, end)) and latest.is_evident:
-            spans = [(max(latest.run.start(latest.step), start), end)]
-        last = end - (1 << SHIFT)
-        training = RUNTIME.runs.training_behind(last + len(_FLOW.code(last).sites) - 1)
-        if training and (anchor := training.run.anchor(training.step)) >= start:
-            spans.append((training.run.start(training.step), (anchor | SLOT) + 1))
-        bad = {
-            at: x
-            for first, stop in spans
-            for at, x in zip(*_LOG.scalars.between(first & ~SLOT, stop))
-            if not math.isfinite(x) and _FLOW.maker(at) >= first
-        }
-        return [_from_number(at, bad[at]) for at in sorted(bad)[-_MOST_BAD:]]
+def _by_slot(results: dict[int, Value] | list[Value]) -> Iterable[tuple[int, Value]]:
+    return results.items() if isinstance(results, dict) else enumerate(results)
 
 
-def _type_at(address: int) -> Value:
-    instruction = _FLOW.instruction(_FLOW.maker(address))
-    return instruction.op.outs[instruction.slots.index(address & SLOT)]
-
-
-def _is_float(address: int) -> bool:
-    return is_inexact(getattr(_type_at(address), "dtype", np.bool_))
+def _is_float(x: Value) -> bool:
+    return isinstance(x, jax.Array) and is_inexact(x.dtype)
 
 
 def _from_number(address: int, number: float) -> jax.Array:
-    aval = _type_at(address)
+    instruction = _FLOW.instruction(_FLOW.maker(address))
+    aval = instruction.op.outs[instruction.slots.index(address & SLOT)]
     with replaying():
         return _made_at(address, jax.device_put(np.full(aval.shape, number, aval.dtype)))
 

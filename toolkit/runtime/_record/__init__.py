@@ -12,4 +12,4 @@ from ._lazy_trace import LazyTrace
 from ._operators import install_operators, record_call_of
 from ._repeated_calls import repeat_call
 from ._session import Session
-from ._unfused import before_delete, copy_arrays, dispatch_jit
+from ._unfused import before_delete, copy_arrays, dispatch, dispatch_jit

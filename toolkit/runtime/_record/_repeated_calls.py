@@ -222,6 +222,7 @@ class _CallPlan:
                 tag(results, made)
             for slot in self.scalars:
                 _log.scalars.waiting.append((base + slot, results[slot]))
+        RUNTIME.latest.append((base, results))
         if not self.scalars:
             RUNTIME.launched.extend(map(weakref.ref, results))
         _totals.executions += 1

@@ -228,6 +228,9 @@ class Session:
         if self.private:
             self.segments.append(segment)
             return None
+        dtypes = (getattr(x, "dtype", None) for x in results.values())
+        if wiring and RUNTIME.latest.maxlen and any(map(is_inexact, dtypes)):
+            RUNTIME.latest.append((segment.base, results))
         segment.release()
         return wiring
 
