@@ -5,6 +5,7 @@ import contextlib
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import lineax as lx
 import numpy as np
 import pytest
 
@@ -86,6 +87,76 @@ def test_equinoxs_check_needs_no_lazy_mode():
     error = error_of(eqx.filter_jit(by_error_if), floats([1, -1]), mode=contextlib.nullcontext)
     assert toolkit.why(error).tensor == "logs:0"
     assert toolkit.debug(error).value("logs")[0] == 0
+
+
+def checks_after(w, x):
+    w = w - jnp.log(x)
+    return eqx.error_if(w, jnp.isnan(w), "Diverged.")
+
+
+def checks_before(w, x):
+    return eqx.error_if(w, jnp.isnan(w), "Diverged.") - jnp.log(x)
+
+
+@jax.jit
+def update(w, loss):
+    return w - 0.1 * loss
+
+
+def asserts_before_its_update(w, x):
+    loss = (w - jnp.log(x)).sum()
+    assert jnp.isfinite(loss)
+    return update(w, loss)
+
+
+@pytest.mark.parametrize(
+    "step",
+    [
+        checks_after,
+        jax.jit(checks_after),
+        eqx.filter_jit(checks_after),
+        jax.jit(checks_before, donate_argnums=0),
+        asserts_before_its_update,
+    ],
+)
+def test_a_loop_that_dies_gets_the_step_of_its_bad_batch(step):
+    def train():
+        w = jnp.ones(2)
+        for i in range(20):
+            w = step(w, np.float32([1, -1 if i == 12 else 2]))
+
+    found = toolkit.why(error_of(train))
+    assert (found.step, found.index) == (12, (1,)) and "logarithm of a negative" in found.reason
+    assert found.message == "Diverged." or step is asserts_before_its_update
+
+
+@pytest.mark.parametrize("mode", [toolkit.lazy, contextlib.nullcontext])
+def test_a_librarys_check_is_placed_on_the_line_that_called_it(mode):
+    def solve(stiffness):
+        return lx.linear_solve(lx.MatrixLinearOperator(stiffness), jnp.arange(2.0)).value
+
+    found = toolkit.why(error_of(solve, jnp.ones((2, 2)), mode=mode))
+    assert (found.file, found.line) == (__file__, solve.__code__.co_firstlineno + 1)
+    assert "singular" in found.reason and "computed from `stiffness`" in found.reason
+
+
+def test_a_check_that_fails_in_a_backward_pass_has_the_forward_line():
+    def loss(x):
+        y = eqx.filter_jit(refuses_negative_cotangents)(x)
+        return -y
+
+    found = toolkit.why(error_of(jax.grad(loss), jnp.float32(1)))
+    assert (found.file, found.phase, found.message) == (__file__, "backward", "Negative.")
+
+
+@jax.custom_vjp
+def refuses_negative_cotangents(x):
+    return x
+
+
+refuses_negative_cotangents.defvjp(
+    lambda x: (x, None), lambda _, g: (eqx.error_if(g, g < 0, "Negative."),)
+)
 
 
 def test_debug_nans_leads_to_the_call_that_it_stopped():

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import enum
 import os
+import traceback
 from types import CodeType, FrameType
 from typing import NamedTuple
 
@@ -130,6 +131,19 @@ class JitCall(NamedTuple):
     function: Function
     args: tuple[PyTree, ...]
     kwargs: dict[str, PyTree]
+
+
+def forward_frames(error: BaseException) -> list[tuple[FrameType, int]]:
+    """For an error in a backward pass, the forward code's stack, which JAX gives as its cause."""
+    cause, steps = error.__cause__, list(traceback.walk_tb(error.__traceback__))
+    callers = (frame.f_code for last, _ in steps[-1:] for frame, _ in traceback.walk_stack(last))
+    is_backward = any(
+        c.co_filename == _AD and c.co_name.startswith("backward_pass") for c in callers
+    )
+    has_stack = cause and type(cause).__name__ == "JaxStackTraceBeforeTransformation"
+    return (
+        list(traceback.walk_tb(cause.__traceback__)) if cause and is_backward and has_stack else []
+    )
 
 
 def jit_call_around(frame: FrameType, within: FrameType | None) -> JitCall | None:

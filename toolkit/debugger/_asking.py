@@ -140,7 +140,7 @@ def _why_error(error: BaseException) -> Diagnosis | None:
                 flags = np.asarray(given)
                 return _why_lazy_flag(given, flags == flags[found.index], found.message or "")
             if isinstance(given, jax.Array):
-                return why_among([given]) or found
+                return why_among([given], message=found.message) or found
         return found
     guard, message = _post_mortem.guard_of(error), _post_mortem.message_of(error)
     for flag, mask in guard.flags() if guard else ():
@@ -151,12 +151,16 @@ def _why_error(error: BaseException) -> Diagnosis | None:
 
 
 def _why_lazy_flag(flag: jax.Array, mask: np.ndarray, message: str) -> Diagnosis:
-    debugger = Debugger(runtime.recall(flag))
+    debugger = Debugger(runtime.recall(flag, whole_if_short=False))
     return why_flag(debugger, debugger.graph.outputs[0], np.asarray(mask), message)
 
 
 def why_among(
-    arrays: Iterable[jax.Array], *, infinities: bool = True, any_infinity: bool = False
+    arrays: Iterable[jax.Array],
+    *,
+    infinities: bool = True,
+    any_infinity: bool = False,
+    message: str | None = None,
 ) -> Diagnosis | None:
     """The diagnosis of the first of some variables' arrays whose NaN or inf is not meant.
 
@@ -170,7 +174,7 @@ def why_among(
     explained = False
     for array, has_nan in bad[:_MOST_TRIES]:
         try:
-            found, explained = why_arrays(array), True
+            found, explained = why_arrays(array, message), True
         except NoHistoryError as error:
             lost = lost or (error if has_nan else None)
             continue

@@ -34,6 +34,7 @@ from ._recall import (
     earliest,
     graph_of,
     recall,
+    step_after,
     steps_of,
 )
 from ._record import copy_arrays

@@ -5,12 +5,13 @@ from __future__ import annotations
 import dataclasses
 import inspect
 import traceback
+from types import FrameType
 from typing import NamedTuple
 
 import jax
 
 from ... import runtime
-from ..._compat import Function, Value, libraries
+from ..._compat import Function, Value, frames, libraries
 from ..._source import Frame, is_user_file
 from ...graph import INPUT, Graph, Missing, set_fields, trace, walk
 from ...replay import Recording
@@ -32,20 +33,32 @@ def failed_call(error: BaseException) -> FailedCall | None:
         is_check = isinstance(link, Exception) and libraries.check_message(link)
         if not (is_check or isinstance(link, FloatingPointError)):
             continue
-        frames = [frame for e in chain_of(link) for frame, _ in traceback.walk_tb(e.__traceback__)]
+        passed = [frame for e in chain_of(link) for frame, _ in traceback.walk_tb(e.__traceback__)]
         finders = libraries.compiled_call, runtime.dispatched_call
-        if call := next(filter(None, (find(frame) for find in finders for frame in frames)), None):
-            graph = trace(call.function, *call.args, **call.kwargs)
-            leaves = enumerate(jax.tree.leaves((call.args, call.kwargs)))
-            given = [x for i, x in leaves if i not in graph.fixed_arguments]
-            if not _is_users(call.function):
-                _place_under_caller(graph, given, link)
-            given = list(map(runtime.as_given, given))
-            graph = dataclasses.replace(graph, arguments=tuple(runtime.materialize(given)))
-            results = (Missing("the call raised."),) * len(graph.outputs)
-            raised = link if is_check and isinstance(link, Exception) else None
-            return FailedCall(Recording(graph, results, error=raised), given)
+        if call := next(filter(None, (find(frame) for find in finders for frame in passed)), None):
+            return _traced(call, link, link if is_check and isinstance(link, Exception) else None)
     return None
+
+
+def _traced(call: frames.JitCall, error: BaseException, check: Exception | None) -> FailedCall:
+    graph = trace(call.function, *call.args, **call.kwargs)
+    leaves = enumerate(jax.tree.leaves((call.args, call.kwargs)))
+    given = [x for i, x in leaves if i not in graph.fixed_arguments]
+    forward = frames.forward_frames(error)
+    steps = forward or traceback.walk_tb(error.__traceback__)
+    users = [(frame, line) for frame, line in steps if is_user_file(frame.f_code.co_filename)]
+    callers = tuple(Frame(f.f_code.co_filename, line, f.f_code.co_qualname) for f, line in users)
+    if users and not _is_users(call.function):
+        _name_inputs(graph, given, users[-1][0])
+        for node in (node for node in walk(graph.body) if node.op != INPUT):
+            set_fields(node, stack=callers + node.stack)
+            for part in (node, *node.outputs) if forward else ():
+                set_fields(part, phase="backward")
+    step = runtime.step_after(given, callers[-1][:2]) if callers else None
+    given = list(map(runtime.as_given, given))
+    graph = dataclasses.replace(graph, arguments=tuple(runtime.materialize(given)))
+    results = (Missing("the call raised."),) * len(graph.outputs)
+    return FailedCall(Recording(graph, results, step, check), given)
 
 
 def _is_users(function: Function) -> bool:
@@ -53,18 +66,11 @@ def _is_users(function: Function) -> bool:
     return code is not None and is_user_file(code.co_filename)
 
 
-def _place_under_caller(graph: Graph, given: list[Value], error: BaseException) -> None:
-    """Give the new graph of a library's function the user's lines and variables."""
-    steps = traceback.walk_tb(error.__traceback__)
-    users = [(f, line) for f, line in steps if is_user_file(f.f_code.co_filename)]
-    callers = tuple(Frame(f.f_code.co_filename, line, f.f_code.co_qualname) for f, line in users)
-    nodes = list(walk(graph.body))
-    for node in nodes:
-        if node.op != INPUT:
-            set_fields(node, stack=callers + node.stack)
-    variables = (pair for frame, _ in users[-1:] for pair in frame.f_locals.items())
-    names = {id(x): name for pair in variables for name, x in held_arrays(*pair)}
-    taken = {node.name for node in nodes}
+def _name_inputs(graph: Graph, given: list[Value], caller: FrameType) -> None:
+    """Name the inputs of a new graph after the caller's variables that hold them."""
+    held = (pair for variable in dict(caller.f_locals).items() for pair in held_arrays(*variable))
+    names = {id(x): name for name, x in sorted(held, key=lambda pair: -pair[0].count("/"))}
+    taken = {node.name for node in walk(graph.body)}
     for tensor, value in zip(graph.inputs, given):
         if (name := names.pop(id(value), None)) and name not in taken:
             set_fields(tensor.node, name=name)

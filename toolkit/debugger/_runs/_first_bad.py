@@ -20,7 +20,8 @@ from .._diagnosis import Diagnosis, diagnose
 from .._why import looking
 
 
-def why_arrays(tree: PyTree) -> Diagnosis | None:
+def why_arrays(tree: PyTree, message: str | None = None) -> Diagnosis | None:
+    """With a `message`, a check has failed on these arrays, and says so."""
     leaves = [leaf for leaf in jax.tree.leaves(tree) if isinstance(leaf, jax.Array | np.ndarray)]
     pairs = zip(leaves, runtime.materialize(leaves))
     bad = (x for x, value in pairs if has_inf_or_nan(None, value))
@@ -35,7 +36,10 @@ def why_arrays(tree: PyTree) -> Diagnosis | None:
     with shown(), looking():
         debugger = Debugger(runtime.recall(tree, whole_if_short=False))
         finding = Search(debugger.recording, debugger.replay).of_run()
-        return diagnose(_first_like(finding), debugger) if finding else None
+        finding = finding and _first_like(finding)
+        if finding and message:
+            finding = dataclasses.replace(finding, is_check=True, message=message)
+        return diagnose(finding, debugger) if finding else None
 
 
 def _first_like(finding: Finding) -> Finding:

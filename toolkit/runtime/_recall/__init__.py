@@ -6,7 +6,7 @@ graph's recorder. `_reads` marks the tensors that Python read. `_parts` reads ma
 graph, and `_following` hands them on as they end. `_latest` gives back what was computed last.
 """
 
-from ._arrays import are_of_several_steps, earliest, graph_of, recall, steps_of
+from ._arrays import are_of_several_steps, earliest, graph_of, recall, step_after, steps_of
 from ._following import Finished, StepFollower
 from ._latest import Latest
 from ._parts import StepPart, StepReader

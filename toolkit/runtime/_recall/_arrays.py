@@ -87,6 +87,8 @@ def _assemble(
         located = next((x for at, x in tried if x and is_step(x, at, position)), None)
         floor = min(located.run.start(located.step), position) if located else 0
         end = located.run.end(located.step) if located else None
+        if located and not whole_if_short and (start := runs.unfinished_step(located, position)):
+            floor, located = start, located._replace(step=located.step + 1)
         group = [at for at in roots if flow.maker(at) >= floor]
         more = _from_log.behind(flow, group, floor, end if end and position < end else None)
         for number, span in more.items():
@@ -128,7 +130,8 @@ def graph_of(tree: PyTree) -> Graph:
 def recall(tree: PyTree, step: int | None = None, *, whole_if_short: bool = True) -> Recording:
     """The step that made the lazy arrays in `tree`, or the same arrays in another `step`.
 
-    With `whole_if_short`, a short loop that may be one over layers is shown whole.
+    With `whole_if_short`, a short loop that may be one over layers is shown whole. Without
+    it, a last turn that was cut short before its update is a step too.
     """
     if step is not None:
         return steps_of(tree, whole=False).recording(step)
@@ -138,7 +141,9 @@ def recall(tree: PyTree, step: int | None = None, *, whole_if_short: bool = True
         graph, assembly, located, names, doubt = _assemble(
             RUNTIME.runs, leaves, structure, True, whole_if_short
         )
-        timeline = _steps(located, leaves, structure, names, False) if located else Lineage()
+        timeline = Lineage()
+        if located and located.step < len(located.run):
+            timeline = _steps(located, leaves, structure, names, False)
         recording = Recording(graph, results, located.step if located else 0, doubt=doubt)
         return timeline.note(assembly, recording)
 
@@ -198,6 +203,18 @@ def _first_step(leaves: Sequence[Value]) -> tuple[list[tuple[Value, int]], int |
     located = RUNTIME.runs.locate(first) if first and len(made) > 1 else None
     end = located.run.end(located.step) if located and located.is_evident else None
     return made, end and first and max(end, first + 1)
+
+
+def step_after(leaves: Sequence[Value], line: tuple[str, int]) -> int | None:
+    """The step that a call at `line` takes, if it continues the run that made these arguments."""
+    with RUNTIME.lock:
+        links = [at for x in leaves if isinstance(at := link_to(x), int) and _LOG.has(at)]
+        for position in sorted(set(map(RUNTIME.runs.flow.maker, links)))[: -_ROOTS_TRIED - 1 : -1]:
+            if (located := RUNTIME.runs.locate(position)) and located.is_evident:
+                anchor = located.run.anchor(located.step)
+                if _LOG.has(anchor) and RUNTIME.runs.flow.site(anchor).line == line:
+                    return located.step + 1
+    return None
 
 
 def are_of_several_steps(leaves: Sequence[Value]) -> bool:

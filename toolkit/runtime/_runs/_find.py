@@ -65,6 +65,15 @@ class Runs:
                 doubtful = doubtful or located
         return doubtful
 
+    def unfinished_step(self, located: Located, position: int) -> int | None:
+        """Where an instruction's turn began, if the loop was left before that turn's update."""
+        run, last = located.run, located.run.anchors[-1]
+        if located.step + 1 < len(run) or position <= last or not self.flow.log.has(last):
+            return None
+        turns = _boundaries.turns(self.flow, last, position)
+        starts = (at for at, loop in turns if loop in run.loops)
+        return next((at for at in starts if self.flow.site(at).caller is run.opening), None)
+
     def training_behind(self, position: int) -> Located | None:
         """The step of a differentiated run whose result an instruction read, however indirectly."""
         for positions in itertools.islice(self.flow.ancestors(position), 10 * _PATIENCE):
