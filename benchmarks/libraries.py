@@ -1,7 +1,7 @@
 """`why` inside real libraries: how often it is right, what it costs, and what the runner adds.
 
 The cases are the project's own, and their labels are model-labelled. It needs the libraries that
-the `test` extra installs on Python 3.11. Give `score`, `cost` or `runner` to run one part.
+the `test` extra installs on Python 3.11. Give `score`, `endings`, `cost` or `runner` for one part.
 """
 
 import contextlib
@@ -53,6 +53,15 @@ def score():
         missed = [name for name, (expected, found) in answers.items() if expected != found]
         form = "jitted" if jitted else "un-jitted"
         print(f"{form}: {len(names) - len(missed)} of {len(names)} right", *missed, flush=True)
+
+
+def endings():
+    """Only the line and the phase count, since the variables have other names here."""
+    missed, names = [], cases.names("faults")
+    for name in names:
+        expected, found = cases.expected_and_found(name, False, cases.at_the_end)
+        missed += [name] * any(expected[key] != found[key] for key in ("line", "phase"))
+    print(f"at a script's end: {len(names) - len(missed)} of {len(names)} right", *missed)
 
 
 def nuts(progress_bar=False):
@@ -130,6 +139,6 @@ if __name__ == "__main__":
     warnings.simplefilter("ignore")
     if sys.argv[1:2] == ["--child"]:
         print(child(*sys.argv[2:]))
-    for part in score, cost, runner:
+    for part in score, endings, cost, runner:
         if sys.argv[1:] in ([], [part.__name__]):
             part()

@@ -11,6 +11,8 @@ import pathlib
 import jax
 
 import toolkit
+from toolkit._runner import LazyMode
+from toolkit.debugger import Ending
 
 HERE = pathlib.Path(__file__).parent
 # Their Python reads values, or a jitted form is another program, which cannot raise.
@@ -41,10 +43,21 @@ def build(name, jitted):
     return (getattr(module, "nnx", jax).jit(fn) if jitted else fn), args
 
 
-def expected_and_found(name, jitted):
+def at_the_end(fn, *args):
+    """The runner's diagnosis of a script that prints the result, and keeps nothing."""
+    error = None
+    with LazyMode() as mode:
+        try:
+            str(fn(*args))
+        except Exception as raised:
+            error = raised
+        return Ending(error, mode.latest).why()
+
+
+def expected_and_found(name, jitted, why=toolkit.why):
     """What is expected of a fault's diagnosis, and the same fields of the one that `why` gives."""
     fn, args = build(name, jitted)
-    found = toolkit.why(fn, *args)
+    found = why(fn, *args)
     lines = enumerate(source("faults", name).splitlines(), 1)
     line = next((number for number, text in lines if "# <- origin" in text), None)
     expected = {"line": line, "sure": True, **load("faults", name).EXPECTED}

@@ -6,6 +6,8 @@ import numpy as np
 import pytest
 
 import toolkit
+from toolkit._runner import LazyMode
+from toolkit.debugger import Ending
 
 from . import cases
 
@@ -44,11 +46,18 @@ def test_a_fault_is_explained(name, jitted):
     assert found == expected
 
 
+@pytest.mark.parametrize("name", ["expm_gives_up", "invalid_scale", "stiff_max_steps"])
+def test_the_runner_explains_it_too(name):
+    expected, found = cases.expected_and_found(name, False, cases.at_the_end)
+    assert found == expected
+
+
 @pytest.mark.parametrize("name", cases.names("healthy"))
 def test_a_healthy_program_gives_the_same_in_lazy_mode(name):
     run = cases.load("healthy", name).run
-    with toolkit.lazy():
+    with LazyMode() as mode:
         got = run()
+        assert Ending(None, mode.latest).why() is None
     assert toolkit.why(got) is None
     for lazy, eager in zip(jax.tree.leaves(got), jax.tree.leaves(run()), strict=True):
         np.testing.assert_allclose(lazy, eager, rtol=1e-4, atol=1e-5)

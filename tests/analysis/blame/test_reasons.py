@@ -158,3 +158,33 @@ def test_the_users_matvec_is_blamed_inside_a_solve():
     found = toolkit.why(solve, floats([2, -1]))
     assert found.sure and np.isnan(found.debugger.value(found.tensor)[1])
     assert found.tensor.endswith("weights:0")
+
+
+def test_a_loop_that_runs_out_of_steps_gets_the_test_that_kept_it_going():
+    def halve(error):
+        def unfinished(carry):
+            error, count = carry
+            return (count < 3) & (error > 0.5)
+
+        error, count = jax.lax.while_loop(unfinished, lambda c: (c[0] / 2, c[1] + 1), (error, 0))
+        return eqx.error_if(error, count == 3, "Out of steps.")
+
+    reason = toolkit.why(halve, jnp.float32(64)).reason
+    assert "`count` is 3" in reason and "> 0.5` is true" in reason and "is 16" in reason
+
+
+def test_a_mask_gets_the_advice_about_empty_rows_only_when_a_row_is_empty():
+    def masked(x):
+        return jnp.where(x > 0, x, -jnp.inf)
+
+    assert "each row" in toolkit.why(lambda x: jax.nn.softmax(masked(x)), floats([-1, -2])).repair
+    assert "each row" not in toolkit.why(lambda x: masked(x) * (x > 0), floats([-1, 2])).repair
+
+
+def test_each_of_a_lines_operators_is_spelled_with_its_own_operands():
+    def check(x):
+        wrong = (x.min() > 5) | (x.max() > 5)
+        return eqx.error_if(x, wrong, "Too large.")
+
+    assert "`x.max()` is 7" in toolkit.why(check, floats([1, 7])).reason
+    assert "`x.min() - 1` is 0" in toolkit.why(lambda x: 2 / (x.min() - 1), floats([1, 7])).reason

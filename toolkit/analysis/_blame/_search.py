@@ -219,9 +219,9 @@ class Search:
             if other.is_fault or other.is_nan:
                 return other
         for loop, lead in _conditions.going_on(cause):
-            if (other := self._of_elements(*lead, leads)) and (other.is_fault or other.is_nan):
-                return other
-            if other and (choice := Condition(loop, other.cause)).is_numeric:
+            if (test := self._of_elements(*lead, leads)) and (test.is_fault or test.is_nan):
+                return test
+            if test and (choice := Condition(loop, test.cause)).is_numeric:
                 return dataclasses.replace(finding, choice=choice)
         return finding
 

@@ -51,9 +51,10 @@ def _traced(call: frames.JitCall, error: BaseException, check: Exception | None)
     if users and not _is_users(call.function):
         _name_inputs(graph, given, users[-1][0])
         for node in (node for node in walk(graph.body) if node.op != INPUT):
-            set_fields(node, stack=callers + node.stack)
-            for part in (node, *node.outputs) if forward else ():
-                set_fields(part, phase="backward")
+            phase = "backward" if forward else node.phase
+            set_fields(node, stack=callers + node.stack, phase=phase)
+            for tensor in node.outputs if forward else ():
+                set_fields(tensor, phase=phase)
     step = runtime.step_after(given, callers[-1][:2]) if callers else None
     given = list(map(runtime.as_given, given))
     graph = dataclasses.replace(graph, arguments=tuple(runtime.materialize(given)))

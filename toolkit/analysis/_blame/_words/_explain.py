@@ -112,15 +112,15 @@ def _of_input(cause: Cause, made: str) -> Explanation:
 
 def _of_turn(finding: Finding, reason: str) -> Explanation:
     repair = "Take the infinity out with `jnp.where` before any arithmetic is done on it."
-    if finding.mask and finding.choice and (finding.choice.is_numeric or finding.choice.is_loop):
-        chosen = _of_choice(finding, finding.mask)
-        return Explanation(f"{reason} {chosen.reason}", chosen.repair or repair)
     if finding.mask and finding.mask.hop.value == -np.inf:
         repair = "Mask with a large finite number, such as `jnp.finfo(dtype).min / 2`, or "
         if _subtracts_a_maximum(finding.cause):
             repair += "keep at least one entry of each row unmasked."
         else:
             repair += "take the masked elements out with `jnp.where` before this."
+    if finding.mask and finding.choice and (finding.choice.is_numeric or finding.choice.is_loop):
+        chosen = _of_choice(finding, finding.mask)
+        return Explanation(f"{reason} {chosen.reason}", chosen.repair or repair)
     return Explanation(reason, repair)
 
 
