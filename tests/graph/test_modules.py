@@ -390,6 +390,17 @@ def test_patterns_find_modules_by_class_and_leaves_by_variable(tmp_path):
     assert all(tag in written for tag in (b"loss", b"MLP/Linear_1", b"grads/layers/0/bias"))
 
 
+def test_modules_in_a_dict_are_told_apart_by_their_weights():
+    class Heads(eqx.Module):
+        heads: dict
+
+        def __call__(self, x):
+            return sum(head(x) for head in self.heads.values())
+
+    model = Heads({name: models.eqx_linear(f"blocks/0/attn/{name}") for name in "qk"})
+    close(toolkit.debug(lambda model: model(X[0]), model).value("heads/k"), model.heads["k"](X[0]))
+
+
 def test_pythons_spelling_of_a_module_gets_its_path_as_a_suggestion():
     graph = toolkit.trace(*models.in_equinox(), X)
     with pytest.raises(UnknownNameError, match=r"Did you mean Transformer/blocks/1/attn[,?]"):

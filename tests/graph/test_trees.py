@@ -253,11 +253,21 @@ def pair(x):
     return out
 
 
-def appended(x):
-    rows = [x + 1]
-    for i in range(2):
-        rows.append(x * i)
+def appended(x, wanted):
+    rows = []
+    for is_wanted in wanted:
+        x = jnp.sin(x)
+        if is_wanted:
+            rows.append(x)
     return rows
+
+
+def hidden_states(x):
+    states = [x := x + 1]
+    for _ in range(3):
+        x = jnp.tanh(x * 2)
+        states.append(x)
+    return states
 
 
 def shifted(x):
@@ -275,6 +285,7 @@ def both(tree):
 MAKE_TREES = {
     "apply_updates": lambda x: optax.apply_updates(PARAMS["dense"], PARAMS["dense"]),
     "filled": pair,
+    "appended": hidden_states,
     "vmap": lambda x: jax.vmap(pair)(x),
     "checkpoint": lambda x: jax.checkpoint(pair)(x),
     "shifted": shifted,
@@ -284,7 +295,7 @@ MAKE_TREES = {
     "fori": lambda x: jax.lax.fori_loop(0, 2, lambda _, c: both(c), pair(x)),
 }
 MAY_BE_REFUSED = {
-    "appended": appended,
+    "sometimes": lambda x: appended(x, [True, False, True]),
     "cond": lambda x: jax.lax.cond(x.sum() > 0, pair, lambda x: both(pair(x)), x),
     "map": lambda x: jax.lax.map(pair, x),
     "meshgrid": lambda x: jnp.meshgrid(x[0], x[1]),
@@ -308,7 +319,11 @@ def test_a_tree_is_not_taken_for_the_one_leaf_that_is_used(kind):
     except UnknownNameError:
         assert kind in MAY_BE_REFUSED
     else:
-        flatten = jax.tree.leaves if kind in MAY_BE_REFUSED or kind == "split" else lambda x: x
+        flatten = (
+            jax.tree.leaves
+            if kind in MAY_BE_REFUSED or kind in ("split", "appended")
+            else lambda x: x
+        )
         close(flatten(found), flatten(make(X)))
 
 

@@ -12,6 +12,7 @@ from ._bytecode import LoopSpan
 from ._callees import Callee, Index, path_of
 from ._expressions import (
     Built,
+    Change,
     Collected,
     Conditional,
     Expression,

@@ -121,7 +121,7 @@ class Store:
 
 @dataclasses.dataclass(eq=False, slots=True)
 class Change:
-    """`variable[key] = value`. With no key it is some other change, such as an `append`."""
+    """`variable[key] = value`. With no key it appends the value or, with none, does more."""
 
     offset: int
     key: str | None
@@ -213,7 +213,8 @@ class Expressions:
         elif op == "STORE_SUBSCR":
             value, container, key = pop(3)
             is_word = isinstance(key, Literal) and isinstance(key.value, str)
-            self._change(container, Change(offset, key.value if is_word else None, value))
+            change = Change(offset, key.value, value) if is_word else Change(offset, None)
+            self._change(container, change)
         elif op == "DELETE_SUBSCR":
             self._change(pop(2)[0], Change(offset, None))
         elif op in ("CALL", "CALL_KW", "CALL_FUNCTION_EX"):
@@ -252,8 +253,9 @@ class Expressions:
         arguments = {} if now.op == "CALL_FUNCTION_EX" else dict(zip(keys, given))
         self.calls[now.offset] = Result(now.offset, callee, arguments)
         self._stack.append(self.calls[now.offset])
-        if isinstance(callee, Lookup) and self.calls[now.offset].function in _MUTATES:
-            self._change(callee.of, Change(now.offset, None))
+        if isinstance(callee, Lookup) and (method := self.calls[now.offset].function) in _MUTATES:
+            added = arguments.get("0") if method == "append" else None
+            self._change(callee.of, Change(now.offset, None, added))
 
     def _change(self, container: Expression, change: Change) -> None:
         while isinstance(container, Lookup):

@@ -197,22 +197,30 @@ class ModuleNamer:
     def _from_weights(self, scope: ScopeRun, parent: Module) -> Words | None:
         """The attribute of a module that its parent reached some other way, as by `getattr`."""
         names = [name for _, name in self.weights(scope)]
+        around = [name for _, name in parent.tree.weights(parent.scope)]
         if parent.words:
-            below = [rest for name in names if (rest := _find(name, parent.words, ()))]
+            below = {name: rest for name in around + names if (rest := _find(name, parent.words, ()))}
         else:
             roots = collections.Counter(name[0] for name in names)
             root = max(roots, key=roots.__getitem__, default=None)
-            theirs = [name[:-1] for _, name in parent.tree.weights(parent.scope) if name[0] == root]
+            theirs = [name[:-1] for name in around if name[0] == root]
             whole = shared_start(theirs or [()])
-            ours = [name for name in names if name[0] == root and theirs]
+            is_only_child = {name[:-1] for name in names if name[0] == root} == set(theirs)
             start = len(whole)
             if parent.variable in whole:
                 start = whole.index(parent.variable) + 1
-            elif start > (parent.variable != "self") and {name[:-1] for name in ours} == set(theirs):  # An only child.
+            elif start > (parent.variable != "self") and is_only_child:
                 start -= 1
-            below = [tuple(itertools.dropwhile(str.isdigit, name[start:])) for name in ours]
-        shared = shared_start([name[:-1] for name in below if name[1:]] or [()])
-        end = next((i for i, word in enumerate(shared) if i and not word.isdigit()), None)
+            below = {
+                name: tuple(itertools.dropwhile(str.isdigit, name[start:]))
+                for name in around + names
+                if name[0] == root and theirs
+            }
+        ours = {below[name] for name in names if name in below}
+        shared = shared_start([name[:-1] for name in ours if name[1:]] or [()])
+        others = set(below.values()) - ours  # An attribute that has these too is a container.
+        ends = (i for i, word in enumerate(shared) if i and not word.isdigit())
+        end = next((i for i in ends if all(name[:i] != shared[:i] for name in others)), None)
         return shared[:end] or None
 
     def _split(

@@ -15,6 +15,7 @@ from ...._compat import jaxprs
 from ...._compat.frames import Role
 from ...._source import (
     Built,
+    Change,
     CodeFrame,
     Collected,
     Conditional,
@@ -70,6 +71,7 @@ class Results:
             found = self._best(run, [self._evaluate(x, run, run.calls) for x in code.returns])
             if not self._outlives(found, run) and not all(_is_given(x, code) for x in code.returns):
                 found = self._sole(run.results, run.calls[0].start, run.calls[-1].end)
+                found = None if all(_is_built(x, code) for x in code.returns) else found
             self._values[run] = found if _tensors(found) else None
         return self._values[run]
 
@@ -137,16 +139,34 @@ class Results:
         end, found = code.end_of(store), dict(leaves or {})
         if not (leaves or isinstance(store.value, Built | Collected)):
             return None
-        for change in (c for c in code.changes[store.variable] if store.offset < c.offset < end):
-            whole = LoopSpan(store.offset, change.offset, True)
-            if change.key is None or run.frame.listing.loops_around(change.offset):
+        changes = [c for c in code.changes[store.variable] if store.offset < c.offset < end]
+        for change in changes:
+            values = self._given_by(change, store, run)
+            if values is None or (len(values) > 1 and (change.key or changes[1:])):
                 return None
-            if run.frame.listing.branches_in(whole) and not _has_run(change.value, run.calls):
-                return None
-            value = self._evaluate(change.value, run, _until(run.calls, change.offset))
-            found = {path: t for path, t in found.items() if path[0] != change.key}
-            found |= {(change.key, *path): t for path, t in (value or {(): None}).items()}
+            for value in values:
+                key = change.key or str(len(_keys(found)))
+                found = {path: t for path, t in found.items() if path[0] != key}
+                found |= {(key, *path): t for path, t in (value or {(): None}).items()}
         return found if any(found.values()) else None
+
+    def _given_by(self, change: Change, store: Store, run: FunctionRun) -> list[Leaves | None] | None:
+        """What a change put in its container each time, if we can tell how often it ran."""
+        listing, calls = run.frame.listing, run.calls
+        loops = listing.loops_around(change.offset)
+        if change.value is None or loops[1:] or listing.loops_around(store.offset):
+            return None
+        is_optional = listing.branches_in(LoopSpan(store.offset, change.offset, True))
+        if is_optional and (loops or not _has_run(change.value, calls)):
+            return None
+        ends: Iterable[int] = [len(calls)]
+        if loops:
+            first = sum(_offset(call) < loops[0].first for call in calls)
+            inside = [call for call in calls[first:] if _offset(call) <= loops[0].last]
+            if not inside:
+                return None
+            ends = (first + end for end in itertools.accumulate(map(len, _iterations(inside))))
+        return [self._evaluate(change.value, run, _until(calls[:e], change.offset)) for e in ends]
 
     def _evaluate(
         self, value: Expression, run: FunctionRun, calls: Sequence[CallRecord]
@@ -445,6 +465,12 @@ def _argument(call: CallRecord, position: int) -> str | None:
 def _is_unpacked(call: CallRecord) -> bool:
     stores = call.frame.expressions.stores_from.get(call.frame.offset, ()) if call.frame else ()
     return any(isinstance(store.value, Unpacked) for store in stores)
+
+
+def _is_built(value: Expression, code: Expressions) -> bool:
+    """Whether it is a container that is written out, or a variable that holds only those."""
+    stores = code.stores.get(value.name, ()) if isinstance(value, Name) else ()
+    return all(isinstance(x, Built | Collected) for x in [s.value for s in stores] or [value])
 
 
 def _is_given(value: Expression, code: Expressions) -> bool:
