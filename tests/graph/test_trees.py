@@ -319,11 +319,8 @@ def test_a_tree_is_not_taken_for_the_one_leaf_that_is_used(kind):
     except UnknownNameError:
         assert kind in MAY_BE_REFUSED
     else:
-        flatten = (
-            jax.tree.leaves
-            if kind in MAY_BE_REFUSED or kind in ("split", "appended")
-            else lambda x: x
-        )
+        is_exact = kind in MAKE_TREES and kind != "appended"
+        flatten = (lambda tree: tree) if is_exact else jax.tree.leaves
         close(flatten(found), flatten(make(X)))
 
 

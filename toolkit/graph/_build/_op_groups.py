@@ -129,7 +129,9 @@ def _reunite_loops(candidates: Sequence[OpGroup], groups: Groups) -> None:
     lost = [group for group in candidates if group.forward and not group.origin.op_stack.shown]
     for group in lost:
         if own := inside(group):
-            again = {g.origin.op_stack for g in candidates if g.origin.recomputed and own & inside(g)}
+            again = {
+                g.origin.op_stack for g in candidates if g.origin.recomputed and own & inside(g)
+            }
             if len(again) == 1:
                 group.origin = dataclasses.replace(group.origin, op_stack=again.pop())
 

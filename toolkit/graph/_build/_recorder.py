@@ -41,7 +41,7 @@ from .._op_traits import Trait, traits
 from .._walk import pruned
 from ._cotangents import link_cotangents
 from ._equations import origins_of
-from ._naming import Renaming, Namer, Returned, Survey
+from ._naming import Namer, Renaming, Returned, Survey
 from ._origins import Origin, OriginFactory, SourceInfo
 from ._phases import mark_phases
 from ._rule_lines import restore_lines

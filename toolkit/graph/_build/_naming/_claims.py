@@ -70,7 +70,9 @@ class Survey:
     def __init__(self, origins: Mapping[Node, Origin]) -> None:
         self.held: dict[Tensor, list[str]] = {}  # Arguments, and what the user's variables hold.
         self.parameters: list[tuple[Tensor, str]] = []  # The arguments of jitted functions.
-        self.marks = collections.defaultdict[Node, list[Renaming]](list)  # Those that follow a node.
+        self.marks = collections.defaultdict[Node, list[Renaming]](
+            list
+        )  # Those that follow a node.
         self.returns = collections.defaultdict[Node, list[Returned]](list)  # Likewise.
         self.outlive: dict[Node, Sequence[Tensor]] = {}  # What the program still had after a node.
         self.claims: list[Claim] = []  # For each tensor, the innermost function's come first.
@@ -89,7 +91,7 @@ class Survey:
     def study(
         self, body: Body, returned: Leaves, search: Callable[[], Iterable[tuple[Tensor, str]]]
     ) -> None:
-        """Study a graph's body, before anything is pruned. `search` finds names for its weights."""
+        """Study a body before anything is pruned. `search` finds names for its weights."""
         paths = TreePaths(search)
         for tensor, names in self.held.items():
             for name in names if tensor.node.op in (INPUT, CONSTANT) else ():
@@ -105,12 +107,16 @@ class Survey:
         self._drop_hoisted()
 
     def _drop_hoisted(self) -> None:
-        """In a loop's `y = x + bias`, JAX may lift out the broadcast of `bias`, which is not `y`."""
+        """In a loop's `y = x + bias`, JAX may lift out the broadcast of `bias`. It is not `y`."""
 
         def key(tensor: Tensor, claim: Claim) -> object:
             origin = self._origins.get(claim.tensor.node)
             shown = (f.code for f in origin.op_stack.frames if f.is_shown) if origin else iter(())
-            return tensor, claim.variable, next(shown, None)  # That is the function that was traced.
+            return (
+                tensor,
+                claim.variable,
+                next(shown, None),
+            )  # That is the function that was traced.
 
         in_loops = {
             key(operand, claim)
@@ -120,7 +126,9 @@ class Survey:
             for operand in node.inputs[: node.inner.consts]
         }
         if in_loops:
-            self.claims = [claim for claim in self.claims if key(claim.tensor, claim) not in in_loops]
+            self.claims = [
+                claim for claim in self.claims if key(claim.tensor, claim) not in in_loops
+            ]
 
     def _study(
         self,
@@ -163,9 +171,13 @@ class Survey:
         """Whether a node's bodies may hold variables or scopes. Most of a library's do not."""
         if not node.is_library_call:
             return True
-        if (called := node.params.get("jaxpr")) and jaxprs.defined_in(called).startswith(jaxprs.JAX_DIR):
+        if (called := node.params.get("jaxpr")) and jaxprs.defined_in(called).startswith(
+            jaxprs.JAX_DIR
+        ):
             return False
-        return any(self._origins[inner].scopes for inner in walk(node.bodies[0]) if inner in self._origins)
+        return any(
+            self._origins[inner].scopes for inner in walk(node.bodies[0]) if inner in self._origins
+        )
 
     def _events(self, body: Body, wanted: Sequence[Tensor]) -> Events:
         events = Events()

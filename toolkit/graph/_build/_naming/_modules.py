@@ -199,7 +199,9 @@ class ModuleNamer:
         names = [name for _, name in self.weights(scope)]
         around = [name for _, name in parent.tree.weights(parent.scope)]
         if parent.words:
-            below = {name: rest for name in around + names if (rest := _find(name, parent.words, ()))}
+            below = {
+                name: rest for name in around + names if (rest := _find(name, parent.words, ()))
+            }
         else:
             roots = collections.Counter(name[0] for name in names)
             root = max(roots, key=roots.__getitem__, default=None)

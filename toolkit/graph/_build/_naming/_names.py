@@ -233,7 +233,9 @@ class Namer:
     def _word(self, node: Node) -> str:
         return self.titles.get(node) or ("const" if node.op == CONSTANT else node.op)
 
-    def _grant(self, prefix: str, candidates: Iterable[_Candidate], plain: Sequence[Node] = ()) -> None:
+    def _grant(
+        self, prefix: str, candidates: Iterable[_Candidate], plain: Sequence[Node] = ()
+    ) -> None:
         """Give out names: first those that are free, so that a suffix never takes a real `h_1`.
 
         The `plain` nodes come last, and take the names of their operations.

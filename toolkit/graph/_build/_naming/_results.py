@@ -49,6 +49,7 @@ class Results:
         self._values: dict[CallRecord | FunctionRun, Leaves | None] = {}
         self._exact: dict[tuple[CallRecord, Store], Leaves] = {}
         self._evaluating: set[Store] = set()
+        self._contained: set[Tensor] = set()  # Returned in a container whose keys are not known.
         self._presumed: set[Tensor] = set()  # Taken for a whole result, for want of any other.
 
     def of_scope(self, scope: ScopeRun) -> Leaves | None:
@@ -70,8 +71,9 @@ class Results:
             code = run.frame.expressions
             found = self._best(run, [self._evaluate(x, run, run.calls) for x in code.returns])
             if not self._outlives(found, run) and not all(_is_given(x, code) for x in code.returns):
+                if all(_is_built(x, code) for x in code.returns):
+                    self._contained.update(run.results)
                 found = self._sole(run.results, run.calls[0].start, run.calls[-1].end)
-                found = None if all(_is_built(x, code) for x in code.returns) else found
             self._values[run] = found if _tensors(found) else None
         return self._values[run]
 
@@ -91,6 +93,8 @@ class Results:
 
     def _sole(self, results: Sequence[Tensor], start: int, end: int) -> Leaves | None:
         """All that some events gave, if that is one array. What is unread may be another leaf."""
+        if not self._contained.isdisjoint(results):
+            return None
         self._presumed.update(results[:1])
         return _only([*results, *self._tree.unread(start, end)])
 
@@ -150,7 +154,9 @@ class Results:
                 found |= {(key, *path): t for path, t in (value or {(): None}).items()}
         return found if any(found.values()) else None
 
-    def _given_by(self, change: Change, store: Store, run: FunctionRun) -> list[Leaves | None] | None:
+    def _given_by(
+        self, change: Change, store: Store, run: FunctionRun
+    ) -> list[Leaves | None] | None:
         """What a change put in its container each time, if we can tell how often it ran."""
         listing, calls = run.frame.listing, run.calls
         loops = listing.loops_around(change.offset)

@@ -71,7 +71,11 @@ class TreePaths:
         return None
 
     def gradient(
-        self, made: Callable[[Tensor], bool], results: Sequence[Tensor], unread: Sequence[Tensor], argument: str | None
+        self,
+        made: Callable[[Tensor], bool],
+        results: Sequence[Tensor],
+        unread: Sequence[Tensor],
+        argument: str | None,
     ) -> Leaves | None:
         """The cotangents that one call of `grad` has `made`, with the paths of their primals.
 
@@ -97,7 +101,9 @@ class TreePaths:
             return {path: found[tensor] for path, tensor in tree.items() if tensor in found}
         return None
 
-    def _by_readers(self, cotangents: set[Tensor], linked: Container[Tensor]) -> dict[Tensor, Tensor]:
+    def _by_readers(
+        self, cotangents: set[Tensor], linked: Container[Tensor]
+    ) -> dict[Tensor, Tensor]:
         """Primals for unlinked cotangents: the weight that the differentiated operation read."""
         claims = collections.defaultdict[Tensor, list[Tensor]](list)
         for cotangent in cotangents:
@@ -134,7 +140,11 @@ class TreePaths:
             alike = [t for t in tensor.node.inputs if t.shape == shape]
             named = (t for t in alike if t in self._names or t in self._likes)
             computed = (t for t in alike if t.node.inputs)
-            tensor = next(named, None) or next(computed, None) or (_operand(tensor) if tensor.node.op == PARAMETER else None)
+            tensor = (
+                next(named, None)
+                or next(computed, None)
+                or (_operand(tensor) if tensor.node.op == PARAMETER else None)
+            )
         found = self._likes.get(tensor, tensor) if tensor else None
         self._likes.update(dict.fromkeys(trail, found))
         return found
