@@ -178,7 +178,7 @@ def test_a_mask_gets_the_advice_about_empty_rows_only_when_a_row_is_empty():
         return jnp.where(x > 0, x, -jnp.inf)
 
     assert "each row" in toolkit.why(lambda x: jax.nn.softmax(masked(x)), floats([-1, -2])).repair
-    assert "each row" not in toolkit.why(lambda x: masked(x) * (x > 0), floats([-1, 2])).repair
+    assert "each row" not in toolkit.why(lambda x: masked(x) * (x + 1), floats([-1, 2])).repair
 
 
 def test_each_of_a_lines_operators_is_spelled_with_its_own_operands():
