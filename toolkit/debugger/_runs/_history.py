@@ -69,10 +69,7 @@ class History:
         `scan` gets an axis for its iterations.
         """
         with jaxprs.eagerly(), shown():
-            how, (found, is_group) = reduction(reduce), self.across.find(name)
-            names = [name] if isinstance(name, str | re.Pattern) else name
-            title = ", ".join(x if isinstance(x, str) else x.pattern for x in names)
-            series = self.across.series(title, found, is_group, how, steps)
+            series = self.across.named(name, reduction(reduce), steps)
         if series.doubt:
             warn_at_caller(f"This series is in doubt: {series.doubt}.", RuntimeWarning)
         return series
@@ -91,29 +88,19 @@ class History:
         """Its curves over some steps or all, with their spikes and NaNs."""
         with shown():
             curves, let_go = self.across.curves, self.across.let_go()
-        plots, rows, span = list[Plot](), list[Row](), span or range(len(self))
+        plots, axis = list[Plot](), "step" if len(self) > 1 else "iteration"
+        span = span or range(len(self) * (axis == "step"))
         for name, curve in list(curves.items())[:_MOST_PLOTS]:
             marks, lines = marks_of(curve.spikes), curve.series.drawn().curves
-            plots.append(Plot(name, lines, marks, let_go, span, height=70 if plots else 140))
-        for plot in plots[:1]:
-            (line,) = plot.curves
-            bad = [
-                Mark(int(step), "NaN or inf") for step in line.steps[~np.isfinite(line.values)][:1]
-            ]
-            marks = [mark for mark in plot.marks if mark.step in span]
-            rows += [
-                Row(
-                    Link(f"Step {step:,}", ("step", str(step))),
-                    f": {plot.title}, {label}.  ",
-                    Link("Why?", ("why", "--step", str(step))),
-                )
-                for step, label in sorted([*marks[:_MOST_MARKS], *bad])
-            ]
+            plots.append(Plot(name, lines, marks, let_go, span, axis, 70 if plots else 140))
+        rows = [row for plot in plots[:1] if axis == "step" for row in _events(plot)]
         notes = [f"Steps {listed(let_go)} were let go, and cannot be opened."] * bool(let_go)
         if others := list(curves)[_MOST_PLOTS:]:
             notes.append(f"`.curves` also has {', '.join(others)}.")
         if not curves:
-            notes.append("Its steps gave no number. `.series(NAME)` computes any tensor again.")
+            notes.append(
+                "No number came out of its steps. `.series(NAME)` computes any tensor again."
+            )
         rows += [Row(Text(note, "dim")) for note in notes]
         return Document(f"History of {counted(len(self), 'step')}", [*plots, *rows])
 
@@ -133,6 +120,16 @@ class History:
         ranges = self.timeline.ranges()
         kept = "" if ranges == [range(len(self))] else f", of which {listed(ranges)} are kept"
         return f"<History of {counted(len(self), 'step')}{kept}>"
+
+
+def _events(plot: Plot) -> Iterator[Row]:
+    """The spikes in view and the first NaN, with links."""
+    (curve,) = plot.curves
+    bad = [Mark(int(step), "NaN or inf") for step in curve.steps[~np.isfinite(curve.values)][:1]]
+    marks = [mark for mark in plot.marks if mark.step in plot.shown][:_MOST_MARKS]
+    for step, label in sorted([*marks, *bad]):
+        why = Link("Why?", ("why", "--step", str(step)))
+        yield Row(Link(f"Step {step:,}", ("step", str(step))), f": {plot.title}, {label}.  ", why)
 
 
 def history(arrays: PyTree) -> History:

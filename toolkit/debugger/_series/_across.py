@@ -5,23 +5,24 @@ from __future__ import annotations
 import contextlib
 import functools
 import math
-import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
 
 import jax
 import numpy as np
 
 from ... import runtime
-from ..._compat import Value
-from ..._display import Document, Mark, Plot, counted, size_text
+from ..._display import Document, Mark, counted, size_text
 from ..._progress import preview
-from ...errors import ArgumentTypeError, NoHistoryError, UsageError
-from ...graph import Loop, Tensor
-from ...replay import DEFAULT_BUDGET, Recording, Replay, RunSettings, listed, ranges_of, value_at
+from ...errors import NoHistoryError, UsageError
+from ...graph import Loop
+from ...replay import DEFAULT_BUDGET, Recording, Replay, RunSettings, listed, ranges_of
 from ._curves import RunCurve, is_loss, logged_numbers, marks_of
-from ._finding import Finder, Name, Sought
+from ._finding import Finder, Name, Sought, find_each, listed_names
+from ._one_step import series_within, stacked_curves
 from ._reading import Reading, Values, on_host
 from ._reductions import Reduction
+from ._same import counterparts
 from ._series import Series, Track
 
 _ALWAYS_FITS = 1 << 20  # Bytes, however small the budget of history is.
@@ -42,14 +43,19 @@ class Across:
 
     @functools.cached_property
     def curves(self) -> dict[str, RunCurve]:
-        """The numbers that the steps gave. A line that ran several times in one gives its mean."""
+        """The numbers that the steps gave. A line that ran several times in one gives its mean.
+
+        With only one step, they are those that a `scan` stacked, across its iterations.
+        """
+        if len(self.timeline) == 1:
+            return dict(stacked_curves(self.timeline.recording(0)))
         curves, every = {}, self.chosen(None)
         for found in self._numbers:
             by_step = self._logged(found, Reduction())
             if self._has_turns(found):
                 by_step = self._read([found], Reduction(), sorted(by_step))[0][found.name]
                 by_step = {step: turns.mean() for step, turns in by_step.items()}
-            if len(by_step) > 1 or len(self.timeline) == 1:
+            if len(by_step) > 1:
                 asked = np.array(sorted(by_step)) if found.part.line else every
                 series = Series(found.name, {found.name: Track.of(by_step)}, asked)
                 curves[found.name] = RunCurve.of(series, is_loss(found))
@@ -64,20 +70,20 @@ class Across:
         self, names: Name | Sequence[Name], recording: Recording | None = None
     ) -> tuple[list[Sought], bool]:
         """The tensors that names or patterns mean, and whether they may mean several."""
-        if isinstance(names, str | re.Pattern):
-            if recording is None and (found := [x for x in self._numbers if x.name == names]):
-                return found, False
-            return self.finder.find(names, recording)
-        if not isinstance(names, list | tuple) or not all(
-            isinstance(name, str | re.Pattern) for name in names
-        ):
-            raise ArgumentTypeError(
-                "A series is of a name such as 'loss', a pattern, or a list of those, not of "
-                f"a {type(names).__name__.replace('LazyArray', 'JAX array')} like this."
-            )
-        if not names:
-            raise UsageError("The list of names is empty. Give at least one, such as 'loss'.")
-        return list({x.name: x for n in names for x in self.find(n, recording)[0]}.values()), True
+        found, is_group = dict[str, Sought](), isinstance(names, list | tuple)
+        for name in listed_names(names):
+            logged = [] if recording else [x for x in self._numbers if x.name == name]
+            own, is_pattern = (logged, False) if logged else self.finder.find(name, recording)
+            found, is_group = found | {x.name: x for x in own}, is_group or is_pattern
+        return list(found.values()), is_group
+
+    def named(self, names: Name | Sequence[Name], reduce: Reduction, steps: Steps) -> Series:
+        title = ", ".join(x if isinstance(x, str) else x.pattern for x in listed_names(names))
+        if len(self.timeline) > 1:
+            return self.series(title, *self.find(names), reduce, steps)
+        graph = self.timeline.recording(int(self.chosen(steps)[0])).graph
+        replay = Replay(graph.body, graph.arguments or ())
+        return series_within(graph, replay, title, find_each(graph, names), reduce)
 
     def chosen(self, steps: Steps) -> np.ndarray:
         """The numbers of some steps, in order. A negative one counts from the end."""
@@ -93,12 +99,11 @@ class Across:
             raise UsageError(f"`steps` picks none of the run's {counted(count, 'step')}.")
         return found
 
-    def _numbers_of(self, steps: object) -> Iterator[int]:
+    def _numbers_of(self, steps: Any) -> Iterator[int]:
         if isinstance(steps, jax.Array | np.ndarray):
             steps = np.ravel(steps)
-        for step in (
-            steps if isinstance(steps, Iterable) and not isinstance(steps, str) else [steps]
-        ):
+        is_many = isinstance(steps, Iterable) and not isinstance(steps, str)
+        for step in steps if is_many else [steps]:
             if not 0 <= (number := self.timeline.number(step)) < len(self.timeline):
                 self.timeline.require(number)
             yield number
@@ -131,10 +136,7 @@ class Across:
             return Series(title, tracks, seen, reduce.name, let_go, doubt, is_group)
 
         def coarse(reading: Reading) -> Document:
-            seen = np.array(
-                sorted({s for own in (*logged.values(), *reading.values.values()) for s in own}),
-                int,
-            )
+            seen = np.array(sorted(set[int]().union(*logged.values(), *reading.values.values())))
             plot = assembled(reading.values, seen, None).drawn(span=range(asked[0], asked[-1] + 1))
             return Document(
                 f"So far, {len(reading.done):,} of {counted(len(needed), 'step')}", [plot]
@@ -181,13 +183,19 @@ class Across:
         tensor = found.tensor
         if found.is_gradient or math.prod(tensor.shape) != 1:
             return {}
-        steps, numbers = self._reader.logged_curve(found.part, tensor)
-        if not steps.size:
+        numbers: dict[int, float] = {}
+        for part in found.part, *(x for x in self.finder.kinds if x.line == found.part.line):
+            if part.step not in numbers:
+                same = counterparts(found.graph, [tensor], self._reader.graph(part))
+                for other in same.values():
+                    steps, values = self._reader.logged_curve(part, other)
+                    numbers.update(zip(steps.tolist(), values.tolist()))
+        if not numbers:
             return {}
-        values: Value = numbers.reshape(-1, *tensor.shape).astype(tensor.dtype)
+        values = np.array([*numbers.values()]).reshape(-1, *tensor.shape).astype(tensor.dtype)
         if reduce.fn:
             values = jax.vmap(functools.partial(reduce, tensor))(values)
-        return dict(zip(steps.tolist(), on_host(values)))
+        return dict(zip(numbers, on_host(values)))
 
     def _check_size(self, found: Sequence[Sought], reduce: Reduction, steps: int) -> None:
         """It also finds out, before any work, whether `reduce` can be traced."""
@@ -206,11 +214,3 @@ class Across:
                 "Give a `reduce`, such as jnp.max, or fewer `steps`, such as "
                 f"slice(None, None, {stride})."
             )
-
-
-def by_iteration(replay: Replay, name: str, tensor: Tensor, reduce: Reduction) -> Plot:
-    """A tensor of one step, across the iterations of the outermost loop around it."""
-    with replay.replaying():
-        values = on_host(reduce.over_loops(tensor)(value_at(replay, tensor, {})))
-    track = Track(np.arange(len(values)), values)
-    return Series(name, {name: track}, track.steps, reduce.name).drawn(axis="iteration")

@@ -38,13 +38,16 @@ def is_loss(found: Sought) -> bool:
 def logged_numbers(
     timeline: runtime.RunSteps, reader: runtime.StepReader, finder: Finder
 ) -> list[Sought]:
-    """Those that were asked about, then the losses, and then the rest. The state is left out."""
+    """Those that were asked about, then the losses, and then the rest.
+
+    The state is left out, such as a count, and so is a number with no name that another is made of.
+    """
     found: dict[str, Sought] = {}
     asked: dict[str, bool] = {}
     for part in finder.kinds:
         graph, addresses = reader.graph(part), reader.results(part)
         own = {place.address_in(part.step) for place in timeline.asked.places}
-        carried = _carried(timeline, reader, part)
+        carried, read = _read_on(timeline, reader, part)
         known = {
             same
             for x in found.values()
@@ -52,13 +55,17 @@ def logged_numbers(
             for same in counterparts(x.graph, [x.tensor], graph).values()
         }
         for tensor in reader.held(part):
-            if tensor in known or tensor.shape or reader.logged(part, tensor) is None:
+            if tensor in known or tensor.shape or not tensor.node.inputs:
                 continue
-            name, is_asked = _short_name(graph, tensor), addresses[tensor] in own
+            if reader.logged(part, tensor) is None:
+                continue
+            name, is_asked = short_name(graph, tensor), addresses[tensor] in own
             if part.line and (scope := reader.scope_of(part.line)) != name:
                 name = f"{scope}/{name}"
             number = Sought(name, part, graph, tensor)
-            is_wanted = tensor not in carried or (is_asked and len(own) == 1)
+            is_read = tensor in read or tensor in graph.readers
+            is_passing = tensor in carried or (is_read and not any(_own_names(graph, tensor)))
+            is_wanted = not is_passing or (is_asked and len(own) == 1)
             if (is_wanted or tensor.loss is tensor) and name not in found:
                 found[name], asked[name] = number, is_asked
     return sorted(
@@ -66,29 +73,31 @@ def logged_numbers(
     )
 
 
-def _carried(
+def _read_on(
     timeline: runtime.RunSteps, reader: runtime.StepReader, part: runtime.StepPart
-) -> set[Tensor]:
-    """The results that the same line reads in the next step, such as a count or a running total."""
-    for step in part.step, part.step - 1:
-        if 0 <= step < len(timeline) - 1:
-            own = (
-                [part]
-                if step == part.step
-                else [x for x in reader.parts(step) if x.line == part.line]
-            )
-            read = {
-                at for x in reader.parts(step + 1) if x.line == part.line for at in reader.reads(x)
-            }
-            for other in own:
-                tensors = [
-                    t for t, at in reader.results(other).items() if at in read and not t.shape
-                ]
-                return set(counterparts(reader.graph(other), tensors, reader.graph(part)).values())
-    return set()
+) -> tuple[set[Tensor], set[Tensor]]:
+    """The numbers that the same line reads in the next step, and those that any line reads."""
+    step = min(part.step, len(timeline) - 2)
+    own = [part] if step == part.step else [x for x in reader.parts(step) if x.line == part.line]
+    if not own:
+        read = _reads(reader, part.step)
+        return set(), {t for t, at in reader.results(part).items() if at in read}
+    numbers = {t: at for t, at in reader.results(own[-1]).items() if not t.shape}
+    same = counterparts(reader.graph(own[-1]), list(numbers), reader.graph(part))
+    carried, read = (
+        _reads(reader, step + 1, part.line),
+        _reads(reader, step) | _reads(reader, step + 1),
+    )
+    return {x for t, x in same.items() if numbers[t] in carried}, {
+        x for t, x in same.items() if numbers[t] in read
+    }
 
 
-def _short_name(graph: Graph, tensor: Tensor) -> str:
+def _reads(reader: runtime.StepReader, step: int, line: str | None = None) -> set[int]:
+    return {at for x in reader.parts(step) if line in (None, x.line) for at in reader.reads(x)}
+
+
+def short_name(graph: Graph, tensor: Tensor) -> str:
     """`loss` for `train_step/loss:0`, if that finds it."""
     for name in _names(graph, tensor):
         with contextlib.suppress(ToolkitError):
@@ -97,11 +106,15 @@ def _short_name(graph: Graph, tensor: Tensor) -> str:
     return tensor.name
 
 
-def _names(graph: Graph, tensor: Tensor) -> Iterator[str]:
+def _own_names(graph: Graph, tensor: Tensor) -> list[str]:
     names = [tensor.name.removesuffix(":0")] * bool(variable_of(tensor.node) or tensor.label)
     names += [name for name, aliased in graph.aliases.items() if aliased is tensor]
-    names += [n for tree in graph.trees.values() for n, t in tree.named().items() if t is tensor]
-    for name in (*names, tensor.node.name):
+    trees = (tree for name, tree in graph.trees.items() if name not in graph.scopes)
+    return names + [name for tree in trees for name, t in tree.named().items() if t is tensor]
+
+
+def _names(graph: Graph, tensor: Tensor) -> Iterator[str]:
+    for name in (*_own_names(graph, tensor), tensor.node.name):
         if not (leaf := name.rpartition("/")[2]).isdigit():
             yield leaf
         yield name

@@ -5,12 +5,21 @@ from __future__ import annotations
 import contextlib
 import functools
 import re
-from collections.abc import Iterator
+from collections.abc import Container, Iterator, Sequence
 from typing import NamedTuple
 
+import jax
+
 from ... import runtime
-from ...analysis import original
-from ...errors import NoHistoryError, ToolkitError, UnavailableError, UnknownNameError
+from ...analysis import loss_for, original
+from ...errors import (
+    ArgumentTypeError,
+    NoHistoryError,
+    ToolkitError,
+    UnavailableError,
+    UnknownNameError,
+    UsageError,
+)
 from ...graph import GRADIENTS, Graph, Tensor, find_all
 from ...replay import Recording
 from ._same import counterparts
@@ -30,10 +39,12 @@ class Sought(NamedTuple):
     is_gradient: bool = False  # Whether the gradient with respect to it is wanted instead.
 
 
-class _Named(NamedTuple):
+class Named(NamedTuple):
+    """What a name means in one graph."""
+
     tensors: dict[str, Tensor]
     is_group: bool
-    is_gradient: bool = False
+    gradients: frozenset[str] = frozenset()  # The names that mean the gradient of their tensor.
 
 
 class Finder:
@@ -75,14 +86,16 @@ class Finder:
             except UnknownNameError as error:
                 errors.append(error)
             else:
-                return self.follow(recording, named.tensors, named.is_gradient), named.is_group
+                return self.follow(recording, named.tensors, named.gradients), named.is_group
             if _is_ambiguous(recording.graph, name) and search is _by_name:
                 continue
             for part, graph, scope, rest in self._elsewhere(name):
                 with contextlib.suppress(UnknownNameError):
                     named = search(graph, rest)
                     pairs = named.tensors.items()
-                    found = [Sought(scope + n, part, graph, t, named.is_gradient) for n, t in pairs]
+                    found = [
+                        Sought(scope + n, part, graph, t, n in named.gradients) for n, t in pairs
+                    ]
                     return found, named.is_group
         raise errors[_looks_like_pattern(name)]
 
@@ -96,7 +109,7 @@ class Finder:
             yield part, self._reader.graph(part), "", name
 
     def follow(
-        self, recording: Recording, tensors: dict[str, Tensor], is_gradient: bool = False
+        self, recording: Recording, tensors: dict[str, Tensor], gradients: Container[str] = ()
     ) -> list[Sought]:
         """The same tensors as these of one step's recording."""
         assert recording.step is not None
@@ -114,7 +127,7 @@ class Finder:
                 else:
                     same = dict(counterparts(recording.graph, list(left.values()), graph))
                 found |= {
-                    name: Sought(name, part, graph, same[tensor], is_gradient)
+                    name: Sought(name, part, graph, same[tensor], name in gradients)
                     for name, tensor in left.items()
                     if tensor in same
                 }
@@ -126,6 +139,35 @@ class Finder:
         return [found[name] for name in tensors]
 
 
+def find_in(graph: Graph, name: Name) -> Named:
+    try:
+        return _by_name(graph, name)
+    except UnknownNameError:
+        if _looks_like_pattern(name) or _is_ambiguous(graph, name):
+            return _by_pattern(graph, name)
+        raise
+
+
+def find_each(graph: Graph, names: Name | Sequence[Name]) -> Named:
+    found = [find_in(graph, name) for name in listed_names(names)]
+    tensors = {name: tensor for named in found for name, tensor in named.tensors.items()}
+    gradients = frozenset(name for named in found for name in named.gradients)
+    return Named(tensors, found[0].is_group or isinstance(names, list | tuple), gradients)
+
+
+def listed_names(names: Name | Sequence[Name]) -> list[Name]:
+    found = list(names) if isinstance(names, list | tuple) else [names]
+    for name in found:
+        if not isinstance(name, str | re.Pattern):
+            kind = "an array" if isinstance(name, jax.Array) else f"{name!r:.60}"
+            raise ArgumentTypeError(
+                f"A series is of a name such as 'loss', a pattern or a list of them, not {kind}."
+            )
+    if not found:
+        raise UsageError("The list of names is empty. Give at least one, such as 'loss'.")
+    return found  # type: ignore[return-value]
+
+
 def _is_ambiguous(graph: Graph, name: Name) -> bool:
     """Whether several tensors end in this name, so that it is meant as a pattern."""
     if not isinstance(name, str):
@@ -135,23 +177,26 @@ def _is_ambiguous(graph: Graph, name: Name) -> bool:
     return False
 
 
-def _by_name(graph: Graph, name: Name) -> _Named:
+def _by_name(graph: Graph, name: Name) -> Named:
     if not isinstance(name, str):
         raise UnknownNameError(name.pattern)
     if name.startswith(GRADIENTS) and not re.search(r":[0-9]+$", name):
         with contextlib.suppress(UnknownNameError):
             of = _by_name(graph, name.removeprefix(GRADIENTS))
             tensors = {GRADIENTS + n: original(tensor) for n, tensor in of.tensors.items()}
-            return _Named(tensors, of.is_group, is_gradient=True)
-    found = graph.find(name)
-    return (
-        _Named({name: found}, False) if isinstance(found, Tensor) else _Named(found.named(), True)
-    )
+            return Named(tensors, of.is_group, frozenset(tensors))
+    try:
+        found = graph.find(name)
+    except UnknownNameError:
+        if name != "loss" or not any(tensor.loss for tensor in graph.inputs):
+            raise
+        found = loss_for(graph, None)  # A library such as Keras gives it no name.
+    return Named({name: found}, False) if isinstance(found, Tensor) else Named(found.named(), True)
 
 
-def _by_pattern(graph: Graph, name: Name) -> _Named:
+def _by_pattern(graph: Graph, name: Name) -> Named:
     """A plain word must match in full, so that a slip is not taken for the start of a name."""
-    return _Named(find_all(graph, name if _looks_like_pattern(name) else f"{name}$"), True)
+    return Named(find_all(graph, name if _looks_like_pattern(name) else f"{name}$"), True)
 
 
 def _looks_like_pattern(name: Name) -> bool:

@@ -48,7 +48,8 @@ class _Fetching:
         for source in dict.fromkeys(x.graph for x in wanted):
             own = [x for x in wanted if x.graph is source]
             same = counterparts(source, [x.tensor for x in own], graph)
-            for name, tensor, is_gradient in ((x.name, same.get(x.tensor), x[-1]) for x in own):
+            for name, _, _, source_tensor, is_gradient in own:
+                tensor = same.get(source_tensor)
                 if tensor and not is_gradient:
                     self.tensors[name] = tensor
                 elif tensor and tensor.cotangent and tensor is not tensor.loss:

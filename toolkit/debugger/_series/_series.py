@@ -66,6 +66,7 @@ class Series:
     let_go: Sequence[range] = ()  # Steps that it lacks because history no longer has them.
     doubt: str | None = None  # How the replay behind it differed from the run, if it did.
     _is_group: bool = False
+    _is_looped: bool = False  # It has one step, and its next axis is a loop's iterations.
 
     @property
     def names(self) -> list[str]:
@@ -147,6 +148,13 @@ class Series:
         return self.reduce == "range" and track.values.dtype != object and track.values.ndim > 1
 
     def drawn(self, marks: Sequence[Mark] = (), **options: Any) -> Plot:
+        if self._is_looped:
+            tracks = {
+                n: Track(np.arange(len(t.values[0])), t.values[0]) for n, t in self._tracks.items()
+            }
+            asked = max((track.steps for track in tracks.values()), key=len)
+            turned = dataclasses.replace(self, _tracks=tracks, _asked=asked, _is_looped=False)
+            return turned.drawn(marks, axis="iteration", **options)
         title = f"{self.reduce} of {self.name}" if self.reduce else self.name
         asked = self._asked
         curves = [
@@ -170,7 +178,7 @@ class Series:
 
     @property
     def document(self) -> Document:
-        title = f"{self.name}, in {counted(len(self), 'step')}"
+        title = self.name + f", in {counted(len(self), 'step')}" * (not self._is_looped)
         return Document(title, [self.drawn(), *self.notes()], self)
 
     def __repr__(self) -> str:

@@ -205,7 +205,10 @@ class StepReader:
             return _LOG.scalars.get(address) if address else None
 
     def logged_curve(self, part: StepPart, tensor: Tensor) -> tuple[np.ndarray, np.ndarray]:
-        """The steps in which the log has that scalar, let go or not, and its values there."""
+        """The steps in which the log has that scalar, let go or not, and its values there.
+
+        A step whose function gave other results is left out, since their order may have shifted.
+        """
         with RUNTIME.lock:
             if not (address := self._address(part, tensor)):
                 return np.zeros(0, int), np.zeros(0)
@@ -214,7 +217,7 @@ class StepReader:
 
 def logged_curve(run: LoggedRun, place: Place) -> tuple[np.ndarray, np.ndarray]:
     steps = range(run.forgotten, len(run))
-    found, values = _LOG.scalars.at([place.address_in(step) or 0 for step in steps])
+    found, values = _LOG.scalars.at([place.address_in(step, by_path=False) or 0 for step in steps])
     return run.forgotten + np.flatnonzero(found), values
 
 

@@ -84,8 +84,8 @@ class Place:
             if at in span
         ]
 
-    def address_in(self, step: int) -> int | None:
-        """None if that step has no such result."""
+    def address_in(self, step: int, by_path: bool = True) -> int | None:
+        """None if that step has no such result or, without `by_path`, another tree of results."""
         if not self._flow.log.has(position := self._run.anchor(step)):
             return None
         if not self._is_update:
@@ -101,7 +101,7 @@ class Place:
                 jaxprs.result_paths(x.jaxpr.eqns[0].params["jaxpr"]) for x in (self._op, op)
             )
             if ours != theirs:  # A step that also logs has more results.
-                path = ours[self._result] if ours else None
+                path = ours[self._result] if ours and by_path else None
                 return position & ~SLOT | slots[theirs.index(path)] if path in theirs else None
         if len(slots) != len(self._op.outs):
             return None

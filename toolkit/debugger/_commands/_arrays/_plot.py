@@ -12,7 +12,17 @@ from ....errors import ToolkitError, UsageError
 from ....graph import Tensor
 from ....replay import loops_around
 from ..._base import BaseDebugger
-from ..._series import REDUCTIONS, Reduction, Steps, by_iteration, reduction, usual_reduction
+from ..._series import (
+    REDUCTIONS,
+    Named,
+    Reduction,
+    Steps,
+    find_each,
+    has_iterations,
+    reduction,
+    series_within,
+    usual_reduction,
+)
 from .._parsing import Argument, Option, command, read_index
 from .._shared import find_tensor
 from ._expression import evaluated
@@ -57,20 +67,14 @@ def plot(debugger: BaseDebugger, name: str, reduce: Reduction | None, steps: Ste
     Where there is only one step, a tensor in a loop is plotted across its iterations.
     """
     tensor, cut = _sliced(debugger, name)
+    names = parts if len(parts := _COMMA.split(name)) > 1 else name
     if (across := debugger.across) is None or len(across.timeline) == 1:
-        if tensor is None or not loops_around(tensor.node):
-            raise UsageError(
-                "There is nothing to plot this across: the debugger is on no run with steps, and "
-                f"{name[:80]} is not a tensor in a loop. Run the training loop in lazy mode, and "
-                "open one of its results, as in `%dbg loss`."
-            )
-        how = _after_slice(reduce, cut, tensor, is_alone=True)
-        return Document(name, [by_iteration(debugger.replay, name, tensor, how)])
+        named = Named({name: tensor}, False) if tensor and cut else find_each(debugger.graph, names)
+        return _by_iteration(debugger, name, named, cut, reduce)
     if tensor and cut is not None:
         found, is_group = across.finder.follow(debugger.recording, {name: tensor}), False
     else:
-        names = _COMMA.split(name)
-        found, is_group = across.find(names if names[1:] else name, debugger.recording)
+        found, is_group = across.find(names, debugger.recording)
     is_alone = len(found) == 1 and not loops_around(found[0].tensor.node)
     largest = max((x.tensor for x in found), key=lambda t: len(t.shape))
     series = across.series(
@@ -81,13 +85,28 @@ def plot(debugger: BaseDebugger, name: str, reduce: Reduction | None, steps: Ste
     return dataclasses.replace(series.document, blocks=[drawn, *series.notes()])
 
 
+def _by_iteration(
+    debugger: BaseDebugger, title: str, named: Named, cut: str | None, reduce: Reduction | None
+) -> Document:
+    largest = max(named.tensors.values(), key=lambda t: len(t.shape))
+    if all(loops_around(tensor.node) for tensor in named.tensors.values()):
+        how = _after_slice(reduce, cut, largest, is_alone=len(named.tensors) == 1)
+    elif all(map(has_iterations, named.tensors.values())) and not (cut or reduce):
+        how = Reduction()
+    else:
+        raise UsageError(
+            "There is nothing to plot this across: the debugger is on no run with steps, and "
+            f"{title[:80]} is not a tensor in a loop. Run the training loop in lazy mode, and "
+            "open one of its results, as in `%dbg loss`."
+        )
+    return series_within(debugger.graph, debugger.replay, title, named, how).document
+
+
 def _sliced(debugger: BaseDebugger, name: str) -> tuple[Tensor | None, str | None]:
     """Nothing for a pattern, in which brackets have another meaning."""
     try:
         return find_tensor(debugger, name)
     except ToolkitError:
-        if debugger.across is None:
-            raise
         return None, None
 
 

@@ -141,7 +141,7 @@ def _cells(row: Stats, numbers: dict[str, float | str | None]) -> Iterator[Cell]
 
 
 def _listed(graph: Graph, weights: list[Tensor]) -> dict[str, tuple[str, Tensor]]:
-    """The layers' outputs and the variables of the forward pass, and then the weights."""
+    """The layers' outputs and the variables that lead to the loss, and then the weights."""
     derived, found = set[Tensor](), dict[str, tuple[str, Tensor]]()
     for node in graph.nodes:  # What is computed from a gradient is the optimizer's.
         if node.phase == "backward" or not derived.isdisjoint(node.inputs):
@@ -150,6 +150,8 @@ def _listed(graph: Graph, weights: list[Tensor]) -> dict[str, tuple[str, Tensor]
     for node in graph.body.nodes:
         if not fed.isdisjoint(node.inputs):
             fed.update(node.outputs)
+    if losses := dict.fromkeys(t.loss for t in weights if t.loss and not t.loss.node.parent):
+        fed.intersection_update(upstream(losses, lambda tensor: tensor.node.inputs))
     for entry in overview(graph):
         tensor, name = entry.tensors[0], entry.name.removesuffix(":0")
         outermost = (tensor.node.enclosing() or [tensor.node])[0]
