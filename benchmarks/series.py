@@ -16,7 +16,7 @@ from toolkit import _progress
 
 from .workloads import _Transformer
 
-NAMES = "loss", "logits", "gradients/params", "Dense_0/kernel"
+NAMES = "loss", "logits", "gradients/params"
 MODEL, OPTIMIZER = _Transformer(), optax.adam(1e-3)
 RNG = np.random.default_rng(0)
 BATCHES = [jnp.asarray(RNG.normal(size=(16, 64, 128)), jnp.float32) for _ in range(16)]

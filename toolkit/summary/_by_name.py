@@ -14,6 +14,7 @@ from .._compat import jaxprs
 from .._progress import report
 from .._source import warn_at_caller
 from ..errors import ExecutionError, StorageError, UsageError
+from ..replay import listed
 from . import _step_logger
 from ._chooser import Chooser
 from ._directories import Directories
@@ -52,7 +53,12 @@ class Summaries:
     def write_run(self, steps: runtime.RunSteps) -> None:
         """Log the steps of a run that has been, and stop."""
         with contextlib.closing(self):
-            self._write(runtime.Finished(steps.run, range(0)), steps.steps(), again=True)
+            if len(kept := steps.steps()) < len(steps):
+                message = f"Only steps {listed(steps.ranges())} are written. The rest were let go."
+                self._warn(message, once="let go")
+            self._write(runtime.Finished(steps.run, range(0)), kept, again=True)
+            for later in (x for step in kept for x in self._follower.later_work(steps.run, step)):
+                self._write(later, later.steps)
 
     def close(self) -> None:
         """Finish the step that is under way, write it, and stop."""

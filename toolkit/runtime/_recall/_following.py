@@ -10,7 +10,7 @@ from typing import NamedTuple
 from .._runs import Located, LoggedRun, Rank, extent
 from .._segment import SHIFT
 from .._state import RUNTIME
-from ._from_log import Spans
+from ._from_log import Spans, whole_step
 
 _LOG, _RUNS = RUNTIME.log, RUNTIME.runs
 _SHORTEST_PAUSE, _SHARE = 0.1, 0.02  # Seconds between two looks, and the time that they may take.
@@ -26,6 +26,10 @@ class Finished(NamedTuple):
     steps: range
     spans: Spans | None = None
     is_loop: bool = True  # If not, it is a call or two that only might have been a step.
+
+
+def _spans(low: int, high: int) -> Spans:
+    return {base >> SHIFT: span for base, _, span in _RUNS.flow.spans(low, high)}
 
 
 class StepFollower:
@@ -77,9 +81,8 @@ class StepFollower:
             if not ended and (not loops or i > loops[-1] or (is_own and not self._is_trusted(run))):
                 return
             if not is_own:
-                spans = {base >> SHIFT: span for base, _, span in _RUNS.flow.spans(low, high)}
                 steps, is_loop = range(located.step, located.step + 1), located.is_evident
-                yield Finished(run, steps, spans if is_loop else None, is_loop)
+                yield Finished(run, steps, _spans(low, high) if is_loop else None, is_loop)
             else:
                 first = run.step_at(low)
                 first += run.start(first) < low and run.anchor(first) < low
@@ -90,6 +93,20 @@ class StepFollower:
                     return self._plan_checkpoints(run)
             self._cursor = high
         self._cursor = end if ended else self._cursor
+
+    def later_work(self, run: LoggedRun, step: int) -> list[Finished]:
+        """What read a step's result after its loop had ended, such as a final evaluation."""
+        with RUNTIME.lock:
+            end = run.end(step) or _LOG.end << SHIFT
+            if end - run.anchor(step) <= 1 << SHIFT:
+                return []
+            number, span = max(whole_step(_RUNS.flow, run, step).items(), key=lambda x: x[0])
+            regions = sorted(self._regions((number << SHIFT) + span.stop, end), key=lambda x: x[0])
+            return [
+                Finished(run, range(step, step + 1), _spans(low, high))
+                for low, high, located, is_own in regions
+                if not is_own and (located.run.origin, located.step) == (run.origin, step)
+            ]
 
     def _regions(self, start: int, end: int) -> Iterator[tuple[int, int, Located, bool]]:
         """Ranges of positions, each with its run, and whether they are that run's own steps."""
