@@ -283,3 +283,14 @@ def test_bare_why_and_dbg_look_at_the_last_error(shell):
     assert run(shell, "%why").tensor == "root:0"
     run(shell, "%dbg")
     assert run(shell, "%dbg pt root").data is not None
+
+
+def test_why_points_to_a_spike_and_explains_it(shell, capsys):
+    run(shell, "from tests.analysis.spikes import runs\n%lazy on\nloss = runs.empty_batch()")
+    assert run(shell, "%why loss") is None
+    assert "Try `%why --step 130 loss`." in capsys.readouterr().out
+    found = run(shell, "at = 130\n%why --step {at} loss")
+    assert (found.kind, found.step, found.tensor) == ("spike", 130, "x:0")
+    assert not run(shell, "%dbg pt x").data.any()
+    assert run(shell, "%why --step 100 loss") is None
+    assert "Nothing is unusual in step 100" in capsys.readouterr().out

@@ -22,7 +22,7 @@ from IPython.core.magic import (
 from IPython.display import display
 
 from .. import debugger, runtime, summary, viz
-from ..errors import ToolkitError, UsageError
+from ..errors import NoHistoryError, ToolkitError, UsageError
 from ..graph import Graph
 from ._fields import Variables
 from ._line import (
@@ -209,20 +209,27 @@ class ToolkitMagics(Magics):
         return None
 
     @no_var_expand
+    @needs_local_scope
     @line_cell_magic
     @_plain_errors
-    def why(self, line: str, cell: str | None = None) -> object:
-        """Name the line, the element and the step that made a value NaN or infinite.
+    def why(self, line: str, cell: str | None = None, local_ns: Variables | None = None) -> object:
+        """Name the line, the element and the step that made a value NaN or infinite, or spike.
 
-        %why EXPR    such as `%why loss`
-        %%why        the value of the cell's last line
-        %why         after an error, the arrays of the frames that failed
+        %why EXPR             such as `%why loss`
+        %why --step N EXPR    what made the spike in that step of its run
+        %%why                 the value of the cell's last line
+        %why                  after an error, the arrays of the frames that failed
 
         Afterwards `%dbg COMMAND` works on the step that went bad.
         """
-        diagnosis = look_at(self.shell, "why", line, cell, _diagnosis_of)
+        step, line = take_step(line, self._variables(local_ns))
+        if step is not None and not (line.strip() or cell):
+            raise UsageError(f"Name a result of the run too, as in `%why --step {step} loss`.")
+        value, diagnosis = look_at(
+            self.shell, "why", line, cell, lambda v: (v, _diagnosis_of(v, step))
+        )
         if diagnosis is None:
-            print("Nothing is wrong: there is no NaN or inf in it.")
+            print(_no_diagnosis(value, step, line.strip() if cell is None else "EXPR"))
         else:
             self._debugger = _debugger_of(diagnosis)
         return diagnosis
@@ -347,8 +354,24 @@ def _history_of(value: object) -> debugger.History:
     return value if isinstance(value, debugger.History) else debugger.history(value)
 
 
-def _diagnosis_of(value: object) -> debugger.Diagnosis | None:
+def _diagnosis_of(value: object, step: int | None) -> debugger.Diagnosis | None:
+    if step is not None or isinstance(value, debugger.History):
+        return _history_of(value).why(step)
     return value.why() if isinstance(value, debugger.Debugger) else debugger.why(value)
+
+
+def _no_diagnosis(value: object, step: int | None, source: str) -> str:
+    if step is not None:
+        return f"Nothing is unusual in step {step:,}: the loss and its tensors are as before."
+    if isinstance(value, debugger.History):
+        return "Nothing is wrong: the run has no NaN or inf, no spike, and does not diverge."
+    spikes = []
+    with contextlib.suppress(NoHistoryError):
+        spikes = debugger.history(value).spikes()
+    if not spikes:
+        return "Nothing is wrong: there is no NaN or inf in it."
+    lines = (f"{words} Try `%why --step {at} {source}`." for at, words in spikes)
+    return "\n".join(["There is no NaN or inf in it, but its run is not smooth.", *lines])
 
 
 def load(shell: Any) -> None:

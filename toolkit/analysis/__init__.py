@@ -25,4 +25,19 @@ from ._check import RULES, Breach, Called, Skip, Subject, apply_rules
 from ._diff import Comparison, Divergence, Foreign, compare, compare_arrays
 from ._excerpts import excerpts
 from ._gradient import gradients, lifted, loss_for, original
-from ._spikes import Spike, find_spikes
+from ._spikes import (
+    Counterparts,
+    Moment,
+    OpenStep,
+    ScanSteps,
+    Spike,
+    Study,
+    TrainingSteps,
+    Unusual,
+    find_spikes,
+    scanned_loss,
+    spike_at,
+    spikes_of,
+    study,
+    study_usual_step,
+)

@@ -35,9 +35,10 @@ _MOST_PATH_ROWS = 12
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Diagnosis:
-    """Where a NaN or an infinity came from. `print` it, or show it in a notebook."""
+    """Where a NaN, an infinity or a spike came from. `print` it, or show it in a notebook."""
 
-    kind: Literal["nan", "check"]  # What was wrong: a NaN or inf, or a check that failed.
+    # What was wrong: a NaN or inf, a check that failed, or a loss that rose at once or slowly.
+    kind: Literal["nan", "check", "spike", "growth"]
     tensor: str
     index: Index
     file: str | None  # With `line`, the user's innermost frame. An input has none.
@@ -55,6 +56,7 @@ class Diagnosis:
     debugger: BaseDebugger  # A `Debugger` on the step that holds `tensor`.
     document: Document
     examples: tuple[int, ...] | None = None  # The rows of the batch that account for a spike.
+    cause: str | None = None  # A word for the cause of a spike, if an edit has confirmed one.
     message: str | None = None  # What the failed check says, in full.
     is_fault: bool = True  # False for a value that was written on purpose, or only compared.
     is_placeholder: bool = False  # The user wrote or gave it, and nothing was computed from it.
@@ -63,7 +65,8 @@ class Diagnosis:
     def start(self) -> Start:
         """The bad element, as a place for the widget to open."""
         iteration, shard = list(self.iterations) or None, list(self.shards) or None
-        return Start(escaped(self.tensor), iteration, shard, list(self.index), self.step)
+        step = self.debugger.recording.step  # For a spike in a `scan`, `self.step` is an iteration.
+        return Start(escaped(self.tensor), iteration, shard, list(self.index), step)
 
     def widget(self) -> Any:
         """The debugger's widget, open at the bad element."""
@@ -117,12 +120,12 @@ def _document(diagnosis: Diagnosis, finding: Finding, hop: Hop) -> Document:
     debugger, cause = diagnosis.debugger, finding.cause
     blocks: list[Row | Table] = []
     if diagnosis.phase != "input":
-        blocks += _source_rows(debugger, hop.tensor.node, cause.node)
-    blocks += [Row(), *_prose(diagnosis.reason), *_notes(debugger, finding), Row()]
+        blocks += source_rows(debugger, hop.tensor.node, cause.node)
+    blocks += [Row(), *prose(diagnosis.reason), *_notes(debugger, finding), Row()]
     if finding.choice and finding.choice.test:
         node = finding.choice.test.node
         if node.inputs and (node.frame != hop.tensor.node.frame or library_frames(node)):
-            blocks += [Row(Text("That test", "strong")), *_source_rows(debugger, node, node), Row()]
+            blocks += [Row(Text("That test", "strong")), *source_rows(debugger, node, node), Row()]
     if finding.message and "\n\n" in finding.message:
         lines = map(Row, finding.message.splitlines())
         blocks += [Row(Text("The check's whole message", "strong")), *lines, Row()]
@@ -130,12 +133,12 @@ def _document(diagnosis: Diagnosis, finding: Finding, hop: Hop) -> Document:
     for later in finding.later:
         *_, result = later.cause.hop.path()
         step, given = later.recording.step, label(later.cause.hop.tensor)
-        blocks += _prose(
+        blocks += prose(
             f"{'A later step' if step is None else f'Step {step}'} is given it in `{given}`, "
             f"and passes it on to `{label(result.tensor)}`."
         )
     if diagnosis.repair:
-        blocks += [Row(), Row(Text("The usual repair", "strong")), *_prose(diagnosis.repair)]
+        blocks += [Row(), Row(Text("The usual repair", "strong")), *prose(diagnosis.repair)]
     subject = "A check fails" if cause.kind == Kind.COMPARED else f"{number(hop.value)} appears"
     source = "in a ref" if hop.tensor.is_ref else "in an input"
     where = [
@@ -153,27 +156,29 @@ def _in_iteration(hop: Hop) -> str:
     return f"in iteration {','.join(map(str, hop.loops))}"
 
 
-def _prose(text: str) -> list[Row]:
+def prose(text: str) -> list[Row]:
     """A paragraph as rows, which do not wrap by themselves."""
     lines = textwrap.wrap(text, 100, break_long_words=False, break_on_hyphens=False)
     return [Row(line) for line in lines]
 
 
-def _source_rows(debugger: BaseDebugger, node: Node, innermost: Node) -> list[Row]:
+def source_rows(debugger: BaseDebugger, node: Node, innermost: Node) -> list[Row]:
     """The user's line of a node, and the library's line of the `innermost` part of it."""
     if (frame := node.frame) is None:
         return []
     site = libraries.site_of(frame.function)
     within = f"the site {site}" if site else frame.function.rpartition(".")[2]
     rows = [Row(source_link(debugger, frame), f", in {within}")]
-    rows.append(Row(Text(_text(debugger, frame), "code"), depth=2))
+    rows.append(Row(Text(source_text(debugger, frame), "code"), depth=2))
     frames = library_frames(innermost) if innermost.frame == frame else []
     if frames and (inner := frames[-1]) != frame:
         names = dict.fromkeys(f.function.partition(".<")[0] for f in (frames[0], inner))
         rows.append(
             Row(Text(f"inside {', in '.join(names)}, ", "dim"), source_link(debugger, inner))
         )
-        rows += [Row(Text(text, "code"), depth=2) for text in [_text(debugger, inner)] if text]
+        rows += [
+            Row(Text(text, "code"), depth=2) for text in [source_text(debugger, inner)] if text
+        ]
     return rows
 
 
@@ -198,7 +203,7 @@ def _notes(debugger: BaseDebugger, finding: Finding) -> list[Row]:
         notes.append(f"It turns into NaN in `{hop.tensor.node.op}`, {place}.")
     if (doubt := _doubt(finding)) and not finding.problem:
         notes.append(f"This is less sure than usual: {doubt}.")
-    return [row for note in notes for row in _prose(note)]
+    return [row for note in notes for row in prose(note)]
 
 
 def _place(debugger: BaseDebugger, hop: Hop) -> str:
@@ -207,7 +212,7 @@ def _place(debugger: BaseDebugger, hop: Hop) -> str:
     return f"at {debugger.sources.short_label(frame.file)}:{frame.line}"
 
 
-def _text(debugger: BaseDebugger, frame: Frame | None) -> str:
+def source_text(debugger: BaseDebugger, frame: Frame | None) -> str:
     return debugger.sources.line(frame.file, frame.line).strip() if frame else ""
 
 
@@ -239,7 +244,7 @@ def _path_table(debugger: BaseDebugger, start: Hop) -> Table:
         name: list[Span] = [tensor_link(hop.tensor, hop.loops, hop.shards)]
         name += [Text(f" {_in_iteration(hop)}", "dim")] if hop.loops else []
         cells = Text(number(hop.value), "bad"), source_link(debugger, frame)
-        rows.append([Row(*name, depth=1), *cells, Text(_text(debugger, frame)[:60], "code")])
+        rows.append([Row(*name, depth=1), *cells, Text(source_text(debugger, frame)[:60], "code")])
     if (extra := len(rows) - _MOST_PATH_ROWS) > 1:
         gap = Row(Text(f"… {extra:,} more", "dim"), depth=1)
         rows[_MOST_PATH_ROWS - 4 : -4] = [[gap, "", "", ""]]

@@ -13,7 +13,7 @@ from ..analysis import RULES, Breach, Called, Skip, Subject, apply_rules
 from ..errors import ArgumentTypeError, UnknownNameError, UsageError
 from ..graph import INPUT, PARAMETER, Loop, Node, Shards, Tensor, walk
 from ._base import BaseDebugger, Start
-from ._diagnosis import _prose as prose
+from ._diagnosis import prose
 from ._links import escaped, source_link, tensor_link
 
 Ignored = str | Iterable[str]

@@ -17,6 +17,7 @@ from ...errors import NoHistoryError
 from ...replay import Recording, Versions, first_bad_step
 from .._debugger import Debugger
 from .._diagnosis import Diagnosis, diagnose
+from .._finite import first_spike, training_steps
 from .._why import looking
 
 
@@ -34,12 +35,30 @@ def why_arrays(tree: PyTree, message: str | None = None) -> Diagnosis | None:
             or tree
         )
     with shown(), looking():
-        debugger = Debugger(runtime.recall(tree, whole_if_short=False))
-        finding = Search(debugger.recording, debugger.replay).of_run()
-        finding = finding and _first_like(finding)
-        if finding and message:
-            finding = dataclasses.replace(finding, is_check=True, message=message)
-        return diagnose(finding, debugger) if finding else None
+        return _why_recording(runtime.recall(tree, whole_if_short=False), message)
+
+
+def why_history(timeline: runtime.RunSteps) -> Diagnosis | None:
+    """The first NaN of a run or, with none, its first spike."""
+    with looking():
+        steps, bad = training_steps(timeline), []
+        if steps:
+            numbers, losses = steps.curve()
+            bad = [steps.moment(int(n)).step for n in numbers[~np.isfinite(losses)][:1]]
+        for number in dict.fromkeys([*bad, *timeline.steps()[-1:]]):
+            found = _why_recording(timeline.recording(number))
+            if found and (found.is_fault or number in bad):
+                return found
+        return first_spike(steps, Debugger)
+
+
+def _why_recording(recording: Recording, message: str | None = None) -> Diagnosis | None:
+    debugger = Debugger(recording)
+    finding = Search(recording, debugger.replay).of_run()
+    finding = finding and _first_like(finding)
+    if finding and message:
+        finding = dataclasses.replace(finding, is_check=True, message=message)
+    return diagnose(finding, debugger) if finding else None
 
 
 def _first_like(finding: Finding) -> Finding:

@@ -17,7 +17,10 @@ from ..._progress import shown
 from ..._source import warn_at_caller
 from ...replay import listed
 from .._debugger import Debugger
+from .._diagnosis import Diagnosis
+from .._finite import spikes_of_run, why_step
 from .._series import Across, Series, Steps, marks_of, reduction
+from ._first_bad import why_history
 
 _MOST_PLOTS, _MOST_MARKS = 6, 8
 
@@ -73,6 +76,22 @@ class History:
         if series.doubt:
             warn_at_caller(f"This series is in doubt: {series.doubt}.", RuntimeWarning)
         return series
+
+    def why(self, step: int | None = None) -> Diagnosis | None:
+        """The diagnosis of the first NaN or else of the first spike or divergence, if there is one.
+
+        With `step`, it is of what is unusual there. When the whole loop is one `scan`, its
+        iterations are the steps.
+        """
+        with shown():
+            if step is None:
+                return why_history(self.timeline)
+            return why_step(self.timeline, step, Debugger)
+
+    def spikes(self) -> list[tuple[int, str]]:
+        """The step of each of its first few spikes, with a description. It takes no long replay."""
+        with shown():
+            return spikes_of_run(self.timeline)
 
     def to_tensorboard(
         self,

@@ -198,6 +198,20 @@ class StepReader:
         place = self._template(part).results.get(tensor)
         return place and (part.pieces[place[0]][0] << SHIFT) + place[1]
 
+    def tensor_at(self, part: StepPart, address: int | None) -> Tensor | None:
+        """The tensor of a part's graph that has an address, if one does."""
+        found = (t for t in self._template(part).results if self._address(part, t) == address)
+        return next(found, None)
+
+    def carried(self, part: StepPart, before: StepPart) -> dict[Tensor, Tensor]:
+        """Each input that an earlier part made, with its tensor in the graph of that one."""
+        made = {self._address(before, t): t for t in self._template(before).results}
+        template = self._template(part)
+        with RUNTIME.lock:
+            entries = [_LOG.entry(number) for number, _ in part.pieces]
+            sources = [entries[piece].made_by(operand) for piece, operand in template.inputs]
+        return {t: made[at] for t, at in zip(template.graph.inputs, sources) if at in made}
+
     def logged(self, part: StepPart, tensor: Tensor) -> float | None:
         """A scalar as the run itself gave it, if the log has that. It takes no replay."""
         with RUNTIME.lock:

@@ -1,0 +1,167 @@
+"""One step's graph, as a function of the state that is learned and of all else that it is given."""
+
+from __future__ import annotations
+
+import collections
+import copy
+import functools
+from collections.abc import Container, Hashable, Iterable, Mapping, Sequence
+
+from ..._compat import Function, PyTree, Value
+from ...graph import (
+    CONSTANT,
+    Body,
+    Node,
+    PureBody,
+    Tap,
+    Tensor,
+    Trait,
+    evaluate,
+    is_float,
+    traits,
+    upstream,
+    walk,
+)
+from ...replay import jit_as_written
+
+Values = dict[Tensor, Value]
+
+SAME_NUMBERS = Trait.SHAPES | Trait.CASTS | Trait.COPIES | Trait.PLACES
+
+
+class Counterparts:
+    """The tensors of a body by their places in the source, which other steps' graphs share."""
+
+    def __init__(self, body: Body) -> None:
+        self._keys: dict[Node, Hashable] = {}
+        self.readers = collections.defaultdict[Tensor, list[tuple[Node, int]]](list)
+        seen = collections.Counter[Hashable]()
+        for node in walk(body):
+            for position, tensor in enumerate(node.inputs):
+                self.readers[tensor].append((node, position))
+            if node.op == CONSTANT:
+                continue
+            frames = filter(None, (node.frame, *node.stack[-1:]))
+            place = (node.op, node.phase, *((frame.function, frame.line) for frame in frames))
+            key = place if node.inputs or node.parent else node.name
+            self._keys[node] = key, seen[key]
+            seen[key] += 1
+        self._nodes = {key: node for node, key in self._keys.items()}
+
+    def node(self, node: Node, other: Counterparts) -> Node | None:
+        return node if node in other._keys else other._nodes.get(self._keys.get(node))
+
+    def made(self, tensor: Tensor, other: Counterparts) -> Tensor | None:
+        """What the same operation gives in the `other` body."""
+        twin = self.node(tensor.node, other)
+        return twin.outputs[tensor.slot] if twin and tensor.slot < len(twin.outputs) else None
+
+    def read(self, tensor: Tensor, other: Counterparts) -> Tensor | None:
+        """What its readers read in the `other` body, however that was made there."""
+        for reader, position in self.readers.get(tensor, ()):
+            if (twin := self.node(reader, other)) and position < len(twin.inputs):
+                return twin.inputs[position]
+        return self.made(tensor, other)
+
+
+class StepCode:
+    """A step is cut in two. What does not depend on the state, such as the batch and the learning
+    rate, is computed first and is `given` to the rest. So one compiled program tries any of them.
+    """
+
+    def __init__(self, body: Body, loss: Tensor, state: Container[Tensor]) -> None:
+        self.body, self.loss, self.pure = body, loss, PureBody.of(body)
+        self.places = Counterparts(body)
+        self.state = [tensor for tensor in self.pure.parameters if tensor in state]
+        self.learned = downstream(self.pure, self.state)
+        fed = downstream(self.pure, (t for t in self.pure.parameters if t not in state))
+        self.fed = {tensor: None for tensor in fed if tensor not in self.learned}
+        readers = (pure for pure in self.pure.nodes if self.learned.keys() & {*pure.outputs})
+        read = dict.fromkeys([*(tensor for pure in readers for tensor in pure.inputs), loss])
+        self.given = [tensor for tensor in read if tensor in self.fed]  # In the order of reading.
+        self.forward = self.behind([loss])
+        self.weights = [tensor for tensor in self.state if tensor in self.forward]
+        self._programs: dict[Hashable, tuple[Function, list[Tensor]]] = {}
+
+    def operands(self, tensor: Tensor) -> Sequence[Tensor]:
+        return pure.inputs if (pure := self.pure.maker.get(tensor)) else ()
+
+    def behind(self, roots: Iterable[Tensor]) -> dict[Tensor, None]:
+        return upstream(roots, self.operands)
+
+    def twin(self, tensor: Tensor, other: StepCode) -> Tensor | None:
+        """The counterpart of an input, or of a tensor that is fed."""
+        return tensor if other.body is self.body else self.places.read(tensor, other.places)
+
+    def part(self, results: Sequence[Tensor], known: Container[Tensor]) -> PureBody:
+        """The body that computes `results` from those of the `known` tensors that it needs."""
+        part = copy.copy(self.pure)
+        part.nodes = self.pure.needed(results, known.__contains__)
+        read = [*(tensor for pure in part.nodes for tensor in pure.inputs), *results]
+        part.parameters = {t: i for i, t in enumerate(t for t in dict.fromkeys(read) if t in known)}
+        part.results = part.outputs = tuple(results)
+        return part
+
+    def run(
+        self, results: Sequence[Tensor], values: Mapping[Tensor, Value], tap: Tap | None = None
+    ) -> PyTree:
+        """`results`, from the `values` of `state` and `given`. With a `tap`, what that gives."""
+        if (key := (*results, tap)) not in self._programs:
+            part = self.part(results, {*self.state, *self.given})
+
+            def step(*args: Value) -> PyTree:
+                found, tapped = evaluate(part, args, tap=tap, effects=False)
+                return [tapped.get(tensor) for tensor in tap.tensors] if tap else found
+
+            self._programs[key] = jit_as_written(step), list(part.parameters)
+        program, parameters = self._programs[key]
+        return program(*(values[tensor] for tensor in parameters))
+
+    @functools.cached_property
+    def settings(self) -> list[Tensor]:
+        """The single numbers that it is given, such as a learning rate, before any conversion."""
+
+        def is_of_batch(tensor: Tensor) -> bool:
+            return any(Trait.REDUCES in traits(t.node) for t in self.behind([tensor]))
+
+        origins = dict.fromkeys(self.origin(tensor, scaled=True) for tensor in self.given)
+        return [t for t in origins if not t.shape and is_number(t) and not is_of_batch(t)]
+
+    def origin(self, tensor: Tensor, scaled: bool = False) -> Tensor:
+        """A fed tensor before it was cast or reshaped or, with `scaled`, scaled by a literal."""
+        while True:
+            node, operands = tensor.node, [t for t in self.operands(tensor) if t in self.fed]
+            is_same = traits(node) & SAME_NUMBERS or (scaled and node.op in ("neg", "mul"))
+            if not is_same or len(operands) != 1 or operands[0].shape[:1] == (1,):
+                return tensor
+            tensor = operands[0]
+
+
+def downstream(body: PureBody, roots: Iterable[Tensor]) -> dict[Tensor, None]:
+    """The roots, and all that is computed from them, in order."""
+    found = dict.fromkeys(roots)
+    for pure in body.nodes:
+        if any(tensor in found for tensor in pure.inputs):
+            found.update(dict.fromkeys(pure.outputs))
+    return found
+
+
+def trained(body: Body) -> Container[Tensor]:
+    """The floats that depend on what is differentiated. With no gradient, that is all of them."""
+    pure = PureBody.of(body)
+    everything = [*pure.parameters, *pure.maker]
+    roots = [tensor for tensor in everything if tensor.cotangent or _has_backward(tensor.node)]
+    return set(filter(is_float, downstream(pure, roots) if roots else everything))
+
+
+def _has_backward(node: Node) -> bool:
+    inner = (part for body in node.bodies for part in walk(body))
+    return any(part.phase == "backward" for part in (node, *inner))
+
+
+def is_number(tensor: Tensor) -> bool:
+    """Whether it holds real numbers or truth values, and not PRNG keys."""
+    kind = getattr(tensor.dtype, "kind", None)
+    return (not tensor.is_ref and (kind in ("b", "i") or (is_float(tensor) and kind != "c"))) or (
+        kind == "u" and tensor.dtype.itemsize < 4
+    )
