@@ -43,7 +43,7 @@ def with_rank_promotion(fn, args):
         with jax.numpy_rank_promotion("raise"):
             jax.block_until_ready(fn(*args))
     except ValueError as error:
-        if "rank promotion" not in str(error):
+        if "jax_numpy_rank_promotion" not in str(error):
             raise
         return True
     return False
@@ -73,7 +73,7 @@ def suites():
     """Each set of programs: its name, the faulty ones and the innocent ones."""
     yield (
         "small programs",
-        [entry.program for entry in programs.FAULTS.values()],
+        [program for program, *_ in programs.FAULTS.values()],
         list(programs.TWINS.values()),
     )
     pairs = [

@@ -66,7 +66,7 @@ class Subject:
             other = timeline.recording(number)
         except NoHistoryError:
             return None
-        memory = Memory(self.replay.memory.room)
+        memory = Memory(self.replay.memory.room // 4)
         return Subject(other, Replay(other.graph.body, other.graph.arguments or (), memory))
 
     def matters(self, tensor: Tensor, operands: Sequence[Tensor], is_bad: ValueTest) -> bool:
