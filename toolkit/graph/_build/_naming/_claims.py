@@ -236,7 +236,7 @@ class Survey:
             for position, inner in enumerate(run.calls):
                 if inner.runs:
                     self._visit(inner, tree, results, paths, trees)
-                if not (is_users or _updates_weights(inner)):
+                if not (is_users or _updates_weights(inner, tree)):
                     continue
                 scope = inner.scope.path if inner.scope else ""
                 for store, leaves in results.assignments(run, position):
@@ -280,11 +280,13 @@ class Survey:
                 trees[trees.index(same[-1])] = dataclasses.replace(same[-1], leaves=leaves)
 
 
-def _updates_weights(call: CallRecord) -> bool:
+def _updates_weights(call: CallRecord, tree: CallTree) -> bool:
     """Whether Flax is calling Optax, for a user whose code has no variable for the new weights."""
-    if not (call.frame and call.frame.is_framework and call.runs and len(call.results) > 1):
+    if not (call.frame and call.frame.is_framework and call.runs):
         return False
-    return not (call.runs[0].frame.is_users or call.runs[0].frame.is_framework)
+    if call.runs[0].frame.is_users or call.runs[0].frame.is_framework:
+        return False
+    return len(call.results) + len(tree.unread(call.start, call.end)) > 1
 
 
 def _escapes(tensor: Tensor) -> bool:
