@@ -48,7 +48,8 @@ def python(tmp_path):
         for name, text in files.items():
             (tmp_path / "code").mkdir(exist_ok=True)
             (tmp_path / "code" / f"{name}.py").write_text(textwrap.dedent(text))
-        path = os.pathsep.join(map(str, (ROOT, tmp_path / "site")))
+        folders = str(ROOT), str(tmp_path / "site"), os.environ.get("PYTHONPATH")
+        path = os.pathsep.join(filter(None, folders))
         pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
         options = {"cwd": tmp_path, "env": os.environ | {"PYTHONPATH": path}, "text": True}
         return subprocess.Popen([sys.executable, *arguments], **pipes, **options)
