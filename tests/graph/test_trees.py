@@ -319,7 +319,7 @@ def test_a_tree_is_not_taken_for_the_one_leaf_that_is_used(kind):
     except UnknownNameError:
         assert kind in MAY_BE_REFUSED
     else:
-        is_exact = kind in MAKE_TREES and kind not in ("split", "appended")
+        is_exact = kind in MAKE_TREES and kind not in ("split", "appended", "fori")
         flatten = (lambda tree: tree) if is_exact else jax.tree.leaves
         close(flatten(found), flatten(make(X)))
 
