@@ -17,7 +17,7 @@ from jax import export, lax
 
 import toolkit
 from toolkit.debugger._commands import COMMANDS
-from toolkit.errors import UsageError
+from toolkit.errors import ToolkitError, UsageError
 from toolkit.graph import _store, walk
 
 from ..summary.processes import run_on_two_processes
@@ -119,7 +119,7 @@ def test_every_command_says_the_same_without_the_code(again, tmp_path):
     debugger = toolkit.debug(jax.grad(code["loss"]), jnp.asarray(X) * jnp.arange(4), jnp.asarray(X))
     commands = ["lt", "lt -f has_inf_or_nan", "ni root", "li -r root", "lo h", "pt root -s", "pf w"]
     commands += ["ev `h`.sum()", "ls", "path w root", "grad h", "why", "ps model.py -b 22", "help"]
-    commands += ["check -i stale-jit", "set h[0] 1"]
+    commands += ["check -i stale-jit", "set h[0] 1", "stats"]
     expected = [str(debugger.command(line)) for line in commands]
     loaded = again(debugger)
     source.unlink()
@@ -129,7 +129,9 @@ def test_every_command_says_the_same_without_the_code(again, tmp_path):
     assert loaded.command("ri").title
     with pytest.raises(UsageError, match="no run with steps"):
         loaded.command("step +1")
-    commands += ["lp", "graph", "ri", "run", "step"]
+    with pytest.raises(ToolkitError, match="step"):
+        loaded.command("plot h")
+    commands += ["lp", "graph", "ri", "run", "step", "plot"]
     tried = {COMMANDS[line.split()[0]].names for line in commands}
     assert tried == {command.names for command in COMMANDS.values()}
     assert b"private" not in zipfile.ZipFile(tmp_path / "saved.run").read("graph.json")
