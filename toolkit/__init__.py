@@ -8,6 +8,7 @@ docs/architecture.md has the layers and the words.
 
 import importlib
 import importlib.util
+import sys
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -29,6 +30,9 @@ else:
     def __dir__() -> list[str]:
         __getattr__("__all__")
         return list(globals())
+
+    if "jax" in sys.modules:
+        __getattr__("__all__")
 
 
 def load_ipython_extension(shell: object) -> None:

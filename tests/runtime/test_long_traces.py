@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 import toolkit
 from tests.runtime.support import assert_same, counting
-from toolkit.runtime._compile import _periods, _program
+from toolkit.runtime._compile import _periods, _policy, _program
 
 
 @pytest.fixture
@@ -23,6 +23,11 @@ def compiled(monkeypatch):
 
     monkeypatch.setattr(_program, "_fused", fused)
     return sizes
+
+
+@pytest.fixture
+def always_fused(monkeypatch):
+    monkeypatch.setattr(_policy, "_LAUNCH", 1e6)
 
 
 def unseen_loop(step, state, turns):
@@ -51,7 +56,7 @@ def test_the_turns_of_a_loop_share_one_program(compiled, committed):
     assert [(a.sharding, a.committed) for a in got] == [(b.sharding, b.committed) for b in expected]
 
 
-def test_a_few_costly_turns_share_one_too(compiled):
+def test_a_few_costly_turns_share_one_too(compiled, always_fused):
     with toolkit.lazy():
         got = unseen_loop(walk, (jax.random.key(0), jnp.zeros(3)), 40)[1]
     assert max(compiled) < 20
@@ -117,7 +122,7 @@ def test_pieces_cover_a_trace_in_order_and_few_of_them_differ(loops):
     assert len({tuple(ops[p.start : p.stop]) for p in pieces}) <= 4 * len(loops) + 1
 
 
-def test_iterating_a_long_array(compiled):
+def test_iterating_a_long_array(compiled, always_fused):
     with toolkit.lazy():
         x = jnp.arange(1550.0) % 7
         total, rows = sum(v * v for v in x), list(x[:230] * 2)

@@ -57,8 +57,9 @@ class CallSite:
         self.holders: dict[int, Sequence[Holder]] = {}  # Where each of its inputs was found.
         self.searches: list[Sequence[Holder]] = []  # What each search of the variables found.
         self.statics: dict[int, Hashable] | None = {}  # None once they are known to change.
-        self.misses = 0  # How many segments in a row that were cut here had no program yet.
+        self.misses = 0  # How many segments in a row that were cut here were new.
         self.block: object = None  # The `lazy()` block in which those were counted.
+        self.advanced = 0.0  # The milliseconds of compiles that those had yet to earn.
         self.read_at_once: Backoff | None = None
         self.keeps_changing: Backoff | None = None
         self.entry = self  # Where lazy mode was entered, once the step log has seen this site.

@@ -30,7 +30,7 @@ class Op:
         self.place = found.devices or config.mesh_devices(settings)
         self.users_jit = False
         self.on_tape = not (found.control_flow or found.users_code)  # If not, JAX differentiates.
-        self.seen = False  # Whether it has been in a segment that ran.
+        self.put_off = 0.0  # The milliseconds of fused compiles that stood in for its own.
         self.programs: dict[Hashable, Executable] = {}  # The operation alone, by placement.
         self.derived: dict[Hashable, Any] = {}  # What the tape and the compiler have worked out.
         self.recomputed: Container[int] = ()  # The equations of a VJP that are forward code.
@@ -39,6 +39,10 @@ class Op:
     def label(self) -> str:
         eqns = self.jaxpr.eqns
         return eqns[-1].params.get("name", eqns[-1].primitive.name) if eqns else "identity"
+
+    @functools.cached_property
+    def elements(self) -> int:
+        return sum(aval.size for aval in self.outs)
 
     @functools.cached_property
     def parameter_names(self) -> Sequence[str]:

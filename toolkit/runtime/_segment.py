@@ -79,6 +79,7 @@ class Segment:
     program: Runnable | None = None  # What ran it, unless its operations ran one at a time.
     unfused: tuple[Primitive, Params] | None = None  # The call that it is, if that ran as it is.
     is_pending = False  # For a graph: whether it has yet to run.
+    is_partial = False  # Whether it was cut from a loop that goes on, only for its length.
     captured_bytes = 0  # That its pattern keeps alive.
     base = 0  # The address of its first result, once it is in the step log.
     # For each result that failed, by slot: the message and the cause.

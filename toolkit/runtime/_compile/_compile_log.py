@@ -31,11 +31,13 @@ class CompileLog:
     def __init__(self, totals: Totals) -> None:
         self._totals = totals
         self._recent: collections.deque[_Earlier] = collections.deque(maxlen=16)
+        self._before_notice: _Earlier | None = None  # The new segment before the one that gets it.
         self._noticed: set[tuple[str, int]] = set()
 
     def clear(self) -> None:
         self._recent.clear()
         self._noticed.clear()
+        self._before_notice = None
 
     def add(
         self, segment: Segment, pattern: Pattern, site: _call_sites.CallSite, seconds: float
@@ -48,12 +50,15 @@ class CompileLog:
 
     def notice(self, segment: Segment, pattern: Pattern, site: _call_sites.CallSite) -> str | None:
         """The one notice that a line gets when its segment keeps changing."""
+        if site.misses == NOTICE_AFTER - 1:
+            self._before_notice = _Earlier(pattern, segment.trail[::2])
         if site.misses != NOTICE_AFTER or site.line in self._noticed or not site.loops:
             return None
         self._noticed.add(site.line)
+        others = [x for x in (*self._recent, self._before_notice) if x and x.pattern is not pattern]
         return (
             "The trace that ends here keeps changing, so it must be compiled again or run unfused: "
-            f"{_cause(segment, pattern, self._recent)}. `toolkit.metrics()` lists each compile."
+            f"{_cause(segment, pattern, others)}. `toolkit.metrics()` lists each compile."
         )
 
 

@@ -14,7 +14,7 @@ from .._instructions import Pattern
 from .._metrics import Totals
 from .._segment import Segment
 from . import _policy
-from ._compile_log import CompileLog
+from ._compile_log import NOTICE_AFTER, CompileLog
 from ._program import Target, run_each
 from ._scalars import WrongGuess
 from ._unrolled_loops import program_for
@@ -53,29 +53,25 @@ class Compiler:
         self, segment: Segment, pattern: Pattern, slots: list[int], site: CallSite
     ) -> dict[int, Value]:
         """The results in `slots` of a segment that was cut at `site`. One may be a `Failure`."""
-        session, program, placed = segment.session, pattern.program, bool(segment.places)
-        follows_itself, session.latest = session.latest is pattern, pattern
+        program, placed = pattern.program, bool(segment.places)
         pattern.runs += 1
+        is_new = pattern.runs == 1 and len(pattern.instructions) > 1
+        if site.block is not segment.session.token and site.misses < NOTICE_AFTER - 1:
+            site.misses = 0
+        site.block, site.misses = segment.session.token, (site.misses + 1) * is_new
         try:
             if program is not None and program.outputs.issuperset(slots):
-                if site.misses <= _policy.MAX_SPECULATIVE_COMPILES or follows_itself:
-                    site.misses = 0
                 with _UNLESS_A_GUESS_WAS_WRONG:
                     values = program(segment.inputs, segment.scalars)
                     segment.program = program
                     return values
             must = program or (placed and tracing.is_distributed())  # Processes run in lockstep.
-            if must or _policy.should_fuse(pattern, site, session.token, follows_itself):
+            if must or _policy.should_fuse(pattern, site, segment.is_partial):
                 outputs = {*slots, *(program.outputs if program else ())}
                 return self._compile(segment, pattern, outputs, site)
         except Exception:  # One at a time, only what depends on the fault is lost.
             pattern.failures += 1
-        finally:
-            if pattern.runs == 1:
-                for instruction in pattern.instructions:
-                    instruction.op.seen = True
-        is_new = len(pattern.instructions) > 1 and pattern.runs == 1
-        if is_new and site.misses > _policy.MAX_SPECULATIVE_COMPILES:
+        if site.misses >= NOTICE_AFTER:
             _policy.note_keeps_changing(segment.trail[0])
         inputs, scalars = segment.inputs, segment.scalars
         return run_each(pattern.instructions, slots, inputs, scalars, placed, self._totals)

@@ -55,13 +55,13 @@ def pieces(ops: Sequence[Op]) -> list[range]:
     return list(itertools.starmap(range, itertools.pairwise(bounds)))
 
 
-def is_costly_to_fuse(ops: Sequence[Op]) -> bool:
-    """Whether compiling them together takes far longer than compiling each kind once."""
-    if sum(map(cost, ops)) <= (fair := 2 * _WORTH_SAVING):
-        return False
-    together = {tuple(ops[part.start : part.stop]) for part in pieces(ops)}
-    alone = sum(cost(op) + _OF_A_PROGRAM for op in set(ops))
-    return sum(map(cost, itertools.chain(*together))) > fair + 2 * alone
+def cost_alone(op: Op) -> int:
+    return _OF_A_PROGRAM + cost(op)
+
+
+def cost_fused(ops: Sequence[Op]) -> int:
+    programs = {tuple(ops[part.start : part.stop]) for part in pieces(ops)}
+    return sum(_OF_A_PROGRAM + sum(map(cost, program)) for program in programs)
 
 
 def _loops(ops: Sequence[Op], spent: list[int]) -> Iterator[range]:

@@ -1,4 +1,9 @@
-"""When compiling a segment pays, and when recording does not."""
+"""When compiling a segment pays, and when recording does not.
+
+There is one rule: a pattern runs unfused until that has cost what compiling it would. Running it
+unfused costs the launches of its operations, and the compiles of those that have no program yet.
+All costs are estimates in milliseconds, so a program compiles the same on every run and process.
+"""
 
 from __future__ import annotations
 
@@ -7,31 +12,42 @@ from typing import Any
 
 from .._call_sites import Backoff, CallSite
 from .._instructions import Pattern
-from ._periods import is_costly_to_fuse
+from ._periods import cost_alone, cost_fused
 
-MAX_SPECULATIVE_COMPILES = 3  # After this many cache misses in a row at one line, run unfused.
-RUNS_BEFORE_COMPILE = 8  # A segment from such a line is still compiled once it has run this often.
-_OPS_PER_COMPILE = 8  # Compiling one operation alone takes about as long as fusing this many.
+_LAUNCH, _ELEMENT = 0.015, 1e-6  # What fusing saves for each operation, and each element it gives.
+_ADVANCE = 50  # What one line may spend on compiles in the hope that its patterns repeat.
+# Fusing only puts off an operation's own compile, so that counts for no more than twice its cost.
+_PUT_OFF = 2
 
 
-def should_fuse(pattern: Pattern, site: CallSite, block: Any, follows_itself: bool) -> bool:
-    """Whether to compile a segment that has no program yet, which was cut at `site`."""
+class Account:
+    """What fusing one pattern would cost, and what not fusing it has."""
+
+    def __init__(self, pattern: Pattern) -> None:
+        ops = [op for op, _, _ in pattern.instructions]
+        self.owed, self.unseen = cost_fused(ops), {op for op in ops if not op.programs}
+        self.per_run = _LAUNCH * len(ops) + _ELEMENT * sum([op.elements for op in ops])
+
+
+def should_fuse(pattern: Pattern, site: CallSite, is_partial: bool) -> bool:
+    """Whether to compile a segment that has no program yet, which was cut at `site`.
+
+    One that has only some turns of a loop spares no operation its own compile: the rest needs it.
+    """
     if len(pattern.instructions) == 1 or pattern.failures > 1:
         return False
-    if pattern.runs == 1 and is_costly_to_fuse([op for op, _, _ in pattern.instructions]):
+    account = pattern.account = pattern.account or Account(pattern)
+    account.owed -= account.per_run
+    unseen, account.unseen = () if is_partial else account.unseen, set()
+    spared = {op: min(cost_alone(op), _PUT_OFF * cost_alone(op) - op.put_off) for op in unseen}
+    total = sum(spared.values())
+    if account.owed - total > (_ADVANCE - site.advanced) * (site.misses <= 2):
         return False
-    if site.block is not block and site.misses < MAX_SPECULATIVE_COMPILES:
-        site.misses = 0
-    site.block = block
-    site.misses += 1
-    if (
-        site.misses <= MAX_SPECULATIVE_COMPILES
-        or pattern.runs >= RUNS_BEFORE_COMPILE
-        or (follows_itself and pattern.runs > 1)
-    ):
-        return True
-    new = {op for op, _, _ in pattern.instructions if not op.seen}
-    return (len(new) - 1) * _OPS_PER_COMPILE > len(pattern.instructions)
+    site.advanced += max(account.owed - total, 0)
+    for op, share in spared.items():
+        op.put_off += share * min(max(account.owed, 0) / (total or 1), 1)
+    pattern.account = None  # If its program is ever dropped, it must earn another.
+    return True
 
 
 def is_quick_to_run(pattern: Pattern) -> bool:
@@ -39,7 +55,7 @@ def is_quick_to_run(pattern: Pattern) -> bool:
     ops = [op for op, _, _ in pattern.instructions]
     if len(ops) < 256 or any(op.contents.control_flow for op in ops):
         return False
-    return sum(aval.size for op in ops for aval in op.outs) < 100_000 * len(ops)
+    return sum(op.elements for op in ops) < 100_000 * len(ops)
 
 
 def note_read_at_once(site: CallSite) -> None:

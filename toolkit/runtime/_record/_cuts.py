@@ -16,11 +16,12 @@ _IN_BLOCK, _IN_FUNCTION, _WHEN_NESTED = 4, 64, 128
 class _Visit:
     """One pass through a loop, from entering it to leaving it."""
 
-    __slots__ = ("heavy", "iterations", "loop", "start", "wait")
+    __slots__ = ("heavy", "iterations", "longest", "loop", "start", "turned", "wait")
 
     def __init__(self, loop: PythonLoop, start: int, wait: int) -> None:
         self.loop, self.start, self.wait = loop, start, wait
         self.iterations, self.heavy = 0, False
+        self.turned, self.longest = start, 0  # Where the last iteration ended, and the most ops.
 
 
 class Cuts:
@@ -68,8 +69,13 @@ class Cuts:
         if visit.heavy:
             fenced, self._fenced = self._fenced, False
             return not fenced
-        if self._has_barrier or pending < BATCH:
+        length, visit.turned = position - visit.turned, position
+        if length > visit.longest and visit.iterations > 1:
+            visit.longest = length
+        # Where some iterations do more, cutting after one of those keeps the segments alike.
+        if self._has_barrier or pending < BATCH or (length < visit.longest and pending < 4 * BATCH):
             return False
+        visit.longest = length
         if visit is not self._visits[0]:
             return visit.iterations >= visit.wait and not any(v.heavy for v in self._visits)
         is_long = visit.iterations >= _IN_BLOCK and position - visit.start >= 16 * BATCH
@@ -79,6 +85,9 @@ class Cuts:
         """Whether the innermost running loop is the outermost too, or has gone on for long."""
         visits = self._visits
         return len(visits) == 1 or any(v.heavy or v.iterations >= v.wait for v in visits[-1:])
+
+    def is_heavy(self, loop: PythonLoop | None) -> bool:
+        return any(visit.heavy and visit.loop is loop for visit in self._visits)
 
     def heavy_work(self) -> None:
         """A gradient or a jitted call: the innermost loop around the first is cut at each turn."""

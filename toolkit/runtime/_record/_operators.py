@@ -12,7 +12,7 @@ import jax
 from ..._compat import Function, Value, array_type, jaxprs, tracing
 from .._array import LazyArray
 from .._contexts import Context
-from . import _changing_statics, _interning, _quick
+from . import _changing_statics, _indexing, _interning, _quick
 from ._grad import Tape, Taped
 from ._lazy_trace import LazyTrace
 
@@ -53,59 +53,8 @@ def install_operators() -> None:
         operator = _operator(name, reflected)
         setattr(Taped, f"__{name}__", operator)
         setattr(LazyArray, f"__{name}__", _quick.recorder(name, reflected, operator))
-    LazyArray.__getitem__ = _getitem  # type: ignore[method-assign]
-    LazyArray.at = property(_At)  # type: ignore[assignment]
-
-
-def _fixed(index: Any) -> tuple[Any, ...] | None:
-    """A key for an index that is measured from the ends, such as `[1:-1, None]`.
-
-    Any other may be a window that moves, whose position must be an input of the program.
-    """
-    key = []
-    for item in index if type(index) is tuple else (index,):
-        if type(item) is slice:
-            item = item.start, item.stop, item.step
-            if not {int, type(None)}.issuperset(map(type, item)):
-                return None
-            if item[1] is not None and not (-4 <= item[1] < 0 <= (item[0] or 0)):
-                return None
-        elif item is not None and item is not ...:
-            return None
-        key.append(item)
-    return tuple(key)
-
-
-def _indexed(name: str, index: Any, fn: Function, *args: Any) -> Any:
-    trace = _state.trace
-    if type(trace) is LazyTrace and _ARRAYS.issuperset(map(type, args)):
-        op = (key := _fixed(index)) and _interning.memoized((name, key), fn, args)
-        if op and (results := trace.record(op, args)) is not None:
-            return results[0]
-    return fn(*args)
-
-
-def _getitem(x: Value, index: Any) -> Any:
-    return _indexed("get", index, lambda x: array_type.ARRAY_OPERATORS["getitem"](x, index), x)
-
-
-class _Update(array_type.IndexUpdate):
-    __slots__ = ()
-
-    def set(self, values: Sequence[Value], **options: Any) -> Any:
-        def update(x: Value, values: Sequence[Value]) -> Any:
-            return array_type.IndexUpdate(x, self.index).set(values, **options)
-
-        if options:
-            return update(self.array, values)
-        return _indexed("set", self.index, update, self.array, values)
-
-
-class _At(array_type.At):
-    __slots__ = ()
-
-    def __getitem__(self, index: Any) -> Any:
-        return _Update(self.array, index)
+    LazyArray.__getitem__ = _indexing.getitem  # type: ignore[method-assign]
+    LazyArray.at = property(_indexing.At)  # type: ignore[assignment]
 
 
 def record_call_of(fun: Function, info: Any, run: Function, args: Any, kwargs: Any) -> Any:

@@ -47,6 +47,11 @@ def _picker(positions: Sequence[int]) -> Callable[[Sequence[Any]], Sequence[Any]
     return operator.itemgetter(*positions)
 
 
+def _sharding(x: Value) -> object:
+    """A PRNG key's own is slow to work out."""
+    return tracing.words_of(force(x))[0].sharding
+
+
 class _Linked:
     """The arguments that one earlier entry made."""
 
@@ -55,7 +60,7 @@ class _Linked:
     ) -> None:
         self.pick, self.offsets = _picker(positions), offsets
         self.avals = [leaves[i].aval for i in positions]
-        self.sharding = leaves[positions[0]].sharding
+        self.sharding = _sharding(leaves[positions[0]])
         self.is_donated = all(self.pick(donated))
         self.addresses: Sequence[int] = ()  # Those that they had in the latest call,
         self.first = 0  # and the lowest of those.
@@ -67,7 +72,7 @@ class _Linked:
         return (
             all(at - offset == first for at, offset in zip(addresses, self.offsets))
             and [x.aval for x in arrays] == self.avals
-            and arrays[0].sharding == self.sharding
+            and _sharding(arrays[0]) == self.sharding
             and _log.has(first)
         )
 
@@ -100,7 +105,7 @@ class _CallPlan:
             elif (group := wiring.groups[index_of(operand)]) != FED:
                 members[group].append(i)
             elif isinstance(x, jax.Array):
-                self.arrays.append((i, next(places), x.aval, x.sharding))
+                self.arrays.append((i, next(places), x.aval, _sharding(x)))
             else:
                 self.numpy.append((i, next(places), type(x), NumpyKind(x.shape, x.dtype)))
         self.groups = [
@@ -173,7 +178,7 @@ class _CallPlan:
             if fed[at] is None or fed[at].array is not x:
                 if not isinstance(x, jax.Array) or _log.has(getattr(x, "_made", None)):
                     return None
-                if x.aval != aval or x.sharding != sharding:
+                if x.aval != aval or _sharding(x) != sharding:
                     return None
         for at, reader in self.passed:
             if reader.value() is not args[at] and not self._give_up_name(reader.variable):
@@ -300,10 +305,12 @@ def repeat_call(trace: Any, fun: object, info: object, args: PyTree, kwargs: PyT
         return None
     if len(_sessions) > 1 and any(calls.donated) and _others_read(session):
         return None
-    if session.pending is not None and calls.fusable:
-        return None
     where, statics, dynamic = _traceback(), None, (args, kwargs)
     plans = calls.plans.get(where)
+    may_fuse = session.pending is not None and calls.fusable
+    if may_fuse and (not plans or session.would_fuse_call(plans[0].site)):
+        calls.missed = where
+        return None
     if calls.plain and plans is not None and not session.logs:
         session.cut("a jitted function runs as it is")
         return _call_plainly(session, calls, args, kwargs)

@@ -9,11 +9,11 @@ from typing import Any
 
 from ..._cache import Cache
 from ..._compat import Value, config, jaxprs, tracing
+from ..._source import CallStack
 from ..._values import is_inexact
 from .. import _compile
 from .._array import LazyArray, lazy_array
 from .._call_sites import CallSite
-from .._instructions import Pattern
 from .._log import Budgets, Kept, Wiring
 from .._op import Op
 from .._segment import Segment
@@ -50,7 +50,6 @@ class Session:
         self.trace: object = False  # The trace of JAX's that records into it.
         self.pending: PendingSegment | None = None
         self.position = 0  # Operations in the segments before the pending one.
-        self.latest: Pattern | None = None
         self.differentiating = 0
         # For the tape: each array that was deleted meanwhile and its copy, by the array's `id`.
         self.rescued: dict[int, tuple[Value, Value]] = {}
@@ -59,6 +58,7 @@ class Session:
         self.names = InputNames(entry)
         self.site: CallSite | None = None  # Of the latest operation.
         self._anchor: CallSite | None = None
+        self._read_calls: set[CallStack] = set()  # Jitted calls whose results were read at once.
 
     @property
     def pending_segment(self) -> Segment | None:
@@ -149,12 +149,26 @@ class Session:
                 size = self.pending.segment.size if self.pending else 0
                 repeated = move[0] if isinstance(move, tuple) else move
                 if self.cuts.move(site, repeated, self.position + size, size):
+                    if self.pending and repeated and not self.cuts.is_heavy(repeated):
+                        self.pending.segment.is_partial = True
                     self.cut("a step of a loop ended", site)
                     self.report()
                 elif (
                     repeated and self.pending and self.pending.carriers and self.cuts.may_be_steps()
                 ):
                     self.pending.note_carried()
+
+    def would_fuse_call(self, site: CallSite) -> bool:
+        """Whether a short jitted function had better join the pending segment than run as it is.
+
+        There is no gain if a loop's turn is about to end the segment, or if a read will.
+        """
+        if self.pending is None or self.differentiating:
+            return self.pending is not None
+        if (move := site.moves.get(self.site, _UNSEEN)) is _UNSEEN:
+            move = site.move_from(self.site)
+        turned = move[0] if isinstance(move, tuple) else move
+        return not (site.caller in self._read_calls or self.cuts.is_heavy(turned))
 
     def _make_room(self, op: Op, site: CallSite) -> PendingSegment:
         if (pending := self.pending) is not None:
@@ -245,6 +259,8 @@ class Session:
             held, notice = pending.launch(site)
             if reason is READ and segment.size == 1:
                 _compile.note_read_at_once(segment.trail[0])
+            elif reason is READ and segment.size and segment.instructions[-1].op.users_jit:
+                self._read_calls.add(segment.trail[-2].caller)
             RUNTIME.totals.count_cut(reason, site)
             RUNTIME.launched.extend(map(_ref, held))
             results, taken = {x._slot: x._real for x in held}, None

@@ -95,7 +95,8 @@ def dispatch_jit(trace: Any, jit_call: patches.TracedCall) -> list[Value] | None
     if now is None or not (op or is_users(params)):
         return None
     call = op.call if op else _UnfusedCall(tracing.jit_primitive, params)
-    if call.fusable and session.pending is not None:
+    site = RUNTIME.sites.here()
+    if call.fusable and session.would_fuse_call(site):
         return None
     if not _PLAIN.issuperset(map(type, args)):
         if not all(type(x) in _PLAIN or isinstance(x, _ON_HOST) for x in args):
@@ -107,7 +108,6 @@ def dispatch_jit(trace: Any, jit_call: patches.TracedCall) -> list[Value] | None
         op = _op_of(call, tuple(map(jaxprs.typeof, args)))
         if op.call is None:  # It holds `params`, whose `id` is therefore not used again.
             op.call, now.unfused[id(params)] = call, op
-    site = RUNTIME.sites.here()
     results, wiring = _run(session, call, op, args, site)
     if not (is_new or session.private or session.differentiating or op.contents.effectful):
         note_call(session, jit_call, wiring, call.fusable, call.donated)

@@ -1,0 +1,57 @@
+"""Whole programs with and without lazy mode: `python -m benchmarks.whole [PROGRAM ...]`.
+
+Each run is a new process, so every compile counts. Imports do not. The two modes take turns, and a
+figure is the median of the pairs' ratios.
+"""
+
+import contextlib
+import gc
+import multiprocessing
+import os
+import statistics
+import sys
+import time
+import warnings
+
+import numpy as np
+
+import toolkit
+
+from . import whole_programs
+
+PAIRS = int(os.environ.get("PAIRS", 3))
+CLOCK = getattr(time, os.environ.get("CLOCK", "perf_counter"))
+
+
+def run(program, is_lazy):
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", toolkit.RecompileWarning)
+        start = CLOCK()
+        with toolkit.lazy() if is_lazy else contextlib.nullcontext():
+            result = np.asarray(program())
+        return CLOCK() - start, result, len(toolkit.metrics().compiled), len(caught)
+
+
+def in_new_process(program, is_lazy):
+    with multiprocessing.get_context("fork").Pool(1) as pool:  # JAX has not started yet.
+        return pool.apply(run, (program, is_lazy))
+
+
+def main(chosen):
+    toolkit.metrics()  # It imports the package.
+    gc.collect()  # Or the imports' garbage would be collected in one of the runs.
+    print(f"{'':24}{'eager, s':>10}{'lazy, s':>10}{'ratio':>8}{'fused':>8}{'warnings':>10}")
+    for program in whole_programs.ALL:
+        if chosen and program.__name__ not in chosen:
+            continue
+        pairs = [[in_new_process(program, on) for on in (False, True)] for _ in range(PAIRS)]
+        (_, expected, *_), (_, result, fused, warned) = pairs[0]
+        np.testing.assert_allclose(result, expected, rtol=1e-3, atol=1e-4)
+        eager, lazy = (statistics.median(pair[i][0] for pair in pairs) for i in (0, 1))
+        ratio = statistics.median(b[0] / a[0] for a, b in pairs)
+        row = f"{eager:10.2f}{lazy:10.2f}{ratio:8.2f}{fused:8}{warned:10}"
+        print(f"{program.__name__:24}{row}", flush=True)
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])
