@@ -339,7 +339,8 @@ def test_a_recurrent_layer_under_grad():
     rnn = nnx.RNN(nnx.LSTMCell(4, 4, rngs=nnx.Rngs(0)))
     objective = nnx.value_and_grad(lambda model, x: model(x).var())
     debugger = toolkit.debug(nnx.jit(objective), rnn, X[None])
-    close(debugger.value("RNN"), rnn(X[None]))  # Its other `return` has the carry too.
+    with pytest.raises(UnknownNameError, match="cannot be told"):
+        debugger.value("RNN")  # Its other `return` has the carry too, which nothing reads.
     close(debugger.value("cell:1", iteration=2), rnn(X[None])[:, 2])
     assert "RNN_1" not in debugger.graph.scopes
 
