@@ -13,7 +13,7 @@ import pytest
 import toolkit
 from toolkit import runtime
 from toolkit._compat import jit_calls, patches, private
-from toolkit._compat.patching import Need, _locate
+from toolkit._compat.patches._patching import Need, _locate
 
 VERSION = jax.__version_info__
 MESH = jax.sharding.Mesh(jax.devices()[:2], ("x",))
@@ -127,13 +127,28 @@ def custom_jvp():
 
 def asarray():
     x = jnp.ones(2) + 1
-    return not calls("_convert_element_type", lambda: jnp.asarray(x))
+    return not calls("_convert_element_type", lambda: jnp.asarray(x, jnp.bfloat16))
+
+
+def einsum():
+    x = jnp.ones(2) + 1
+    return not calls("make_jit", lambda: jnp.einsum("i,i", x, x))
+
+
+def vmap():
+    x = jnp.ones(2) + 1
+    return not calls("_pjit_batcher", lambda: jax.vmap(jnp.tanh)(x))
+
+
+def jvp():
+    x = jnp.ones(2) + 1
+    return not calls("_pjit_jvp", lambda: jax.jvp(jnp.tanh, [x], [x]))
 
 
 def flax_shape_check():
     layer, x = nn.Dense(2), jnp.ones(2)
     params = layer.init(jax.random.key(0), x)
-    return calls("shapes_of", lambda: layer.apply(params, x))
+    return not calls("truncated_normal", lambda: layer.apply(params, x))
 
 
 def tape():
@@ -203,7 +218,7 @@ def passes(row):
         runtime.reset()
 
 
-NEEDED_SINCE = {"jit": (0, 10), "asarray": (0, 12), "zeros_through_scan": (0, 10)}
+NEEDED_SINCE = {"jit": (0, 10), "zeros_through_scan": (0, 10)}
 
 
 @pytest.mark.parametrize(

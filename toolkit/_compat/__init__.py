@@ -1,7 +1,7 @@
 """Every use of JAX's private modules, and every difference between JAX's versions.
 
 `private` finds each private name, and stands in for one that has moved. `patches` is the table of
-all that toolkit replaces in JAX, Flax and Equinox, and `patching` applies it. The others give
+all that toolkit replaces in JAX and its libraries. The others give
 each difference between releases one function, so that callers never ask for a version. Other
 folders import those modules whole, as in `jaxprs.loop_form(...)`.
 """

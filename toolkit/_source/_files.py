@@ -51,7 +51,7 @@ def is_only_looking(frame: FrameType | None) -> bool:
     """Whether a frame reads an array for toolkit or for a plot, and so not for the program."""
     while frame:
         package, _, module = str(frame.f_globals.get("__name__")).partition(".")
-        if package not in ("jax", "numpy") and module != "_compat.patches":
+        if package not in ("jax", "numpy") and not module.startswith("_compat.patches"):
             return package in ("toolkit", "matplotlib")
         frame = frame.f_back
     return False

@@ -193,9 +193,11 @@ class CallStack:
         found, folders = [], tuple(_lazy_mode_folders)
         counted = False  # `grad` and lazy mode's tape go on to call `vjp`, which is not another.
         for depth, frame in enumerate(self.frames):
-            if frame.role is Role.GRAD or (frame.role is Role.ENTER and not counted):
+            is_lazy = frame.code.co_filename.startswith(folders)
+            enters = frame.role is Role.ENTER or (is_lazy and frame.code.co_name == "vjp")
+            if frame.role is Role.GRAD or (enters and not counted):
                 found.append(depth)
-            if frame.role is Role.GRAD or frame.code.co_filename.startswith(folders):
+            if frame.role is Role.GRAD or is_lazy:
                 counted = True
             elif frame.is_shown or frame.role is Role.ENTER:
                 counted = False

@@ -27,6 +27,8 @@ _HOOKS = patches.Hooks(
     array_type=_array.LazyArray,
     trace_type=LazyTrace,
     tracer_type=_record.Taped,
+    recording_types=_record.TRACES,
+    operand_types=frozenset({_array.LazyArray, *_record.TRACERS}),
     before_delete=_record.before_delete,
     materialize=_array.materialize,
     note_use=_array.note_use,
@@ -34,6 +36,7 @@ _HOOKS = patches.Hooks(
     repeat=_record.repeat_call,
     dispatch=_record.dispatch_jit,
     vjp=_record.vjp,
+    extend=_record.extend_trace,
 )
 
 

@@ -10,6 +10,8 @@ from .._compat import Aval, Jaxpr, config, jaxprs
 from ._executable import Executable
 from ._structure import Contents, is_users
 
+JVP, VJP = ("jvp",), ("transpose", "jvp")  # As a name stack has them.
+
 
 @functools.lru_cache(maxsize=4096)
 def _shared(aval: Aval) -> Aval:
@@ -29,11 +31,12 @@ class Op:
         )
         self.place = found.devices or config.mesh_devices(settings)
         self.users_jit = False
-        self.on_tape = not (found.control_flow or found.users_code)  # If not, JAX differentiates.
+        self.on_tape = not (found.control_flow or found.users_code)  # If not, JAX transforms it.
         self.put_off = 0.0  # The milliseconds of fused compiles that stood in for its own.
         self.programs: dict[Hashable, Executable] = {}  # The operation alone, by placement.
-        self.derived: dict[Hashable, Any] = {}  # What the tape and the compiler have worked out.
-        self.recomputed: Container[int] = ()  # The equations of a VJP that are forward code.
+        self.derived: dict[Hashable, Any] = {}  # What transformations and the compiler work out.
+        self.recomputed: Container[int] = ()  # The equations of a derivative that are forward code.
+        self.transforms: tuple[str, ...] = ()  # For a derivative, those that made it.
 
     @property
     def label(self) -> str:

@@ -32,7 +32,7 @@ class Shown(NamedTuple):
 
 
 class Derivative(NamedTuple):
-    """The detail of an instruction of the backward pass: the result that it differentiates."""
+    """The detail of a VJP's or a JVP's instruction: the result that it differentiates."""
 
     primal: Address
 

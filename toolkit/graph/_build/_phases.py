@@ -33,7 +33,8 @@ def mark_phases(
     if not any(groups.values()):
         return groups
     marker = _PhaseMarker(groups)
-    marker.tangents(body, {})
+    pushed = (node for node in known if "transpose" not in origins[node].transforms)
+    marker.tangents(body, {tensor: 1 for node in pushed for tensor in node.outputs})
     marker.residuals(body, body.results, body.results)
     match_groups(body, groups)
     for inner in reversed(bodies[1:] + bodies[:1]):  # A body comes before those in it.

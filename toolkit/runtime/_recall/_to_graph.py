@@ -30,9 +30,9 @@ from .._call_sites import CallSite
 from .._copies import whole
 from .._instructions import Instruction, index_of, is_scalar
 from .._log import Kept, NumpyKind, Replayer
+from .._op import VJP
 from .._segment import Address, Derivative, Segment, Shown
 
-_BACKWARD = "transpose", "jvp"
 _DELETED = Missing(
     "it was donated or deleted after lazy mode had finished with it. "
     "Make that call in lazy mode, which keeps a copy."
@@ -148,7 +148,7 @@ class Assembly:
             jaxpr, detail = jaxpr if is_general else detail.jaxpr(), detail.context
         if isinstance(detail, Derivative):
             origin = self._origins.get(detail.primal) or self._origin(site, None, segment.entry)
-            origin = origin._replace(transforms=(*origin.transforms, *_BACKWARD))
+            origin = origin._replace(transforms=(*origin.transforms, *(op.transforms or VJP)))
             if forward := self._tensors.get(detail.primal):
                 options = {"differentiates": forward.node, "recomputed": op.recomputed}
         else:

@@ -20,6 +20,7 @@ from ._session import Session
 
 # How many different ones a site may bake into one segment. A stencil's windows gain from it.
 _MOST_VALUES, _MOST_WINDOWS = 4, 64
+PRIMITIVES = "slice", "integer_pow"
 _LARGEST_EXPONENT = 2**24  # float32 holds every integer up to here.
 
 

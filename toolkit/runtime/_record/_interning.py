@@ -78,17 +78,23 @@ def result_types(
     return outs if primitive.multiple_results else [outs], effects
 
 
-def for_function(fn: Function, avals: Sequence[Aval], now: Context) -> Op | None:
-    """The operation that `fn`, which runs no code of the user's, performs on these types."""
+def trace_function(fn: Function, avals: Sequence[Aval]) -> tuple[Jaxpr, Contents] | None:
+    """What `fn`, which runs no code of the user's, does to these types, if that can be fused."""
     try:
         jaxpr = tracing.to_jaxpr(fn, avals)
     except Exception:  # JAX's own path raises the error that users know.
         return None
     found = contents(jaxpr, anonymous=True)
-    if not found.fusable or not all(
-        map(tracing.is_array_type, (*jaxpr.in_avals, *jaxpr.out_avals))
-    ):
+    on_arrays = all(map(tracing.is_array_type, (*jaxpr.in_avals, *jaxpr.out_avals)))
+    # Its effect may be that of reading the axis of a `vmap`, which only JAX can batch.
+    return (jaxpr, found) if found.fusable and on_arrays and not jaxpr.effects else None
+
+
+def for_function(fn: Function, avals: Sequence[Aval], now: Context) -> Op | None:
+    """The operation that `trace_function` finds."""
+    if (traced := trace_function(fn, avals)) is None:
         return None
+    jaxpr, found = traced
     # `a - b` comes by one way for a real array and by another for a lazy one, and is one operation.
     op = now.table.get(found) or now.table.put(found, Op(jaxpr, found, now.settings))
     op.on_tape = not found.control_flow  # Whatever rules it has are JAX's own.

@@ -38,18 +38,21 @@ from ._unfused import dispatch
 Special = Callable[..., Sequence[Value] | None]  # Handles one primitive, or returns None.
 
 
-class LazyTrace(tracing.Trace):
-    def __init__(self, session: Session) -> None:
-        super().__init__()
-        tracing.share_cache_key(self)
-        self.session = session
-        self.record: Callable[..., list[Value] | None] = session.record
+class RecordingTrace:
+    """Lazy mode's trace, or that of a transformation whose operations end up there."""
+
+    __slots__ = ()
+    session: Session
+    # Given an `Op`, its operands, and perhaps a detail and a traceback: its results. If it gives
+    # None then nothing was recorded, and the operation must take JAX's own path.
+    record: Callable[..., list[Value] | None]
+    custom_call: Callable[..., PyTree]
 
     def apply(self, op: Op, args: Sequence[Value], detail: object = None) -> list[Value]:
-        """Record an operation, or run it as it is when its placement calls for that."""
+        """Record an operation or, failing that, run its equations one by one."""
         if (results := self.record(op, args, detail)) is not None:
             return results
-        return tracing.evaluate(op.jaxpr, args, self._dispatch_equation)
+        return tracing.evaluate(op.jaxpr, args, self._run_equation)
 
     def record_general(self, general: _changing_statics.General | None) -> list[Value] | None:
         if general is None:
@@ -58,8 +61,19 @@ class LazyTrace(tracing.Trace):
             general.op, general.operands, Shown(tracing.source.context, general.shown, True)
         )
 
-    def _dispatch_equation(self, eqn: Eqn, args: list[Value]) -> list[Value]:
-        return dispatch(self.session, eqn.primitive, args, eqn.params)
+    def _run_equation(self, eqn: Eqn, args: list[Value]) -> list[Value]:
+        if type(self) is LazyTrace:  # Its placement calls for that.
+            return dispatch(self.session, eqn.primitive, args, eqn.params)
+        with tracing.using_trace(self):
+            return tracing.bind_equation(eqn, args)
+
+
+class LazyTrace(RecordingTrace, tracing.Trace):
+    def __init__(self, session: Session) -> None:
+        super().__init__()
+        tracing.share_cache_key(self)
+        self.session = session
+        self.record = session.record
 
     def process_primitive(
         self, primitive: Primitive, args: Sequence[Value], params: Params
@@ -299,6 +313,5 @@ _SPECIAL: dict[str, Special] = {
     "stage": lambda trace, _, args, __: [trace.stage_value(args[0])],
     "convert_element_type": _convert,
     "platform_index": lambda _, *call: tracing.run_now(*call),  # It may have no branch to pick.
-    "slice": _generalize,
-    "integer_pow": _generalize,
+    **dict.fromkeys(_changing_statics.PRIMITIVES, _generalize),
 }

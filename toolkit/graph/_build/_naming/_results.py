@@ -383,7 +383,8 @@ class Results:
             made = [t for event in inside if not event.backward for t in event.outputs]
             value = {(): made[-1]} if made and not made[-1].shape else None
         derivatives = [tensor for tensor in call.results if tensor.phase == "backward"]
-        gradient = _only(derivatives) if frame.role is Role.GRAD or stack.forward_mode else None
+        is_jvp = stack.forward_mode or frame.code.co_name == "jvp"
+        gradient = _only(derivatives) if frame.role is Role.GRAD or is_jvp else None
         if frame.role is Role.GRAD:
             nodes = {event.node for event in events if event.backward}
             unread = [t for t in self._tree.unread(call.start, call.end) if t.node in nodes]

@@ -1,4 +1,4 @@
-"""Applying and undoing the rows of `patches`."""
+"""Applying and undoing the rows of the table."""
 
 from __future__ import annotations
 
@@ -7,16 +7,20 @@ import contextlib
 import dataclasses
 import enum
 import functools
+import os
+import pathlib
 import pkgutil
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
+from jax.extend import source_info_util
 
-from . import private
+from .. import private
 
 _NOT_SET = object()
+_PACKAGE_DIR = os.path.join(pathlib.Path(__file__).parents[2], "")
 
 
 class Need(enum.Enum):
@@ -86,6 +90,8 @@ class Installation:
             if missing := [name.replace(":", ".") for row in required for name in row.missing()]:
                 raise private.unsupported("Lazy mode", missing)
             self._hooks = hooks
+            # Or JAX's messages would give a line of a patch as the user's.
+            source_info_util.register_exclusion(_PACKAGE_DIR)
             for row in self._table:
                 if row.need is Need.LIBRARY:
                     self._waiting[row.targets[0].partition(":")[0]] = row

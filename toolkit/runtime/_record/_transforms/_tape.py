@@ -14,11 +14,12 @@ from ...._values import snapshot
 from ..._array import LazyArray, address, lazy_array
 from ..._copies import whole
 from ..._op import Op
-from ..._segment import Derivative, Links, Root
+from ..._segment import Address, Links, Root
 from ..._state import RUNTIME
 from .. import _interning
-from .._lazy_trace import LazyTrace
-from . import _op_vjps
+from .._lazy_trace import LazyTrace, RecordingTrace
+from . import _op_derivatives
+from ._extended import beneath, derivative_of
 from ._jax_vjp import Call, JaxVjp
 
 # What differentiates one call: JAX, or an operation with its active operands and their values.
@@ -49,7 +50,7 @@ class Taped(tracing.Tracer):
 class Tape(LazyTrace):
     """Records each operation lazily, and notes how to pull a cotangent back through it."""
 
-    def __init__(self, parent: LazyTrace) -> None:
+    def __init__(self, parent: RecordingTrace) -> None:
         super().__init__(parent.session)
         self.parent, self.size = parent, 0
         self.record = self._record
@@ -76,7 +77,7 @@ class Tape(LazyTrace):
         if not any(indices):
             return self.parent.record(op, primals, detail, traceback)
         active = tuple(map(bool, indices))
-        varying = op.derived.get(active) or _op_vjps.varying_results(op, active)
+        varying = op.derived.get(active) or _op_derivatives.varying_results(op, active)
         if (
             varying is None
             or (results := self.parent.record(op, primals, detail, traceback)) is None
@@ -164,7 +165,7 @@ class Tape(LazyTrace):
         return results[:count]
 
     def stage_value(self, x: Value) -> PyTree:
-        return x if type(x) is Taped else self.parent.stage_value(x)
+        return x if type(x) is Taped else self.session.trace.stage_value(x)  # type: ignore[attr-defined]
 
     def custom_call(
         self,
@@ -181,10 +182,16 @@ class Tape(LazyTrace):
 
         return self._by_jax(args, call)
 
-    def backward(self, loss: Value, seed: Value, inputs: Sequence[Taped]) -> list[Value]:
-        """The cotangents of `inputs`."""
-        totals = {loss.index: seed} if type(loss) is Taped else {}
-        apply, pairs = self.parent.apply, []
+    def backward(
+        self, outputs: Sequence[Value], seeds: Sequence[Value], inputs: Sequence[Taped]
+    ) -> list[Value]:
+        """The cotangents of `inputs`, given those of `outputs`. `jacrev` maps it over seeds."""
+        trace, totals = tracing.state.trace, dict[int, Value]()
+        apply = trace.apply if isinstance(trace, RecordingTrace) else _bind
+        for index, seed in zip(self.split(outputs)[1], seeds):
+            if index:
+                totals[index] = _add(apply, totals[index], seed, None) if index in totals else seed
+        pairs: list[tuple[Value, Value]] = []  # By address, each tensor and its cotangent.
         while self._entries:
             how, ins, outs, results = self._entries.pop()
             cotangents = [totals.pop(index, None) for index in outs]
@@ -192,19 +199,16 @@ class Tape(LazyTrace):
             if not present:
                 continue
             own = how.own if type(how) is JaxVjp else results
-            pairs += [
-                (address(x), address(ct))
-                for x, ct in zip(own, cotangents)
-                if ct is not None and x is not None
-            ]
-            first = results[0]
-            detail = Derivative(address(first)) if type(first) is LazyArray else None
+            pairs += _links(zip(own, cotangents))
+            detail = derivative_of(results[0])
             parts: Iterable[tuple[int, Value]]
             if isinstance(how, JaxVjp):
                 parts = how.pull_back(cotangents)
             else:
                 op, active, primals = how
-                back = _op_vjps.vjp_of(op, active, tuple([ct is not None for ct in cotangents]))
+                back = _op_derivatives.vjp_of(
+                    op, active, tuple([ct is not None for ct in cotangents])
+                )
                 if not back.reached:
                     continue
                 operands = [*primals, *results, *present]
@@ -213,17 +217,17 @@ class Tape(LazyTrace):
                 parts = zip(back.reached, apply(back.op, operands, detail))
             for position, part in parts:
                 if (index := ins[position]) in totals:
-                    part = self._add(totals[index], part, detail)
+                    part = _add(apply, totals[index], part, detail)
                 totals[index] = part
         found = [
             totals[x.index] if x.index in totals else tracing.zero_cotangent(x) for x in inputs
         ]
         # An array that is two of the arguments has two cotangents, and neither is its gradient.
         uses = collections.Counter(id(x.primal) for x in inputs)
-        once = ((x.primal, ct) for x, ct in zip(inputs, found) if uses[id(x.primal)] == 1)
-        pairs += [(address(x), address(ct)) for x, ct in once]
-        if self.session.pending is not None and type(loss) is Taped:
-            self.session.pending.segment.notes.append(Links(address(loss.primal), pairs))
+        pairs += _links((x.primal, ct) for x, ct in zip(inputs, found) if uses[id(x.primal)] == 1)
+        losses, indices = self.split(outputs)
+        if self.session.pending is not None and trace is self.parent and any(indices):
+            self.session.pending.segment.notes.append(Links(address(beneath(losses[0])[0]), pairs))
         return found
 
     def _undeleted(self, x: Value) -> PyTree:
@@ -233,18 +237,38 @@ class Tape(LazyTrace):
             return x
         return lazy_array(x.aval, x._segment, x._slot, whole(pair[1])) if lazy else whole(pair[1])
 
-    def _add(self, a: Value, b: Value, detail: object) -> PyTree:
-        op = _interning.for_primitive(tracing.add_cotangents, (a, b), {})
-        return self.parent.apply(op, (a, b), detail)[0] if op else tracing.add_cotangents.bind(a, b)
+
+def _bind(op: Op, args: Sequence[Value], detail: object) -> list[Value]:
+    return tracing.evaluate(op.jaxpr, args, tracing.bind_equation)
+
+
+def _add(apply: Function, a: Value, b: Value, detail: object) -> PyTree:
+    op = _interning.for_primitive(tracing.add_cotangents, (a, b), {})
+    return apply(op, (a, b), detail)[0] if op else tracing.add_cotangents.bind(a, b)
+
+
+def _links(pairs: Iterable[tuple[Value, Value]]) -> list[tuple[Address, Address]]:
+    """The addresses of tensors and their cotangents, where `vmap` has laid both out alike."""
+    found = []
+    for x, ct in pairs:
+        if type(x) is LazyArray and type(ct) is LazyArray:
+            found.append((address(x), address(ct)))
+        elif x is not None and ct is not None:
+            (x, axes), (ct, ct_axes) = beneath(x), beneath(ct)
+            if axes == ct_axes:
+                found.append((address(x), address(ct)))
+    return found
 
 
 _IMMUTABLE = LazyArray, float, int, jax.Array
 
 
-def vjp(fun: Function, primals: PyTree, has_aux: bool = False, **options: object) -> PyTree:
-    """What `jax.vjp` gives `jax.grad`, or None when the call is better left to JAX."""
+def vjp(
+    fun: Function, primals: PyTree, is_grad: bool, has_aux: bool = False, **options: object
+) -> PyTree:
+    """What `jax.vjp` gives `grad` or `jacrev`, or None when the call is better left to JAX."""
     parent = tracing.state.trace
-    if type(parent) is not LazyTrace or options or _interning.context() is None:
+    if not isinstance(parent, RecordingTrace) or options or _interning.context() is None:
         return None
     leaves, tree = jax.tree.flatten(primals)
     for x in leaves:
@@ -252,12 +276,13 @@ def vjp(fun: Function, primals: PyTree, has_aux: bool = False, **options: object
         if not tracing.is_array_type(aval) or not jax.dtypes.issubdtype(aval.dtype, np.floating):
             return None
     session, tape = parent.session, Tape(parent)
-    if not session.differentiating:
+    if is_outermost := not session.differentiating:
         session.visit(RUNTIME.sites.here())
         session.cuts.heavy_work()
         session.rescued.clear()
-    inputs = [Taped(tape, parent.stage_value(x)) for x in leaves]
-    tape.unread = tuple([x.aval for x in inputs])
+    inputs = [Taped(tape, tape.stage_value(x)) for x in leaves]
+    if is_grad and is_outermost:
+        tape.unread = tuple([jaxprs.typeof(beneath(x.primal)[0]) for x in inputs])
     session.differentiating += 1
     try:
         with tracing.using_trace(tape):
@@ -270,12 +295,12 @@ def vjp(fun: Function, primals: PyTree, has_aux: bool = False, **options: object
             "expected function with aux output to return a two-element tuple, "
             f"but got type {type(out)} with value {out!r}"
         )
-    loss = out[0] if has_aux else out
+    outputs = jax.tree.leaves(out[0] if has_aux else out)
 
-    def pullback(seed: Value) -> PyTree:
+    def pullback(seeds: PyTree) -> PyTree:
         session.differentiating += 1
         try:
-            return jax.tree.unflatten(tree, tape.backward(loss, seed, inputs))
+            return jax.tree.unflatten(tree, tape.backward(outputs, jax.tree.leaves(seeds), inputs))
         finally:
             session.differentiating -= 1
             if not session.differentiating:

@@ -1,4 +1,4 @@
-"""The derivative of one operation, worked out by JAX once and then remembered."""
+"""The derivatives of one operation, worked out by JAX once and then remembered."""
 
 from __future__ import annotations
 
@@ -8,18 +8,21 @@ from typing import NamedTuple, TypeVar
 
 import jax
 
-from ...._compat import Eqn, Function, PyTree, Value, config, jaxprs, tracing
+from ...._compat import Eqn, Function, Jaxpr, PyTree, Value, config, jaxprs, tracing
 from ...._values import is_inexact
-from ..._op import Op
+from ..._op import JVP, VJP, Op
 
 T = TypeVar("T")
 
 
-class OpVjp(NamedTuple):
-    """From an operation's operands, its results and the cotangents in use, to its operands'."""
+class OpDerivative(NamedTuple):
+    """A function of an operation's operands and results, and of the (co)tangents in use.
+
+    A VJP gives cotangents for the operands, and a JVP gives tangents for the results.
+    """
 
     op: Op
-    reached: tuple[int, ...]  # The operands that get a cotangent. The rest get a symbolic zero.
+    reached: tuple[int, ...]  # The positions that get one. The rest get a symbolic zero.
 
 
 def pick(items: Sequence[T], mask: Sequence[bool]) -> list[T]:
@@ -57,7 +60,7 @@ def varying_results(op: Op, active: tuple[bool, ...]) -> tuple[bool, ...] | None
     return op.derived[active]
 
 
-def vjp_of(op: Op, active: tuple[bool, ...], used: tuple[bool, ...]) -> OpVjp:
+def vjp_of(op: Op, active: tuple[bool, ...], used: tuple[bool, ...]) -> OpDerivative:
     if (active, used) not in op.derived:
         _derive(op, active, used)
     return op.derived[active, used]
@@ -65,7 +68,7 @@ def vjp_of(op: Op, active: tuple[bool, ...], used: tuple[bool, ...]) -> OpVjp:
 
 def _derive(
     op: Op, active: tuple[bool, ...], used: tuple[bool, ...] | None
-) -> tuple[tuple[bool, ...], OpVjp]:
+) -> tuple[tuple[bool, ...], OpDerivative]:
     """Differentiate for the cotangents in `used`, or else for those of all varying results."""
     count, chosen = len(op.ins), list[bool]()
 
@@ -84,10 +87,47 @@ def _derive(
     with config.configured(op.settings):
         types = [aval.to_tangent_aval() if is_inexact(aval.dtype) else aval for aval in op.outs]
         closed = tracing.to_jaxpr(both, (*op.ins, *types))
-    jaxpr, consts = jaxprs.open_jaxpr(closed)
+    positions = [i for i, on in enumerate(active) if on]
+    found = op.derived[active, tuple(chosen)] = _linear_part(op, closed, chosen, positions, VJP)
+    return tuple(chosen), found
+
+
+def jvp_of(op: Op, active: tuple[bool, ...]) -> OpDerivative | None:
+    """For tangents of the active operands' own types. None if only JAX can differentiate it."""
+    if (key := (JVP, active)) not in op.derived:
+        op.derived[key] = None
+        if op.on_tape:
+            with contextlib.suppress(Exception):  # JAX's own path raises the error that users know.
+                op.derived[key] = _derive_jvp(op, active)
+    return op.derived[key]
+
+
+def _derive_jvp(op: Op, active: tuple[bool, ...]) -> OpDerivative:
+    count = len(op.ins)
+    positions = [i for i, aval in enumerate(op.outs) if is_inexact(aval.dtype)]
+
+    def both(*values: Value) -> list[Value]:
+        primals = values[:count]
+        call = restrict(lambda xs: tracing.evaluate(op.jaxpr, xs, _opened), primals, active)
+        results, tangents = jax.jvp(call, tuple(pick(primals, active)), values[count:])
+        return [*results, *(tangents[i] for i in positions)]
+
+    with config.configured(op.settings):
+        closed = tracing.to_jaxpr(both, (*op.ins, *pick(op.ins, active)))
+    return _linear_part(op, closed, [True] * sum(active), positions, JVP)
+
+
+def _linear_part(
+    op: Op, closed: Jaxpr, used: Sequence[bool], positions: Sequence[int], kind: tuple[str, ...]
+) -> OpDerivative:
+    """Take the derivative out of a jaxpr that gives `op`'s results and then its derivatives.
+
+    Its inputs are the operands and then (co)tangents, of which only the `used` ones are read.
+    """
+    count, (jaxpr, consts) = len(op.ins), jaxprs.open_jaxpr(closed)
     results, parts = jaxpr.outvars[: len(op.outs)], jaxpr.outvars[len(op.outs) :]
-    operands, cotangents = jaxpr.invars[:count], pick(jaxpr.invars[count:], chosen)
-    flows = set(map(id, cotangents))
+    operands, linear = jaxpr.invars[:count], pick(jaxpr.invars[count:], used)
+    flows = set(map(id, linear))
     for eqn in jaxpr.eqns:  # A dense zero would turn into NaN where it met an infinite slope.
         if not flows.isdisjoint(map(id, eqn.invars)):
             flows.update(map(id, eqn.outvars))
@@ -101,14 +141,13 @@ def _derive(
         for i, (var, aval) in enumerate(zip(results, op.outs))
     ]
     eqns = _behind(jaxpr.eqns, pick(parts, reached), given)
-    forward_eqns = set(map(id, _behind(jaxpr.eqns, results, ())))
-    invars = *operands, *given, *cotangents
+    forward_eqns = () if op.transforms else set(map(id, _behind(jaxpr.eqns, results, ())))
+    invars = *operands, *given, *linear
     derived = tracing.closed(jaxpr.constvars, invars, pick(parts, reached), eqns, consts)
-    backward = Op(derived, op.contents, op.settings)
-    backward.recomputed = {i for i, eqn in enumerate(eqns) if id(eqn) in forward_eqns}
-    positions = [i for i, on in enumerate(active) if on]
-    found = op.derived[active, tuple(chosen)] = OpVjp(backward, tuple(pick(positions, reached)))
-    return tuple(chosen), found
+    derivative = Op(derived, op.contents, op.settings)
+    derivative.recomputed = {i for i, eqn in enumerate(eqns) if id(eqn) in forward_eqns}
+    derivative.on_tape, derivative.transforms = True, kind
+    return OpDerivative(derivative, tuple(pick(positions, reached)))
 
 
 def _behind(eqns: Sequence[Eqn], roots: Sequence[object], known: Sequence[object]) -> list[Eqn]:

@@ -9,7 +9,7 @@ import numpy as np
 from jax.custom_derivatives import SymbolicZero
 
 from ...._compat import PyTree, Value, patches
-from ._op_vjps import pick, restrict, varies
+from ._op_derivatives import pick, restrict, varies
 
 Call = Callable[[list[Value]], Sequence[Value]]
 

@@ -1,0 +1,190 @@
+"""The rows on `jit`'s Python path, where lazy mode gets in front of a call."""
+
+from __future__ import annotations
+
+import sys
+import threading
+import types
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+
+from .. import jit_calls, private, tracing
+from ..aliases import Function, PyTree, Value
+from ._patching import Need
+from ._table import Hooks, row
+
+
+@row(Need.OPTIONAL, "jax._src.pjit:_infer_params")
+def latest_jit_calls(hooks: Hooks, infer: Function) -> Function:
+    """`check` traces a jitted function afresh, and for that needs its arguments' structure."""
+    return jit_calls.noting(infer)
+
+
+# These spare a call that was seen before the checks that JAX made then.
+
+_NO_JAXPR = types.SimpleNamespace(effects=(), consts=())
+
+
+def _finished(result: object) -> tuple[object, ...]:
+    """What `jit`'s Python path returns when there is no executable for its C++ path to keep."""
+    return result, (), None, (), _NO_JAXPR, None, None, ()
+
+
+def _jit_caller(infer: Function) -> Function:
+    def call(fun: Function, info: object, args: PyTree, kwargs: PyTree) -> PyTree:
+        found, flat = infer(fun, info, args, kwargs)
+        return jax.tree.unflatten(found.out_tree, tracing.jit_primitive.bind(*flat, **found.params))
+
+    return call
+
+
+class TracedCall(NamedTuple):
+    """A call of a jitted function, with what JAX has traced for it and its flat arguments."""
+
+    fun: Function
+    info: Any
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    found: Any  # It has the `params` of the `jit` primitive, the `out_tree` and `consts`.
+    flat: list[Value]
+
+
+class _Traced:
+    """A function for `jax.jit` that stands for a jaxpr which JAX has already traced."""
+
+    def __init__(self, call: TracedCall, prepare: Function) -> None:
+        results = [0] * call.found.out_tree.num_leaves
+        self.found, self.prepare = (
+            call.found._replace(out_tree=jax.tree.structure(results)),
+            prepare,
+        )
+        self.__name__ = self.__qualname__ = call.found.params["name"]
+
+    def __call__(self, *flat: Value) -> list[Value]:
+        return tracing.jit_primitive.bind(*self.prepare(flat), **self.found.params)
+
+
+def flat_jit(call: TracedCall, prepare: Function) -> Function:
+    """A function of flat arguments that runs the call's own executable, by JAX's C++ dispatch.
+
+    Its arguments must have the call's types. Where Python handles them, they go through `prepare`.
+    """
+    return jax.jit(_Traced(call, prepare))
+
+
+def same_jit(call: TracedCall) -> Function:
+    """The jitted function that was called, or one that shares its caches."""
+    return private.cpp_pjit(call.fun, call.info)
+
+
+def until_caches_are_cleared(call: TracedCall) -> Callable[[], object]:
+    """A function that gives None once JAX may have to trace the call's function again."""
+    entry = private.infer_params_cached(call.fun, None, None, (), None)
+    entry.pjit_params = entry.pjit_params or _Token()
+    return weakref.ref(entry.pjit_params)
+
+
+class _Token:
+    pass
+
+
+def _intercepted(
+    hooks: Hooks,
+    infer: Function,
+    call: Function,
+    fun: Any,
+    info: object,
+    args: PyTree,
+    kwargs: PyTree,
+) -> tuple[Any, Any]:
+    """What `infer` gives, or else None and the call's result, if lazy mode has made the call."""
+    if (result := hooks.shortcut(fun, info, call, args, kwargs)) is not None:
+        return None, result
+    found, flat = infer(fun, info, args, kwargs)
+    if type(trace := tracing.state.trace) is hooks.trace_type:
+        try:
+            results = hooks.dispatch(trace, TracedCall(fun, info, args, kwargs, found, flat))
+        except private.DeviceAssignmentMismatchError:
+            results = None  # Nothing has run, and JAX's own path words the error.
+        if results is not None:
+            return None, found.out_tree.unflatten(results)
+    return found, flat
+
+
+@row(Need.OPTIONAL, "jax._src.pjit:_infer_params", "jax._src.pjit:_run_python_pjit")
+def jit(hooks: Hooks, infer: Function, run: Function) -> tuple[Function, Function]:
+    repeat, call, state, lazy = hooks.repeat, _jit_caller(infer), tracing.state, hooks.trace_type
+
+    def infer_params(fun: Any, info: object, args: PyTree, kwargs: PyTree) -> PyTree:
+        # `repeat` knows a call by its traceback, so it never mistakes `lower` for one.
+        result = (
+            repeat(trace, fun, info, args, kwargs) if type(trace := state.trace) is lazy else None
+        )
+        if result is not None:
+            return None, result
+        if type(fun) is _Traced:
+            return fun.found, fun.prepare(args)
+        if sys._getframe(1).f_code.co_name != "cache_miss":  # It is `lower` or `eval_shape`.
+            return infer(fun, info, args, kwargs)
+        return _intercepted(hooks, infer, call, fun, info, args, kwargs)
+
+    def run_pjit(found: Any, flat: Any, *rest: object) -> PyTree:
+        return _finished(flat) if found is None else run(found, flat, *rest)
+
+    return infer_params, run_pjit
+
+
+@row(
+    Need.OPTIONAL,
+    "jax._src.pjit:_python_pjit_helper",
+    "jax._src.pjit:_get_fastpath_data",
+    "jax._src.pjit:_infer_params",
+    fixed_in=(0, 10),
+)
+def older_jit(
+    hooks: Hooks, helper: Function, fast_path: Function, infer: Function
+) -> tuple[Function, Function, Function]:
+    repeat, call, state, lazy = hooks.repeat, _jit_caller(infer), tracing.state, hooks.trace_type
+    inferred = threading.local()  # What `helper` is about to ask for.
+
+    def pjit_helper(fun: Any, info: object, /, *args: PyTree, **kwargs: PyTree) -> PyTree:
+        result = (
+            repeat(trace, fun, info, args, kwargs) if type(trace := state.trace) is lazy else None
+        )
+        if result is not None:
+            return _finished(result)
+        if type(fun) is _Traced:
+            inferred.pair = fun.found, fun.prepare(args)
+        else:
+            found, flat = _intercepted(hooks, infer, call, fun, info, args, kwargs)
+            if found is None:
+                return _finished(flat)
+            inferred.pair = found, flat
+        return helper(fun, info, *args, **kwargs)
+
+    def infer_params(*given: Any) -> PyTree:
+        pair = vars(inferred).pop("pair", None)
+        return pair if pair and sys._getframe(1).f_code is helper.__code__ else infer(*given)
+
+    return (
+        pjit_helper,
+        lambda ran, *rest: None if ran is None else fast_path(ran, *rest),
+        infer_params,
+    )
+
+
+@row(Need.OPTIONAL, "jax._src.pjit:_infer_input_type")
+def jit_input_types(hooks: Hooks, original: Function) -> Function:
+    lazy: Any = hooks.array_type
+    typeof = jax.typeof
+    arrays = {lazy, private.ArrayImpl}
+
+    def input_types(fun: Function, debug: object, args: Sequence[Value]) -> PyTree:
+        if not arrays.issuperset(map(type, args)):
+            return original(fun, debug, args)
+        return tuple([x.aval if type(x) is lazy else typeof(x) for x in args])
+
+    return input_types
