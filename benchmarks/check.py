@@ -98,9 +98,9 @@ def alarms(tool, makers):
     """On how many programs a tool raises an alarm, and on how many it cannot run."""
     raised = failed = 0
     for make in makers:
-        fn, *args = make()
         # JAX would mark the programs' shared key as used, and blame the next program.
-        args = jax.tree.map(lambda x: x.copy() if isinstance(x, jax.Array) else x, args)
+        programs.KEY = models.KEY = reported.KEY = jax.random.key(0)
+        fn, *args = make()
         try:
             raised += tool(fn, args)
         except Exception:
