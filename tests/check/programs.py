@@ -518,7 +518,7 @@ def nan_into_an_integer():
 def tokens_in_int8():
     def f(table, tokens):
         small = tokens.astype(jnp.int8)  # <-
-        return table[small]
+        return table[small.astype(int)]
 
     return f, data(300), ints(5, 200)
 

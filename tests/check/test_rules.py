@@ -20,6 +20,8 @@ UNJITTED = [
 ]
 # No rule knows these: see docs/check.md.
 MISSED = {"decoding_mask_is_inverted", "quantiles_on_the_wrong_axis", "counter_state_is_reused"}
+# Before this, JAX gives the code of a backward rule the line of the forward call.
+RULES_HAVE_LINES = jax.__version_info__ >= (0, 12)
 
 
 def cases(programs):
@@ -43,7 +45,8 @@ def test_a_fault_is_found_by_its_rule_alone(name, jitted):
     program, rule, names = FAULTS[name]
     report = check(program, jitted and rule != "stale-jit")
     assert {finding.rule for finding in report} == {rule}
-    assert_blames(report, program, names)
+    if RULES_HAVE_LINES or not (jitted and name == "backward_rule_lacks_a_factor"):
+        assert_blames(report, program, names)
     assert report[0].debugger.graph.tensor(report[0].tensor)
 
 
@@ -69,7 +72,7 @@ def test_faults_are_found_in_a_realistic_step(model, rules):
     found = {(finding.rule, finding.line) for finding in report}
     for number, line in enumerate(inspect.getsource(models).splitlines(), 1):
         if (rule := line.partition("# <- ")[2]) in rules.split():
-            assert (rule, number) in found
+            assert (rule, number) in found or (rule == "wrong-derivative" and not RULES_HAVE_LINES)
 
 
 def test_every_rule_has_a_small_fault_and_a_planted_one():

@@ -8,9 +8,8 @@ import jax
 import numpy as np
 
 from .. import runtime
-from .._compat import PyTree, patches
+from .._compat import PyTree
 from .._progress import shown
-from .._source import is_user_file
 from ..analysis import Called
 from ..errors import ArgumentTypeError, UsageError
 from ..graph import Graph
@@ -47,8 +46,7 @@ def check(target: Any, /, *args: Any, ignore: Ignored = (), **kwargs: Any) -> Re
             f"`check` takes a function and its arguments, or one tree of lazy arrays, but it "
             f"was given a {type(target).__name__} and more. For several, try `check((a, b))`."
         )
-    with patches.backward_rule_lines.applied(is_user_file):
-        debugger = debug(target, *args, **kwargs)
+    debugger = debug(target, *args, **kwargs)
     if isinstance(target, Graph):
         return check_run(debugger, words)
     if not debugger.graph.outputs:
