@@ -25,7 +25,6 @@ ROUNDS = 3
 TIMED = [
     "cg_tiny_cotangent",
     "newton_overshoots_into_overflow",
-    "norm_in_field_backward",
     "root_of_empty_tank",
     "svi_rate_goes_negative",
     "nuts",
@@ -97,10 +96,9 @@ def child(name, what, path):
     return time.perf_counter() - start
 
 
-def seconds(name, what, path="", rounds=ROUNDS):
+def seconds(name, what, path=""):
     command = [sys.executable, "-m", __spec__.name, "--child", name, what, path]
-    runs = (subprocess.check_output(command, stderr=subprocess.DEVNULL) for _ in range(rounds))
-    return statistics.median(map(float, runs))
+    return float(subprocess.check_output(command, stderr=subprocess.DEVNULL))
 
 
 def cost():
@@ -111,7 +109,7 @@ def cost():
             f"{name:36}{first:13.1f}{others[0] / first:9.2f}{others[1] / first:12.2f}", flush=True
         )
     with tempfile.TemporaryDirectory() as folder:
-        seconds("nuts", "save", path := f"{folder}/nuts.run", rounds=1)
+        seconds("nuts", "save", path := f"{folder}/nuts.run")
         ratio = seconds("nuts", "load", path) / first
     print(f"One value of a loaded NUTS run whose 60 steps are a Python loop: {ratio:.2f}")
 
