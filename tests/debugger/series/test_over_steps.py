@@ -13,6 +13,7 @@ from tests.debugger.series.loops import LAYERS, RATE, STEPS, batch, expected, st
 from tests.debugger.widget.test_widget import Page
 from tests.summary.reading import histograms, scalars
 from toolkit.errors import NoHistoryError, UsageError
+from toolkit.runtime._state import RUNTIME
 
 close = functools.partial(np.testing.assert_allclose, rtol=1e-4, atol=1e-6)
 STEP = jax.jit(update)
@@ -164,3 +165,12 @@ def test_hindsight_writes_what_live_logging_does_with_a_histogram_for_each_layer
     ):
         for i in range(LAYERS):
             close(found[f"{tag}/layer_{i}"][6].sum, expected(name)[6][i].sum())
+
+
+def test_looking_back_in_lazy_mode_adds_nothing_to_history(loss, tmp_path):
+    with toolkit.lazy():
+        run, end = toolkit.history(loss), RUNTIME.log.end
+        run.series("out", jnp.max, [0, 1])
+        run.to_tensorboard(tmp_path, "out|params/w", 20)
+        str(run)
+    assert RUNTIME.log.end == end

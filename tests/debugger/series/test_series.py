@@ -204,31 +204,33 @@ def descend(w, x):
     return w - 0.01 * x.T @ hidden, hidden.sum()
 
 
-def long_run(steps=60, **budgets):
+def long_run(step=descend, **budgets):
     """A run with a checkpoint every ten steps, and the sum of `hidden` in each."""
     sums = []
     with toolkit.lazy(**budgets):
         w = jnp.asarray(np.eye(4, dtype=np.float32))
-        for i in range(steps):
+        for i in range(60):
             if i % 10 == 9:
                 toolkit.barrier()
                 RUNTIME.log.begin_stretch()
-            w, total = descend(w, batch(i, 4096 if budgets else 8)[0])
+            w, total = step(w, batch(i, 4096 if budgets else 8)[0])
             sums.append(total)
     return toolkit.history(w), np.array(sums)
 
 
+@pytest.mark.parametrize("step", [descend, descend.__wrapped__], ids=["jit", "eager"])
 @pytest.mark.parametrize("rounds_otherwise", [False, True])
-def test_a_long_series_computes_each_step_once(monkeypatch, replayed, rounds_otherwise):
+def test_a_long_series_computes_each_step_once(monkeypatch, replayed, step, rounds_otherwise):
     monkeypatch.setattr(_reading, "_LONG", 20)
-    run, sums = long_run()
+    run, sums = long_run(step)
     if rounds_otherwise:
         adopt = Replayer.adopt
         monkeypatch.setattr(
             Replayer, "adopt", lambda self, x: adopt(self, {at: v * 1.01 for at, v in x.items()})
         )
     close(run.series("hidden", jnp.sum), sums)
-    assert len(replayed) > 40 if rounds_otherwise else len(replayed) < 15
+    if step is descend:  # Lazy mode rounds as eager JAX does, so its bits may differ anyway.
+        assert len(replayed) > 40 if rounds_otherwise else len(replayed) < 15
 
 
 def test_a_coarse_curve_comes_first_and_the_rest_can_be_cancelled():

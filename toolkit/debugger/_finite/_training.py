@@ -21,6 +21,7 @@ from ...analysis import (
 from ...errors import NoHistoryError
 from ...graph import Graph, Tensor, is_float, upstream, variable_of, walk
 from ...replay import Recording
+from .._series import Across
 
 
 def training_steps(timeline: runtime.RunSteps) -> TrainingSteps | None:
@@ -84,7 +85,8 @@ class LoggedSteps(TrainingSteps):
         self._ranges, graph = timeline.ranges(), reader.graph(part)
         self._parts = functools.lru_cache(256)(reader.parts)
         self._places = functools.cache(Counterparts)
-        self._curve = reader.logged_curve(part, loss)
+        logged = Across(timeline, reader).logged(part, graph, loss)
+        self._curve = np.array([*logged], int), np.array([*logged.values()])
         asked = dict(zip(timeline.asked.places, timeline.asked.names))
         own = (
             x for at, x in asked.items() if reader.tensor_at(part, at.address_in(part.step)) is loss

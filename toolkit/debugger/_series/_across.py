@@ -15,7 +15,7 @@ from ... import runtime
 from ..._display import Document, Mark, counted, size_text
 from ..._progress import preview
 from ...errors import NoHistoryError, UsageError
-from ...graph import Loop
+from ...graph import Graph, Loop, Tensor
 from ...replay import DEFAULT_BUDGET, Recording, Replay, RunSettings, listed, ranges_of
 from ._curves import RunCurve, is_loss, logged_numbers, marks_of
 from ._finding import Finder, Name, Sought, find_each, listed_names
@@ -33,13 +33,15 @@ Steps = int | slice | Iterable[int] | None
 class Across:
     """It keeps the graphs of the run's steps, and no values but those of its curves."""
 
-    def __init__(self, timeline: runtime.RunSteps) -> None:
-        self.timeline, self._reader = timeline, runtime.StepReader(timeline.run)
-        self.finder = Finder(timeline, self._reader)
+    def __init__(
+        self, timeline: runtime.RunSteps, reader: runtime.StepReader | None = None
+    ) -> None:
+        self.timeline, self.reader = timeline, reader or runtime.StepReader(timeline.run)
+        self.finder = Finder(timeline, self.reader)
 
     @functools.cached_property
     def _numbers(self) -> list[Sought]:
-        return logged_numbers(self.timeline, self._reader, self.finder)
+        return logged_numbers(self.timeline, self.reader, self.finder)
 
     @functools.cached_property
     def curves(self) -> dict[str, RunCurve]:
@@ -164,7 +166,7 @@ class Across:
     ) -> tuple[Values, str | None]:
         if not found:
             return {}, None
-        reading = Reading(self.timeline, self._reader, found, reduce)
+        reading = Reading(self.timeline, self.reader, found, reduce)
 
         def progressed() -> None:
             if coarse and len(reading.done) > 2:
@@ -177,19 +179,23 @@ class Across:
     def _has_turns(self, found: Sought) -> bool:
         """Whether its line runs several times in a step, as in a validation loop."""
         line = found.part.line
-        return bool(line) and sum(x.line == line for x in self._reader.parts(found.part.step)) > 1
+        return bool(line) and sum(x.line == line for x in self.reader.parts(found.part.step)) > 1
+
+    def logged(self, part: runtime.StepPart, graph: Graph, tensor: Tensor) -> dict[int, float]:
+        """A number of a part's `graph`, in each step that logged it, whatever else that gave."""
+        numbers: dict[int, float] = {}
+        for other in part, *(x for x in self.finder.kinds if x.line == part.line):
+            if other.step not in numbers:
+                for same in counterparts(graph, [tensor], self.reader.graph(other)).values():
+                    steps, values = self.reader.logged_curve(other, same)
+                    numbers.update(zip(steps.tolist(), values.tolist()))
+        return dict(sorted(numbers.items()))
 
     def _logged(self, found: Sought, reduce: Reduction) -> dict[int, np.ndarray]:
         tensor = found.tensor
         if found.is_gradient or math.prod(tensor.shape) != 1:
             return {}
-        numbers: dict[int, float] = {}
-        for part in found.part, *(x for x in self.finder.kinds if x.line == found.part.line):
-            if part.step not in numbers:
-                same = counterparts(found.graph, [tensor], self._reader.graph(part))
-                for other in same.values():
-                    steps, values = self._reader.logged_curve(part, other)
-                    numbers.update(zip(steps.tolist(), values.tolist()))
+        numbers = self.logged(found.part, found.graph, tensor)
         if not numbers:
             return {}
         values = np.array([*numbers.values()]).reshape(-1, *tensor.shape).astype(tensor.dtype)

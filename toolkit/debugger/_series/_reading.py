@@ -202,9 +202,8 @@ class Reading:
 def on_host(value: Value) -> np.ndarray:
     """A copy, in a dtype that NumPy's friends know."""
     array = np.array(to_numpy(value))
-    return (
-        array.astype(np.float32) if array.dtype.kind == "V" or array.dtype.isbuiltin == 2 else array
-    )
+    is_foreign = array.dtype.isbuiltin == 2  # Such as bfloat16.
+    return array.astype(np.float32) if is_foreign else array
 
 
 def _joined(turns: list[np.ndarray]) -> np.ndarray:
