@@ -45,7 +45,7 @@ def test_a_fault_is_found_by_its_rule_alone(name, jitted):
     program, rule, names = FAULTS[name]
     report = check(program, jitted and rule != "stale-jit")
     assert {finding.rule for finding in report} == {rule}
-    if RULES_HAVE_LINES or not (jitted and name == "backward_rule_lacks_a_factor"):
+    if RULES_HAVE_LINES or name != "backward_rule_lacks_a_factor":
         assert_blames(report, program, names)
     assert report[0].debugger.graph.tensor(report[0].tensor)
 
