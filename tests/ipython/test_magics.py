@@ -69,13 +69,14 @@ def test_history_shows_the_run_and_summaries_writes_it_in_hindsight(shell, tmp_p
         run(shell, "%history los")
 
 
-@pytest.mark.parametrize("line", ["", "-n", "1-2", "2", "1 2", "-g first", "-l 5", "1:", "{n}"])
+@pytest.mark.parametrize("line", ["", "-n", "1-2", "2", "1 2", "-g first", "-l 5", "1:3", "{n}"])
 def test_ipythons_own_history_still_works(shell, capsys, line):
     run(shell, "first = 1")
     run(shell, "n = 1")
     run(shell, f"%history {line}")
     ours = capsys.readouterr().out
-    shell.run_cell(f"%hist {line}")
+    run(shell, "%unload_ext toolkit")
+    run(shell, f"%history {line}")
     theirs = capsys.readouterr().out
     assert ours.split("%hist")[0] == theirs.split("%hist")[0]
     assert ours or line.startswith(("-g", "-l"))  # Those two need IPython's database.

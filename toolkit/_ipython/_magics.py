@@ -243,7 +243,6 @@ class ToolkitMagics(Magics):
         %history EXPR    such as `%history loss`. A click in a curve opens that step.
 
         With no argument, with a flag, or with ranges of cells, it is IPython's own `%history`.
-        `%hist?` describes that.
         """
         if self._ipythons_history and is_for_ipython(line):
             return self._ipythons_history(self.shell.var_expand(line, depth=4))

@@ -67,13 +67,11 @@ def _by_hand(params, x, y, nudges):
 @functools.cache
 def _plain():
     found, params = collections.defaultdict(list), start()
-    differentiate = jax.jit(jax.value_and_grad(_by_hand, (0, 1, 3), has_aux=True))
+    differentiate = jax.jit(jax.value_and_grad(_by_hand, (0, 3), has_aux=True))
     for i in range(STEPS):
         x, y = batch(i)
-        (loss, (out, h)), (grads, dx, dh) = differentiate(
-            params, x, y, np.zeros((LAYERS, *x.shape))
-        )
-        values = {"loss": loss, "out": out, "h": h, "x_gradient": dx, "h_gradient": dh, **params}
+        (loss, (out, h)), (grads, dh) = differentiate(params, x, y, np.zeros((LAYERS, *x.shape)))
+        values = {"loss": loss, "out": out, "h": h, "h_gradient": dh, **params}
         for name, value in (values | {f"{k}_gradient": g for k, g in grads.items()}).items():
             found[name].append(np.asarray(value))
         params = {name: p - RATE * grads[name] for name, p in params.items()}
