@@ -1,8 +1,10 @@
 """More programs for lazy mode, in the form of `workloads`: each returns `(step, state)`."""
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 
 from .workloads import _random
 
@@ -52,6 +54,74 @@ def recurrent():
         return h
 
     return step, _random(16, 128)
+
+
+def _descend(loss):
+    return lambda params: jax.tree.map(lambda p, g: p - 0.1 * g, params, jax.grad(loss)(params))
+
+
+def mapped_cell():
+    """The gradient of six steps of a gated cell, each under its own `vmap`."""
+    xs = _random(6, 16, 8)
+
+    def cell(params, h, x):
+        gate = jax.nn.sigmoid(x @ params["w"])
+        return gate * h + (1 - gate) * jax.nn.softplus(h @ params["u"] + x @ params["w"])
+
+    def loss(params):
+        h = jnp.zeros((16, 32))
+        for x in xs:
+            h = jax.vmap(cell, (None, 0, 0))(params, h, x)
+        return jnp.mean((h - 0.3) ** 2)
+
+    return _descend(loss), {"w": _random(8, 32, seed=1), "u": _random(32, 32, seed=2)}
+
+
+def mapped_gru():
+    """An Adam step of an Equinox GRU, which `vmap` runs over sequences of ten."""
+    keys, optimizer = jax.random.split(jax.random.key(0)), optax.adam(1e-3)
+    model = eqx.nn.GRUCell(8, 32, key=keys[0]), eqx.nn.Linear(32, 1, key=keys[1])
+    xs, ys = _random(16, 10, 8), _random(16, 1, seed=1)
+
+    def predict(model, sequence):
+        h = jnp.zeros(32)
+        for t in range(10):
+            h = model[0](sequence[t], h)
+        return model[1](h)
+
+    def loss(model):
+        return jnp.mean((jax.vmap(predict, (None, 0))(model, xs) - ys) ** 2)
+
+    def step(state):
+        updates, moments = optimizer.update(eqx.filter_grad(loss)(state[0]), state[1])
+        return eqx.apply_updates(state[0], updates), moments
+
+    return step, (model, optimizer.init(model))
+
+
+def newton():
+    """A step of Newton's method for logistic regression, with `jax.hessian`."""
+    x, y = _random(100, 5), (_random(100, seed=1) > 0) * 1.0
+
+    def loss(w):
+        z = x @ w
+        return jnp.mean(jnp.logaddexp(0, z) - y * z) + 0.01 * jnp.sum(w**2)
+
+    return lambda w: w - 0.1 * jnp.linalg.solve(jax.hessian(loss)(w), jax.grad(loss)(w)), _random(5)
+
+
+def curvature_fit():
+    """Fitting a network's second derivative: `grad` of `vmap` of `grad` of `grad`."""
+    xs = jnp.linspace(0, 1, 32)
+
+    def u(params, x):
+        return jnp.tanh(jnp.tanh(x * params[0]) @ params[1]) @ params[2]
+
+    def loss(params):
+        curvature = jax.vmap(jax.grad(jax.grad(u, 1), 1), (None, 0))(params, xs)
+        return jnp.mean((curvature + jnp.sin(xs)) ** 2)
+
+    return _descend(loss), [_random(16), _random(16, 16, seed=1), _random(16, seed=2)]
 
 
 def decoding():

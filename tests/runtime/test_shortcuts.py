@@ -16,6 +16,7 @@ CALLS = [
     lambda x: (x.astype(x.dtype), x.astype(int), x.astype("bfloat16"), x.astype(float, copy=True)),
     lambda x: (jnp.asarray(x), jnp.asarray(x, x.dtype), jnp.asarray(x, jnp.float16)),
     lambda x: (x**1, x**-2, x**0.5, (x > 1) ** 2, x**True),
+    lambda x: (np.float32(2) * x, x / np.float64(3), x + np.int64(1), jnp.maximum(x, np.int32(3))),
     lambda x: (jnp.einsum("ab,cb->ac", x, x), jnp.einsum("ab,cb->ca", x, x + 1)),
     lambda x: (jnp.clip(x, min=x[0] + 1), jnp.clip(x, max=2), jnp.sum(x, where=x > 2)),
 ]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Collection, Hashable, Sequence
 
 from ..._compat import Aval, Function, Jaxpr, Params, Primitive, Value, jaxprs, tracing
@@ -50,8 +51,11 @@ def for_primitive(
         op = Op(jaxpr, found, now.settings)
         op.users_jit = jit and is_users(params)
         now.table.put(key, op)
-    if plain and found.equations == 1:  # A jaxpr in the key may be a new object on each call.
+    # A jaxpr in the key may be a new object on each call, until the same one has come twice.
+    latest = weakref.ref(params["jaxpr"]) if jit else None
+    if plain and (found.equations == 1 or (latest and op.derived.get(weakref.ref) == latest)):
         now.table.put(plain, op)
+    op.derived[weakref.ref] = latest
     return op
 
 

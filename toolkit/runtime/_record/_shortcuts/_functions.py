@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
+import numpy as np
 
 from ...._compat import Function, Value, interpreters, jaxprs, tracing
 from ..._array import LazyArray
@@ -17,7 +18,7 @@ from .._transforms import TRACERS, TRACES
 
 # The kinds of operand that have an `aval`, and those that are numbers.
 ARRAYS = {LazyArray, tracing.RealArray, *TRACERS, interpreters.BatchTracer, interpreters.JVPTracer}
-SCALARS = {bool, int, float, complex}
+SCALARS = {bool, int, float, complex, np.float32, np.float64, np.int32, np.int64}
 
 _NONE: Any = type(None)
 _NOT_OURS = None, None, None
