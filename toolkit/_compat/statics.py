@@ -32,7 +32,7 @@ def key_of(value: object) -> Hashable | None:
 
 
 def _key(value: Any) -> Hashable:
-    kind = type(value)
+    kind: Any = type(value)
     if kind in _PLAIN:
         return kind, value
     if kind is tuple or kind is list:
@@ -41,7 +41,8 @@ def _key(value: Any) -> Hashable:
         return kind, *map(_key, value.items())
     if kind is types.FunctionType and value.__code__.co_filename.startswith((JAX_DIR, _FLAX_DIR)):
         cells = [cell.cell_contents for cell in value.__closure__ or ()]
-        defaults = value.__defaults__ if cells or "<" in value.__code__.co_qualname else None
+        is_nested = "<" in value.__code__.co_qualname
+        defaults = (value.__defaults__, value.__kwdefaults__) if is_nested else None
         return id(value.__code__), _key(defaults), *map(_key, cells)
     if isinstance(value, (np.dtype, np.integer, np.floating, enum.Enum)):
         return kind, value

@@ -52,10 +52,10 @@ def for_primitive(
         op.users_jit = jit and is_users(params)
         now.table.put(key, op)
     # A jaxpr in the key may be a new object on each call, until the same one has come twice.
-    latest = weakref.ref(params["jaxpr"]) if jit else None
-    if plain and (found.equations == 1 or (latest and op.derived.get(weakref.ref) == latest)):
+    latest = weakref.ref(params["jaxpr"]) if jit and not found.users_code else None
+    if plain and (found.equations == 1 or (latest and op.derived.get("jaxpr") == latest)):
         now.table.put(plain, op)
-    op.derived[weakref.ref] = latest
+    op.derived["jaxpr"] = latest
     return op
 
 

@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from ...._compat import Function, Value, array_type, statics, tracing
+from ...._compat import Function, Value, array_type, jaxprs, statics, tracing
 from ..._array import LazyArray
 from ..._op import Op
 from .. import _interning
@@ -60,11 +60,13 @@ def _operation(fn: Function, x: Value) -> Op | object:
     """The primitive that `fn` binds. A real array's method binds it too, and shares the `Op`."""
     if (traced := _interning.trace_function(fn, [x.aval])) is None:
         return None
-    if not (eqns := traced[0].eqns):
-        return _UNCHANGED
-    if len(eqns) > 1 or len(eqns[0].invars) > 1 or eqns[0].primitive.name == "jit":
+    jaxpr = jaxprs.open_jaxpr(traced[0])[0]
+    if not jaxpr.eqns:
+        return _UNCHANGED if jaxpr.outvars[0] is jaxpr.invars[0] else None
+    eqn, *others = jaxpr.eqns
+    if others or list(eqn.invars) != list(jaxpr.invars):
         return None
-    return _interning.for_primitive(eqns[0].primitive, [x], eqns[0].params)
+    return _interning.for_primitive(eqn.primitive, [x], eqn.params)
 
 
 def _power(x: Value, y: Value) -> Any:

@@ -46,6 +46,11 @@ class ExtendedTrace(RecordingTrace):
         return tracing.call_custom(self, primitive, functions, args, **params)
 
 
+def as_bound(x: Value) -> Value:
+    """What `bind` would make of a value that JAX wrapped as it came, such as NumPy's."""
+    return x if type(x) is LazyArray or isinstance(x, tracing.Tracer) else tracing.canonical(x)
+
+
 def beneath(x: Value) -> tuple[Value, tuple[Any, ...]]:
     """The array under all of a value's tracers, and each `vmap` on the way with its dimension."""
     axes: tuple[Any, ...] = ()

@@ -9,7 +9,7 @@ from ...._compat import Aval, Value, interpreters, jaxprs, tracing
 from ..._op import Op
 from ..._segment import Derivative, Shown
 from . import _op_derivatives
-from ._extended import ExtendedTrace, derivative_of
+from ._extended import ExtendedTrace, as_bound, derivative_of
 
 
 class JVPTracer(interpreters.JVPTracer):
@@ -36,12 +36,12 @@ class JvpTrace(ExtendedTrace, interpreters.JVPTrace):
         primals, tangents, active, parent = [], [], [], self.parent_trace
         for x, aval in zip(args, op.ins):
             dual = type(x) in _DUAL and x._trace.tag is self.tag
-            primals.append(x.primal if dual else x)
+            primals.append(as_bound(x.primal) if dual else x)
             active.append(dual and type(x.tangent) is not interpreters.Zero)
             if active[-1]:
                 if jaxprs.typeof(x.tangent) != aval:
                     return None  # If only one is weakly typed, JAX's rules differ on the result.
-                tangents.append(x.tangent)
+                tangents.append(as_bound(x.tangent))
         if not tangents:
             return parent.record(op, primals, self._as_primal(detail), traceback)
         if (jvp := _op_derivatives.jvp_of(op, tuple(active))) is None:

@@ -15,7 +15,7 @@ from ...._compat.interpreters import Dims
 from ..._op import Op
 from ..._segment import Shown
 from .. import _interning
-from ._extended import ExtendedTrace
+from ._extended import ExtendedTrace, as_bound
 
 
 class BatchTracer(interpreters.BatchTracer):
@@ -46,9 +46,12 @@ class VmapTrace(ExtendedTrace, interpreters.BatchTrace):
     ) -> list[Value] | None:
         values, found, tag = [], [], self.tag
         for x in args:
-            mapped = type(x) in _MAPPED and x._trace.tag is tag
-            values.append(x.val if mapped else x)
-            found.append(x.batch_dim if mapped else None)
+            if (kind := type(x)) in _MAPPED and x._trace.tag is tag:
+                values.append(x.val if kind is BatchTracer else as_bound(x.val))
+                found.append(x.batch_dim)
+            else:
+                values.append(x)
+                found.append(None)
         if found.count(None) == len(found):
             return self.parent_trace.record(op, values, detail, traceback)
         axis, dims = self.axis_data, tuple(found)
