@@ -89,7 +89,7 @@ def through_a_ref(x):
         lambda x: jax.vmap(lambda v: (v * 2, jnp.tanh(x) + 1.0), out_axes=(0, None))(x),
         lambda x: jax.vmap(lambda k: x * jax.random.normal(k))(jax.random.split(jax.random.key(0))),
         lambda x: jax.jvp(lambda v: v * 2, [1.0], [x[0]]),
-        lambda x: jax.vmap(jax.grad(lambda u, row: jnp.tanh(u @ row)), (None, 1))(x, W.astype(float)),
+        lambda x: jax.vmap(jax.grad(lambda u, v: jnp.tanh(u @ v)), (None, 1))(x, W.astype(float)),
         lambda x: jax.jvp(lambda v: jnp.sin(v) * x, [X], [X]),
         jax.jacrev(lambda x: ({"a": x, "b": x, "c": jnp.ones(2)}, x + 1), has_aux=True),
         lambda x: jax.grad(lambda u: u * jax.grad(lambda v: u + v)(u))(x[0]),

@@ -56,11 +56,17 @@ def sealed_slots(instructions: Sequence[Instruction]) -> set[int]:
     return sealed
 
 
-def seal(value: Value) -> Any:
-    """`value`, in a form that neither XLA nor LLVM sees through, and that still fuses."""
-    if not jnp.issubdtype(value.dtype, jnp.floating):
+def seal(value: Value, zero: Value) -> Any:
+    """`value`, in a form that neither XLA nor LLVM sees through, and that still fuses.
+
+    Its bits are flipped by `zero`, which the program takes as an input. That reads `value` once:
+    XLA would store a value that a seal read twice, and then need more memory than `jit` does.
+    """
+    if not jnp.issubdtype(value.dtype, jnp.floating) or (bits := jnp.finfo(value.dtype).bits) < 8:
         return value
-    sealed = jax.lax.select(jax.lax.ne(value, value), jax.lax.add(value, value), value)
+    words = jax.lax.bitcast_convert_type(value, jnp.dtype(f"uint{bits}"))
+    words = jax.lax.bitwise_xor(words, jax.lax.convert_element_type(zero, words.dtype))
+    sealed = jax.lax.bitcast_convert_type(words, value.dtype)
     return jaxprs.with_weak_type(sealed, jaxprs.typeof(value))
 
 

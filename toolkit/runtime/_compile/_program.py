@@ -7,14 +7,17 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import jax
+import numpy as np
 
 from ..._compat import Aval, Device, Value, meshes, tracing
-from .._executable import Executable
+from .._executable import Executable, Resident
 from .._instructions import Instruction, is_scalar, needed
 from .._metrics import Totals
 from .._op import Op
 from . import _fusion, _numerics
 from ._scalars import Pack, packs_of
+
+_ZERO = np.zeros((), np.uint32)  # For seals.
 
 
 class Target(NamedTuple):
@@ -101,13 +104,19 @@ class _PlacedProgram:
         device = place[0] if isinstance(place, tuple) else place or target.home
         fenced = _fusion.fenced_slots(group, device.platform)
         spread = isinstance(place, tuple) and len(place) > 1
-        fused = functools.partial(_fused, group, self.operands, packs, fenced, spread, self.outputs)
+        sealed = _numerics.sealed_slots(group)
+        self._zero = Resident() if sealed else None
+        fused = functools.partial(
+            _fused, group, self.operands, packs, fenced, sealed, spread, self.outputs
+        )
         fused.__name__ = "lazy"  # type: ignore[attr-defined]
         self._executable = Executable(fused, target.totals, self._placed, unoptimized)
 
     def __call__(self, args: list[Value], scalars: Sequence[Value]) -> list[Value]:
         for pack in self._packs:
             args.append(pack.fill(scalars, self._placed))
+        if self._zero:
+            args.append(_ZERO if self._placed else self._zero.get(_ZERO, 0))
         results = self._executable(*args)
         for i, aval in self._loose:
             results[i] = tracing.uncommitted(results[i], aval, self._home)
@@ -119,6 +128,7 @@ def _fused(
     operands: list[int],
     packs: list[Pack],
     fenced: set[int],
+    sealed: set[int],
     spread: bool,
     outputs: list[int],
     *args: Value,
@@ -126,13 +136,12 @@ def _fused(
     values = dict(zip(operands, args))
     for pack, packed in zip(packs, args[len(operands) :]):
         values |= pack.unpack(packed)
-    sealed = _numerics.sealed_slots(group)
     for op, ins, slots in group:
         given = [values[o] for o in ins]
         if spread:  # Eagerly, a result's sharding follows from its operands alone.
             given = [meshes.forward_only(x) if x.shape else x for x in given]
         for slot, value in zip(slots, _numerics.apply(op, given)):
-            value = _numerics.seal(value) if slot in sealed else value
+            value = _numerics.seal(value, args[-1]) if slot in sealed else value
             values[slot] = jax.lax.optimization_barrier(value) if slot in fenced else value
     return [values[slot] for slot in outputs]
 
