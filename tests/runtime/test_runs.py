@@ -71,7 +71,7 @@ class Program:
     bad: int = -1
 
     def __post_init__(self):
-        self.losses, self.params, self.average = [], start(), start()
+        self.losses, self.parts, self.params, self.average = [], [], start(), start()
 
     def of(self, function):
         return function if self.form == "plain" else JITTED[function]
@@ -89,6 +89,7 @@ class Program:
                 total = jax.tree.map(jnp.add, total, grads)
                 parts.append(value)
             params, loss = self.of(descend)(params, total), parts[0]
+            self.parts.append(parts)
         self.losses.append(loss)
         if self.averages:
             self.average = jax.tree.map(lambda a, w: 0.9 * a + 0.1 * w, self.average, params)
@@ -144,6 +145,7 @@ class Program:
                     self.epoch()
 
 
+UNSHRUNK = [hypothesis.Phase.generate]  # Shrinking one of these takes minutes.
 programs = st.builds(
     Program,
     form=st.sampled_from(["plain", "jitted", "donating"]),
@@ -160,7 +162,7 @@ programs = st.builds(
 )
 
 
-@hypothesis.settings(max_examples=30)
+@hypothesis.settings(max_examples=30, phases=UNSHRUNK)
 @hypothesis.given(programs)
 def test_every_steps_number_loss_and_curve(program):
     with tempfile.TemporaryDirectory() as logdir:
@@ -179,17 +181,16 @@ def test_every_steps_number_loss_and_curve(program):
     tag = (
         "loss" if program.form == "plain" else "train/loss" if program.micro == 1 else "slope/loss"
     )
-    np.testing.assert_allclose(curves.pop(tag), list(enumerate(expected)), rtol=1e-5)
-    held_out = [
-        [step for step, _ in points] for name, points in curves.items() if "slope" not in name
-    ]
+    means = np.mean(program.parts, axis=1) if program.parts else expected
+    np.testing.assert_allclose(curves.pop(tag), list(enumerate(means)), rtol=1e-5)
+    held_out = [[step for step, _ in points] for points in curves.values()]
     ends = [program.batches * (epoch + 1) - 1 for epoch in range(program.epochs)]
     if program.validation in ("after", "loop"):
         assert held_out == [ends]
     assert len(held_out) <= (program.validation != "none")
 
 
-@hypothesis.settings(max_examples=12)
+@hypothesis.settings(max_examples=12, phases=UNSHRUNK)
 @hypothesis.given(programs, st.data())
 def test_why_names_the_bad_step(program, data):
     program.bad = data.draw(st.integers(0, program.epochs * program.batches - 1))
@@ -394,3 +395,124 @@ def test_a_step_that_does_not_exist_lists_those_that_do():
     assert (moves, debugger.recording.step) == ([2, 0, 3, 1], 1)
     with pytest.raises(NoHistoryError, match="no step -1"):
         debugger.command("step -2")
+
+
+def logged(program, pattern):
+    with tempfile.TemporaryDirectory() as logdir:
+        with toolkit.summaries(logdir, pattern):
+            result = program()
+        return {tag: [y for _, y in points] for tag, points in scalars(logdir).items()}, result
+
+
+def test_each_scan_over_batches_is_a_step():
+    def program():
+        params = start()
+        for i in range(7):
+            batches = np.stack([batch_of(i), batch_of(i) * (-1 if i == 5 else 1)])
+            params, losses = jax.lax.scan(train, params, batches)
+        return losses.mean()
+
+    with toolkit.lazy():
+        loss = program()
+    assert (len(toolkit.history(loss)), toolkit.why(loss).step) == (7, 5)
+
+
+def test_why_gives_no_step_where_a_loop_may_be_over_layers():
+    def program(x):
+        for i in range(5):
+            x = jnp.log(x) if i == 3 else x - 1
+        return x
+
+    with toolkit.lazy():
+        assert toolkit.why(program(jnp.ones(2))).step is None
+
+
+@jax.jit
+def with_momentum(params, velocity, batch):
+    loss, grads = slope(params, batch)
+    velocity = jax.tree.map(jnp.add, velocity, grads)
+    return descend(params, velocity), velocity, loss
+
+
+def test_restoring_the_weights_alone_does_not_branch_the_run():
+    params, velocity, seen = start(), start(), []
+    with toolkit.lazy():
+        for i in range(10):
+            batch = batch_of(i) * (-1 if i == 5 else 1)
+            params, velocity, loss = with_momentum(params, velocity, batch)
+            seen.append(params)
+            params = seen[2] if i == 6 else params
+    assert (len(toolkit.history(loss)), toolkit.why(loss).step) == (10, 5)
+
+
+def test_a_running_total_is_logged_as_each_step_left_it(step):
+    def program():
+        params, total, losses = start(), 0.0, []
+        for i in range(5):
+            params, loss = step(params, batch_of(i))
+            total += loss * 4
+            losses.append(loss)
+        return losses
+
+    curves, losses = logged(program, "total")
+    np.testing.assert_allclose(curves["total"], 4 * np.cumsum(losses), rtol=1e-5)
+
+
+def test_two_gradients_a_step_are_both_in_the_first():
+    def program():
+        params, losses = start(), []
+        for i in range(4):
+            loss, grads = JITTED[slope](params, batch_of(i))
+            _, grads = JITTED[slope](JITTED[descend](params, grads), batch_of(i))
+            params = JITTED[descend](params, grads)
+            losses.append(loss)
+        return losses
+
+    curves, losses = logged(program, "loss")
+    np.testing.assert_allclose(curves["slope/loss"], losses, rtol=1e-5)
+    assert [len(points) for points in curves.values()] == [4, 4]
+
+
+def test_a_warm_up_call_is_no_run_of_its_own(step):
+    def program():
+        step(start(), batch_of(9))[1].block_until_ready()
+        params, losses = start(), []
+        for i in range(4):
+            params, loss = step(params, batch_of(i))
+            losses.append(loss)
+        return losses
+
+    curves, losses = logged(program, "loss")
+    np.testing.assert_allclose(list(curves.values()), [losses], rtol=1e-5)
+
+
+@pytest.mark.nnx
+def test_a_validation_that_hands_the_model_on_gives_one_mean():
+    from flax import nnx
+
+    @nnx.jit
+    def train_step(model, optimizer, x):
+        loss, grads = nnx.value_and_grad(lambda model: jnp.mean(model(x) ** 2))(model)
+        optimizer.update(model, grads)
+        return loss
+
+    @nnx.jit
+    def eval_step(model, metric, x):
+        loss = jnp.mean(model(x) ** 2)
+        metric.update(values=loss)
+
+    def program():
+        model, metric, means = nnx.Linear(2, 1, rngs=nnx.Rngs(0)), nnx.metrics.Average(), []
+        optimizer = nnx.Optimizer(model, optax.adam(0.1), wrt=nnx.Param)
+        for _ in range(2):
+            for i in range(3):
+                train_step(model, optimizer, batch_of(i))
+            for i in range(4):
+                eval_step(model, metric, batch_of(i))
+            means.append(float(metric.compute()))
+            metric.reset()
+        return means
+
+    curves, means = logged(program, "loss")
+    np.testing.assert_allclose(curves.pop("eval_step/loss"), means, rtol=1e-5)
+    assert [len(points) for points in curves.values()] == [6]

@@ -158,7 +158,10 @@ def _went_bad(versions: Versions, criterion: Criterion, element: tuple[int, ...]
     read = {i: count[grade] for i, count in stored if count is not None}
     order, fewest = list(read), min(read.values())
     if fewest == final[grade] and order[0] == 0:
-        return order[_last_bad_write([(counts(i, None) or (0,))[-1] for i in order])]
+        whole = [(counts(i, None) or (0,))[-1] for i in (0, last)]
+        if whole[1] >= whole[0] or any(counts(i, None) is None for i in range(last)):
+            return 0
+        return _last_bad_write([(counts(i, None) or (0,))[-1] for i in range(last + 1)])
     # A version that cannot be had counts as good, so the search ends just after those.
     fewest = min(fewest, final[grade] - 1)
     low = max((i for i in order if read[i] <= fewest), default=-1)

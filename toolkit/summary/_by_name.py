@@ -137,7 +137,8 @@ class Summaries:
                         file=sys.stderr,
                     )
                 if is_new and logger.graph:
-                    writer.add_graph(logger.graph)
+                    with self._warning_of_failed_writes():
+                        writer.add_graph(logger.graph)
                 written.tags.update(values)
                 written.next_step = max(written.next_step, step + 1)
                 _step_logger.write(writer, values, step)

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import collections
+import itertools
+import re
 from collections.abc import Callable, Hashable, Sequence
 from typing import NamedTuple
 
@@ -30,6 +32,11 @@ class _Plan(NamedTuple):
     tags: dict[str, Tensor]
     fetchers: dict[frozenset[Tensor], Fetcher]  # By the tensors that were not logged as it ran.
     layers: dict[Tensor, int]  # Each of these is written whole, and layer by layer.
+    repeats: dict[Tensor, list[Tensor]]  # Each of these is written as its mean with those.
+
+    @property
+    def tensors(self) -> list[Tensor]:
+        return [*self.tags.values(), *itertools.chain(*self.repeats.values())]
 
 
 class StepLogger:
@@ -58,7 +65,7 @@ class StepLogger:
 
     def _plan(self, part: runtime.StepPart) -> _Plan:
         graph = self.reader.graph(part)
-        tensors = named_tensors(graph)
+        tensors = _without_inputs(named_tensors(graph)) if part.line else named_tensors(graph)
         if not part.line:
             self.graph = graph
             self._owners = dict.fromkeys(tensors, "") | self._owners
@@ -66,20 +73,27 @@ class StepLogger:
         for name, tensor in self._chooser.choose(graph, tensors).items():
             if self._owners.setdefault(name, part.line) == part.line:
                 tags[name] = tensor
-            elif part.line and tensor.node.op != INPUT:  # Such as a validation's `loss`.
+            elif part.line:  # Such as a validation's `loss`.
                 tags[f"{self.reader.scope_of(part.line)}/{name}"] = tensor
-        return self._plans.put(
-            (part.line, part.structure), _Plan(graph, tags, {}, stacked_layers(graph))
-        )
+        numbers = {tensor for tensor in tags.values() if not tensor.shape}
+        repeats = {t: later for t, later in self.reader.repeats(part).items() if t in numbers}
+        merged = set().union(*repeats.values())
+        tags = {tag: tensor for tag, tensor in tags.items() if tensor not in merged}
+        plan = _Plan(graph, tags, {}, stacked_layers(graph), repeats)
+        return self._plans.put((part.line, part.structure), plan)
 
     def _fetch(self, plan: _Plan, part: runtime.StepPart) -> dict[str, Value]:
         values: dict[Tensor, Value] = {}
-        for tensor in plan.tags.values():
+        for tensor in plan.tensors:
             if (number := self.reader.logged(part, tensor)) is not None:
                 values[tensor] = np.float64(number)
-        if wanted := frozenset(plan.tags.values()).difference(values):
+        if wanted := frozenset(plan.tensors).difference(values):
             self.replays = True
             values |= self._computed(plan, part, wanted)
+        for first, later in plan.repeats.items():
+            parts = [values.pop(tensor, None) for tensor in (first, *later)]
+            if all(x is not None for x in parts):
+                values[first] = _joined(parts)
         found = {tag: values[tensor] for tag, tensor in plan.tags.items() if tensor in values}
         for tag in [tag for tag in found if plan.tags[tag] in plan.layers]:
             found |= {f"{tag}/layer_{i}": layer for i, layer in enumerate(found[tag])}
@@ -89,7 +103,7 @@ class StepLogger:
         self, plan: _Plan, part: runtime.StepPart, wanted: frozenset[Tensor]
     ) -> dict[Tensor, Value]:
         if (fetcher := plan.fetchers.get(wanted)) is None:
-            ordered = [tensor for tensor in plan.tags.values() if tensor in wanted]
+            ordered = [tensor for tensor in plan.tensors if tensor in wanted]
             fetcher = plan.fetchers[wanted] = Fetcher(plan.graph.body, ordered)
             for tag, tensor in plan.tags.items():
                 if reason := fetcher.refused.get(tensor):
@@ -105,6 +119,13 @@ class StepLogger:
         except (ValueError, RuntimeError) as error:  # The user's loop matters more than its log.
             self._warn(f"Step {part.step} is not written: {error}", type(error).__name__)
             return {}
+
+
+def _without_inputs(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    """What a line such as `total += loss` computes. Its `total` is the new one, in every step."""
+    inputs = {name for name, tensor in tensors.items() if tensor.node.op == INPUT}
+    stems = ((re.sub(r"_1$", "", name), name) for name in tensors if name not in inputs)
+    return {stem if stem in inputs else name: tensors[name] for stem, name in stems}
 
 
 def _is_scalar(value: Value) -> bool:

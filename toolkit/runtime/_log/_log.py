@@ -101,7 +101,8 @@ class Log:
         taken: list[Kept | int] = []
         start, known = self.open.first << SHIFT, self.first << SHIFT
         for i, (value, link) in enumerate(zip(values, links)):
-            if needed is not None and i not in needed:
+            is_free = type(link) is int and link >= start
+            if needed is not None and i not in needed and not is_free:
                 taken.append(UNNEEDED)
             elif type(link) is not int or link < known:
                 taken.append(kept := self.store.keep(value))

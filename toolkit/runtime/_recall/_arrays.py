@@ -144,8 +144,15 @@ def recall(tree: PyTree, step: int | None = None, *, whole_if_short: bool = True
         timeline = Lineage()
         if located and located.step < len(located.run):
             timeline = _steps(located, leaves, structure, names, False)
-        recording = Recording(graph, results, located.step if located else 0, doubt=doubt)
+        number = located.step if located else None if _has_turns(leaves) else 0
+        recording = Recording(graph, results, number, doubt=doubt)
         return timeline.note(assembly, recording)
+
+
+def _has_turns(leaves: Sequence[Value]) -> bool:
+    """Whether a loop made them, whose turns may or may not be steps."""
+    located = RUNTIME.runs.locate(RUNTIME.runs.flow.maker(_addresses(leaves)[0]))
+    return located is not None and len(located.run) > 1
 
 
 def _result(x: Value) -> Value:

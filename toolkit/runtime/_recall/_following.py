@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -14,6 +15,7 @@ from ._from_log import Spans, whole_step
 
 _LOG, _RUNS = RUNTIME.log, RUNTIME.runs
 _SHORTEST_PAUSE, _SHARE = 0.1, 0.02  # Seconds between two looks, and the time that they may take.
+_PROMPT_LOOKS = 16  # The first have no pause, so that a curve appears at once.
 # A run inside another loop may be short-lived, as one over micro-batches is. Until its block ends,
 # it is trusted only after so many seconds and steps.
 _TRUSTED_AFTER, _TRUSTED_STEPS = 5.0, 32
@@ -40,6 +42,7 @@ class StepFollower:
         self.replays = False  # Whether it does replay them.
         self._cursor = _LOG.end << SHIFT  # All before this position has been handed on.
         self._next_look, self._next_checkpoint, self._period = 0.0, 0, 0
+        self._looks = itertools.count()
         self._first_seen: tuple[int, float] = 0, 0.0  # The origin of the latest run, and when.
 
     def start(self) -> None:
@@ -65,7 +68,7 @@ class StepFollower:
                     start = time.perf_counter()
                     found = list(self._finished(ended))
                 pause = max(_SHORTEST_PAUSE, (time.perf_counter() - start) / _SHARE)
-                self._next_look = start + pause
+                self._next_look = start + pause * (next(self._looks) >= _PROMPT_LOOKS)
                 for finished in found:
                     self._callback(finished)
             finally:
@@ -75,11 +78,14 @@ class StepFollower:
         """It moves the cursor past what it gives."""
         start, end = max(self._cursor, _LOG.first << SHIFT), _LOG.end << SHIFT
         regions = sorted(self._regions(start, end), key=lambda region: region[0])
+        # A lone gradient before a loop, as in a library's `init` or a warm-up, is no run.
+        last = max((x[0] for x in regions if x[3] and len(x[2].run) > 1), default=0)
+        regions = [x for x in regions if x[0] >= last or not x[3] or len(x[2].run) > 1]
         loops = [i for i, (*_, is_own) in enumerate(regions) if is_own]
+        if not ended and not (loops and self._is_trusted(regions[loops[-1]][2].run)):
+            return
         for i, (low, high, located, is_own) in enumerate(regions):
             run = located.run
-            if not ended and (not loops or i > loops[-1] or (is_own and not self._is_trusted(run))):
-                return
             if not is_own:
                 steps, is_loop = range(located.step, located.step + 1), located.is_evident
                 yield Finished(run, steps, _spans(low, high) if is_loop else None, is_loop)

@@ -7,6 +7,8 @@ its tensors have the same names, whatever else a step did.
 
 from __future__ import annotations
 
+import bisect
+import collections
 import copy
 import dataclasses
 import itertools
@@ -24,7 +26,7 @@ from ...graph import Graph, Tensor
 from .._call_sites import CallSite, block_depth
 from .._instructions import index_of, is_scalar
 from .._log import LET_GO, Code
-from .._runs import LoggedRun, Place, around, turn
+from .._runs import LoggedRun, Place, around, heavy_positions, turn
 from .._segment import SHIFT, SLOT
 from .._state import RUNTIME
 from . import _from_log
@@ -182,6 +184,33 @@ class StepReader:
         """The address of each tensor that an instruction of a part gave."""
         places = self._template(part).results.items()
         return {t: (part.pieces[piece][0] << SHIFT) + slot for t, (piece, slot) in places}
+
+    def repeats(self, part: StepPart) -> dict[Tensor, list[Tensor]]:
+        """Where a part has one jitted call or gradient several times, as for micro-batches.
+
+        For each tensor of the first time, it gives that tensor of the later times.
+        """
+        with RUNTIME.lock:
+            codes = [_LOG.entry(number).code for number, _ in part.pieces]
+        starts = [
+            (piece, at)
+            for piece, code in enumerate(codes)
+            for at in heavy_positions(code)
+            if at in part.pieces[piece][1]
+            and (at in code.roots or not code.sites[at].stack.differentiations)
+        ]
+        template, call, alike = self._template(part), 0, dict[Hashable, list[Tensor]]()
+        counts = collections.Counter[Hashable]()
+        for node in template.graph.nodes if len(starts) > 1 else ():
+            outermost = node
+            while outermost.parent:
+                outermost = outermost.parent
+            for piece, slot in filter(None, map(template.results.get, outermost.outputs[:1])):
+                call = bisect.bisect(starts, (piece, codes[piece].pattern.producers[slot]))
+            for slot, tensor in enumerate(node.outputs if node.stack else ()):
+                counts[call, key := (node.stack, node.op, node.phase, slot)] += 1
+                alike.setdefault((key, counts[call, key]), []).append(tensor)
+        return {first: later for first, *later in alike.values() if later}
 
     def held(self, part: StepPart) -> list[Tensor]:
         """The results that outlived their segments. No later segment can have read another."""

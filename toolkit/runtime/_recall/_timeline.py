@@ -139,6 +139,8 @@ class RunSteps(Lineage):
 
     def number(self, step: object) -> int:
         """A step's number from 0, given one that may count from the end."""
+        if isinstance(step, jax.Array | np.ndarray) and not step.shape:
+            step = step.item()
         if not isinstance(step, int | np.integer) or isinstance(step, bool):
             raise UsageError(f"A step is a whole number, such as 150 or -1, and not {step!r:.60}.")
         return int(step + len(self) if -len(self) <= step < 0 else step)

@@ -266,7 +266,7 @@ class Session:
             results, taken = {x._slot: x._real for x in held}, None
             if segment.size and self.logs:
                 assert segment.pattern
-                everything = segment.size == 1 or pending.direct
+                everything = segment.size == 1 or pending.direct or RUNTIME.observers
                 # A program that is reused may compute more than is held, and a replay runs it all.
                 made = tuple(segment.program.outputs if segment.program else results)
                 needed = None if everything else segment.pattern.inputs_behind(made)

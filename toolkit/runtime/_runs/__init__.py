@@ -7,7 +7,7 @@ chooses among them. `_places` finds the same tensor in another step. Nothing her
 segments were cut.
 """
 
-from ._events import Rank
+from ._events import Rank, heavy_positions
 from ._find import Located, Runs
 from ._flow import DataFlow
 from ._loops import around, outermost, turn

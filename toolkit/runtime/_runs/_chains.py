@@ -13,7 +13,7 @@ from ..._progress import report
 from .._segment import SHIFT, SLOT
 from . import _boundaries
 from ._boundaries import StepLink
-from ._events import Rank, positions_like
+from ._events import Rank, positions_like, types_of
 from ._flow import DataFlow, Explored
 from ._loops import CodeLoop, around, outermost, turn
 from ._run import InnerLink, LoggedRun
@@ -43,7 +43,19 @@ class Chains:
         found = self._flow.latest_behind(position, event.state, event, floor, explored)
         if event.rank is not Rank.GRADIENT or (event.is_call and found == position - (1 << SHIFT)):
             return found
-        return self._with_late_gradient(position, found, floor) or found
+        later = event.is_call and found and self._with_restored_weights(position, found)
+        return later or self._with_late_gradient(position, found, floor) or found
+
+    def _with_restored_weights(self, b: int, a: int) -> int | None:
+        """An update after `a` whose optimizer state `b` takes, though with the weights of `a`."""
+        flow, event, (op, operands, _) = self._flow, self._flow.event(b), self._flow.instruction(b)
+        entry = flow.entry(b)
+        if max(entry.sources, default=0) >> SHIFT <= a >> SHIFT:
+            return None
+        moments = (o for o, x in zip(operands, op.ins) if types_of([x]) <= event.types)
+        made = {flow.maker(at) for at in map(entry.made_by, moments) if flow.log.has(at) and at}
+        updates = (at for at in made if at > a and event.is_like(flow.event(at)))
+        return max((at for at in updates if self._state(at) != self._state(b)), default=None)
 
     def _state(self, position: int) -> object:
         """What two updates share if they begin from one state."""
@@ -218,7 +230,8 @@ class Chains:
                 run.opening = flow.site(start).caller
                 if run.start_is_guess:
                     floor = run.anchors[-2] if len(run.anchors) > 1 else 0
-                    run.starts[-1] = _boundaries.like_next_step(flow, a, floor, start, b)
+                    first = a if floor or run.forgotten else run.origin  # Of the step's updates.
+                    run.starts[-1] = _boundaries.like_next_step(flow, first, floor, start, b)
             run.start_is_guess = loop is None
             run.starts.extend(starts or (start,))
             run.anchors.extend([a] * (len(starts) - 1) + [b])

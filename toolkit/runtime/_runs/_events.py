@@ -48,9 +48,17 @@ def event_at(code: Code, at: int) -> StateEvent:
 def heavy_positions(code: Code) -> Sequence[int]:
     """Those of a code's instructions that are not `PLAIN`."""
     if (found := code.derived.get(Rank)) is None:
-        calls = (at for at, made in enumerate(code.pattern.instructions) if made.op.users_jit)
+        calls = (at for at in range(len(code.sites)) if _is_call(code, at))
         found = code.derived[Rank] = sorted({*calls, *code.roots})
     return found
+
+
+def _is_call(code: Code, at: int) -> bool:
+    """A jitted call, or a `scan` or the like that takes gradients, which is as good as one."""
+    op = code.pattern.instructions[at].op
+    if op.users_jit or not op.contents.users_code:
+        return op.users_jit
+    return not code.sites[at].stack.differentiations and bool(_differentiated(op))
 
 
 def positions_like(code: Code, event: StateEvent) -> Sequence[int]:
@@ -65,22 +73,23 @@ def _event(code: Code, at: int) -> StateEvent:
     loops, grads = around(site), site.stack.differentiations
     outside = tuple(loop for loop in loops if not grads or loop.depth < grads[0])
     if root := code.roots.get(at):
-        types = _types(root.avals)
+        types = types_of(root.avals)
         origin = _line(site, grads[0] if grads else None)
         key = hash(tuple((x.shape, x.dtype) for x in root.avals))  # Quicker to compare.
         return StateEvent(Rank.GRADIENT, key, origin, False, outside, (root.operand,), types)
     state = tuple(range(len(op.ins)))
-    if not op.users_jit:
+    if not _is_call(code, at):
         line = _line(site, None), op.label
-        return StateEvent(Rank.PLAIN, line, line, False, loops, state, _types(op.outs))
+        return StateEvent(Rank.PLAIN, line, line, False, loops, state, types_of(op.outs))
     differentiated = _differentiated(op)
     if grads and not any(loop.is_shown for loop in loops[len(outside) :]):
         differentiated, loops = differentiated or _floats(op, state), outside
     rank, state = (Rank.GRADIENT, differentiated) if differentiated else (Rank.JITTED, state)
-    function = op.label, jaxprs.source_of(op.jaxpr.eqns[0].params["jaxpr"])
+    body = op.jaxpr.eqns[0].params["jaxpr"] if op.users_jit else None
+    function = op.label, jaxprs.source_of(body) if body else _line(site, None)
     shown = tuple(loop for loop in loops if loop.is_shown)
     return StateEvent(
-        rank, function, function, True, shown, state, _types([op.ins[i] for i in state])
+        rank, function, function, True, shown, state, types_of([op.ins[i] for i in state])
     )
 
 
@@ -90,7 +99,7 @@ def _line(site: CallSite, outside: int | None) -> Hashable:
     return (shown[-1].code, shown[-1].offset) if shown else None
 
 
-def _types(avals: Sequence[Aval]) -> frozenset[tuple[object, DType]]:
+def types_of(avals: Sequence[Aval]) -> frozenset[tuple[object, DType]]:
     return frozenset((getattr(x, "shape", None), getattr(x, "dtype", None)) for x in avals)
 
 
