@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, cast
 
 import jax
 import numpy as np
@@ -195,10 +195,8 @@ def words_of(array: Value) -> tuple[Value, Callable[[Value], Value] | None]:
     """The plain array behind PRNG keys and a way back, or else the array itself and None."""
     if type(array) is RealArray:
         return array, None
-    words = array._base_array
-    return words if type(words) is RealArray else to_device(words), functools.partial(
-        type(array), array._impl
-    )
+    words, as_keys = array._base_array, functools.partial(cast(Any, type(array)), array._impl)
+    return words if type(words) is RealArray else to_device(words), as_keys
 
 
 def host_copy(value: Value) -> Value:
