@@ -208,6 +208,15 @@ def latest_jit_calls():
     return double in jit_calls.LATEST
 
 
+def jit_compiles():
+    def halve(x):
+        return x / 2
+
+    before = toolkit.metrics().recompiles
+    jax.jit(halve)(real([1])), jax.jit(halve)(real([1, 2]))
+    return toolkit.metrics().recompiles != before
+
+
 def passes(row):
     runtime.reset()
     jax.clear_caches()

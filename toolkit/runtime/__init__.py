@@ -4,6 +4,7 @@ The files here are its vocabulary. An `Op` is one small jaxpr, an `Instruction` 
 operands, a `Segment` is the instructions between two cuts, and a `LazyArray` is one slot of a
 segment. `_record` writes segments, `_compile` runs them, `_log` remembers them, `_runs` finds the
 steps among them, and `_recall` turns those into graphs. `_call` records one call for the debugger.
+`_advice` finds where users' own `jit` recompiles, or is lacking.
 `_state` holds all that lasts for the process, and `_mode` switches it on.
 """
 

@@ -75,6 +75,7 @@ class Pattern:
         self.key = placement, *code
         self.program: Runnable | None = None
         self.runs = self.failures = 0
+        self.recording_seconds = 0.0  # In the runs that had its program.
         self.account: Any = None  # Until it has a program, how near it is to earning one.
         self._reads: dict[Sequence[int], frozenset[int]] = {}
 

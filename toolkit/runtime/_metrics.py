@@ -30,6 +30,34 @@ class Compile(NamedTuple):
     cause: str
 
 
+class Recompile(NamedTuple):
+    """A call for which JAX traced or compiled one of the program's jitted functions again."""
+
+    function: str
+    where: str
+    seconds: float
+    cause: str
+
+
+class Unjitted(NamedTuple):
+    """Code whose trace does not change, and that `jax.jit` would make much faster."""
+
+    what: str
+    where: str
+    runs: int
+    recording_seconds: float  # Of one run, as is the next.
+    running_seconds: float
+
+    def rows(self) -> list[Row]:
+        return [
+            Row(f"{self.what}, at {self.where}, has had the same trace {self.runs:,} times."),
+            Row(
+                f"Recording it takes {self.recording_seconds * 1e3:.2f} ms each time, and running "
+                f"it {self.running_seconds * 1e3:.2f} ms. `jax.jit` would record it only once."
+            ),
+        ]
+
+
 class Totals:
     def __init__(self) -> None:
         self.compiles = self.executions = self.ops = 0
@@ -57,6 +85,8 @@ class Metrics:
     running_seconds: float  # Launching programs, and waiting for them.
     cuts: tuple[Cut, ...]
     compiled: tuple[Compile, ...]
+    recompiles: tuple[Recompile, ...]
+    unjitted: tuple[Unjitted, ...]
 
     def document(self, title: str = "Lazy mode") -> Document:
         blocks: list[Row | Table] = [
@@ -69,6 +99,11 @@ class Metrics:
                 f"compiling, {self.running_seconds:.2f} s running"
             ),
         ]
+        if self.recompiles:
+            blocks += [Row(), Row(Text("Recompiles of jitted functions", "strong")), self._table()]
+        if self.unjitted:
+            blocks += [Row(), Row(Text("Faster with jax.jit", "strong"))]
+            blocks += [row for code in self.unjitted for row in code.rows()]
         if self.cuts:
             rows = [(f"{cut.times:,}", cut.reason, cut.where) for cut in self.cuts]
             blocks += [Row(), Row(Text("Cuts", "strong")), Table(("Times", "Why", "Where"), rows)]
@@ -77,6 +112,20 @@ class Metrics:
             cells = [(f"{c.ops:,}", f"{c.seconds:.2f} s", c.cause, c.where) for c in self.compiled]
             blocks += [Row(), Row(Text("Compiles", "strong")), Table(header, cells)]
         return Document(title, blocks)
+
+    def _table(self) -> Table:
+        """The recompiles of one function at one line share a row, and the costliest come first."""
+        groups = collections.defaultdict[tuple[str, str], list[Recompile]](list)
+        for recompile in self.recompiles:
+            groups[recompile.function, recompile.where].append(recompile)
+        lost = {key: sum(x.seconds for x in group) for key, group in groups.items()}
+        rows = []
+        for key in sorted(groups, key=lost.__getitem__, reverse=True):
+            *earlier, latest = dict.fromkeys(x.cause for x in groups[key])
+            causes = [*earlier[:2], *["…"] * (len(earlier) > 2), latest]
+            rows.append((key[0], f"{len(groups[key]):,}", f"{lost[key]:.2f} s", causes[0], key[1]))
+            rows += [("", "", "", cause, "") for cause in causes[1:]]
+        return Table(("Function", "Times", "Lost", "Why", "Called at"), rows)
 
     def __repr__(self) -> str:
         return str(self.document())

@@ -34,6 +34,7 @@ _HOOKS = patches.Hooks(
     note_use=_array.note_use,
     shortcut=_record.record_call_of,
     repeat=_record.repeat_call,
+    jit_log=lambda: RUNTIME.recompiles if _thread.session and not _thread.session.private else None,
     dispatch=_record.dispatch_jit,
     vjp=_record.vjp,
     extend=_record.extend_trace,
@@ -184,6 +185,8 @@ def metrics() -> Metrics:
                 Cut(why, _call_sites.describe(line), times) for (why, line), times in cuts.items()
             ),
             tuple(RUNTIME.totals.compiled),
+            RUNTIME.recompiles.listed(),
+            RUNTIME.compiler.steady.listed(),
         )
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Container, Hashable, Sequence
+from collections.abc import Callable, Container, Hashable, Sequence
 from typing import Any
 
 from .._compat import Aval, Jaxpr, config, jaxprs
@@ -31,6 +31,8 @@ class Op:
         )
         self.place = found.devices or config.mesh_devices(settings)
         self.users_jit = False
+        # If JAX had to trace that function again for it, this takes the seconds of its compiles.
+        self.note_compile: Callable[[float], None] | None = None
         self.on_tape = not (found.control_flow or found.users_code)  # If not, JAX transforms it.
         self.put_off = 0.0  # The milliseconds of fused compiles that stood in for its own.
         self.programs: dict[Hashable, Executable] = {}  # The operation alone, by placement.

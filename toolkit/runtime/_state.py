@@ -12,8 +12,9 @@ from typing import Protocol
 import jax
 
 from .._compat import Value
+from ._advice import RecompileLog
 from ._call_sites import CallSite, CallSites
-from ._compile import Compiler
+from ._compile import Compiler, warn_of_recompiles
 from ._contexts import Contexts
 from ._log import Budgets, Log, Replayer, trim
 from ._metrics import Totals
@@ -73,6 +74,7 @@ class Runtime:
         self.sites = CallSites()
         self.contexts = Contexts()
         self.compiler = Compiler(self.totals)
+        self.recompiles = RecompileLog(self.sites, warn_of_recompiles)
         self.log = Log(trim)
         self.runs = Runs(self.log)
         self.log.before_forgetting = self.runs.before_forgetting
@@ -101,6 +103,7 @@ class Runtime:
             self.cut_all("toolkit was unloaded")
             for part in self.log, self.runs.chains.known, self.compiler, self.contexts, self.sites:
                 part.clear()
+            self.recompiles.clear()
 
 
 RUNTIME = Runtime()

@@ -23,6 +23,14 @@ def latest_jit_calls(hooks: Hooks, infer: Function) -> Function:
     return jit_calls.noting(infer)
 
 
+@row(Need.OPTIONAL, "jax._src.pjit:_infer_params", "jax._src.dispatch:record_event_duration_secs")
+def jit_compiles(hooks: Hooks, infer: Function, record: Function) -> tuple[Function, Function]:
+    """`metrics` lists the recompiles of the program's own jitted functions."""
+    return jit_calls.timing_traces(infer, hooks.jit_log), jit_calls.timing_compiles(
+        record, hooks.jit_log
+    )
+
+
 # These spare a call that was seen before the checks that JAX made then.
 
 _NO_JAXPR = types.SimpleNamespace(effects=(), consts=())

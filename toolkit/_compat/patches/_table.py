@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from .. import tracing
 from ..aliases import Function
+from ..jit_calls import JitLog
 from ._patching import Installation, Need, Patch
 
 TABLE: list[Patch] = []
@@ -35,6 +36,7 @@ class Hooks(NamedTuple):
     dispatch: Function  # Given the trace and a `TracedCall`: its flat results, or None.
     vjp: Function  # Stands in for `jax.vjp` under `grad` and `jacrev`, or returns None.
     extend: Callable[[Any], None]  # Given each new trace of `vmap` and `jvp`.
+    jit_log: Callable[[], JitLog | None]  # Who wants to know of this thread's recompiles.
 
     def is_lazy(self) -> bool:
         """Whether lazy mode is on, with no transformation above it."""

@@ -17,7 +17,7 @@ NOTICE_AFTER = 4  # New segments in a row at one line.
 
 
 class RecompileWarning(UserWarning):
-    """A loop's segment keeps changing, so lazy mode cannot reuse what it compiled."""
+    """A loop's trace, or the signature of a jitted call in it, keeps changing."""
 
 
 class _Earlier(NamedTuple):
@@ -46,6 +46,9 @@ class CompileLog:
         self._totals.compiled.append(
             Compile(_call_sites.describe(site.line), segment.size, seconds, cause)
         )
+        for op, _, _ in pattern.instructions:
+            if op.note_compile:
+                op.note_compile(seconds / len(pattern.instructions))
         self._recent.append(_Earlier(pattern, segment.trail[::2]))
 
     def notice(self, segment: Segment, pattern: Pattern, site: _call_sites.CallSite) -> str | None:

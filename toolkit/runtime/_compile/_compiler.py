@@ -9,6 +9,7 @@ from typing import Any
 
 from ..._cache import Cache
 from ..._compat import Value, config, tracing
+from .._advice import SteadyTraces
 from .._call_sites import CallSite
 from .._instructions import Pattern
 from .._metrics import Totals
@@ -30,12 +31,14 @@ class Compiler:
 
     def __init__(self, totals: Totals) -> None:
         self._totals, self.log = totals, CompileLog(totals)
+        self.steady = SteadyTraces()
         self._compiled = Cache[Hashable, Pattern](MOST_INSTRUCTIONS, _drop_program)
         self._waiting = Cache[Hashable, Pattern](MOST_PATTERNS // 2)
         self._latest = Pattern(())  # Comparing with it is quicker than hashing.
 
     def clear(self) -> None:
         self.log.clear()
+        self.steady.clear()
         self._compiled.clear()
         self._waiting.clear()
         self._latest = Pattern(())
@@ -62,8 +65,11 @@ class Compiler:
         try:
             if program is not None and program.outputs.issuperset(slots):
                 with _UNLESS_A_GUESS_WAS_WRONG:
+                    pattern.recording_seconds += (launch := time.perf_counter()) - segment.began
                     values = program(segment.inputs, segment.scalars)
                     segment.program = program
+                    if not pattern.runs & (pattern.runs - 1):  # Each time that they double.
+                        self.steady.look(segment, pattern, site, values.values(), launch)
                     return values
             must = program or (placed and tracing.is_distributed())  # Processes run in lockstep.
             if must or _policy.should_fuse(pattern, site, segment.is_partial):

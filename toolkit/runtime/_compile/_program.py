@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import time
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
@@ -153,6 +154,10 @@ def run_alone(op: Op, args: Sequence[Value], placed: bool, totals: Totals) -> li
         executable = op.programs[key] = Executable(
             lambda *xs: _numerics.apply(op, xs), totals, placed
         )
+        if op.note_compile:
+            start, results = time.perf_counter(), executable(*args)
+            op.note_compile(time.perf_counter() - start)
+            return results
     return executable(*args)
 
 

@@ -50,6 +50,7 @@ def for_primitive(
         jaxpr = tracing.one_equation(primitive, with_snapshots(params), avals, outs)
         op = Op(jaxpr, found, now.settings)
         op.users_jit = jit and is_users(params)
+        op.note_compile = RUNTIME.recompiles.payer(params["jaxpr"]) if op.users_jit else None
         now.table.put(key, op)
     # A jaxpr in the key may be a new object on each call, until the same one has come twice.
     latest = weakref.ref(params["jaxpr"]) if jit and not found.users_code else None

@@ -275,7 +275,7 @@ class Session:
             for x, callback in pending.waiting:
                 if x._real is not None:
                     callback(x._real)
-        if notice:
+        if notice and not RUNTIME.recompiles.will_warn_near(site):
             _compile.warn_of_recompiles(notice, site)
 
     def read(self) -> None:
