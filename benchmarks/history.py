@@ -19,8 +19,8 @@ import optax
 
 import toolkit
 
-ROUNDS, ROUND_SECONDS = 5, 0.6
-SIZES = {"tiny": (64, 2), "many arrays": (32, 23), "medium": (128, 6), "large": (1024, 2)}
+ROUNDS, ROUND_SECONDS, FEWEST_STEPS = 5, 0.6, 400
+SIZES = {"tiny": (64, 2), "many arrays": (32, 23), "large": (1024, 2)}
 MODES = contextlib.nullcontext, toolkit.lazy
 DATA = np.random.default_rng(0).normal(size=(4096, 16)).astype(np.float32)
 
@@ -87,7 +87,7 @@ def step_time(*chosen):
         for feed in feeds:
             for mode in reversed(MODES):
                 seconds, _ = train(step, start, feed(30), mode)
-            steps = int(30 * ROUND_SECONDS / seconds)
+            steps = max(int(30 * ROUND_SECONDS / seconds), FEWEST_STEPS)
             rounds = [[train(step, start, feed(steps), m)[0] for m in MODES] for _ in range(ROUNDS)]
             plain.append(statistics.median(a for a, _ in rounds) / steps)
             ratios.append(statistics.median(b / a for a, b in rounds))
