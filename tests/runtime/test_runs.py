@@ -516,3 +516,20 @@ def test_a_validation_that_hands_the_model_on_gives_one_mean():
     curves, means = logged(program, "loss")
     np.testing.assert_allclose(curves.pop("eval_step/loss"), means, rtol=1e-5)
     assert [len(points) for points in curves.values()] == [6]
+
+
+def test_what_made_the_first_state_is_no_step():
+    decay = jax.jit(lambda w: 0.9 * jnp.tanh(w))
+    with toolkit.lazy():
+        w = jnp.eye(4)
+        for _ in range(60):
+            w = decay(w)
+    assert len(toolkit.history(w)) == 60
+
+
+def test_a_state_that_is_pending_has_its_names_in_the_first_step():
+    with toolkit.lazy():
+        params = [jnp.eye(2), 2 * jnp.eye(2)]
+        for i in range(3):
+            params, loss = train(params, batch_of(i))
+    np.testing.assert_array_equal(toolkit.history(loss)[0].value("params/1"), 2 * np.eye(2))

@@ -89,11 +89,15 @@ class Cuts:
     def is_heavy(self, loop: PythonLoop | None) -> bool:
         return any(visit.heavy and visit.loop is loop for visit in self._visits)
 
-    def heavy_work(self) -> None:
-        """A gradient or a jitted call: the innermost loop around the first is cut at each turn."""
-        if self._visits and not any(visit.heavy for visit in self._visits):
+    def heavy_work(self) -> bool:
+        """A gradient or a jitted call: the innermost loop around the first is cut at each turn.
+
+        It returns whether this is that first one.
+        """
+        if is_first := bool(self._visits) and not any(visit.heavy for visit in self._visits):
             self._visits[-1].heavy = True
             self._note_barriers()
+        return is_first
 
     def barrier(self, site: CallSite) -> None:
         """A loop that has a barrier needs no other cuts."""

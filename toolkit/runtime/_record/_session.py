@@ -9,7 +9,7 @@ from typing import Any
 
 from ..._cache import Cache
 from ..._compat import Value, config, jaxprs, tracing
-from ..._source import CallStack
+from ..._source import CallStack, Seen
 from ..._values import is_inexact
 from .. import _compile
 from .._array import LazyArray, lazy_array
@@ -157,6 +157,16 @@ class Session:
                     repeated and self.pending and self.pending.carriers and self.cuts.may_be_steps()
                 ):
                     self.pending.note_carried()
+
+    def begin_gradient(self, site: CallSite) -> None:
+        """In a loop's first turn, the state may still be pending, and must be named now."""
+        self.visit(site)
+        if self.cuts.heavy_work() and (pending := self.pending) and self.logs:
+            variables = Seen()
+            for slot, handle in enumerate(pending.handles):
+                x = handle()
+                if x is not None and (holder := self.names.find(x, site, ~slot, variables)):
+                    pending.segment.carried.setdefault(slot, holder)
 
     def would_fuse_call(self, site: CallSite) -> bool:
         """Whether a short jitted function had better join the pending segment than run as it is.

@@ -277,7 +277,7 @@ def _is_within(run: LoggedRun, other: LoggedRun) -> bool:
 def _hands_over(earlier: LoggedRun, later: LoggedRun) -> bool:
     """Whether two runs have the same kind of state."""
     ours, theirs = later.event, earlier.event
-    is_loop = len(earlier) > 1 or theirs.rank is Rank.GRADIENT
+    is_loop = theirs.rank is Rank.GRADIENT or (len(earlier) > 1 and bool(earlier.loops))
     same = (ours.rank is Rank.GRADIENT) == (theirs.rank is Rank.GRADIENT) and earlier.is_carried
     shared = len(ours.types & theirs.types)
     return is_loop and same and 2 * shared >= min(len(ours.types), len(theirs.types)) and shared > 0

@@ -277,8 +277,7 @@ def vjp(
             return None
     session, tape = parent.session, Tape(parent)
     if is_outermost := not session.differentiating:
-        session.visit(RUNTIME.sites.here())
-        session.cuts.heavy_work()
+        session.begin_gradient(RUNTIME.sites.here())
         session.rescued.clear()
     inputs = [Taped(tape, tape.stage_value(x)) for x in leaves]
     if is_grad and is_outermost:
