@@ -263,7 +263,10 @@ class Results:
         if moves is not None and call.runs[0].frame.is_model_code and call.results:
             return None
         last = next((e for e in reversed(self._events[call.start : call.end]) if e.outputs), None)
-        if last and not call.runs and (found := self._of_operation(call, last.outputs)):
+        # What JAX lifted out of a loop's body looks like a run of that body, before the loop.
+        is_loop = last and isinstance(last.node.inner, Loop) and call.runs
+        is_own = not call.runs or (is_loop and call.runs[-1].calls[-1].end < call.end)
+        if last and is_own and (found := self._of_operation(call, last.outputs)):
             return found
         if call.runs or not last:
             return self._sole(call.results, call.start, call.end)
