@@ -370,7 +370,7 @@ def _no_diagnosis(value: object, step: int | None, source: str) -> str:
     if not spikes:
         return "Nothing is wrong: there is no NaN or inf in it."
     lines = (f"{words} Try `%why --step {at} {source}`." for at, words in spikes)
-    return "\n".join(["There is no NaN or inf in it, but its run is not smooth.", *lines])
+    return "\n".join(["There is no NaN or inf in it, but look at the loss of its run:", *lines])
 
 
 def load(shell: Any) -> None:

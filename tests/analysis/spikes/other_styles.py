@@ -35,7 +35,9 @@ def equinox_on_a_table(poisoned):
 
     @eqx.filter_jit
     def make_step(model, opt_state, x, y):
-        loss, grads = eqx.filter_value_and_grad(lambda m: jnp.mean((jax.vmap(m)(x) - y) ** 2))(model)
+        loss, grads = eqx.filter_value_and_grad(lambda m: jnp.mean((jax.vmap(m)(x) - y) ** 2))(
+            model
+        )
         updates, opt_state = optimizer.update(grads, opt_state)
         return eqx.apply_updates(model, updates), opt_state, loss
 
@@ -169,7 +171,7 @@ def with_a_setting(loss_fn, setting, batches):
     return loss
 
 
-@fault("setting", 90, "beta", words="jumps")
+@fault("setting", 90, "", words="`beta` jumps")
 def penalty_switched_on():
     def loss_fn(params, x, y, beta):
         return cross_entropy(params, x, y) + beta * jnp.mean(mlp(params, x) ** 2)
@@ -177,7 +179,7 @@ def penalty_switched_on():
     return with_a_setting(loss_fn, lambda i: 0.001 if i < 90 else 0.5, blobs(130))
 
 
-@fault("setting", range(100, 400), "beta", words="falls")
+@fault("setting", range(100, 400), "", words="`beta` falls")
 def temperature_annealed_too_far():
     def loss_fn(params, x, y, beta):
         logits = mlp(params, x) / beta
@@ -202,9 +204,9 @@ def step_counter_that_wraps():
 
 
 @fault("code", 100, "params", words="not carried over")
-def old_checkpoint_loaded():
+def layer_loaded_from_an_old_checkpoint():
     def between(i, params, state):
-        return (jax.device_get(dense([8, 16, 4])) if i == 100 else params), state
+        return [params[0], jax.device_get(dense([8, 16, 4]))[1] if i == 100 else params[1]], state
 
     return classify(blobs(130, spread=0.8), between=between)
 
@@ -227,7 +229,7 @@ def adam_on_a_memorised_batch():
     return regress([next(lines(1, size=16))] * 1000, optax.adam(0.01, b2=0.99))
 
 
-@fault("scale", range(150, 300), "y")
+@fault("drift", range(150, 300), "y")
 def targets_that_drift():
     batches = ((x, y * np.float32(1.02 ** max(i - 150, 0))) for i, (x, y) in enumerate(lines(300)))
     return regress(batches, optax.adam(0.01))

@@ -169,3 +169,37 @@ def test_a_computation_with_no_loop_says_so():
         total = jnp.ones(3).sum()
     with pytest.raises(UsageError, match="no curve"):
         toolkit.history(total).why()
+
+
+def test_a_step_that_was_let_go_says_so():
+    with toolkit.lazy(history=150_000, disk=0):
+        loss = classify(blobs(900))
+    run = toolkit.history(loss)
+    step = next(n for n in range(20, 900) if n not in run.steps)
+    with pytest.raises(NoHistoryError, match=f"Step {step} was let go"):
+        run.why(step)
+
+
+@pytest.mark.nnx
+def test_nnx():
+    from flax import nnx
+
+    @nnx.jit
+    def train_step(model, optimizer, x, y):
+        def loss_fn(model):
+            return optax.softmax_cross_entropy_with_integer_labels(model(x), y).mean()
+
+        loss, grads = nnx.value_and_grad(loss_fn)(model)
+        optimizer.update(model, grads)
+        return loss
+
+    def train():
+        rngs = nnx.Rngs(0)
+        layers = nnx.Linear(8, 16, rngs=rngs), nnx.BatchNorm(16, rngs=rngs), nnx.relu
+        model = nnx.Sequential(*layers, nnx.Linear(16, 4, rngs=rngs))
+        optimizer = nnx.Optimizer(model, optax.adam(0.02), wrt=nnx.Param)
+        batches = spoiled(blobs(90, spread=0.7), 70, relabel)
+        return [train_step(model, optimizer, x, y) for x, y in batches]
+
+    found = run_of(train).why()
+    assert (found.step, found.examples, found.sure) == (70, ROWS, True)

@@ -12,9 +12,8 @@ import numpy as np
 
 from ..._display import Curve, plural
 from ..._progress import report
-from ..._values import to_numpy
 from ...graph import Tensor, Trait, is_float, traits, upstream
-from ._code import StepCode, is_number
+from ._code import StepCode, Values, is_number
 from ._inquiry import Inquiry, SpikeCause, listing, names, times
 from ._steps import OpenStep
 
@@ -92,7 +91,8 @@ class Batch:
 
 def batches(inquiry: Inquiry, step: OpenStep) -> Iterator[Batch]:
     """A step's batch as it came in, and then as the model got it, which may be another."""
-    usual = list(map(inquiry.fed, inquiry.usual_steps(step.number, _REFERENCES)))
+    numbers = inquiry.usual_steps(min(step.number, inquiry.spike.step), _REFERENCES)
+    usual = list(map(inquiry.fed, numbers))
     seen = []
     for axes in cuts(step, usual):
         if axes not in seen and (batch := Batch(step, axes, usual)).own:
@@ -105,9 +105,8 @@ def cuts(step: OpenStep, usual: Sequence[OpenStep]) -> list[dict[Tensor, int]]:
     code = step.code
 
     def varies(tensor: Tensor) -> bool:
-        own = to_numpy(step.values([tensor])[0])
-        others = (other.like(tensor, code) for other in usual[-3:])
-        return any(x is not None and not np.array_equal(own, x) for x in others)
+        own, others = step.like(tensor, code), (other.like(tensor, code) for other in usual[-3:])
+        return own is not None and any(x is not None and not np.array_equal(own, x) for x in others)
 
     sums = (t for t in code.behind(code.given) if Trait.REDUCES in traits(t.node))
     ends = [*code.given, *(t for total in sums for t in code.operands(total) if t in code.fed)]
@@ -284,8 +283,7 @@ class BatchSearch:
             if not (rows := np.flatnonzero(far.reshape(len(x), -1).any(axis=1))).size:
                 continue
             what, features = names([tensor]), np.flatnonzero(far.any(axes))
-            is_narrow = x.ndim > 1 and len(features) <= x.shape[-1] / 2
-            if is_narrow and self.test({tensor: np.where(far, centre, x)}):
+            if x.ndim > 1 and len(features) <= x.shape[-1] / 2:
                 what = f"{plural(len(features), 'feature')} {listing(features, 8)} of {what}"
                 past = past[..., features]
             at = np.unravel_index(np.where(far, np.abs(x - centre), 0).argmax(), x.shape)
@@ -317,7 +315,7 @@ class BatchSearch:
             rows = np.concatenate([groups[i] for i in _largest(harms / [*map(len, groups)], 0.05)])
             harms = self._harms(np.split(rows, len(rows)))
         pair = f"{names([batch.target])} does not go with {names([batch.data])} as it usually does"
-        for share in 0.2, 0.05, 0.01:
+        for share in 0.3, 0.1, 0.02:
             if not (worst := np.sort(rows[_largest(harms, share)])).size:
                 return
             fault = (
@@ -335,6 +333,41 @@ class BatchSearch:
             report("Trying rows of the batch", done, len(groups))
             harms.append(self.harm(self._mixed(self._usual, self.batch.own, rows)) - base)
         return np.nan_to_num(np.array(harms), posinf=1e300)
+
+
+def drifting_data(inquiry: Inquiry) -> Iterator[SpikeCause]:
+    """The batches change little by little, so that the weights from before fail on them too."""
+    step, onset, when = inquiry.step, inquiry.spike.step, inquiry.when
+    earlier = inquiry.usual_steps(onset, _REFERENCES * 2)
+    for batch in batches(inquiry, step):
+        loss = step.loss(inquiry.state_at(earlier[-1]))
+        if inquiry.spike.share(loss, inquiry.worst) < 0.75:
+            return
+
+        def as_before(step: OpenStep, _: Values, batch: Batch = batch) -> Values:
+            other = inquiry.fed(earlier[step.number % len(earlier)])
+            twins = filter(None, (inquiry.code.twin(tensor, step.code) for tensor in batch.own))
+            pairs = ((twin, other.like(twin, step.code)) for twin in twins)
+            return step.given({t: x for t, x in pairs if x is not None and x.shape == t.shape})
+
+        if rerun := inquiry.cures(onset, as_before):
+            columns = {
+                t: (x.reshape(-1, 1), batch.past(t).reshape(-1, 1)) for t, x in batch.own.items()
+            }
+            odd = [t for t, (x, past) in columns.items() if _differ(x.astype(float), past)[0]]
+            reason = (
+                f"The data changes. The weights of {when(earlier[-1])} do badly on the batch of "
+                f"{when(step.number)} too, with {loss:.3g}."
+            )
+            for tensor in odd[:1]:
+                now, was = map(_range, columns[tensor])
+                reason += f" There {names([tensor])} goes from {now}, where it went from {was}."
+            test = f"With the batches from just before {when(onset)} fed over and over"
+            test += f", {inquiry.outcome(rerun)}."
+            tensor, repair = (odd or [batch.target])[0], "Shuffle the data, or normalise it."
+            yield SpikeCause(
+                "drift", onset, step.code, tensor, reason, test, repair, edited=rerun.curve
+            )
 
 
 def _largest(harms: np.ndarray, share: float) -> np.ndarray:

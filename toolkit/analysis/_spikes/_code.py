@@ -8,9 +8,11 @@ import functools
 from collections.abc import Container, Hashable, Iterable, Mapping, Sequence
 
 from ..._compat import Function, PyTree, Value
+from ..._values import to_numpy
 from ...graph import (
     CONSTANT,
     Body,
+    Missing,
     Node,
     PureBody,
     Tap,
@@ -20,12 +22,14 @@ from ...graph import (
     is_float,
     traits,
     upstream,
+    variable_of,
     walk,
 )
-from ...replay import jit_as_written
+from ...replay import available, jit_as_written
 
 Values = dict[Tensor, Value]
 
+_OF_A_CALLBACK = Missing("it depends on a callback, which is never run twice.")
 SAME_NUMBERS = Trait.SHAPES | Trait.CASTS | Trait.COPIES | Trait.PLACES
 
 
@@ -51,6 +55,10 @@ class Counterparts:
     def node(self, node: Node, other: Counterparts) -> Node | None:
         return node if node in other._keys else other._nodes.get(self._keys.get(node))
 
+    def results_of(self, tensor: Tensor) -> list[Tensor]:
+        """What its readers give."""
+        return [result for node, _ in self.readers.get(tensor, ()) for result in node.outputs]
+
     def made(self, tensor: Tensor, other: Counterparts) -> Tensor | None:
         """What the same operation gives in the `other` body."""
         twin = self.node(tensor.node, other)
@@ -61,7 +69,10 @@ class Counterparts:
         for reader, position in self.readers.get(tensor, ()):
             if (twin := self.node(reader, other)) and position < len(twin.inputs):
                 return twin.inputs[position]
-        return self.made(tensor, other)
+        # A Python number is an input that is cast in one graph, and a plain constant in another.
+        casts = (node for node, _ in self.readers.get(tensor, ()) if Trait.CASTS in traits(node))
+        beyond = (self.read(node.outputs[0], other) for node in casts)
+        return self.made(tensor, other) or next(filter(None, beyond), None)
 
 
 class StepCode:
@@ -79,6 +90,7 @@ class StepCode:
         readers = (pure for pure in self.pure.nodes if self.learned.keys() & {*pure.outputs})
         read = dict.fromkeys([*(tensor for pure in readers for tensor in pure.inputs), loss])
         self.given = [tensor for tensor in read if tensor in self.fed]  # In the order of reading.
+        self._cut = {*self.state, *self.given}
         self.forward = self.behind([loss])
         self.weights = [tensor for tensor in self.state if tensor in self.forward]
         self._programs: dict[Hashable, tuple[Function, list[Tensor]]] = {}
@@ -106,8 +118,23 @@ class StepCode:
         self, results: Sequence[Tensor], values: Mapping[Tensor, Value], tap: Tap | None = None
     ) -> PyTree:
         """`results`, from the `values` of `state` and `given`. With a `tap`, what that gives."""
-        if (key := (*results, tap)) not in self._programs:
-            part = self.part(results, {*self.state, *self.given})
+        return self._call(results, values, self._cut, tap)
+
+    def prepare(self, inputs: Mapping[Tensor, Value]) -> Values:
+        """What is given, and the settings, as far as those are computed from the inputs."""
+        results = [t for t in dict.fromkeys([*self.given, *self.settings]) if t in self.pure.maker]
+        found = self._call(results, inputs, self.pure.parameters, None) if results else ()
+        return {t: _OF_A_CALLBACK if x is None else x for t, x in zip(results, found)}
+
+    def _call(
+        self,
+        results: Sequence[Tensor],
+        values: Mapping[Tensor, Value],
+        known: Container[Tensor],
+        tap: Tap | None,
+    ) -> PyTree:
+        if (key := (*results, tap, known is self._cut)) not in self._programs:
+            part = self.part(results, known)
 
             def step(*args: Value) -> PyTree:
                 found, tapped = evaluate(part, args, tap=tap, effects=False)
@@ -115,7 +142,7 @@ class StepCode:
 
             self._programs[key] = jit_as_written(step), list(part.parameters)
         program, parameters = self._programs[key]
-        return program(*(values[tensor] for tensor in parameters))
+        return program(*(available(tensor.name, values[tensor]) for tensor in parameters))
 
     @functools.cached_property
     def settings(self) -> list[Tensor]:
@@ -124,17 +151,31 @@ class StepCode:
         def is_of_batch(tensor: Tensor) -> bool:
             return any(Trait.REDUCES in traits(t.node) for t in self.behind([tensor]))
 
-        origins = dict.fromkeys(self.origin(tensor, scaled=True) for tensor in self.given)
+        origins = dict.fromkeys(self.origin(tensor, signed=True) for tensor in self.given)
         return [t for t in origins if not t.shape and is_number(t) and not is_of_batch(t)]
 
-    def origin(self, tensor: Tensor, scaled: bool = False) -> Tensor:
-        """A fed tensor before it was cast or reshaped or, with `scaled`, scaled by a literal."""
+    def origin(self, tensor: Tensor, signed: bool = False) -> Tensor:
+        """A fed tensor before it was cast or reshaped or, with `signed`, given a sign."""
         while True:
             node, operands = tensor.node, [t for t in self.operands(tensor) if t in self.fed]
-            is_same = traits(node) & SAME_NUMBERS or (scaled and node.op in ("neg", "mul"))
+            is_sign = node.op == "neg" or (node.op == "mul" and any(map(_is_unit, node.inputs)))
+            is_same = traits(node) & SAME_NUMBERS or (signed and is_sign)
             if not is_same or len(operands) != 1 or operands[0].shape[:1] == (1,):
                 return tensor
             tensor = operands[0]
+
+
+def _is_unit(tensor: Tensor) -> bool:
+    node = unconverted(tensor).node
+    is_literal = node.op == CONSTANT and node.stored and not tensor.shape and is_number(tensor)
+    return bool(is_literal and node.stored and abs(to_numpy(node.stored[0])) == 1)
+
+
+def unconverted(tensor: Tensor) -> Tensor:
+    """A tensor before it was cast or reshaped, or the first on the way there that has a name."""
+    while traits(node := tensor.node) & SAME_NUMBERS and not variable_of(node):
+        tensor = node.inputs[tensor.slot]
+    return tensor
 
 
 def downstream(body: PureBody, roots: Iterable[Tensor]) -> dict[Tensor, None]:
@@ -161,7 +202,7 @@ def _has_backward(node: Node) -> bool:
 
 def is_number(tensor: Tensor) -> bool:
     """Whether it holds real numbers or truth values, and not PRNG keys."""
-    kind = getattr(tensor.dtype, "kind", None)
-    return (not tensor.is_ref and (kind in ("b", "i") or (is_float(tensor) and kind != "c"))) or (
-        kind == "u" and tensor.dtype.itemsize < 4
-    )
+    kind = None if tensor.is_ref else getattr(tensor.dtype, "kind", None)
+    if kind == "u":
+        return tensor.dtype.itemsize < 4  # Wider ones are raw keys and random bits.
+    return kind in ("b", "i") or (kind not in (None, "c") and is_float(tensor))

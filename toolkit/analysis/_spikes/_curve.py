@@ -119,6 +119,9 @@ class _Baseline:
 
     def rises(self, is_loss: bool) -> list[Spike]:
         found, scores = [], (self.y - self.level) / self.noise
+        # Three steps in a row that are each half as far out count as one that is far out.
+        lasting = np.append(sliding_window_view(scores, 3).min(axis=1), [0, 0]) > _FAR / 2
+        scores = np.where(lasting, np.maximum(scores, 1.01 * _FAR), scores)
         for span in _stretches(scores, _SHARE_NEEDED[-1][0]):
             climb = self.y[span[-1] : span[-1] + _NOISE_WINDOW]  # It may go on, as noise grows.
             tops = np.flatnonzero(climb[1:] <= climb[:-1])
@@ -237,5 +240,6 @@ def _stretches(scores: np.ndarray, least: float) -> list[range]:
     high = np.flatnonzero(scores > 1)
     for part in np.split(high, np.flatnonzero(np.diff(high) > 3) + 1):
         if (far := part[scores[part] > least]).size:
-            found.append(range(int(far[0]), int(far[-1]) + 1))
+            plain = far[scores[far] > _FAR]  # A bump of noise may come just before the spike.
+            found.append(range(int([*plain, *far][0]), int(far[-1]) + 1))
     return found

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
+from ._batch import drifting_data
 from ._curve import FEWEST_STEPS, Spike, find_spikes
 from ._gradual import GROWN, Trends, forgetful_optimizer, wrong_steps
 from ._inquiry import Inquiry, SpikeCause, names
@@ -63,9 +64,7 @@ def study(steps: TrainingSteps, spike: Spike, others: Sequence[Spike] = ()) -> S
     return Study(inquiry, found, unusual, doubt or steps.doubt)
 
 
-def _explanations(
-    inquiry: Inquiry, trends: functools._lru_cache_wrapper[Trends]
-) -> Iterator[SpikeCause]:
+def _explanations(inquiry: Inquiry, trends: Callable[[], Trends]) -> Iterator[SpikeCause]:
     if is_brief := inquiry.spike.peak == inquiry.spike.last == inquiry.spike.step:
         yield from own_batch(inquiry)
     settings = Settings(inquiry)
@@ -77,6 +76,8 @@ def _explanations(
         return
     yield from earlier_batch(inquiry)
     yield from settings.drifts()
+    if inquiry.is_slow:
+        yield from drifting_data(inquiry)
     # Much grows a little in any run. What grew a lot before the loss did comes first.
     if leads := trends().lead > GROWN**2:
         yield from trends().explanations()
@@ -98,7 +99,10 @@ def far_from_past(inquiry: Inquiry) -> list[Unusual]:
         far = max(_FAR, past.max() / past.min()) if past.min() else _FAR
         if now < past.min() / far or (now > past.max() * far and not gauge.is_divisor):
             found.append(Unusual(gauge, float(np.median(past)), float(now)))
-    return found
+    # Every bias is far from its past after one large update, so one weight stands for them all.
+    weights = [x for x in found if x.gauge.tensor in inquiry.code.state]
+    most = max(weights, key=lambda x: abs(x.value - x.usual), default=None)
+    return [x for x in found if x is most or x not in weights]
 
 
 def _unexplained(inquiry: Inquiry, unusual: Sequence[Unusual]) -> SpikeCause:

@@ -13,7 +13,7 @@ import numpy as np
 
 from ..._compat import Value
 from ..._display import Curve
-from ...graph import Tensor
+from ...graph import Tensor, variable_of
 from ._code import Values
 from ._inquiry import LONGEST_RERUN, CauseKind, Inquiry, SpikeCause, moved, names, times
 from ._sizes import Gauge, differences, inner_products, norms, reading
@@ -58,7 +58,10 @@ class Trends:
             leads = self.onset >= 0 and max(x.folds[self.onset] for x in found) > GROWN**2
             at = self.onset if leads else -1
             best = max(trend.folds[at] for trend in found)
-            first = next(trend for trend in found if trend.folds[at] >= best**0.85)
+            fastest = [trend for trend in found if trend.folds[at] >= best**0.85]
+            line = fastest[0].gauge.tensor.node.frame
+            nodes = ((trend, trend.gauge.tensor.node) for trend in fastest)
+            first = next((x for x, n in nodes if n.frame == line and variable_of(n)), fastest[0])
             self.all = sorted(found, key=lambda x: (x is not first, x.since, -x.folds[at]))
 
     def _candidates(self) -> Iterator[Gauge]:
@@ -102,7 +105,8 @@ class Trends:
             f"{subject} goes from {trend.early:.3g} early in the run to {trend.values[-1]:.3g} at "
             f"{when(self.numbers[-1])}. It has changed {GROWN:g}-fold by {when(since)}."
         )
-        reason += f" The first to do so was {names([first.gauge.tensor])}." * (first is not trend)
+        if first.since < trend.since:
+            reason += f" The first to do so was {names([first.gauge.tensor])}."
         sizes = inquiry.sizes(self.numbers[-1])[gauge]
         if sizes.ndim == 1 and len(sizes) > 3 and sizes[-1] > GROWN * sizes[:2].max() > 0:
             gain = (sizes[-1] / sizes[len(sizes) // 2]) ** (1 / ((len(sizes) - 1) // 2))
@@ -139,7 +143,7 @@ class Trends:
                 known.step,
                 known.code,
                 known.tensor,
-                f"{known.reason} Of the weights, {names(held)} {verb} that most.",
+                f"{known.reason} Of the state, {names(held)} {verb} that most.",
                 test,
                 repair,
                 evidence=known.evidence,

@@ -23,7 +23,16 @@ _AFTERMATH = 12  # An edit must remove a spike, and not just put it off by so ma
 
 Edit = Callable[[OpenStep, Values], Values]  # From a step and its state, to values in their place.
 CauseKind = Literal[
-    "rows", "scale", "repeat", "setting", "code", "optimizer", "overshoot", "ascent", "growth"
+    "rows",
+    "scale",
+    "repeat",
+    "drift",
+    "setting",
+    "code",
+    "optimizer",
+    "overshoot",
+    "ascent",
+    "growth",
 ]
 
 
@@ -87,13 +96,16 @@ class Inquiry:
         sign = -1 if self.spike.kind == "dip" else 1
         return [n for n in near if sign * self.logged(n) <= sign * self.spike.limit][-count:]
 
-    def is_cured(self, loss: float, was: float) -> bool:
-        """Whether an edit that takes the loss from `was` to `loss` removes the spike."""
+    def is_cured(self, loss: float, was: float, most: float = 0.5) -> bool:
+        """Whether an edit that takes the loss from `was` to `loss` removes the spike.
+
+        It must take nearly all of it away, or leave only noise and at `most` this share of it.
+        """
         left, is_noise = (
             self.spike.share(loss, was),
             self.spike.share(loss, self.spike.limit) < 0.75,
         )
-        return left <= 0.1 or (left <= 0.5 and is_noise)
+        return left <= 0.1 or (left <= most and is_noise)
 
     def rerun(self, start: int, edit: Edit | None = None, like: OpenStep | None = None) -> Rerun:
         """Run the steps from `start` to the spike's end again, each with an edit.
@@ -125,13 +137,15 @@ class Inquiry:
     def cures(self, start: int, edit: Edit | None, like: OpenStep | None = None) -> Rerun | None:
         """The rerun with an edit, if that has no spike and the same rerun without it has."""
         edited = self.rerun(start, edit, like)
-        if not self.is_cured(edited.outcome, self.worst):
+        # The worst of many steps lies well above the usual one, even in a healthy run.
+        is_cured = functools.partial(self.is_cured, most=0.5 if self.is_slow else 2 / 3)
+        if not is_cured(edited.outcome, self.worst):
             return None
         if start not in self._controls:
             self._controls[start] = self.rerun(start)
         control = self._controls[start].outcome
-        is_repeated = not self.is_cured(control, self.worst)
-        return edited if is_repeated and self.is_cured(edited.outcome, control) else None
+        is_repeated = not is_cured(control, self.worst)
+        return edited if is_repeated and is_cured(edited.outcome, control) else None
 
     @functools.cached_property
     def worst(self) -> float:

@@ -12,9 +12,8 @@ import numpy as np
 from ..._progress import report
 from ..._values import to_numpy
 from ...errors import NoHistoryError, UsageError
-from ...graph import IDENTITY, Body, Call, Loop, Node, PureBody, Tensor, is_float, variable_of, walk
+from ...graph import IDENTITY, Body, Call, Loop, Node, PureBody, Tensor, is_float, walk
 from ...replay import Recording, Replay, loops_around, value_at
-from .._blame import label
 from ._code import downstream, trained
 from ._steps import Moment, OpenStep, TrainingSteps
 
@@ -135,9 +134,10 @@ class ScanSteps(TrainingSteps):
         self._shapes: list[tuple[int, ...]] = []
         self._losses: list[np.ndarray] = []
         last = self._call(len(steps) - 1)
-        self.name, self.is_loss = variable_of(last.loss.node) or label(last.loss), True
+        trains = any(t.loss for node in walk(_loop(last.path[-1]).body) for t in node.outputs)
+        self.name, self.is_loss = self._named(last.loss, trains)
 
-    def __len__(self) -> int:
+    def _count(self) -> int:
         self.curve()
         return self._starts[-1]
 
@@ -153,7 +153,7 @@ class ScanSteps(TrainingSteps):
         return np.arange(self._starts[-1]), np.concatenate(self._losses)
 
     def has(self, number: int) -> bool:
-        return 0 <= number < len(self)
+        return 0 <= number < self._count()
 
     def _locate(self, number: int) -> tuple[int, int]:
         i = bisect.bisect(self._starts, number) - 1
@@ -191,7 +191,7 @@ class ScanSteps(TrainingSteps):
 
     def number(self, step: object) -> int:
         """An iteration's number from 0, given one that may count from the end."""
-        count = len(self)
+        count = self._count()
         if isinstance(step, bool) or not isinstance(step, int | np.integer):
             raise UsageError(f"A step is a whole number, such as 150 or -1, and not {step!r:.60}.")
         if not -count <= step < count:

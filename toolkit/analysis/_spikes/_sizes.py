@@ -12,7 +12,7 @@ import numpy as np
 
 from ..._compat import Value
 from ...graph import CONSTANT, PARAMETER, Loop, Node, Tap, Tensor, Trait, is_float, traits
-from ._code import SAME_NUMBERS, StepCode, is_number
+from ._code import SAME_NUMBERS, StepCode, is_number, unconverted
 
 
 class Gauge(NamedTuple):
@@ -58,7 +58,7 @@ def _gauges(node: Node) -> Iterator[Gauge]:
         return
     is_power = node.op == "integer_pow" and node.params["y"] < 0
     if not node.inner and (node.op in ("div", "rsqrt") or is_power):
-        divisor = node.inputs[-1]
+        divisor = unconverted(node.inputs[-1])
         if is_float(divisor) and is_number(divisor) and divisor.node.op != CONSTANT:
             yield Gauge(divisor, is_divisor=True)
     is_new = not traits(node) & (SAME_NUMBERS | Trait.FLAT) or traits(node) & Trait.COPIES

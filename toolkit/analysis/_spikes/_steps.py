@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import abc
+import contextlib
 import functools
 from collections.abc import Container, Hashable, Mapping, Sequence
 from typing import NamedTuple
@@ -11,8 +12,10 @@ import numpy as np
 
 from ..._compat import Value
 from ..._values import to_numpy
-from ...graph import Body, Missing, Tensor, evaluate
+from ...errors import UnavailableError
+from ...graph import Body, Missing, Tensor, evaluate, variable_of
 from ...replay import Recording, Replay, available
+from .._blame import label
 from ._code import StepCode, Values, downstream, trained
 
 _NOT_READ = Missing("the state was not read.")
@@ -26,14 +29,24 @@ class OpenStep:
     ) -> None:
         self.number, self.code, self.links = number, code, links
         self.state = {tensor: inputs[tensor] for tensor in code.state if tensor in inputs}
-        self._known = inputs
-        self.replay = Replay(code.body, [inputs.get(t, _NOT_READ) for t in code.pure.parameters])
+        self._known, self._is_prepared = inputs, False
+
+    @functools.cached_property
+    def replay(self) -> Replay:
+        pure = self.code.pure
+        replay = Replay(self.code.body, [self._known.get(t, _NOT_READ) for t in pure.parameters])
+        replay.pure = pure
+        return replay
 
     def values(self, tensors: Sequence[Tensor]) -> list[Value]:
-        """Inputs, or tensors that are computed without the state."""
+        """Inputs, or tensors that are computed without the state. One may be `Missing`."""
+        if not self._is_prepared and not self._known.keys() >= {*tensors}:
+            self._is_prepared = True
+            with contextlib.suppress(UnavailableError):  # The replay then finds what can be had.
+                self._known.update(self.code.prepare(self._known))
         if others := [tensor for tensor in tensors if tensor not in self._known]:
             self._known.update(zip(others, self.replay.fetch(others)))
-        return [available(tensor.name, self._known[tensor]) for tensor in tensors]
+        return [self._known[tensor] for tensor in tensors]
 
     def given(self, changes: Mapping[Tensor, Value] | None = None) -> Values:
         """What its code is given, or would be with `changes` to some tensors that are fed."""
@@ -45,6 +58,7 @@ class OpenStep:
         if stale := [t for t in code.given if t in changed and t not in changes]:
             part = code.part(stale, {t for t in code.fed if t in changes or t not in changed})
             args = [changes[t] if t in changes else self.values([t])[0] for t in part.parameters]
+            args = [available(t.name, x) for t, x in zip(part.parameters, args)]
             found.update(zip(stale, evaluate(part, args, effects=False)[0]))
         return found | {tensor: changes[tensor] for tensor in found if tensor in changes}
 
@@ -53,7 +67,8 @@ class OpenStep:
         twin = code.twin(tensor, self.code)
         if twin is None or twin in self.code.learned or twin.dtype != tensor.dtype:
             return None
-        return to_numpy(self.values([twin])[0])
+        (value,) = self.values([twin])
+        return None if isinstance(value, Missing) else to_numpy(value)
 
     def loss(self, values: Mapping[Tensor, Value]) -> float:
         """The loss, with `values` in place of some of its state and of what it is given."""
@@ -74,14 +89,12 @@ class TrainingSteps(abc.ABC):
     word = "step"  # What the user calls one.
     name: str  # Of that scalar.
     is_loss: bool
+    is_all_that_was_asked = False  # If so, its curve shows any NaN that the user means.
     doubt: str | None = None  # How a replay differed from the run, if one did.
 
     def __init__(self) -> None:
         self._codes: dict[Hashable, StepCode] = {}
         self._trained = functools.cache(trained)
-
-    @abc.abstractmethod
-    def __len__(self) -> int: ...
 
     @abc.abstractmethod
     def curve(self, replay: bool = True) -> tuple[np.ndarray, np.ndarray]:
@@ -116,6 +129,12 @@ class TrainingSteps(abc.ABC):
 
     def when(self, number: int) -> str:
         return f"{self.word} {number:,}"
+
+    @staticmethod
+    def _named(scalar: Tensor, is_minimised: bool, held_as: str | None = None) -> tuple[str, bool]:
+        """Its name, and whether it is a loss."""
+        name = variable_of(scalar.node) or held_as or ("loss" if is_minimised else label(scalar))
+        return name, is_minimised or "loss" in name
 
     def _code(
         self, body: Body, loss: Tensor, carried: Mapping[Tensor, Tensor], before: Body

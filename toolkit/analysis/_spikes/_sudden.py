@@ -127,7 +127,6 @@ class Settings:
         rows = []
         for number in self.numbers.tolist():
             step = inquiry.fed(number)
-            step.given()  # In one pass.
             rows.append([step.like(tensor, code) for tensor in code.settings])
         table = np.array(
             [[np.nan if x is None or x.ndim else x for x in row] for row in rows], float

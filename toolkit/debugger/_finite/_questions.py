@@ -44,7 +44,12 @@ def why_step(timeline: runtime.RunSteps, step: int, opener: Opener) -> Diagnosis
         if isinstance(steps, ScanSteps):  # Its graph holds later iterations too.
             is_finite = bool(np.isfinite(steps.curve()[1][span.start : span.stop]).all())
         found = None if is_finite else why_run(opener(timeline.recording(step)))
-        return found if found and found.is_fault else _why_there(_required(steps), span, opener)
+        if found and found.is_fault:
+            return found
+        if (found := _why_there(steps := _required(steps), span, opener)) or steps.word != "step":
+            return found
+        asked = training_steps(timeline, any_number=True)  # Such as the norm of the gradient.
+        return _why_there(asked, span, opener) if asked and asked.name != steps.name else None
 
 
 def _required(steps: TrainingSteps | None) -> TrainingSteps:
@@ -91,7 +96,8 @@ def _why_there(steps: TrainingSteps, span: range, opener: Opener) -> Diagnosis |
 def spikes_of_run(timeline: object) -> list[tuple[int, str]]:
     """A run's first spikes, if it takes no long replay to find them: each step, and a sentence."""
     with looking(), contextlib.suppress(ToolkitError):
-        if isinstance(timeline, runtime.RunSteps) and (steps := training_steps(timeline)):
+        steps = training_steps(timeline) if isinstance(timeline, runtime.RunSteps) else None
+        if steps and steps.is_loss:
             spikes = spikes_of(steps, replay=False)[:_MOST_LISTED]
             return [(steps.user_number(spike.step), described(steps, spike)) for spike in spikes]
     return []

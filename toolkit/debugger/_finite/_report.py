@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 
 from ..._display import Cell, Curve, Document, Link, Mark, Plot, Row, Table, Text
 from ...analysis import Counterparts, Spike, Study, TrainingSteps, Unusual, label
-from ...graph import INPUT, PARAMETER, Tensor, variable_of
+from ...graph import CONSTANT, INPUT, PARAMETER, Tensor, upstream, variable_of
 from ...replay import Recording, loops_around
 from .._base import BaseDebugger
 from .._diagnosis import Diagnosis, prose, source_rows
@@ -42,7 +42,9 @@ def diagnose_spike(
     inquiry, found, unusual, doubt = study
     debugger = opener(steps.recording(found.step))
     places = Counterparts(debugger.graph.body)
-    tensor = _counterpart(found.code.places, places, found.tensor) or debugger.graph.outputs[0]
+    onward = upstream([found.tensor], found.code.places.results_of)  # If it lacks the very one.
+    twins = (_counterpart(found.code.places, places, tensor) for tensor in onward)
+    tensor = next(filter(None, twins), debugger.graph.outputs[0])
     far = [(x, _counterpart(inquiry.code.places, places, x.gauge.tensor)) for x in unusual]
     is_input, sure = tensor.node.op in (INPUT, PARAMETER), found.kind is not None and not doubt
     frame = None if is_input else tensor.node.frame
@@ -92,7 +94,8 @@ def diagnose_spike(
     title = _event(steps, inquiry.spike) if is_spike else f"Unusual at {steps.when(found.step)}"
     if found.kind and found.step != inquiry.spike.step and found.kind in _OF_ONE_STEP:
         title += f", because of {steps.when(found.step)}"
-    document = Document(f"{title.replace('`', '')}: {label(tensor)}", blocks)
+    named = found.tensor if tensor.node.op == CONSTANT else tensor  # A jitted step's Python number.
+    document = Document(f"{title.replace('`', '')}: {label(named)}", blocks)
     return dataclasses.replace(diagnosis, document=document)
 
 

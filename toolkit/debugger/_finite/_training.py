@@ -9,23 +9,18 @@ import numpy as np
 
 from ... import runtime
 from ..._progress import report
-from ...analysis import (
-    Counterparts,
-    Moment,
-    OpenStep,
-    ScanSteps,
-    TrainingSteps,
-    label,
-    scanned_loss,
-)
+from ...analysis import Counterparts, Moment, OpenStep, ScanSteps, TrainingSteps, scanned_loss
 from ...errors import NoHistoryError
-from ...graph import Graph, Tensor, is_float, upstream, variable_of, walk
+from ...graph import Graph, Tensor, is_float, upstream, walk
 from ...replay import Recording
 from .._series import Across
 
 
-def training_steps(timeline: runtime.RunSteps) -> TrainingSteps | None:
-    """Its steps or, where each holds a training loop, those iterations. None if it has no loss."""
+def training_steps(timeline: runtime.RunSteps, any_number: bool = False) -> TrainingSteps | None:
+    """Its steps or, where each holds a training loop, those iterations. None if it has no loss.
+
+    With `any_number`, one that was asked about is followed in place of the loss, whatever it is.
+    """
     timeline = dataclasses.replace(timeline, whole=True)
     reader, kept = runtime.StepReader(timeline.run), timeline.steps()
     timeline.require(kept[-1] if kept else len(timeline) - 1)
@@ -37,7 +32,7 @@ def training_steps(timeline: runtime.RunSteps) -> TrainingSteps | None:
         return None
     if scanned_loss(reader.graph(parts[0]).body, alone=False):
         return ScanSteps(timeline.recording, kept)
-    loss = _loss_of(timeline, reader, parts[0])
+    loss = _loss_of(timeline, reader, parts[0], any_number)
     return loss and LoggedSteps(timeline, reader, parts[0], loss)
 
 
@@ -45,21 +40,28 @@ def _differentiated(graph: Graph) -> list[Tensor]:
     return list(dict.fromkeys(t.loss for node in walk(graph.body) for t in node.outputs if t.loss))
 
 
-def _loss_of(
+def _asked(
     timeline: runtime.RunSteps, reader: runtime.StepReader, part: runtime.StepPart
+) -> list[Tensor | None]:
+    return [reader.tensor_at(part, place.address_in(part.step)) for place in timeline.asked.places]
+
+
+def _loss_of(
+    timeline: runtime.RunSteps, reader: runtime.StepReader, part: runtime.StepPart, any_number: bool
 ) -> Tensor | None:
-    """The one number that was asked about, or else what the step differentiated."""
+    """The loss that was asked about, or else what the step differentiated, or else a number."""
     graph = reader.graph(part)
     losses = _differentiated(graph)
-    asked = [reader.tensor_at(part, place.address_in(part.step)) for place in timeline.asked.places]
-    if len(asked) == 1 and asked[0] and is_float(asked[0]) and not asked[0].shape:
-        return asked[0]
+    asked = _asked(timeline, reader, part)
+    own = asked[0] if len(asked) == 1 else None
+    if own and is_float(own) and not own.shape and (any_number or _is_loss(own, losses)):
+        return own
     made = (tensor for node in graph.body.nodes for tensor in node.outputs)
     numbers = [tensor for tensor in made if is_float(tensor) and not tensor.shape]
     logged = [tensor for tensor in numbers if reader.logged(part, tensor) is not None]
-    own = [loss for loss in losses if loss in numbers]
+    outermost = [loss for loss in losses if loss in numbers]
     from_loops = [tensor for tensor in logged if _is_loss(tensor, losses)]
-    found = [loss for loss in own if loss in logged] or own or from_loops
+    found = [loss for loss in outermost if loss in logged] or outermost or from_loops
     return next(iter(found or ([] if losses else logged)), None)
 
 
@@ -87,15 +89,13 @@ class LoggedSteps(TrainingSteps):
         self._places = functools.cache(Counterparts)
         logged = Across(timeline, reader).logged(part, graph, loss)
         self._curve = np.array([*logged], int), np.array([*logged.values()])
-        asked = dict(zip(timeline.asked.places, timeline.asked.names))
-        own = (
-            x for at, x in asked.items() if reader.tensor_at(part, at.address_in(part.step)) is loss
+        asked = _asked(timeline, reader, part)
+        held_as = dict(zip(asked, timeline.asked.names)).get(loss)
+        losses = _differentiated(graph)
+        self.name, self.is_loss = self._named(
+            loss, bool(losses) and _is_loss(loss, losses), held_as
         )
-        self.name = variable_of(loss.node) or next(own, None) or label(loss)
-        self.is_loss = _is_loss(loss, _differentiated(graph))
-
-    def __len__(self) -> int:
-        return len(self._timeline)
+        self.is_all_that_was_asked = asked == [loss]
 
     def curve(self, replay: bool = True) -> tuple[np.ndarray, np.ndarray]:
         if replay and not self._curve[0].size:  # The steps did not return it.
@@ -125,8 +125,14 @@ class LoggedSteps(TrainingSteps):
         part, before = self._parts(number)[0], self._parts(number - 1)[:1]
         graph, carried = reader.graph(part), reader.carried(part, *before) if before else {}
         code, links = self._code(graph.body, loss, carried, reader.graph(*before or [part]).body)
-        wanted = {t: i for i, t in enumerate(graph.inputs) if state or t not in links}
-        inputs = dict(zip(wanted, reader.arguments(part, list(wanted.values()))))
+        inputs = {}
+        for tensor, source in carried.items():  # A count of steps, if logged, takes no replay.
+            is_count = tensor not in links and not tensor.shape and tensor.dtype == np.int32
+            if is_count and (count := reader.logged(before[0], source)) is not None:
+                inputs[tensor] = np.int32(count)
+        unread = {*inputs, *(() if state else links)}
+        wanted = {tensor: i for i, tensor in enumerate(graph.inputs) if tensor not in unread}
+        inputs.update(zip(wanted, reader.arguments(part, list(wanted.values()))))
         self.doubt = self.doubt or reader.doubt
         return OpenStep(number, code, inputs, links)
 

@@ -45,7 +45,8 @@ def why_history(timeline: runtime.RunSteps) -> Diagnosis | None:
         if steps:
             numbers, losses = steps.curve()
             bad = [steps.moment(int(n)).step for n in numbers[~np.isfinite(losses)][:1]]
-        for number in dict.fromkeys([*bad, *timeline.steps()[-1:]]):
+        last = [] if steps and steps.is_all_that_was_asked else timeline.steps()[-1:]
+        for number in dict.fromkeys([*bad, *last]):
             found = _why_recording(timeline.recording(number))
             if found and (found.is_fault or number in bad):
                 return found

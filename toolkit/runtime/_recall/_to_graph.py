@@ -189,7 +189,8 @@ class Assembly:
                 return argument
             if not self._scalars_as_inputs:
                 return self.recorder.constant(value, aval, origin)
-            return self._input((segment, operand), "scalar", aval, value, segment, operand)
+            name = parameter or "scalar"
+            return self._input((segment, operand), name, aval, value, segment, operand)
         if operand >= 0:
             key: Any = segment.address(operand)
             name = holder.name if (holder := segment.carried.get(operand)) else parameter
