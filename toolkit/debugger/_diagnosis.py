@@ -60,13 +60,17 @@ class Diagnosis:
     message: str | None = None  # What the failed check says, in full.
     is_fault: bool = True  # False for a value that was written on purpose, or only compared.
     is_placeholder: bool = False  # The user wrote or gave it, and nothing was computed from it.
+    # The debugger's step before it could move on. For a spike in a `scan`, `step` is an iteration.
+    _open_step: int | None = dataclasses.field(init=False)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "_open_step", self.debugger.recording.step)
 
     @property
     def start(self) -> Start:
         """The bad element, as a place for the widget to open."""
         iteration, shard = list(self.iterations) or None, list(self.shards) or None
-        step = self.debugger.recording.step  # For a spike in a `scan`, `self.step` is an iteration.
-        return Start(escaped(self.tensor), iteration, shard, list(self.index), step)
+        return Start(escaped(self.tensor), iteration, shard, list(self.index), self._open_step)
 
     def widget(self) -> Any:
         """The debugger's widget, open at the bad element."""
