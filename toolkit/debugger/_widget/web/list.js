@@ -66,11 +66,15 @@ export class TensorList {
     this.measure();
   }
 
-  change(query) {
+  async change(query) {
     Object.assign(this.query, query);
     this.at = null;
     this.scroller.scrollTop = 0;
-    return this.load({ start: 0 });
+    await this.load({ start: 0 });
+    const i = this.rows.findIndex((row) => row.tensor && row.tensor === this.selected);
+    if (i < 0 || this.rows[this.at - this.start]?.tensor === this.selected && this.at !== null) return;
+    this.at = this.start + i; // The selected tensor stays marked in its new row.
+    this.paint();
   }
 
   async scan() {
