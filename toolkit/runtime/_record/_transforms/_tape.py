@@ -226,7 +226,9 @@ class Tape(LazyTrace):
         uses = collections.Counter(id(x.primal) for x in inputs)
         pairs += _links((x.primal, ct) for x, ct in zip(inputs, found) if uses[id(x.primal)] == 1)
         losses, indices = self.split(outputs)
-        if self.session.pending is not None and trace is self.parent and any(indices):
+        # An inner gradient, as in a penalty, is only a part of what the step differentiates.
+        is_own = trace is self.parent and self.session.differentiating == 1
+        if self.session.pending is not None and is_own and any(indices):
             self.session.pending.segment.notes.append(Links(address(beneath(losses[0])[0]), pairs))
         return found
 
