@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import contextvars
 import sys
+import threading
 import time
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -12,6 +13,8 @@ from typing import Any
 Watcher = Callable[[str, int, int], None]
 
 Previewer = Callable[[Callable[[], Any]], None]  # It calls what it is given if it wants a view.
+
+_PATIENCE = 1.0  # Seconds of work that need no sign of life.
 
 _watcher = contextvars.ContextVar[Watcher | None]("watcher", default=None)
 _previewer = contextvars.ContextVar[Previewer | None]("previewer", default=None)
@@ -76,25 +79,55 @@ def _in_cell() -> Iterator[Previewer | None]:
         handle.update({"text/plain": ""}, raw=True)
 
 
+class _Line:
+    """The latest report, on standard error. A file gets few whole lines."""
+
+    def __init__(self) -> None:
+        self.is_live = sys.stderr.isatty() or "ipykernel" in sys.modules
+        self._start, self._width, self._latest = time.monotonic(), 0, ("Working", 0, 0)
+        self._due = self._start + (_PATIENCE if self.is_live else 10)
+
+    def report(self, what: str, done: int, total: int) -> None:
+        self._latest = what, done, total
+        if not self.is_live and time.monotonic() > self._due:
+            self._due = time.monotonic() + 10
+            print(self._text(), file=sys.stderr, flush=True)
+
+    def _text(self) -> str:
+        what, done, total = self._latest
+        text = f"{what}: {done:,} of {total:,}" if total else f"{what}…"
+        return f"{text} ({time.monotonic() - self._start:.0f} s)"
+
+    def _redraw(self, has_ended: threading.Event) -> None:
+        while not has_ended.wait(max(self._due - time.monotonic(), _PATIENCE / 4)):
+            self._width = max(self._width, len(text := self._text()))
+            print(text.ljust(self._width), end="\r", file=sys.stderr, flush=True)
+
+    @contextlib.contextmanager
+    def kept_up(self) -> Iterator[None]:
+        """A thread draws it, since the work reports nothing for as long as XLA compiles."""
+        if not self.is_live:
+            yield
+            return
+        has_ended, context = threading.Event(), contextvars.copy_context()  # It tells the cell.
+        thread = threading.Thread(target=context.run, args=(self._redraw, has_ended), daemon=True)
+        try:
+            thread.start()
+            yield
+        finally:
+            has_ended.set()
+            if time.monotonic() > self._due - _PATIENCE / 4:  # It may be about to draw.
+                thread.join()
+            if self._width:
+                print(" " * self._width, end="\r", file=sys.stderr, flush=True)
+
+
 @contextlib.contextmanager
 def shown() -> Iterator[None]:
     """Unless someone is watching, show the progress of what takes over a second, on one line."""
     if _watcher.get():
         yield
         return
-    is_live = sys.stderr.isatty() or "ipykernel" in sys.modules  # A file gets few whole lines.
-    due, width = time.monotonic() + (1 if is_live else 10), 0
-
-    def show(what: str, done: int, total: int) -> None:
-        nonlocal due, width
-        if (now := time.monotonic()) > due:
-            text = f"{what}: {done:,} of {total:,}" if total else f"{what}…"
-            due, width = now + (0.25 if is_live else 10), max(width, len(text)) * is_live
-            print(text.ljust(width), end="\r" if is_live else "\n", file=sys.stderr, flush=True)
-
-    try:
-        with _in_cell() as previewer, watching(show, previewer):
-            yield
-    finally:
-        if width:
-            print(" " * width, end="\r", file=sys.stderr, flush=True)
+    line = _Line()
+    with line.kept_up(), _in_cell() as previewer, watching(line.report, previewer):
+        yield

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from .. import runtime
 from .._compat import Value
 from .._display import Document
+from .._progress import shown
 from .._source import warn_at_caller
 from .._values import has_inf_or_nan
 from ..errors import ArgumentTypeError, UsageError
@@ -125,7 +126,8 @@ class BaseDebugger(abc.ABC):
         tensor = name if isinstance(name, Tensor) else self.graph.find(name)
         if not isinstance(tensor, Tensor):
             return self.graph.unflatten(tensor, lambda t: self.value(t.name, iteration, shard))
-        value = value_at(self.replay, tensor, choose(tensor, iteration, shard))
+        with shown():
+            value = value_at(self.replay, tensor, choose(tensor, iteration, shard))
         if isinstance(name, str) and (how := self.replay.departures.get(tensor)):
             message = f"The replay does not reproduce the recorded {tensor.name}: {how}."
             warn_at_caller(message, RuntimeWarning)

@@ -105,6 +105,7 @@ def _run_graph(graph: Graph, args: tuple[Any, ...], kwargs: dict[str, Any]) -> R
     return Recording(graph, results)
 
 
+@shown()
 def load(path: Path, *other_parts: Path) -> Graph | Debugger:
     """Open what `graph.save` or `debugger.save` wrote. No code from the file is run.
 

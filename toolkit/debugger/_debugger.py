@@ -23,6 +23,7 @@ from ._why import why_run
 class Debugger(BaseDebugger):
     """One run of a graph, open for questions. `debug` makes one."""
 
+    @shown()
     def values(self, pattern: Patterns) -> dict[str, Value]:
         """The value of every tensor that a regular expression finds, or any in a list of them.
 
@@ -34,6 +35,7 @@ class Debugger(BaseDebugger):
         ran = {name: tensor for name, tensor in found.items() if was_run(self.replay, tensor)}
         return {name: self.value(tensor) for name, tensor in (ran or found).items()}
 
+    @shown()
     def gradient(
         self, name: str | Tensor, of: str | Tensor | None = None, iteration: Iteration = None
     ) -> Value:
@@ -60,6 +62,7 @@ class Debugger(BaseDebugger):
         other.filters, other.budget = dict(self.filters), self.budget
         return other
 
+    @shown()
     def why(self) -> Diagnosis | None:
         """Where the NaN or inf in this run's results came from, or None when they are finite."""
         return why_run(self)
@@ -77,6 +80,7 @@ class Debugger(BaseDebugger):
         """The words that could replace the last word of a command that is being typed."""
         return _commands.complete(self, line)
 
+    @shown()
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write this run to one file, which `toolkit.load` opens without the model's code."""
         save(self, path)

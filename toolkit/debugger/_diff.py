@@ -10,6 +10,7 @@ import numpy as np
 
 from .. import runtime
 from .._compat import Device
+from .._progress import shown
 from ..analysis import compare, compare_arrays
 from ..errors import ArgumentTypeError, UsageError
 from ..graph import Missing
@@ -41,7 +42,7 @@ def diff(
         raise UsageError("`diff` needs something to compare with or a `device`, and not both.")
     if tolerance is not None and not (isinstance(tolerance, int | float) and tolerance >= 0):
         raise UsageError(f"A tolerance is a number, 0 or more, not {tolerance!r:.80}.")
-    with replaying(), np.errstate(all="ignore"):
+    with shown(), replaying(), np.errstate(all="ignore"):
         if isinstance(b, Mapping):
             found = compare_arrays(a.graph, a.replay, b, tolerance)
             return describe(found, a, None) if found else None

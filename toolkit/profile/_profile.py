@@ -14,6 +14,7 @@ import jax
 
 from .._compat import jaxprs
 from .._display import Document, Row, Table, Text, amount, size_text
+from .._progress import shown
 from .._source import cell_label
 from ..errors import ToolkitError, UnavailableError, UsageError
 from ..graph import Graph, Node, Tensor, walk
@@ -152,7 +153,8 @@ class Profile:
 
         With `xla` it compiles the graph, to show XLA's peak memory too.
         """
-        return _report(self, rows, xla)
+        with shown():
+            return _report(self, rows, xla)
 
     def to_graphviz(self, by: str = "flops", **options: Any) -> Any:
         """The graph coloured by "flops", "transcendentals" or "bytes"."""

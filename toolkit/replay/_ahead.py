@@ -10,6 +10,7 @@ from collections.abc import Callable, Hashable, Mapping
 
 from .._cache import Cache
 from .._compat import config
+from .._progress import report
 
 _FEWEST = 8  # New operations that are worth the threads.
 _MOST_THREADS = 8
@@ -23,18 +24,18 @@ def compile_ahead(jobs: Mapping[Hashable, Callable[[], object]]) -> None:
     new = [key for key in jobs if hash(key) not in _tried]
     if len(new) < _FEWEST:
         return
-    with _lock:
-        for key in new:
-            _tried.put(hash(key), None)
     settings = config.settings()
 
     def attempt(key: Hashable) -> None:
+        with _lock:
+            _tried.put(hash(key), None)
         # What fails here is reported when the operation runs.
         with contextlib.suppress(Exception), config.configured(settings):
             jobs[key]()
 
     pool = concurrent.futures.ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_THREADS))
     try:
-        list(pool.map(attempt, new))
+        for done, _ in enumerate(pool.map(attempt, new), 1):
+            report("Compiling operations", done, len(new))
     finally:
         pool.shutdown(cancel_futures=True)

@@ -88,7 +88,10 @@ def _runs(
     if not rest:
         yield made, replay
         return
-    for number in _numbers(replay, node, rest[0], choice):
+    numbers = _numbers(replay, node, rest[0], choice)
+    for number in numbers:
+        if len(numbers) > 1:
+            report(f"Going through {node.name}", number, len(numbers))
         if inner := _enter(replay, node, rest[0], number):
             yield from _runs(inner, rest, choice, {**made, node: number} if repeats(node) else made)
 

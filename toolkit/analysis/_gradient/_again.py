@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Collection, Iterator, Mapping, Sequence
+import weakref
+from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
 
 import jax
 import jax.numpy as jnp
 
+from ..._cache import Cache
 from ..._compat import Value
+from ..._progress import report
 from ...errors import UnavailableError
 from ...graph import (
     IDENTITY,
@@ -158,6 +161,7 @@ class RegionVjp:
         # The derivative of indexing does not depend on the elements that a saved file left out.
         given = (x.padded() if isinstance(x, Excerpt) else x for x in replay.fetch(self._given))
         values = list(map(replay.present, self._given, given))
+        report("Differentiating")
         try:
             return self._compiled(counts, values, cotangents)
         except (NotImplementedError, TypeError, ValueError) as error:
@@ -186,6 +190,16 @@ class RegionVjp:
         return pull(
             [jnp.broadcast_to(c, x.shape).astype(x.dtype) for c, x in zip(cotangents, results)]
         )[0]
+
+
+_vjps = weakref.WeakKeyDictionary[Replay, Cache[Hashable, RegionVjp]]()
+
+
+def vjp_of(region: Region, replay: Replay) -> RegionVjp:
+    """A replay keeps its latest ones, so that asking again compiles nothing."""
+    kept = _vjps.setdefault(replay, Cache(16))
+    key = tuple(region.targets), tuple(region.nodes), tuple(region.ends)
+    return kept.use(key) or kept.put(key, RegionVjp(region))
 
 
 def _length(node: Node, counts: Mapping[Node, int]) -> int:

@@ -13,11 +13,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from ..._compat import Value
-from ..._values import IndexPart, close, rounding_margin
+from ..._values import IndexPart, close, rounding_margin, to_numpy
 from ...errors import UnavailableError, UsageError
-from ...graph import Body, Graph, Loop, Tensor, is_float, operands_of
+from ...graph import Body, Graph, Loop, Node, Tensor, is_float, operands_of
 from ...replay import Choice, Replay, loops_around, repeats, runs, value_at
-from ._again import Region, RegionVjp, RuleError, lifted, region_of
+from ._again import Region, RuleError, lifted, region_of, vjp_of
 from ._losses import needed_for
 from ._lost_rules import check_region
 
@@ -134,7 +134,7 @@ def _differentiate_again(
         if uses and tensors[0] not in (*carry, *scanned):
             axis = sum(repeats(n) and n not in choice for n in readers[0].enclosing())
             each = _differentiate_again(graph, replay, uses, loss, choice, seed)
-            return [jnp.stack(each).sum((0, axis + 1))]
+            return [_stack(each).sum((0, axis + 1))]
     raise errors[0]
 
 
@@ -165,38 +165,71 @@ def _within(
     through = () if seed is None else {t for node in body.nodes for t in node.outputs}
     region = region_of(body, tensors, loss, through)
     witnesses = check_region(graph, region, loss)
-    pullback = RegionVjp(region)
-    checks = [RegionVjp(witness) for witness, _ in witnesses]
+    pullback = vjp_of(region, replay)
+    checks = [vjp_of(witness, replay) for witness, _ in witnesses]
     anchor = body.nodes[0].outputs[0] if body.nodes[0].outputs else tensors[0]
     outer = [node for node in anchor.node.enclosing() if repeats(node) and node not in choice]
-    each = []
+    recorded, each = _RecordedRuns(replay, choice, outer), []
     for tensor in tensors:
         if tensor.node.enclosing():
             value_at(replay, tensor, choice)  # It raises for a branch or iteration that never ran.
     for numbers, inner in runs(replay, anchor, choice):
         for check, (witness, known) in zip(checks, witnesses):
-            again = check(inner, _ends(replay, witness, known, numbers))
+            again = check(inner, recorded.ends(witness, known, numbers))
             for tensor, gradient in zip(witness.targets, again):
-                if _differs(gradient, _recorded(replay, tensor, numbers)):
+                if _differs(gradient, recorded.at(tensor, numbers)):
                     raise RuleError(
                         f"doing so gives another gradient for {tensor.name} than the run computed, "
                         "so a custom rule must lie on the way"
                     )
-        ends = _ends(replay, region, loss, numbers) if seed is None else [seed] * len(region.ends)
+        ends = recorded.ends(region, loss, numbers) if seed is None else [seed] * len(region.ends)
         each.append(pullback(inner, ends))
     found = []
     for tensor, values in zip(tensors, zip(*each)):
         loops = loops_around(tensor.node)[len(loops_around(anchor.node)) :]
         index = tuple(choice.get(loop, slice(None)) for loop in loops)
-        stacked = jnp.stack([value[index] for value in values])
+        stacked = _stack(values)[(slice(None), *index)]
         lead = value_at(replay, tensor, choice).shape[: len(outer)] if outer else ()
         found.append(stacked.reshape(*lead, *stacked.shape[1:]))
     return found
 
 
-def _ends(replay: Replay, region: Region, loss: Tensor, choice: Choice) -> list[Value]:
-    """The cotangents to start from, one for each end of the region."""
-    return [1.0 if end is loss else _recorded(replay, end, choice) for end in region.ends]
+def _stack(values: Sequence[Value]) -> Value:
+    """XLA takes most of a minute to compile the concatenation of a few thousand arrays."""
+    if len(values) == 1:
+        return values[0][None]
+    return jnp.asarray(np.stack(list(map(to_numpy, values))))
+
+
+class _RecordedRuns:
+    """The run's own cotangents, in each iteration of the `loops` that `choice` leaves open.
+
+    The backward loop goes the other way, so one pass over it is much quicker than a visit for each.
+    """
+
+    def __init__(self, replay: Replay, choice: Choice, loops: Sequence[Node]) -> None:
+        self._replay, self._choice, self._loops = replay, choice, loops
+        self._stacked: dict[Tensor, np.ndarray | None] = {}
+
+    def at(self, tensor: Tensor, numbers: Choice) -> Value:
+        if tensor not in self._stacked:
+            self._stacked[tensor] = self._stack(tensor)
+        if (stacked := self._stacked[tensor]) is None:
+            return _recorded(self._replay, tensor, numbers)
+        return stacked[tuple(numbers[loop] for loop in self._loops)]
+
+    def _stack(self, tensor: Tensor) -> np.ndarray | None:
+        if not self._loops or not all(isinstance(node.inner, Loop) for node in self._loops):
+            return None
+        try:
+            stacked = to_numpy(_recorded(self._replay, tensor, self._choice))
+        except UnavailableError:  # They may not fit, or lie in a branch that is not always taken.
+            return None
+        return stacked if stacked.shape[len(self._loops) :] == tensor.shape else None
+
+    def ends(self, region: Region, loss: Tensor, numbers: Choice) -> list[Value]:
+        """The cotangents to start from, one for each end of the region."""
+        return [1.0 if end is loss else self.at(end, numbers) for end in region.ends]
 
 
 def _differs(new: Value, recorded: Value) -> bool:

@@ -27,6 +27,7 @@ from ._array_text import ALL, WRITE, PrintOptions, array_document
 _MOST_ROWS = 200  # Without -a.
 _FAR = 1e4  # A gradient this many times from the typical one has vanished or exploded.
 _BAR = 16
+_BLOCK = 1 << 16
 _HEADER = "RMS", "Largest", "Zeros", "Size (log scale)", ""
 
 
@@ -41,12 +42,22 @@ class Size:
 
     @classmethod
     def of(cls, gradient: Value) -> Size:
-        values = np.abs(as_real(to_numpy(gradient))).ravel()
-        finite = values[np.isfinite(values)]
-        largest = float(finite.max(initial=0))
-        rms = largest * math.sqrt(np.mean((finite / largest) ** 2)) if largest else 0.0
-        zeros = np.count_nonzero(values == 0) / max(values.size, 1)
-        return cls(rms, largest, zeros, values.size - finite.size)
+        """It goes through the elements in blocks, whose copies as float64 stay in the cache."""
+        values = np.ravel(to_numpy(gradient))
+        largest, squares, zeros, bad = 0.0, 0.0, 0, 0  # The squares are of each over the largest.
+        for start in range(0, values.size, _BLOCK):
+            block = as_real(values[start : start + _BLOCK])
+            zeros += np.count_nonzero(block == 0)
+            if not math.isfinite(top := float(np.abs(block, out=block).max())):
+                finite = block[np.isfinite(block)]
+                bad, block, top = bad + block.size - finite.size, finite, finite.max(initial=0)
+            if top > largest:
+                largest, squares = float(top), squares * (largest / top) ** 2
+            if top:
+                block /= largest
+                squares += float(np.square(block, out=block).sum())
+        rms = largest * math.sqrt(squares / (values.size - bad)) if largest else 0.0
+        return cls(rms, largest, zeros / max(values.size, 1), bad)
 
 
 class Loss(NamedTuple):
@@ -177,8 +188,9 @@ def each_gradient(
             half = len(batch) // 2
             pending += [batch[half:], batch[:half]] if half else []
         else:
-            done += len(batch)
-            yield from zip(batch, found)
+            for pair in zip(batch, found):
+                report("Gradients", done := done + 1, len(tensors))
+                yield pair
 
 
 def _cells(sizes: Sequence[Size]) -> Iterator[list[Cell]]:
