@@ -21,7 +21,7 @@ from ._lazy_trace import LazyTrace
 _VALUES = {LazyArray, tracing.RealArray, float}
 _INTEGERS = {int, np.int32, np.int64}
 _BOUNDS = {int, type(None)}
-_state, _getitem = tracing.state, array_type.ARRAY_OPERATORS["getitem"]
+_state = tracing.state
 
 
 def _parsed(items: Sequence[Any], shape: Sequence[int]) -> tuple[tuple[Any, ...], list[int]] | None:
@@ -54,7 +54,7 @@ def _parsed(items: Sequence[Any], shape: Sequence[int]) -> tuple[tuple[Any, ...]
 def _apply(method: str, index: Any, x: Value, *values: Value) -> Value:
     """What JAX itself does."""
     if method == "get":
-        return _getitem(x, index)
+        return array_type.ARRAY_OPERATORS["getitem"](x, index)
     return getattr(array_type.IndexUpdate(x, index), method)(*values)
 
 
