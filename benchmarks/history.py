@@ -103,7 +103,7 @@ def child(function, *args):
 
 
 def peak_of_live_arrays(mode):
-    step, start = training(3072, 9, donate=True)
+    step, start = training(3072, 10, donate=True)
     state, peak = start(), 0
     with toolkit.lazy() if mode == "lazy" else contextlib.nullcontext():
         for batch in on_device(16):
