@@ -533,3 +533,14 @@ def test_a_state_that_is_pending_has_its_names_in_the_first_step():
         for i in range(3):
             params, loss = train(params, batch_of(i))
     np.testing.assert_array_equal(toolkit.history(loss)[0].value("params/1"), 2 * np.eye(2))
+
+
+def test_a_lone_scan_has_nothing_of_an_earlier_run():
+    with toolkit.lazy():
+        params = start()
+        for i in range(5):
+            params, _ = JITTED[train](params, batch_of(i))
+    with toolkit.lazy():
+        _, losses = jax.lax.scan(train, start(), np.stack([batch_of(i) for i in range(9)]))
+    series = toolkit.history(losses).series("loss")
+    np.testing.assert_allclose(series.values.ravel(), losses, rtol=1e-5)

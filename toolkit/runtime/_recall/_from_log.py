@@ -105,7 +105,9 @@ def state_names(flow: DataFlow, run: LoggedRun, step: int) -> dict[int, str]:
 
 def whole_step(flow: DataFlow, run: LoggedRun, step: int) -> Spans:
     """All that a step's loop did in it, validation and logging included."""
-    home = outermost(flow.event(run.anchor(step)).loops)
+    home = outermost(flow.event(anchor := run.anchor(step)).loops)
+    if len(run) == 1 and not run.loops and anchor >> SHIFT > run.start(step) >> SHIFT:
+        return update(flow, run, step)  # With no loop, what came before may be unrelated.
     return {
         base >> SHIFT: span
         for base, code, span in flow.spans(*extent(flow, run, step))

@@ -101,7 +101,7 @@ def dispatch_jit(trace: Any, jit_call: patches.TracedCall) -> list[Value] | None
     if not _PLAIN.issuperset(map(type, args)):
         if not all(type(x) in _PLAIN or isinstance(x, _ON_HOST) for x in args):
             return None
-        args = [x if type(x) in _PLAIN else tracing.canonical(x) for x in args]
+        args = [x if type(x) in _PLAIN or _is_typed(x) else tracing.canonical(x) for x in args]
     if is_new := op is None:
         if tracing.is_high(call.primitive, args, params):
             return None
@@ -112,6 +112,11 @@ def dispatch_jit(trace: Any, jit_call: patches.TracedCall) -> list[Value] | None
     if not (is_new or session.private or session.differentiating or op.contents.effectful):
         note_call(session, jit_call, wiring, call.fusable, call.donated)
     return results
+
+
+def _is_typed(x: Value) -> bool:
+    """JAX's own kind of float. It must stay the object by which `debug` knows an argument."""
+    return isinstance(x, float) and type(x) not in (float, np.float64)
 
 
 def _run(
