@@ -47,7 +47,7 @@ class Size:
         largest, squares, zeros, bad = 0.0, 0.0, 0, 0  # The squares are of each over the largest.
         for start in range(0, values.size, _BLOCK):
             block = as_real(values[start : start + _BLOCK])
-            zeros += np.count_nonzero(block == 0)
+            zeros += int(np.count_nonzero(block == 0))
             if not math.isfinite(top := float(np.abs(block, out=block).max())):
                 finite = block[np.isfinite(block)]
                 bad, block, top = bad + block.size - finite.size, finite, finite.max(initial=0)
