@@ -7,7 +7,6 @@ figure is the median of the pairs' ratios.
 import contextlib
 import gc
 import multiprocessing
-import os
 import statistics
 import sys
 import time
@@ -19,17 +18,16 @@ import toolkit
 
 from . import whole_programs
 
-PAIRS = int(os.environ.get("PAIRS", 3))
-CLOCK = getattr(time, os.environ.get("CLOCK", "perf_counter"))
+PAIRS = 3
 
 
 def run(program, is_lazy):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", toolkit.RecompileWarning)
-        start = CLOCK()
+        start = time.perf_counter()
         with toolkit.lazy() if is_lazy else contextlib.nullcontext():
             result = np.asarray(program())
-        return CLOCK() - start, result, len(toolkit.metrics().compiled), len(caught)
+        return time.perf_counter() - start, result, len(toolkit.metrics().compiled), len(caught)
 
 
 def in_new_process(program, is_lazy):

@@ -57,7 +57,6 @@ class Owner(Protocol):
     entry: CallSite  # Where lazy mode was entered.
     private: bool  # It records one call for the debugger.
     token: object  # Stands for it, without keeping it alive.
-    latest: Pattern | None  # Of the segment that it launched last.
 
     def read(self) -> None: ...
     def launch_overdue(self) -> None: ...

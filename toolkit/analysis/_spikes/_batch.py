@@ -237,7 +237,7 @@ class BatchSearch:
             x, past = (a.reshape(-1, width) for a in (raw.astype(float), self.batch.past(tensor)))
             odd = np.flatnonzero(_differ(x, past)) if len(x) > 3 else np.zeros(0, int)
             if 0 < len(odd) <= width / 2:
-                yield from self._rescaled(tensor, x, past, [[j] for j in odd])
+                yield from self._rescaled(tensor, x, past, [[int(j)] for j in odd])
             if len(odd) > width / 2 or _differ(x.reshape(-1, 1), past.reshape(-1, 1))[0]:
                 yield from self._rescaled(tensor, x, past, [list(range(width))])
 
@@ -267,7 +267,7 @@ class BatchSearch:
             repair = "Look for data in other units, or for a normalisation that was skipped."
             worst = np.zeros(x.shape)
             worst[:, features] = np.abs(now)
-            at = np.unravel_index(worst.argmax(), self.batch.own[tensor].shape)
+            at = tuple(map(int, np.unravel_index(worst.argmax(), self.batch.own[tensor].shape)))
             found = self._found(tensor, np.arange(self.batch.size), reason, test, cure, repair, at)
             yield dataclasses.replace(found, kind="scale")
 
@@ -284,7 +284,7 @@ class BatchSearch:
                 continue
             what, features = names([tensor]), np.flatnonzero(far.any(axes))
             if x.ndim > 1 and len(features) <= x.shape[-1] / 2:
-                what = f"{plural(len(features), 'feature')} {listing(features, 8)} of {what}"
+                what = f"{plural(len(features), 'feature')} {listing([*features], 8)} of {what}"
                 past = past[..., features]
             at = np.unravel_index(np.where(far, np.abs(x - centre), 0).argmax(), x.shape)
             fault = (

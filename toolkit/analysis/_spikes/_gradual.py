@@ -275,7 +275,7 @@ def wrong_steps(inquiry: Inquiry) -> Iterator[SpikeCause]:
         )
         repair = "Look for a wrong sign: Optax's updates are added, and gradients subtracted."
     elif past.size:
-        kind, share, at, edit = "overshoot", 0.25, past[0], "a quarter of each update"
+        kind, share, at, edit = "overshoot", 0.25, int(past[0]), "a quarter of each update"
         reason = (
             f"The updates overshoot. That of {when(numbers[at])} takes {name} on its own batch "
             f"from {start[at]:.4g} up to {whole[at]:.4g}, where a tenth of it gives "

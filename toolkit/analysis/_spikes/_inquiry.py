@@ -123,7 +123,7 @@ class Inquiry:
             after = self.steps.open(number + 1, state=False)
             after = _as_if(after, like) if like else after
             loss, state = advanced(step.code, values, after.links)
-            losses.append(float(loss))
+            losses.append(np.asarray(loss).item())
             step = after
         curve = np.array(losses, np.float64)
         curve[~np.isfinite(curve)] = np.inf
@@ -180,7 +180,7 @@ class Inquiry:
         tensor, code = gauge.tensor, self.code
         is_given = tensor in code.fed or tensor in code.state
         twin = code.twin(tensor, other) if is_given else code.places.made(tensor, other.places)
-        return twin and Gauge(twin, gauge.is_divisor)
+        return Gauge(twin, gauge.is_divisor) if twin else None
 
     def readings(self, numbers: Sequence[int]) -> dict[Gauge, np.ndarray]:
         """Each gauge in some steps. It is NaN in a step that lacks its tensor."""

@@ -41,7 +41,10 @@ def own_batch(inquiry: Inquiry) -> Iterator[SpikeCause]:
         if inquiry.spike.share(step.loss(sound), inquiry.loss) < 0.75:
             return
         search = BatchSearch(
-            inquiry, batch, functools.partial(test, batch), lambda x, b=batch: sign * loss(b, x)
+            inquiry,
+            batch,
+            functools.partial(test, batch),
+            functools.partial(lambda batch, x: sign * loss(batch, x), batch),
         )
         if found := search.explanation():
             yield found
@@ -186,7 +189,7 @@ class Settings:
             x.like(tensors[0], inquiry.code) for x in (step, inquiry.fed(self.numbers[at]))
         )
         own, held = (inquiry.stride(step, x) for x in ({}, self._fixed(step, tensors, at)))
-        return (
+        return bool(
             now is not None
             and then is not None
             and abs(own * then - held * now) < abs(own * then) / 20
@@ -259,9 +262,9 @@ def _difference(before: OpenStep, step: OpenStep) -> tuple[Tensor, str] | None:
     for tensor in new.learned:
         if not tensor.node.inputs:
             continue
-        if (twin := new.places.node(tensor.node, old.places)) is None:
+        if (maker := new.places.node(tensor.node, old.places)) is None:
             return tensor, f"{names([tensor])} is computed, which the step before did not do"
-        for ours, theirs in zip(tensor.node.inputs, twin.inputs):
+        for ours, theirs in zip(tensor.node.inputs, maker.inputs):
             if all(t.node.op == CONSTANT and not t.shape and is_number(t) for t in (ours, theirs)):
                 now, then = (
                     float(to_numpy(x.values([t])[0])) for x, t in ((step, ours), (before, theirs))

@@ -33,7 +33,7 @@ def training_steps(timeline: runtime.RunSteps, any_number: bool = False) -> Trai
     if scanned_loss(reader.graph(parts[0]).body, alone=False):
         return ScanSteps(timeline.recording, kept)
     loss = _loss_of(timeline, reader, parts[0], any_number)
-    return loss and LoggedSteps(timeline, reader, parts[0], loss)
+    return LoggedSteps(timeline, reader, parts[0], loss) if loss else None
 
 
 def _differentiated(graph: Graph) -> list[Tensor]:

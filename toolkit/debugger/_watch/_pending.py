@@ -27,7 +27,8 @@ class PendingCall:
         self.step, self._detach = step, outcome.detach
         self.nbytes = 0  # About what it keeps alive, once the caller has gone on.
         self._leaves, self._recording = outcome.leaves, outcome.recording
-        self._sums = launch_checksums(self._leaves) if outcome.sums is None else [outcome.sums]
+        sums = outcome.sums
+        self._sums: list[Value] = launch_checksums(self._leaves) if sums is None else [sums]
         self._is_bad_on_host = outcome.sums is None and any(
             count_bad(x) for x in self._leaves if not isinstance(x, jax.Array)
         )

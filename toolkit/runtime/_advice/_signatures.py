@@ -95,10 +95,10 @@ def _parts(path: str, value: Any, depth: int = 0) -> Iterator[tuple[str, _Static
         return
     by_identity = kind.__eq__ is object.__eq__
     try:
-        key = hash(value)
+        hashed = hash(value)
     except TypeError:
-        key = None
-    yield path, _Static(kind.__name__, None, key, by_identity)
+        hashed = None
+    yield path, _Static(kind.__name__, None, hashed, by_identity)
 
 
 def _members(value: Any) -> dict[str, object] | None:

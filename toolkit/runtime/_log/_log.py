@@ -69,6 +69,11 @@ class Log:
         """The bytes that are not arrays' elements."""
         return self.own_bytes + self.scalars.nbytes + self.open.nbytes + OVERHEAD * self.store.count
 
+    @property
+    def is_crowded(self) -> bool:
+        """Whether it has too many arrays. Memory that spilled data frees cannot describe more."""
+        return OVERHEAD * self.store.count > max(self.store.budgets.host // 4, 64 * _ALLOWANCE)
+
     def stretch_of(self, number: int) -> Stretch:
         if number >= self.open.first:
             return self.open
@@ -257,7 +262,7 @@ class Log:
         if is_full:
             self.begin_stretch()
         self.wants_checkpoint &= state_bytes is None
-        if self.nbytes > store.budgets.host:
+        if self.nbytes > store.budgets.host or self.is_crowded:
             self._trim(self, 0)
         spare = min(store.budgets.host - self.nbytes, store.budgets.host // 16)
         self.due, self.room = now + SHORTEST_STRETCH / 64, store.nbytes + spare // 2

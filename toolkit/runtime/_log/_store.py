@@ -22,7 +22,7 @@ from . import _bytes
 from ._disk import PAGE, Extent, SpillFile, default_budget
 
 DEFAULT_BUDGET = 512 << 20
-OVERHEAD = 300  # Bytes of Python objects for each array.
+OVERHEAD = 700  # Bytes of Python objects for each array.
 LARGER_BUDGET = (
     "Pass larger budgets, as in `lazy(history=4 << 30, disk=64 << 30)` or "
     "`%lazy on --history 4GB --disk 64GB`, and run it again."

@@ -36,6 +36,8 @@ def trim(log: Log, nbytes: int) -> None:
     if nbytes > budget + store.disk_budget:
         nbytes = 0  # They are lost anyway, so nothing should go for them.
     goal = budget - budget // 16
+    while log.is_crowded and _let_go_of_one(log, False):
+        pass
     while True:
         if (excess := log.nbytes - goal) > 0 and _may_spill(log):
             start = time.perf_counter()

@@ -289,7 +289,7 @@ class JitCalls:
     def split(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[PyTree, list[Any]]:
         """The dynamic arguments, and the static ones with their types."""
         numbers, names = self.static_positions(args), self.info.static_argnames
-        statics = [(i, type(args[i]), args[i]) for i in numbers]
+        statics: list[Any] = [(i, type(args[i]), args[i]) for i in numbers]
         statics += [(name, type(x), x) for name, x in kwargs.items() if name in names]
         dynamic = tuple([x for i, x in enumerate(args) if i not in numbers])
         return (dynamic, {name: x for name, x in kwargs.items() if name not in names}), statics

@@ -17,7 +17,7 @@ class JVPTracer(interpreters.JVPTracer):
 
     __slots__ = ("aval",)
 
-    def __init__(self, trace: Any, primal: Value, tangent: Value, aval: Aval) -> None:
+    def __init__(self: Any, trace: Any, primal: Value, tangent: Value, aval: Aval) -> None:
         self._trace = trace
         self.primal = primal
         self.tangent = tangent

@@ -23,7 +23,7 @@ class BatchTracer(interpreters.BatchTracer):
 
     __slots__ = ("aval",)
 
-    def __init__(self, trace: Any, value: Value, dim: int, aval: Aval, source: object) -> None:
+    def __init__(self: Any, trace: Any, value: Value, dim: int, aval: Aval, source: object) -> None:
         self._trace = trace
         self.val = value
         self.batch_dim = dim
@@ -55,7 +55,8 @@ class VmapTrace(ExtendedTrace, interpreters.BatchTrace):
         if found.count(None) == len(found):
             return self.parent_trace.record(op, values, detail, traceback)
         axis, dims = self.axis_data, tuple(found)
-        if (batched := op.derived.get(key := (BatchedOp, dims, axis.size))) is None:
+        batched: Any = op.derived.get(key := (BatchedOp, dims, axis.size))
+        if batched is None:
             batched = op.derived[key] = _batch(op, axis, values, dims) or False
         if not batched:
             return None
