@@ -357,3 +357,10 @@ def test_any_step_saves_as_one_small_file(step, loop, tmp_path):
     loaded = toolkit.load(path)
     assert loaded.recording.step == 150 and path.stat().st_size < 40 * KIB
     assert loss_in(loaded) == pytest.approx(float(losses[150]), rel=1e-5)
+
+
+def test_a_lone_call_opens_after_older_steps_were_let_go(loop):
+    loop(FORMS["jitted"], 100, batch=large_batch, history=256 * KIB, disk=0)
+    with toolkit.lazy():
+        total = (jnp.ones(3) * 2).sum()
+    assert loss_in(toolkit.history(total)[0]) == 6

@@ -294,6 +294,7 @@ def test_deleting_every_live_array_leaves_lazy_mode_good():
 
 @pytest.mark.parametrize("shape", [(), (1,), (3,)])
 @pytest.mark.parametrize("nested", [False, True])
+@pytest.mark.filterwarnings("ignore::toolkit.RecompileWarning")
 def test_numpy_data_that_a_jitted_function_captured_is_copied(shape, nested):
     table, results = np.ones(shape, np.float32), []
 

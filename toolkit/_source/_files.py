@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import linecache
 import os
@@ -60,7 +61,7 @@ def is_only_looking(frame: FrameType | None) -> bool:
 def warn_at_caller(message: str, category: type[Warning] = UserWarning) -> None:
     """Warn at the line that called into toolkit, however many of our own frames lie between."""
     frame, level = sys._getframe(1), 2
-    while frame.f_code.co_filename.startswith(PACKAGE_DIR) and frame.f_back:
+    while frame.f_code.co_filename.startswith((PACKAGE_DIR, contextlib.__file__)) and frame.f_back:
         frame, level = frame.f_back, level + 1
     warnings.warn(message, category, stacklevel=level)
 

@@ -30,6 +30,9 @@ class Digraph(graphviz.Digraph):
         return drawn.decode(encoding) if (encoding := kwargs.get("encoding")) else drawn
 
 
+_FEW_BOXES = 12  # An overview with more has no room for the types on its edges.
+
+
 def to_digraph(view: View, tints: Mapping[Box, Tint], marked: Collection[Node] = ()) -> Digraph:
     ranksep, height = ("0.17", "0.26") if view.is_overview else ("0.2", "0.3")
     dot = Digraph(
@@ -51,8 +54,9 @@ def to_digraph(view: View, tints: Mapping[Box, Tint], marked: Collection[Node] =
             graph.node(item.id, **_box(item, view, tints[item], item not in sources, item in bold))
             if stub := stubs.get(item):
                 graph.node(stub.id, **_stub(stub))
+    is_bare = view.is_overview and len(view.boxes) > _FEW_BOXES
     for edge in view.edges:
-        dot.edge(edge.source.id, edge.target.id, **_edge(edge, view.is_overview))
+        dot.edge(edge.source.id, edge.target.id, **_edge(edge, is_bare))
     for stub in view.stubs:
         dot.edge(stub.id, stub.target.id, id=f"{stub.id}-{stub.target.id}", style="dotted")
     return dot

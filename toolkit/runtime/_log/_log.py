@@ -70,6 +70,11 @@ class Log:
         return self.own_bytes + self.scalars.nbytes + self.open.nbytes + OVERHEAD * self.store.count
 
     @property
+    def record_bytes(self) -> int:
+        """The part of `nbytes` that stays when stretches are let go."""
+        return max(self.own_bytes + self.scalars.nbytes - _ALLOWANCE, 0)
+
+    @property
     def is_crowded(self) -> bool:
         """Whether it has too many arrays. Memory that spilled data frees cannot describe more."""
         return OVERHEAD * self.store.count > max(self.store.budgets.host // 4, 64 * _ALLOWANCE)

@@ -112,10 +112,7 @@ def _release(log: Log, stretch: Stretch) -> None:
 
 def _let_go_of_one(log: Log, must: bool) -> bool:
     """Let go of the oldest stretch of no interest. If it `must`, then of any at all."""
-    if (
-        2 * (log.own_bytes + log.scalars.nbytes) > max(log.store.budgets.host, 1 << 20)
-        and log.stretches[1:]
-    ):
+    if 2 * log.record_bytes > log.store.budgets.host and log.stretches[1:]:
         return False  # The record of what ran takes the room, and only forgetting frees that.
     whole = [stretch for stretch in log.stretches[:-1] if stretch.fed is not None]
     if not whole and must and log.open.wirings:

@@ -176,7 +176,8 @@ def steps_of(tree: PyTree, whole: bool = True) -> RunSteps:
         if not located.run.loops and len(located.run) == 1:
             # With no loop, the one step is all that its results need.
             located = Located(located.run.first_steps(1), 0)
-            located.run.starts[0] = _LOG.first << SHIFT
+            gone = (s.end for s in _LOG.stretches if s.end <= latest >> SHIFT and not s.is_whole)
+            located.run.starts[0] = max(gone, default=_LOG.first) << SHIFT
         earliest = located.run.start(located.step)
         links = ((x, at) for x in leaves if isinstance(at := link_to(x), int) and _LOG.has(at))
         own = [x for x, at in links if runs.flow.maker(at) >= earliest]  # Of a list, the last.

@@ -116,7 +116,7 @@ def dispatch_jit(trace: Any, jit_call: patches.TracedCall) -> list[Value] | None
 
 def _is_typed(x: Value) -> bool:
     """JAX's own kind of float. It must stay the object by which `debug` knows an argument."""
-    return isinstance(x, float) and type(x) not in (float, np.float64)
+    return isinstance(x, float) and type(x) is not float and not isinstance(x, np.generic)
 
 
 def _run(
