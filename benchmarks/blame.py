@@ -109,13 +109,15 @@ def diagnosis_time(form, fault):
     return (time.perf_counter() - start) / first_call
 
 
-def cost(rounds=11):
+def cost():
     print("\nA Transformer's training step. `why`, against its first jit call, in three processes:")
     for case in itertools.product(("jitted", "un-jitted"), ("in the first layer", "at the end")):
         command = [sys.executable, "-m", __spec__.name, "--child", *case]
         ratio = statistics.median(float(subprocess.check_output(command)) for _ in range(3))
         print(f"{case[0]:>10}, with the fault {case[1]:20}{ratio:.2f}", flush=True)
 
+
+def watch(rounds=11):
     step, state = workloads.transformer()
     print(f"\n{'Against the jitted step':28}jit, ms   watch")
     for label, donated in ("not donated", ()), ("donated", (0,)):
@@ -132,6 +134,6 @@ def cost(rounds=11):
 if __name__ == "__main__":
     if sys.argv[1:2] == ["--child"]:
         print(diagnosis_time(*sys.argv[2:]))
-    for half in score, cost:
-        if sys.argv[1:] in ([], [half.__name__]):
-            half()
+    for part in score, cost, watch:
+        if sys.argv[1:] in ([], [part.__name__]):
+            part()
