@@ -1,7 +1,7 @@
 """How often `why` names the right line, beside JAX's own tools, and what watching costs.
 
-The cases are the project's own, and their labels are model-labelled. Give `score` or `cost` to
-run one half.
+The cases are the project's own, and their labels are model-labelled. Give `score`, `cost` or
+`watch` to run one part.
 """
 
 import contextlib
