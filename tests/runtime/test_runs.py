@@ -544,3 +544,18 @@ def test_a_lone_scan_has_nothing_of_an_earlier_run():
         _, losses = jax.lax.scan(train, start(), np.stack([batch_of(i) for i in range(9)]))
     series = toolkit.history(losses).series("loss")
     np.testing.assert_allclose(series.values.ravel(), losses, rtol=1e-5)
+
+
+def test_the_first_step_has_all_its_micro_batches_when_it_is_logged_live():
+    def program():
+        params, total, losses = start(), [0, 0], []
+        for i in range(9):
+            loss, grads = JITTED[slope](params, batch_of(i))
+            total = jax.tree.map(jnp.add, total, grads)
+            losses.append(loss)
+            if i % 3 == 2:
+                params, total = descend(params, total), [0, 0]
+        return losses
+
+    curves, losses = logged(program, "loss")
+    np.testing.assert_allclose(curves["slope/loss"], np.reshape(losses, (3, 3)).mean(1), rtol=1e-5)

@@ -99,7 +99,23 @@ class Chains:
         run.searched = self._flow.log.end << SHIFT
         if run.event.rank is Rank.GRADIENT:
             run = self._without_reader(self._with_last_micro_batch(run))
+            has_start = not run.forgotten and self._flow.log.has(run.starts[0])
+            if has_start and len(run.anchors) > 1 and not run.restarts:
+                run.starts[0] = self._first_micro_batch(run.anchors[0], run.starts[0])
         return run
+
+    def _first_micro_batch(self, anchor: int, start: int) -> int:
+        """The earliest gradient of the same state in the same loop, or else `start`."""
+        flow, event = self._flow, self._flow.event(anchor)
+        like = flow.site(anchor).caller, self._state(anchor)
+        for position, site in flow.backwards(start) if event.loops and like[1] else ():
+            if outermost(around(site)) != outermost(event.loops):
+                break
+            if position & SLOT in positions_like(flow.code(position), event):
+                if (site.caller, self._state(position)) != like:
+                    break
+                start = position
+        return start
 
     def _with_last_micro_batch(self, run: LoggedRun) -> LoggedRun:
         """A step's anchor is the last of its gradients. With no next step, none has read that."""

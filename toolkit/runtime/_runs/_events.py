@@ -54,9 +54,9 @@ def heavy_positions(code: Code) -> Sequence[int]:
 
 
 def _is_call(code: Code, at: int) -> bool:
-    """A jitted call, or a `scan` or the like that takes gradients, which is as good as one."""
+    """A jitted call, or a `scan` or a `pmap` that takes gradients, which is as good as one."""
     op = code.pattern.instructions[at].op
-    if op.users_jit or not op.contents.users_code:
+    if op.users_jit or not (op.contents.users_code or op.contents.devices):
         return op.users_jit
     return not code.sites[at].stack.differentiations and bool(_differentiated(op))
 
