@@ -60,9 +60,8 @@ def _descend(loss):
     return lambda params: jax.tree.map(lambda p, g: p - 0.1 * g, params, jax.grad(loss)(params))
 
 
-def mapped_cell():
-    """The gradient of six steps of a gated cell, each under its own `vmap`."""
-    xs = _random(6, 16, 8)
+def gated_loss(xs):
+    """The loss of a gated cell, which takes each of `xs` under its own `vmap`."""
 
     def cell(params, h, x):
         gate = jax.nn.sigmoid(x @ params["w"])
@@ -74,6 +73,12 @@ def mapped_cell():
             h = jax.vmap(cell, (None, 0, 0))(params, h, x)
         return jnp.mean((h - 0.3) ** 2)
 
+    return loss
+
+
+def mapped_cell():
+    """The gradient of six steps of that cell."""
+    loss = gated_loss(_random(6, 16, 8))
     return _descend(loss), {"w": _random(8, 32, seed=1), "u": _random(32, 32, seed=2)}
 
 

@@ -6,6 +6,8 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
+from .programs import gated_loss
+
 
 def _normal(*shape, seed=0):
     return jnp.asarray(np.random.default_rng(seed).normal(size=shape), jnp.float32)
@@ -168,18 +170,7 @@ def k_means():
 def mapped_recurrence():
     """An un-jitted gradient through `vmap` and a Python loop."""
     params = {"w": 0.1 * _normal(8, 32), "u": 0.1 * _normal(32, 32, seed=1)}
-    xs = _normal(6, 16, 8, seed=2)
-
-    def cell(params, h, x):
-        gate = jax.nn.sigmoid(x @ params["w"])
-        return gate * h + (1 - gate) * jax.nn.softplus(h @ params["u"] + x @ params["w"])
-
-    def loss(params):
-        h = jnp.zeros((16, 32))
-        for x in xs:
-            h = jax.vmap(cell, (None, 0, 0))(params, h, x)
-        return jnp.mean((h - 0.3) ** 2)
-
+    loss = gated_loss(_normal(6, 16, 8, seed=2))
     for _ in range(120):
         params = jax.tree.map(lambda p, g: p - 0.1 * g, params, jax.grad(loss)(params))
     return params["u"]

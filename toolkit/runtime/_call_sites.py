@@ -98,7 +98,9 @@ class CallSite:
         self.derived.clear()
 
     def move_from(self, before: CallSite | None) -> LoopChange:
-        """Work out, and remember, what coming from `before` does to the loops."""
+        """What coming from `before` does to the loops. It is worked out once."""
+        if before in self.moves:
+            return self.moves[before]
         iterated = _iterated(before.stack, self.stack) if before and self.loops else None
         same = before is not None and before.loops == self.loops
         simple = same and (iterated is None or iterated is self.loops[-1])

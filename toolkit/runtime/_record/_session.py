@@ -140,10 +140,7 @@ class Session:
 
     def visit(self, site: CallSite) -> None:
         """Follow the user's loops to `site`, and cut the segment where one of them turns."""
-        move = site.moves.get(self.site, _UNSEEN)
-        if move is _UNSEEN:
-            move = site.move_from(self.site)
-        self.site = site
+        move, self.site = site.move_from(self.site), site
         if move is not None:
             with _lock:
                 size = self.pending.segment.size if self.pending else 0
@@ -175,8 +172,7 @@ class Session:
         """
         if self.pending is None or self.differentiating:
             return self.pending is not None
-        if (move := site.moves.get(self.site, _UNSEEN)) is _UNSEEN:
-            move = site.move_from(self.site)
+        move = site.move_from(self.site)
         turned = move[0] if isinstance(move, tuple) else move
         return not (site.caller in self._read_calls or self.cuts.is_heavy(turned))
 
@@ -252,9 +248,10 @@ class Session:
         if self.private:
             self.segments.append(segment)
             return None
-        dtypes = (getattr(x, "dtype", None) for x in results.values())
-        if wiring and RUNTIME.latest.maxlen and any(map(is_inexact, dtypes)):
-            RUNTIME.latest.append((segment.base, results))
+        if wiring and RUNTIME.latest.maxlen:
+            dtypes = (getattr(x, "dtype", None) for x in results.values())
+            if any(map(is_inexact, dtypes)):
+                RUNTIME.latest.append((segment.base, results))
         segment.release()
         return wiring
 

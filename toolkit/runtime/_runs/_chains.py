@@ -62,6 +62,11 @@ class Chains:
         operand = self._flow.instruction(position).operands[self._flow.event(position).state[0]]
         return self._flow.entry(position).source_of(operand)
 
+    def _is_same_step(self, a: int, b: int) -> bool:
+        """Whether two gradients are micro-batches: one line takes both, of one state."""
+        site = self._flow.site
+        return site(a).caller is site(b).caller and self._state(a) == self._state(b)
+
     def _with_late_gradient(self, b: int, a: int | None, floor: int) -> int | None:
         """An update between `a` and `b` whose state `b`'s was made from, though not its gradient.
 
@@ -107,12 +112,11 @@ class Chains:
     def _first_micro_batch(self, anchor: int, start: int) -> int:
         """The earliest gradient of the same state in the same loop, or else `start`."""
         flow, event = self._flow, self._flow.event(anchor)
-        like = flow.site(anchor).caller, self._state(anchor)
-        for position, site in flow.backwards(start) if event.loops and like[1] else ():
+        for position, site in flow.backwards(start) if event.loops and self._state(anchor) else ():
             if outermost(around(site)) != outermost(event.loops):
                 break
             if position & SLOT in positions_like(flow.code(position), event):
-                if (site.caller, self._state(position)) != like:
+                if not self._is_same_step(position, anchor):
                     break
                 start = position
         return start
@@ -120,11 +124,8 @@ class Chains:
     def _with_last_micro_batch(self, run: LoggedRun) -> LoggedRun:
         """A step's anchor is the last of its gradients. With no next step, none has read that."""
         flow, tip = self._flow, run.anchors[-1]
-        like = (flow.site(tip).caller, self._state(tip))
         later = flow.events_after(tip, run.event)
-        siblings = itertools.takewhile(
-            lambda at: (flow.site(at).caller, self._state(at)) == like, later
-        )
+        siblings = itertools.takewhile(lambda at: self._is_same_step(at, tip), later)
         if last := max(siblings, default=None):
             run = run.first_steps(len(run.anchors))
             run.anchors[-1] = last
