@@ -119,10 +119,13 @@ class Lab:
 
 
 class Notebook:
-    """One notebook that is open in a page. `errors` holds the page's uncaught exceptions."""
+    """One notebook that is open in a page. `errors` holds the page's uncaught exceptions.
+
+    `printed` is what the last cell printed. The page may draw that some time after the cell ends.
+    """
 
     def __init__(self, page, file):
-        self.page, self.file, self.errors = page, file, []
+        self.page, self.file, self.errors, self.printed = page, file, [], ""
         page.on("pageerror", lambda error: self.errors.append(error.stack or error.message))
 
     def evaluate(self, script, argument=None):
@@ -163,6 +166,7 @@ class Notebook:
             [code, index],
         )
         _raise_any(outputs)
+        self.printed = "".join(out["text"] for out in outputs if out.get("name") == "stdout")
         return self.cell(index).locator(".jp-OutputArea")
 
     def run_all(self):

@@ -233,7 +233,7 @@ noise.widget("h")
     output = notebook.run(code)
     panes = Panes(output)
     expect(panes.box("iteration")).to_be_visible()
-    panes.type(f"ni {output.locator('pre').first.inner_text()}")
+    panes.type(f"ni {notebook.printed.strip()}")
     expect(panes.value).to_contain_text("This node has no outputs")
     expect(panes.box("iteration")).to_have_count(0)
 

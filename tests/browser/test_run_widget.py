@@ -52,7 +52,8 @@ def expect_step(panes, step):
 
 
 def number_shown(notebook, code):
-    return notebook.run(f"print(f'{{float({code}):.5g}}')").inner_text().strip()
+    notebook.run(f"print(f'{{float({code}):.5g}}')")
+    return notebook.printed.strip()
 
 
 def test_from_the_curve_to_the_spike_to_the_guilty_rows(notebook):
