@@ -211,14 +211,14 @@ def train(steps):
         (70, 1e-3, 1e-4, 1e-4, True),
         (20, 1e-3, 1e-4, 1e-4, False),
         (70, 1e-3, 5e-3, 1e-4, False),  # Most of a step is spent elsewhere.
-        (70, 1.0, 1e-4, 1e-4, False),  # Loading a batch, while the trace is open.
+        (70, 1.0, 1e-4, 1e-4, False),  # Loading a batch, while the segment is open.
         (70, 1e-3, 1e-4, 9e-4, False),
     ],
 )
 def test_jit_is_advised_only_where_recording_takes_the_time(
     listed, monkeypatch, steps, recording, other, device, is_listed
 ):
-    """The times are made up, and the traces are real."""
+    """The times are made up, and the segments are real."""
     look = _steady.SteadyTraces.look
 
     def timed(self, segment, pattern, cut, results, _):

@@ -174,7 +174,7 @@ class ToolkitMagics(Magics):
         %graph EXPR    such as `%graph loss`, or `%graph model(x)`
         %%graph        the value of the cell's last line
 
-        The expression is evaluated with lazy tracing on, whether or not it was on.
+        The expression is evaluated in lazy mode, whether or not that was on.
         """
         return look_at(self.shell, "graph", line, cell, _graph_of)
 

@@ -40,7 +40,7 @@ class Recompile(NamedTuple):
 
 
 class Unjitted(NamedTuple):
-    """Code whose trace does not change, and that `jax.jit` would make much faster."""
+    """Code whose segment does not change, and that `jax.jit` would make much faster."""
 
     what: str
     where: str
@@ -50,7 +50,7 @@ class Unjitted(NamedTuple):
 
     def rows(self) -> list[Row]:
         return [
-            Row(f"{self.what}, at {self.where}, has had the same trace {self.runs:,} times."),
+            Row(f"{self.what}, at {self.where}, has had the same segment {self.runs:,} times."),
             Row(
                 f"Recording it takes {self.recording_seconds * 1e3:.2f} ms each time, and running "
                 f"it {self.running_seconds * 1e3:.2f} ms. `jax.jit` would record it only once."

@@ -1,4 +1,4 @@
-"""Code whose trace has stopped changing, and whose time goes into recording it again.
+"""Code whose segment has stopped changing, and whose time goes into recording it again.
 
 The device runs one step while Python records the next, so its time is hidden. Now and then we wait
 for a step, but only for as long as would still leave `jit` a large gain.
@@ -76,7 +76,7 @@ class SteadyTraces:
 
 
 def _place_of(segment: Segment, cut: CallSite) -> tuple[str, str] | None:
-    """The function that a loop calls for nearly all of a trace, or else its body, and where."""
+    """The function that a loop calls for nearly all of a segment, or else its body, and where."""
     sites = collections.Counter[CallSite](segment.trail[::2])
     loops = [loop for loop in cut.loops if all(loop in site.loops for site in sites)]
     turns = min(sites.values()) if segment.is_partial else 1

@@ -17,7 +17,7 @@ NOTICE_AFTER = 4  # New segments in a row at one line.
 
 
 class RecompileWarning(UserWarning):
-    """A loop's trace, or the signature of a jitted call in it, keeps changing."""
+    """A loop's segment, or the signature of a jitted call in it, keeps changing."""
 
 
 class _Earlier(NamedTuple):
@@ -60,7 +60,7 @@ class CompileLog:
         self._noticed.add(site.line)
         others = [x for x in (*self._recent, self._before_notice) if x and x.pattern is not pattern]
         return (
-            "The trace that ends here keeps changing, so it must be compiled again or run unfused: "
+            "The segment that ends here keeps changing, so it is compiled again or runs unfused: "
             f"{_cause(segment, pattern, others)}. `toolkit.metrics()` lists each compile."
         )
 
@@ -79,7 +79,7 @@ def _cause(segment: Segment, pattern: Pattern, recent: Sequence[_Earlier]) -> st
 
     nearest = max(reversed(recent), key=likeness, default=None)
     if nearest is None or likeness(nearest) < 0.3:
-        return "a new trace"
+        return "a new segment"
     if nearest.pattern is pattern:
         return "more of its results are held than before, or a number that seemed fixed has changed"
     for at, (old, new) in enumerate(zip(nearest.pattern.instructions, pattern.instructions)):

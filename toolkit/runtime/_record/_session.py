@@ -189,7 +189,7 @@ class Session:
         if _compile.is_read_at_once(site):
             pending.direct, pending.room = READ, 0
         elif _compile.keeps_changing(site):
-            pending.direct = "the trace keeps changing"
+            pending.direct = "the segment keeps changing"
         return pending
 
     def _reason_to_cut(self, pending: PendingSegment, op: Op, site: CallSite) -> str | None:
@@ -199,12 +199,12 @@ class Session:
         if segment.settings is not op.settings:
             return "a JAX setting changed"
         if pending.holds_too_much():
-            return "the trace kept too much data alive"
+            return "the segment kept too much data alive"
         if pending.direct:
             goes_on = segment.size < LONGEST and pending.direct == READ
             return None if goes_on and _compile.is_read_at_once(site) else pending.direct
         if self._is_place_to_cut(segment, site):
-            return "the trace grew too long"
+            return "the segment grew too long"
         pending.room = LONGEST
         return None
 
@@ -221,7 +221,7 @@ class Session:
         return site is self._anchor or self._anchor is None or segment.size >= 2 * longest
 
     def open_segment(self, settings: config.Settings) -> Segment:
-        self.cut("another trace began")
+        self.cut("another segment began")
         RUNTIME.untagged.flush()  # The user may have dropped them, to make room for what follows.
         return Segment(self, settings, self.position)
 

@@ -187,7 +187,7 @@ def _close(
 ) -> tuple[list[Value], Wiring | None]:
     """The results of a user's jitted call stay real arrays, which its next call takes fastest."""
     with RUNTIME.lock:
-        session.cut("another trace began")
+        session.cut("another segment began")
         arrays = {slot: x for slot, x in enumerate(results) if isinstance(x, jax.Array)}
         RUNTIME.launched.extend(map(weakref.ref, arrays.values()))
         if results and getattr(results[0], "committed", False):
