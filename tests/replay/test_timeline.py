@@ -9,7 +9,7 @@ import pytest
 import toolkit
 from toolkit._values import NON_FINITE
 from toolkit.errors import NoHistoryError
-from toolkit.replay import Recording, RunningLoop, Versions, first_bad_step
+from toolkit.replay import Recording, Versions, first_bad_step
 
 NAN, INF = np.nan, np.inf
 
@@ -19,11 +19,10 @@ def graph():
     return toolkit.trace(lambda w: w, jnp.zeros(1))
 
 
-class Listed(RunningLoop):
+class Listed:
     """A loop whose one carried array had these values. It stores every `every`th."""
 
     def __init__(self, graph, values, every=1):
-        super().__init__()
         self.graph, self.values, self.every, self.read = graph, values, every, set()
 
     def value(self, step):
@@ -63,18 +62,6 @@ def test_only_one_stretch_between_stored_versions_is_bisected(graph, step):
     assert len(loop.read) <= 5 + 6
 
 
-def test_a_running_loop_builds_a_step_once_and_lists_those_it_holds(graph):
-    loop = RunningLoop()
-    for _ in range(6):
-        loop.hold(loop.next_number(), lambda: Recording(graph, ()))
-    loop.forget(3)
-    loop.forget(5)
-    assert loop.recording(4) is loop.recording(4)
-    assert loop.recording(4).step == 4
-    with pytest.raises(NoHistoryError, match=r"Step 3 is not .* kept are 0 to 2, 4\.$"):
-        loop.recording(3)
-
-
 def test_a_saved_file_offers_the_steps_that_it_holds(tmp_path):
     with toolkit.lazy():
         w = jnp.ones(2)
@@ -84,5 +71,6 @@ def test_a_saved_file_offers_the_steps_that_it_holds(tmp_path):
     toolkit.debug(w).save(tmp_path / "w.run")
     timeline = toolkit.load(tmp_path / "w.run").recording.timeline
     assert timeline.steps() == [2, 4]
-    assert np.isfinite(timeline.arguments(2)[0]).all()
-    assert timeline.structure(2) != timeline.structure(4)
+    assert np.isfinite(timeline.recording(2).graph.arguments[0]).all()
+    with pytest.raises(NoHistoryError, match=r"Step 3 is not .* kept are 2, 4\.$"):
+        timeline.recording(3)

@@ -13,7 +13,7 @@ from .. import runtime
 from .._compat import Value
 from .._source import generator_variables, named_leaves
 from .._values import NON_FINITE, BadCount, count_bad, has_inf_or_nan, is_numeric
-from ..replay import Recording, RunningLoop
+from ..replay import Recording
 
 _END = object()
 
@@ -39,6 +39,7 @@ class Taken:
         inputs = zip((tensor.node.name for tensor in graph.inputs), graph.arguments or ())
         return {name: value for name, value in inputs if name in self.assigned}
 
+    @functools.cached_property
     def recording(self) -> Recording:
         """Its results are what it yielded and carried or, with no array yielded, all it set."""
         whole, count = self._whole, len(_arrays(self.yielded))
@@ -47,7 +48,8 @@ class Taken:
         body = dataclasses.replace(whole.graph.body, results=tuple(results))
         out_tree = jax.tree.structure((0,) * len(results))
         graph = dataclasses.replace(whole.graph, body=body, out_tree=out_tree)
-        return dataclasses.replace(whole, graph=graph, results=tuple(results.values()))
+        values = tuple(results.values())
+        return dataclasses.replace(whole, graph=graph, results=values, step=self.number)
 
     def went_bad(self, harmless: dict[str, BadCount]) -> bool:
         """Whether it yielded NaN or inf, or a carried array gained some. A mask does neither.
@@ -68,11 +70,11 @@ class Taken:
         return False
 
 
-class Stepper(RunningLoop):
-    """A generator's timeline. It holds the last step that was recorded."""
+class Stepper:
+    """It advances a generator, and counts the steps."""
 
     def __init__(self, steps: Iterator[object]) -> None:
-        super().__init__()
+        self.count = 0
         self._generator = steps
         self._seen: dict[str, weakref.ref[Value]] = {}
 
@@ -94,11 +96,8 @@ class Stepper(RunningLoop):
         _, error, finish = runtime.record_later(step)
         if yielded and yielded[0] is _END:
             return None
-        taken = Taken(self.next_number(), yielded, assigned, error, finish)
-        self.hold(taken.number, taken.recording)
-        for earlier in self.steps()[:-1]:
-            self.forget(earlier)
-        return taken
+        self.count += 1
+        return Taken(self.count - 1, yielded, assigned, error, finish)
 
     def _assigned(self) -> dict[str, Value]:
         """The lazy arrays in the generator's variables that were not there after the last step."""

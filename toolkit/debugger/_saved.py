@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import itertools
 import os
 from collections.abc import Sequence
 
@@ -113,9 +112,8 @@ class _SavedSteps(Timeline):
 
     def versions(self, recording: Recording, tensor: Tensor) -> Versions | None:
         links = next(run.gone_bad for run in self._runs if run.graph is recording.graph)
-        if (
-            link := links.get(dict(zip(recording.graph.inputs, itertools.count())).get(tensor, -1))
-        ) is None:
+        inputs = recording.graph.inputs
+        if tensor not in inputs or (link := links.get(inputs.index(tensor))) is None:
             return None
         earlier = self.open(self._runs[link])
         return Versions(1, list, lambda _: earlier.results[0], lambda _: earlier)

@@ -28,14 +28,6 @@ from ._position import (
     value_at,
     was_run,
 )
-from ._recording import (
-    Recording,
-    RunningLoop,
-    Timeline,
-    Versions,
-    first_bad_step,
-    listed,
-    ranges_of,
-)
+from ._recording import Recording, Timeline, Versions, first_bad_step, listed, ranges_of
 from ._replay import Replay, available
 from ._settings import RunSettings, replaying

@@ -6,7 +6,7 @@ import abc
 import dataclasses
 import functools
 import itertools
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -66,14 +66,6 @@ class Timeline(abc.ABC):
     def recording(self, step: int) -> Recording:
         """One of those steps."""
 
-    def structure(self, step: int) -> Hashable:
-        """Equal only for steps whose graphs are the same, but for their arguments."""
-        return step
-
-    def arguments(self, step: int) -> tuple[Value, ...]:
-        """The inputs of a step's graph, which need not be built for this. One may be `Missing`."""
-        return self.recording(step).graph.arguments or ()
-
     def versions(self, recording: Recording, tensor: Tensor) -> Versions | None:
         """What a carried input, or an output, was in earlier steps, up to that of `recording`.
 
@@ -87,34 +79,6 @@ class Timeline(abc.ABC):
             return
         kept = listed(ranges_of(steps))
         raise NoHistoryError(f"Step {step!r} is not in history. The steps kept are {kept}.")
-
-
-class RunningLoop(Timeline):
-    """A loop that toolkit runs itself. It numbers the steps, and holds those that it is told to."""
-
-    def __init__(self) -> None:
-        self.count = 0
-        self._held: dict[int, Recording | Callable[[], Recording]] = {}
-
-    def next_number(self) -> int:
-        self.count += 1
-        return self.count - 1
-
-    def hold(self, step: int, build: Callable[[], Recording]) -> None:
-        """Keep a step. Its graph is built only if someone asks for it."""
-        self._held[step] = build
-
-    def forget(self, step: int) -> None:
-        self._held.pop(step, None)
-
-    def steps(self) -> list[int]:
-        return sorted(self._held)
-
-    def recording(self, step: int) -> Recording:
-        self.require(step)
-        if not isinstance(held := self._held[step], Recording):
-            held = self._held[step] = dataclasses.replace(held(), step=step)
-        return held
 
 
 def first_bad_step(

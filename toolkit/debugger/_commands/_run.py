@@ -65,7 +65,7 @@ def run(
         nonlocal found
         if not predicate or (predicate is has_inf_or_nan and not taken.went_bad(harmless)):
             return False
-        debugger.open(stepper.recording(taken.number))
+        debugger.open(taken.recording)
         found = passing(debugger.replay, select(debugger.graph, *patterns), predicate)
         return bool(found.passed) or (predicate is has_inf_or_nan and not any(patterns))
 
@@ -102,7 +102,7 @@ def _advance(
                 break
     finally:
         if last is not None:
-            debugger.open(stepper.recording(stepper.steps()[-1]))
+            debugger.open(last.recording)
     return f"Step {stepper.count - 1}"
 
 
