@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 import toolkit
+from toolkit._values import Checksums
 from toolkit.debugger._watch._pending import PendingCall
 from toolkit.errors import ArgumentTypeError, UsageError
 
@@ -391,10 +392,10 @@ def test_a_result_that_hides_its_arrays_is_not_called_finite():
 @pytest.fixture
 def slow_device(monkeypatch):
     """No call seems to end until the host waits for it. It gives the steps that were waited for."""
-    waited, may_be_bad = [], PendingCall.may_be_bad
-    monkeypatch.setattr(PendingCall, "is_ready", lambda call: False)
+    waited, suspects = [], Checksums.suspects
+    monkeypatch.setattr(Checksums, "is_ready", lambda sums: False)
     monkeypatch.setattr(PendingCall, "is_brief", lambda call: False)
-    monkeypatch.setattr(PendingCall, "may_be_bad", lambda c: waited.append(c.step) or may_be_bad(c))
+    monkeypatch.setattr(Checksums, "suspects", lambda x: waited.append(len(waited)) or suspects(x))
     return waited
 
 

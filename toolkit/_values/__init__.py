@@ -13,12 +13,12 @@ from ._dtypes import as_real, is_inexact, is_numeric
 from ._health import KINDS, Health, health
 from ._non_finite import (
     BadCount,
+    Checksums,
     any_bad,
     checksums,
     count_bad,
     count_bad_of_each,
     has_inf_or_nan,
-    launch_checksums,
 )
 from ._transfer import (
     IndexPart,

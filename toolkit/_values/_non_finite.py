@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import cmath
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from types import ModuleType
 from typing import NamedTuple
 
@@ -80,31 +80,52 @@ def checksums(arrays: Sequence[Value]) -> jax.Array:
     return jnp.array([jnp.abs(x.sum()).astype(jnp.float32) for x in wide])
 
 
-def launch_checksums(values: Sequence[Value]) -> list[jax.Array]:
-    """The `checksums` of the floats that are on devices, in an array for each set of devices."""
-    floats = [x for x in values if isinstance(x, jax.Array) and is_inexact(x.dtype)]
-    with jax.debug_nans(False), jax.debug_infs(False), jax.disable_jit(False):
-        sums = by_devices(lambda arrays: [_checksums(arrays)] * len(arrays), floats)
-    return list({id(x): x for x in sums}.values())
+class Checksums(NamedTuple):
+    """The `checksums` of some values, which may still be computing."""
+
+    groups: Sequence[tuple[Sequence[int], jax.Array]]  # Some of the values' positions, and theirs.
+    bad_on_host: Sequence[int] = ()  # The positions of NumPy's or Python's bad values.
+
+    @classmethod
+    def launch(cls, values: Sequence[Value]) -> Checksums:
+        """It runs one program for each set of devices, and does not wait."""
+        floats = {
+            i: x for i, x in enumerate(values) if isinstance(x, jax.Array) and is_inexact(x.dtype)
+        }
+        with jax.debug_nans(False), jax.debug_infs(False), jax.disable_jit(False):
+            each = by_devices(lambda arrays: [_checksums(arrays)] * len(arrays), [*floats.values()])
+        groups: dict[int, tuple[list[int], jax.Array]] = {}
+        for i, sums in zip(floats, each):
+            groups.setdefault(id(sums), ([], sums))[0].append(i)
+        on_host = [i for i, x in enumerate(values) if not isinstance(x, jax.Array) and count_bad(x)]
+        return cls(list(groups.values()), on_host)
+
+    def is_ready(self) -> bool:
+        return bool(self.bad_on_host) or all(sums.is_ready() for _, sums in self.groups)
+
+    def suspects(self) -> list[int]:
+        """The positions of the values that are bad, or whose sums overflow. It waits for them."""
+        found = list(self.bad_on_host)
+        with jax.transfer_guard_device_to_host("allow"):
+            for positions, sums in self.groups:
+                found += (positions[i] for i in np.flatnonzero(~np.isfinite(np.asarray(sums))))
+        return sorted(found)
 
 
-def count_bad_of_each(values: Sequence[Value]) -> list[BadCount]:
-    """The counts of many values, in at most two programs for each set of devices.
+def count_bad_of_each(
+    values: Sequence[Value], suspects: Sequence[int] | None = None
+) -> list[BadCount]:
+    """The counts of many values. Only the `suspects` of their `Checksums` are read.
 
     The counts are of whole arrays, so when one spans processes, every process must ask.
     """
-
-    def run(program: Callable[[list[jax.Array]], jax.Array], at: list[int]) -> list[np.ndarray]:
-        return by_devices(lambda arrays: np.asarray(program(arrays)), [values[i] for i in at])
-
-    counts = [_NONE if isinstance(x, jax.Array) else count_bad(x) for x in values]
-    floats = [i for i, x in enumerate(values) if isinstance(x, jax.Array) and is_inexact(x.dtype)]
     with reading(), jax.debug_nans(False), jax.debug_infs(False), jax.disable_jit(False):
-        finite = np.isfinite(np.array(run(_checksums, floats)))
-        suspects = [floats[i] for i in np.flatnonzero(~finite)]
-        for i, count in zip(suspects, run(_count_on_device, suspects)):
-            counts[i] = BadCount(*count.tolist())
-    return counts
+        suspects = Checksums.launch(values).suspects() if suspects is None else suspects
+        arrays = {i: values[i] for i in suspects if isinstance(values[i], jax.Array)}
+        counts = {i: count_bad(values[i]) for i in suspects if i not in arrays}
+        rows = by_devices(lambda xs: np.asarray(_count_on_device(xs)).tolist(), [*arrays.values()])
+    counts.update(zip(arrays, map(BadCount._make, rows)))
+    return [counts.get(i, _NONE) for i in range(len(values))]
 
 
 def _count(array: Value, xp: ModuleType) -> list[Value]:

@@ -6,12 +6,13 @@ import collections
 import dataclasses
 import functools
 import time
+from collections.abc import Sequence
 
 import jax
 import numpy as np
 
 from ..._compat import PyTree, Value
-from ..._values import BadCount, count_bad, count_bad_of_each, is_deleted, launch_checksums, reading
+from ..._values import BadCount, count_bad_of_each, is_deleted, reading
 from ...graph import Missing
 from ...replay import Recording
 from .._debugger import Debugger
@@ -27,11 +28,7 @@ class PendingCall:
         self.step, self._detach = step, outcome.detach
         self.nbytes = 0  # About what it keeps alive, once the caller has gone on.
         self._leaves, self._recording = outcome.leaves, outcome.recording
-        sums = outcome.sums
-        self._sums: list[Value] = launch_checksums(self._leaves) if sums is None else [sums]
-        self._is_bad_on_host = outcome.sums is None and any(
-            count_bad(x) for x in self._leaves if not isinstance(x, jax.Array)
-        )
+        self.sums = outcome.sums
 
     def detach(self, arguments: PyTree) -> bool:
         """Prepare to outlast the call's arguments. False if it cannot."""
@@ -39,29 +36,22 @@ class PendingCall:
         self.nbytes = sum(x.size * x.dtype.itemsize for x in arrays)
         return self._detach()
 
-    def is_ready(self) -> bool:
-        return self._is_bad_on_host or all(sums.is_ready() for sums in self._sums)
-
     def is_brief(self) -> bool:
         """Whether it ends at once, where the host and the device share their cores."""
         deadline = time.perf_counter() + _BRIEF * (jax.default_backend() == "cpu")
-        while not self.is_ready() and time.perf_counter() < deadline:
+        while not self.sums.is_ready() and time.perf_counter() < deadline:
             time.sleep(0)
-        return self.is_ready()
+        return self.sums.is_ready()
 
-    def may_be_bad(self) -> bool:
-        """It waits for the call. Large finite results may be suspected too."""
-        with jax.transfer_guard_device_to_host("allow"):
-            return self._is_bad_on_host or not all(np.isfinite(x).all() for x in self._sums)
-
-    def bad_results(self) -> dict[int, BadCount]:
-        """The counts of the results that hold NaN or inf, by position."""
+    def bad_results(self, suspects: Sequence[int]) -> dict[int, BadCount]:
+        """The counts of those of some results that hold NaN or inf, by position."""
         values = self._leaves
-        if any(map(is_deleted, values)):
+        if any(is_deleted(values[slot]) for slot in suspects):
             with reading():
                 again = self.debugger.replay.results()
             values = [y if is_deleted(x) else x for x, y in zip(values, again, strict=True)]
-        return {slot: count for slot, count in enumerate(count_bad_of_each(values)) if count}
+        counts = count_bad_of_each(values, suspects)
+        return {slot: count for slot, count in enumerate(counts) if count}
 
     @functools.cached_property
     def debugger(self) -> Debugger:
@@ -79,7 +69,7 @@ class PendingCalls(collections.deque[PendingCall]):
 
     def is_due(self, ahead: int) -> bool:
         """Whether the oldest is ready, or the host is as far ahead as it may be."""
-        if len(self) > ahead or self[0].is_ready():
+        if len(self) > ahead or self[0].sums.is_ready():
             return True
         if len(self) > 1:
             return sum(call.nbytes for call in self) > _MOST_BYTES

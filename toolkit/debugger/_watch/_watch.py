@@ -154,8 +154,9 @@ class _Watcher:
             )
 
     def _test_results(self, call: PendingCall) -> Alarm | None:
-        self._is_suspect, worst = call.may_be_bad(), None
-        for slot, count in call.bad_results().items() if self._is_suspect else ():
+        suspects, worst = call.sums.suspects(), None
+        self._is_suspect = bool(suspects)
+        for slot, count in call.bad_results(suspects).items() if suspects else ():
             if not call.step and not count.nan and passes_infinity_through(call.debugger, slot):
                 self._allowed[slot] = count
             elif NON_FINITE.got_worse(self._allowed.get(slot, BadCount()), count):

@@ -12,7 +12,7 @@ import numpy as np
 
 from ... import runtime
 from ..._compat import Function, Params, PyTree, Value, jaxprs, tracing
-from ..._values import checksums, is_deleted, snapshot
+from ..._values import Checksums, checksums, is_deleted, snapshot
 from ...graph import CONSTANT, Missing, is_array, set_fields, trace, walk
 from ...replay import Recording
 
@@ -28,7 +28,7 @@ class Outcome(NamedTuple):
     result: PyTree
     leaves: list[Value]
     recording: Callable[[], Recording]
-    sums: jax.Array | None = None  # Their `checksums`, if the call's own program computed those.
+    sums: Checksums  # Of the leaves.
     # It makes the recording safe from what the user does next, and gives False if it cannot.
     detach: Callable[[], bool] = lambda: True
 
@@ -57,7 +57,7 @@ def recorded(fn: Function, args: PyTree, kwargs: PyTree) -> Outcome:
     leaves = jax.tree.leaves(both)
     plain = {id(x): array for x, array in zip(returned, leaves) if runtime.is_lazy(x)}
     outputs = [x for x in leaves if is_array(x) or isinstance(x, float)]
-    return Outcome(_replaced(result, plain), outputs, recording)
+    return Outcome(_replaced(result, plain), outputs, recording, Checksums.launch(outputs))
 
 
 def _as_output(leaf: object) -> object:
@@ -131,7 +131,7 @@ class JitCaller:
             donated = runtime.materialize(self._donated(args, kwargs))
             apart = runtime.copy_arrays([x for x in donated if isinstance(x, jax.Array)])
             in_refs, in_captured = _read_refs((args, kwargs)), {}
-            result, sums = self._fn(*args, **kwargs), None
+            result = self._fn(*args, **kwargs)
 
         given, tree = jax.tree.flatten((args, kwargs))
         results = jax.tree.leaves(result) + (_read_refs(given) if in_refs else [])
@@ -160,7 +160,9 @@ class JitCaller:
             graph = dataclasses.replace(graph, arguments=tuple(map(snapshot, dynamic)))
             return Recording(graph, tuple(results))
 
-        return Outcome(result, results, recording, sums, detach)
+        if not self._checked:
+            return Outcome(result, results, recording, Checksums.launch(results), detach)
+        return Outcome(result, results, recording, Checksums([(range(len(results)), sums)]), detach)
 
 
 def _read_refs(tree: PyTree) -> list[Value]:
