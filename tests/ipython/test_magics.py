@@ -278,12 +278,22 @@ def test_reloading_and_unloading_leave_nothing_behind(shell):
     assert shell.user_ns["z"].sum() == 17 * 3 * 4
 
 
-def test_bare_why_and_dbg_look_at_the_last_error(shell):
+def test_bare_why_and_dbg_look_at_the_last_error(shell, capsys):
     run(shell, "%lazy on\nstale = jnp.log(-jnp.ones(2))")
     assert shell.run_cell("root = jnp.sqrt(jnp.arange(2.0) - 1)\nint(root[0])").error_in_exec
     assert run(shell, "%why").tensor == "root:0"
     run(shell, "%dbg")
     assert run(shell, "%dbg pt root").data is not None
+    assert shell.run_cell("del root, stale\n1 / 0").error_in_exec
+    assert run(shell, "%why") is None
+    assert "The frames of that error hold no NaN or inf" in capsys.readouterr().out
+
+
+def test_a_line_may_end_in_a_comment(shell):
+    run(shell, LOOP)
+    run(shell, "%dbg loss --step 1  # the user's second step")
+    assert run(shell, "%dbg pt loss  # it's {unknown}").data == pytest.approx(3 * 0.64)
+    assert run(shell, "%dbg ev len('a # b')  # five").data == 5
 
 
 def test_why_points_to_a_spike_and_explains_it(shell, capsys):

@@ -20,6 +20,11 @@ from ._user_code import has_arrays
 _BEFORE_COMMENT = re.compile(r"""(?:"[^"]*"|'[^']*'|(?<=\S)#|[^#])*""")
 
 
+def without_comment(line: str) -> str:
+    """The line up to a `#` that begins a word and is not in quotes."""
+    return _BEFORE_COMMENT.findall(line)[0]
+
+
 class Parser(argparse.ArgumentParser):
     """Reads a line of options, with its fields filled in. A mistake raises `UsageError`."""
 
@@ -31,7 +36,7 @@ class Parser(argparse.ArgumentParser):
 
     def read(self, line: str, variables: Variables) -> argparse.Namespace:
         fields = Fields(line, variables)
-        words = shlex.shlex(_BEFORE_COMMENT.findall(fields.marked)[0], posix=True)
+        words = shlex.shlex(without_comment(fields.marked), posix=True)
         words.commenters = ""  # It would cut `runs/try#2` short.
         words.whitespace_split, words.escape = True, ""  # Backslashes belong to patterns and paths.
         try:
@@ -53,7 +58,7 @@ def is_command(line: str, variables: Variables, debugging: bool) -> bool:
 
     `r` is both a command and a likely variable, so `r` and `r * 2` are Python if `r` holds arrays.
     """
-    first, *rest = line.split() or [""]
+    first, *rest = without_comment(line).split() or [""]
     if not debugger.is_command(first):  # A mistyped command gets the debugger's suggestion.
         known = first in variables or hasattr(builtins, first) or keyword.iskeyword(first)
         return bool(rest) and debugging and first.isidentifier() and not known
@@ -68,7 +73,8 @@ def is_command(line: str, variables: Variables, debugging: bool) -> bool:
 def filled_command(line: str, variables: Variables) -> str:
     """A debugger command with its fields filled in. Braces in `ev`'s expression stay Python's."""
     fields = Fields(line, variables)
-    line, words = fields.marked, debugger.split(fields.marked)
+    line = without_comment(fields.marked)
+    words = debugger.split(line)
     command = debugger.COMMANDS.get(words[0].text)
     for before, word in reversed(list(itertools.pairwise(words))):
         flag = command and command.flag(before.typed)
@@ -84,8 +90,8 @@ def filled_command(line: str, variables: Variables) -> str:
 
 def take_step(line: str, variables: Variables) -> tuple[int | None, str]:
     """The number after `--step` at either end of a line, and the rest of the line."""
-    option = r"--step(?:=|\s+|$)(\S*)"
-    if not (match := re.match(rf"\s*{option}", line) or re.search(rf"\s{option}\s*$", line)):
+    option, code = r"--step(?:=|\s+|$)(\S*)", without_comment(line)
+    if not (match := re.match(rf"\s*{option}", code) or re.search(rf"\s{option}\s*$", code)):
         return None, line
     fields = Fields(match[1], variables)
     try:

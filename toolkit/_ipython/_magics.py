@@ -364,6 +364,8 @@ def _no_diagnosis(value: object, step: int | None, source: str) -> str:
         return f"Nothing is unusual in step {step:,}: the loss and its tensors are as before."
     if isinstance(value, debugger.History):
         return "Nothing is wrong: the run has no NaN or inf, no spike, and does not diverge."
+    if isinstance(value, BaseException):
+        return "The frames of that error hold no NaN or inf. `%dbg` opens their arrays."
     spikes = []
     with contextlib.suppress(NoHistoryError):
         spikes = debugger.history(value).spikes()
