@@ -41,6 +41,17 @@ def test_whole_tensor_reductions(reductions, shapes):
         agree(graph, f, sample(*shape))
 
 
+@pytest.mark.parametrize("extreme", [jnp.max, jnp.min])
+def test_the_extreme_of_no_elements_is_refused_as_in_jax(extreme):
+    with pytest.raises(toolkit.errors.UsageError, match="reduces an empty axis"):
+        toolkit.trace(extreme, spec("n, 3"))(sample(0, 3))
+
+    def defined(x):
+        return extreme(x, initial=2.0), extreme(x, axis=1), jax.nn.logsumexp(x)
+
+    agree(toolkit.trace(defined, spec("n, 3")), defined, sample(0, 3))
+
+
 @jax.custom_vjp
 def scaled_back(x):
     return x.sum(0)

@@ -15,7 +15,7 @@ from ._excerpt import Excerpt, excerpt_in
 from ._graph import Graph
 from ._interpret import Tap, evaluate
 from ._ir import Body, Missing, Node, Tensor, describe_type
-from ._symbolic import Sized, solve_sizes
+from ._symbolic import Sized, refuse_empty_extremes, solve_sizes
 
 
 def call(graph: Graph, args: tuple[PyTree, ...], kwargs: dict[str, PyTree]) -> PyTree:
@@ -50,6 +50,7 @@ def compile_body(body: Body) -> jax.stages.Wrapped:
 
     def graph(*values: Value) -> list[Value]:
         sizes = solve_sizes(inputs, [getattr(x, "shape", ()) for x in values], names)
+        refuse_empty_extremes(body, sizes)
         tensors = (tensor for node in body.nodes for tensor in node.outputs)
         symbolic = sizes or any(jax.export.is_symbolic_dim(n) for t in tensors for n in t.shape)
         args = list(map(_conform, inputs, values))

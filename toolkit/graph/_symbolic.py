@@ -14,7 +14,7 @@ from .._compat import Function, Jaxpr, PyTree, Value, jaxprs, shapes
 from ..errors import UsageError
 from ._build import Recorder
 from ._interpret import Tap, apply_node, evaluate
-from ._ir import Body, Branch, Call, Loop, Node, Tensor, is_float
+from ._ir import Body, Branch, Call, Loop, Node, Tensor, is_float, walk
 
 Size: TypeAlias = Any  # A whole number, or one of JAX's symbolic expressions.
 
@@ -44,6 +44,28 @@ def solve_sizes(
             for constraint in shapes.broken_constraints(size, sizes):
                 raise UsageError(f"{label} has {known}, which breaks `{constraint}`.")
     return sizes
+
+
+def refuse_empty_extremes(body: Body, sizes: Mapping[str, Size]) -> None:
+    """Raise, as JAX does, if a `max` or `min` with no `initial` would be taken over no element.
+
+    JAX makes that test while tracing, when it takes every symbol to be at least 1.
+    """
+    if 0 not in sizes.values():
+        return
+    nodes = list(walk(body))
+    read_by = {(tensor, node.op) for node in nodes for tensor in node.inputs}
+    for node in nodes:
+        if node.op not in ("reduce_max", "reduce_min"):
+            continue
+        has_initial = (node.outputs[0], node.op.removeprefix("reduce_")) in read_by
+        lengths = (node.inputs[0].shape[axis] for axis in node.params["axes"])
+        known = (length for length in lengths if shapes.symbols(length) <= sizes.keys())
+        if not has_initial and any(shapes.evaluate(length, sizes) == 0 for length in known):
+            raise UsageError(
+                f"{node.name} has no value, since it reduces an empty axis of "
+                f"{node.inputs[0].type}. Give the reduction an `initial`, or use a larger size."
+            )
 
 
 class Sized(Tap):
