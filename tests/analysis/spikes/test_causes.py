@@ -63,6 +63,22 @@ def test_the_debugger_is_on_the_guilty_batch():
     assert "<svg" in found.document._repr_html_()
 
 
+def test_a_row_of_a_batch_that_is_a_tuple_is_named_in_full():
+    @jax.jit
+    def step(w, batch):
+        loss, slope = jax.value_and_grad(lambda w: jnp.mean((batch[0] @ w - batch[1]) ** 2))(w)
+        return w - 0.1 * slope, loss
+
+    xs = np.random.default_rng(0).normal(size=(60, 16, 2)).astype(np.float32)
+    ys = np.tanh(xs).sum(-1)
+    ys[40, 3] = 30
+    with toolkit.lazy():
+        w = jnp.zeros(2)
+        for batch in zip(xs, ys):
+            w, loss = step(w, batch)
+    assert "  batch/1[3]" in str(toolkit.history(loss).why(40)).splitlines()
+
+
 def test_growth_names_the_users_line():
     found = diagnosed("recurrence_explodes")
     assert (found.kind, found.file) == ("growth", runs.__file__)

@@ -109,7 +109,8 @@ def _counterpart(ours: Counterparts, theirs: Counterparts, tensor: Tensor) -> Te
 
 def _row_links(tensor: Tensor, rows: Sequence[int], axis: int, iterations: tuple[int, ...]) -> Row:
     """Links that print the first of the guilty rows."""
-    options, leaf = tensor_link(tensor, iterations).runs[2:], label(tensor).split("/", 2)[-1]
+    options = tensor_link(tensor, iterations).runs[2:]
+    leaf = "/".join(label(tensor).split("/")[-2:])  # `batch/1`, since `1[3]` would name nothing.
     parts = (f"[{':,' * axis}{row}]" for row in rows[:_MOST_ROWS])
     links = (Link(f"{leaf}{part}", ("pt", f"{exact(tensor)}{part}", *options)) for part in parts)
     return Row(*(span for link in links for span in ("  ", link)))
