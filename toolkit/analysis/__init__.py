@@ -4,7 +4,8 @@ Each part works by itself, on a `Graph` or a `Recording` and its `Replay`. `_bla
 NaN or an infinity came from. `_gradient` gives the gradient of any tensor. `_match` pairs the nodes
 of two graphs, and `_diff` finds where their runs part. `_excerpts` finds the arrays of which a
 saved run needs only a part. `_check` has the rules that find faults which raise nothing.
-`_spikes` finds where a loss spikes or diverges, and why.
+`_spikes` finds where a loss spikes or diverges, and why. `_counterparts` finds a tensor again in
+another step of the same run.
 """
 
 from ._blame import (
@@ -22,15 +23,16 @@ from ._blame import (
     visible,
 )
 from ._check import RULES, Breach, Called, Skip, Subject, apply_rules
+from ._counterparts import Counterparts, counterparts
 from ._diff import Comparison, Divergence, Foreign, compare, compare_arrays
 from ._excerpts import excerpts
 from ._gradient import gradients, lifted, loss_for, original
 from ._spikes import (
-    Counterparts,
     Moment,
     OpenStep,
     ScanSteps,
     Spike,
+    StepCode,
     Study,
     TrainingSteps,
     Unusual,

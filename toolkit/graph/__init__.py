@@ -73,4 +73,4 @@ from ._run import flatten_arguments, is_array
 from ._sources import Sources
 from ._store import Run, Saved, read, statements, unstorable, write
 from ._subgraph import without_callback_results
-from ._walk import ancestors, operands_of, upstream
+from ._walk import ancestors, operands_of, readers_in, upstream

@@ -5,7 +5,6 @@ from __future__ import annotations
 import dataclasses
 import functools
 import os
-from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -15,6 +14,7 @@ from .._compat import PyTree, Value
 from ..errors import UsageError
 from ._ir import Body, Missing, Node, Tensor, walk
 from ._lookup import Directory, Scope, Tree
+from ._walk import readers_in
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -65,11 +65,7 @@ class Graph:
     @functools.cached_property
     def readers(self) -> Mapping[Tensor, list[Node]]:
         """The nodes that read each tensor that is read at all."""
-        readers = defaultdict(list)
-        for node in walk(self.body):
-            for tensor in dict.fromkeys(node.inputs):
-                readers[tensor].append(node)
-        return dict(readers)
+        return readers_in(self.body)
 
     def node(self, name: str) -> Node:
         """The node called `name`, or the one that makes the tensor called `name`."""

@@ -13,6 +13,15 @@ def operands_of(tensor: Tensor) -> tuple[Tensor, ...]:
     return (node.inputs[tensor.slot],) if node.op == IDENTITY else node.inputs
 
 
+def readers_in(body: Body) -> dict[Tensor, list[Node]]:
+    """The nodes, at any depth, that read each tensor that is read at all."""
+    readers: dict[Tensor, list[Node]] = {}
+    for node in walk(body):
+        for tensor in dict.fromkeys(node.inputs):
+            readers.setdefault(tensor, []).append(node)
+    return readers
+
+
 def upstream(
     roots: Iterable[Tensor], operands: Callable[[Tensor], Iterable[Tensor]]
 ) -> dict[Tensor, None]:

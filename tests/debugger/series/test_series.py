@@ -9,7 +9,16 @@ import numpy as np
 import pytest
 
 import toolkit
-from tests.debugger.series.loops import LAYERS, STEPS, batch, expected, train, update
+from tests.debugger.series.loops import (
+    LAYERS,
+    STEPS,
+    batch,
+    evaluate,
+    expected,
+    start,
+    train,
+    update,
+)
 from toolkit import _progress
 from toolkit.debugger._series import REDUCTIONS, _reading
 from toolkit.errors import ArgumentTypeError, NoHistoryError, UnknownNameError, UsageError
@@ -53,6 +62,19 @@ def test_a_validation_loss_is_not_the_training_loss(run):
     close(series.values, expected("val"))
     close(run.curves["val/loss"].values, np.mean(expected("val"), axis=1))
     close(run.series("val/out", "max").values, np.max(expected("val_out"), axis=(2, 3)))
+
+
+def test_a_validation_tensor_with_no_name_is_followed_from_its_debugger():
+    step = jax.jit(update)
+    with toolkit.lazy():
+        params = start()
+        for i in range(8):
+            params, _ = step(params, *batch(i))
+            if i % 4 == 3:
+                val = evaluate(params, *batch(100))
+    series = toolkit.debug(val).command("plot evaluate/abs -r mean").data
+    assert series.steps.tolist() == [3, 7]
+    close(series.values, [pair[0] for pair in expected("val")[:2]])
 
 
 def test_any_tensor_is_read_in_one_pass_whatever_its_shape(run, replayed):

@@ -10,7 +10,7 @@ up. They share an `Inquiry`, in `_inquiry`, which runs the steps again with an e
 compiled program serves every edit. `_sizes` measures its tensors on the device.
 """
 
-from ._code import Counterparts
+from ._code import StepCode
 from ._curve import Spike, find_spikes, spike_at
 from ._explain import Study, Unusual, spikes_of, study, study_usual_step
 from ._scan import ScanSteps, scanned_loss

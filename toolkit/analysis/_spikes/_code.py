@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import collections
 import copy
 import functools
 from collections.abc import Container, Hashable, Iterable, Mapping, Sequence
@@ -20,59 +19,19 @@ from ...graph import (
     Trait,
     evaluate,
     is_float,
+    readers_in,
     traits,
     upstream,
     variable_of,
     walk,
 )
 from ...replay import available, jit_as_written
+from .._counterparts import Counterparts
 
 Values = dict[Tensor, Value]
 
 _OF_A_CALLBACK = Missing("it depends on a callback, which is never run twice.")
 SAME_NUMBERS = Trait.SHAPES | Trait.CASTS | Trait.COPIES | Trait.PLACES
-
-
-class Counterparts:
-    """The tensors of a body by their places in the source, which other steps' graphs share."""
-
-    def __init__(self, body: Body) -> None:
-        self._keys: dict[Node, Hashable] = {}
-        self.readers = collections.defaultdict[Tensor, list[tuple[Node, int]]](list)
-        seen = collections.Counter[Hashable]()
-        for node in walk(body):
-            for position, tensor in enumerate(node.inputs):
-                self.readers[tensor].append((node, position))
-            if node.op == CONSTANT:
-                continue
-            frames = filter(None, (node.frame, *node.stack[-1:]))
-            place = (node.op, node.phase, *((frame.function, frame.line) for frame in frames))
-            key = place if node.inputs or node.parent else node.name
-            self._keys[node] = key, seen[key]
-            seen[key] += 1
-        self._nodes = {key: node for node, key in self._keys.items()}
-
-    def node(self, node: Node, other: Counterparts) -> Node | None:
-        return node if node in other._keys else other._nodes.get(self._keys.get(node))
-
-    def results_of(self, tensor: Tensor) -> list[Tensor]:
-        """What its readers give."""
-        return [result for node, _ in self.readers.get(tensor, ()) for result in node.outputs]
-
-    def made(self, tensor: Tensor, other: Counterparts) -> Tensor | None:
-        """What the same operation gives in the `other` body."""
-        twin = self.node(tensor.node, other)
-        return twin.outputs[tensor.slot] if twin and tensor.slot < len(twin.outputs) else None
-
-    def read(self, tensor: Tensor, other: Counterparts) -> Tensor | None:
-        """What its readers read in the `other` body, however that was made there."""
-        for reader, position in self.readers.get(tensor, ()):
-            if (twin := self.node(reader, other)) and position < len(twin.inputs):
-                return twin.inputs[position]
-        # A Python number is an input that is cast in one graph, and a plain constant in another.
-        casts = (node for node, _ in self.readers.get(tensor, ()) if Trait.CASTS in traits(node))
-        beyond = (self.read(node.outputs[0], other) for node in casts)
-        return self.made(tensor, other) or next(filter(None, beyond), None)
 
 
 class StepCode:
@@ -82,7 +41,8 @@ class StepCode:
 
     def __init__(self, body: Body, loss: Tensor, state: Container[Tensor]) -> None:
         self.body, self.loss, self.pure = body, loss, PureBody.of(body)
-        self.places = Counterparts(body)
+        self.readers = readers_in(body)
+        self.counterparts = functools.cache(functools.partial(Counterparts, body))
         self.state = [tensor for tensor in self.pure.parameters if tensor in state]
         self.learned = downstream(self.pure, self.state)
         fed = downstream(self.pure, (t for t in self.pure.parameters if t not in state))
@@ -103,7 +63,7 @@ class StepCode:
 
     def twin(self, tensor: Tensor, other: StepCode) -> Tensor | None:
         """The counterpart of an input, or of a tensor that is fed."""
-        return tensor if other.body is self.body else self.places.read(tensor, other.places)
+        return tensor if other.body is self.body else self.counterparts(other.body).read(tensor)
 
     def part(self, results: Sequence[Tensor], known: Container[Tensor]) -> PureBody:
         """The body that computes `results` from those of the `known` tensors that it needs."""

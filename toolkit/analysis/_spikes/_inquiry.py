@@ -179,7 +179,7 @@ class Inquiry:
     def _twin(self, gauge: Gauge, other: StepCode) -> Gauge | None:
         tensor, code = gauge.tensor, self.code
         is_given = tensor in code.fed or tensor in code.state
-        twin = code.twin(tensor, other) if is_given else code.places.made(tensor, other.places)
+        twin = code.twin(tensor, other) if is_given else code.counterparts(other.body).made(tensor)
         return Gauge(twin, gauge.is_divisor) if twin else None
 
     def readings(self, numbers: Sequence[int]) -> dict[Gauge, np.ndarray]:

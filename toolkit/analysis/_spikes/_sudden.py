@@ -210,7 +210,7 @@ class Settings:
         test = f"With it held at {values[at]:.3g}, {inquiry.outcome(rerun)}."
         title = "the learning rate" if is_rate else tensor.node.name
         if _is_unnamed(tensor):
-            tensor = inquiry.code.places.readers[tensor][0][0].outputs[0]
+            tensor = inquiry.code.readers[tensor][0].outputs[0]
         yield SpikeCause(
             "setting",
             int(self.numbers[step]),
@@ -262,7 +262,7 @@ def _difference(before: OpenStep, step: OpenStep) -> tuple[Tensor, str] | None:
     for tensor in new.learned:
         if not tensor.node.inputs:
             continue
-        if (maker := new.places.node(tensor.node, old.places)) is None:
+        if (maker := new.counterparts(old.body).node(tensor.node)) is None:
             return tensor, f"{names([tensor])} is computed, which the step before did not do"
         for ours, theirs in zip(tensor.node.inputs, maker.inputs):
             if all(t.node.op == CONSTANT and not t.shape and is_number(t) for t in (ours, theirs)):
@@ -274,6 +274,7 @@ def _difference(before: OpenStep, step: OpenStep) -> tuple[Tensor, str] | None:
                         tensor,
                         f"a constant in {names([tensor])} is {now:.3g}, and not {then:.3g}",
                     )
-    if dropped := [t for t in old.learned if t.node.inputs and not old.places.made(t, new.places)]:
+    kept = old.counterparts(new.body).made
+    if dropped := [t for t in old.learned if t.node.inputs and not kept(t)]:
         return new.loss, f"{names(dropped[:1])} is no longer computed"
     return None

@@ -6,8 +6,8 @@ import dataclasses
 from collections.abc import Callable, Sequence
 
 from ..._display import Cell, Curve, Document, Link, Mark, Plot, Row, Table, Text
-from ...analysis import Counterparts, Spike, Study, TrainingSteps, Unusual, label
-from ...graph import CONSTANT, INPUT, PARAMETER, Tensor, upstream, variable_of
+from ...analysis import Spike, StepCode, Study, TrainingSteps, Unusual, label
+from ...graph import CONSTANT, INPUT, PARAMETER, Body, Tensor, upstream, variable_of
 from ...replay import Recording, loops_around
 from .._base import BaseDebugger
 from .._diagnosis import Diagnosis, prose, source_rows
@@ -41,11 +41,9 @@ def diagnose_spike(
     """Without `is_spike`, the study is of a step whose loss is usual."""
     inquiry, found, unusual, doubt = study
     debugger = opener(steps.recording(found.step))
-    places = Counterparts(debugger.graph.body)
-    onward = upstream([found.tensor], found.code.places.results_of)  # If it lacks the very one.
-    twins = (_counterpart(found.code.places, places, tensor) for tensor in onward)
-    tensor = next(filter(None, twins), debugger.graph.outputs[0])
-    far = [(x, _counterpart(inquiry.code.places, places, x.gauge.tensor)) for x in unusual]
+    body = debugger.graph.body
+    tensor = _nearest(found.code, found.tensor, body) or debugger.graph.outputs[0]
+    far = [(x, _counterpart(inquiry.code, x.gauge.tensor, body)) for x in unusual]
     is_input, sure = tensor.node.op in (INPUT, PARAMETER), found.kind is not None and not doubt
     frame = None if is_input else tensor.node.frame
     iterations = steps.moment(found.step).iterations[: len(loops_around(tensor.node))]
@@ -103,8 +101,15 @@ def _section(heading: str, blocks: Sequence[Row | Table]) -> list[Row | Table]:
     return [Row(), Row(Text(heading, "strong")), *blocks] if blocks else []
 
 
-def _counterpart(ours: Counterparts, theirs: Counterparts, tensor: Tensor) -> Tensor | None:
-    return (ours.made(tensor, theirs) if tensor.node.inputs else None) or ours.read(tensor, theirs)
+def _counterpart(code: StepCode, tensor: Tensor, body: Body) -> Tensor | None:
+    there = code.counterparts(body)
+    return (there.made(tensor) if tensor.node.inputs else None) or there.read(tensor)
+
+
+def _nearest(code: StepCode, tensor: Tensor, body: Body) -> Tensor | None:
+    """A tensor's counterpart or, if `body` lacks it, that of one which is computed from it."""
+    onward = upstream([tensor], lambda t: (x for n in code.readers.get(t, ()) for x in n.outputs))
+    return next(filter(None, (_counterpart(code, t, body) for t in onward)), None)
 
 
 def _row_links(tensor: Tensor, rows: Sequence[int], axis: int, iterations: tuple[int, ...]) -> Row:

@@ -86,7 +86,7 @@ class LoggedSteps(TrainingSteps):
         self._timeline, self._reader, self._part, self._loss = timeline, reader, part, loss
         self._ranges, graph = timeline.ranges(), reader.graph(part)
         self._parts = functools.lru_cache(256)(reader.parts)
-        self._places = functools.cache(Counterparts)
+        self._counterparts = functools.cache(Counterparts)
         logged = Across(timeline, reader).logged(part, graph, loss)
         self._curve = np.array([*logged], int), np.array([*logged.values()])
         asked = _asked(timeline, reader, part)
@@ -112,8 +112,8 @@ class LoggedSteps(TrainingSteps):
     def _own_loss(self, number: int) -> Tensor | None:
         if not (parts := self._parts(number)):
             return None
-        ours, theirs = (self._places(self._reader.graph(x).body) for x in (self._part, parts[0]))
-        return ours.made(self._loss, theirs)
+        bodies = (self._reader.graph(part).body for part in (self._part, parts[0]))
+        return self._counterparts(*bodies).made(self._loss)
 
     def open(self, number: int, state: bool = True) -> OpenStep:
         number, reader = int(number), self._reader
@@ -139,9 +139,8 @@ class LoggedSteps(TrainingSteps):
     def share_fed(self, number: int) -> float:
         if not (self.has(number) and self.has(number - 1)):
             return 1.0
-        graphs = [self._reader.graph(self._parts(n)[0]) for n in (number, number - 1)]
-        ours, theirs = (self._places(graph.body) for graph in graphs)
-        pairs = ((tensor, ours.read(tensor, theirs)) for tensor in graphs[0].inputs)
+        graph, before = (self._reader.graph(self._parts(n)[0]) for n in (number, number - 1))
+        pairs = ((t, self._counterparts(graph.body, before.body).read(t)) for t in graph.inputs)
         shapes = ((a.shape, b.shape) for a, b in pairs if b and a.shape and b.shape and b.shape[0])
         return min((a[0] / b[0] for a, b in shapes if a[1:] == b[1:]), default=1.0)
 

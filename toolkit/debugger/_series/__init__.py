@@ -1,10 +1,9 @@
 """Tensors across the steps of a run. It opens no debugger, so the commands can use it.
 
-`_finding` turns a name into tensors, and `_same` finds each of them again in the graph of another
-step. `_reading` gets their values, from the log or by a replay, with one of `_reductions` applied
-on the device. `_series` has the `Series` that holds them, and `_curves` the numbers that a run
-logged by itself. `_across` joins these for one run, and `_one_step` stands in where there is
-only a loop inside one step.
+`_finding` turns a name into tensors. `_reading` gets their values in each step, from the log or by
+a replay, with one of `_reductions` applied on the device. `_series` has the `Series` that holds
+them, and `_curves` the numbers that a run logged by itself. `_across` joins these for one run, and
+`_one_step` stands in where there is only a loop inside one step.
 """
 
 from ._across import Across, Steps
@@ -12,5 +11,4 @@ from ._curves import RunCurve, marks_of
 from ._finding import Named, find_each
 from ._one_step import has_iterations, series_within
 from ._reductions import REDUCTIONS, Reduction, reduction, usual_reduction
-from ._same import counterparts
 from ._series import MOST_LINES, Series

@@ -14,6 +14,7 @@ import numpy as np
 from ... import runtime
 from ..._display import Document, Mark, counted, size_text
 from ..._progress import preview
+from ...analysis import counterparts
 from ...errors import NoHistoryError, UsageError
 from ...graph import Graph, Loop, Tensor
 from ...replay import DEFAULT_BUDGET, Recording, Replay, RunSettings, listed, ranges_of
@@ -22,7 +23,6 @@ from ._finding import Finder, Name, Sought, find_each, listed_names
 from ._one_step import series_within, stacked_curves
 from ._reading import Reading, Values, on_host
 from ._reductions import Reduction
-from ._same import counterparts
 from ._series import Series, Track
 
 _ALWAYS_FITS = 1 << 20  # Bytes, however small the budget of history is.

@@ -8,11 +8,10 @@ from typing import NamedTuple
 
 from ... import runtime
 from ..._display import Mark
-from ...analysis import Spike, find_spikes
+from ...analysis import Spike, counterparts, find_spikes
 from ...errors import ToolkitError
 from ...graph import Graph, Tensor, variable_of
 from ._finding import Finder, Sought
-from ._same import counterparts
 from ._series import Series
 
 

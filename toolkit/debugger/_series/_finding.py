@@ -11,7 +11,7 @@ from typing import NamedTuple
 import jax
 
 from ... import runtime
-from ...analysis import loss_for, original
+from ...analysis import counterparts, loss_for, original
 from ...errors import (
     ArgumentTypeError,
     NoHistoryError,
@@ -22,7 +22,6 @@ from ...errors import (
 )
 from ...graph import GRADIENTS, Graph, Tensor, find_all
 from ...replay import Recording
-from ._same import counterparts
 
 _MOST_KINDS = 24  # Of parts that are looked through. A static argument may make each step its own.
 
@@ -125,7 +124,7 @@ class Finder:
                     at = {address: t for t, address in self._reader.results(part).items()}
                     same = {t: at[addresses[t]] for t in left.values() if addresses.get(t) in at}
                 else:
-                    same = dict(counterparts(recording.graph, list(left.values()), graph))
+                    same = counterparts(recording.graph, left.values(), graph)
                 found |= {
                     name: Sought(name, part, graph, same[tensor], name in gradients)
                     for name, tensor in left.items()

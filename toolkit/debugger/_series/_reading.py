@@ -23,13 +23,12 @@ from ..._cache import Cache
 from ..._compat import Value
 from ..._progress import report
 from ..._values import to_numpy
-from ...analysis import gradients, loss_for
+from ...analysis import counterparts, gradients, loss_for
 from ...errors import UnavailableError
 from ...graph import Graph, Missing, Tensor
 from ...replay import Fetcher, Replay, value_at, was_run
 from ._finding import Sought
 from ._reductions import Reduction
-from ._same import counterparts
 
 _COARSE = 40  # Points.
 _LONG = 200  # Steps in a row, for which it pays to compile the whole step and not just a part.

@@ -13,6 +13,7 @@ from typing import NamedTuple
 from ..._cache import Cache
 from ..._display import STYLE, Document, Plot, Row, Table, Text, counted, plain, to_html
 from ..._values import is_inexact
+from ...analysis import counterparts
 from ...errors import ToolkitError, UsageError
 from ...graph import Graph, Node, Tensor
 from ...viz import Picture, node_health
@@ -22,7 +23,6 @@ from .._base import BaseDebugger, Start
 from .._commands import COMMANDS, SavedNote, find_command, find_sliced
 from .._diagnosis import Diagnosis
 from .._links import as_numbers, exact, source_link
-from .._series import counterparts
 from . import _node_pane, _time_axis
 from ._list_pane import TensorList
 from ._value_pane import ValuePane

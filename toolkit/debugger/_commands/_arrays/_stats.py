@@ -14,14 +14,13 @@ from ...._compat import Value
 from ...._display import Cell, Document, Link, Table, Text
 from ...._progress import report
 from ...._values import as_real, to_numpy
-from ....analysis import loss_for
+from ....analysis import counterparts, loss_for
 from ....errors import NoHistoryError, UnavailableError, UsageError
 from ....graph import INPUT, Graph, Missing, Tensor, is_float, overview, stacked_layers, upstream
 from ....profile import parameters_of
 from ....replay import Memory, Recording, Replay, value_at
 from ..._base import BaseDebugger
 from ..._links import exact
-from ..._series import counterparts
 from .._parsing import Option, Pattern, command, integer, pattern
 from .._shared import departure_rows
 from ._grad import Loss, Size, each_gradient
