@@ -2,7 +2,7 @@
 
 A rule finds its places in the graph, yields probes for the values there, and then yields `Breach`
 for each sighting that is not one of its innocent twins: the programs that do the same on purpose.
-docs/check.md shows how to add one.
+CONTRIBUTING.md shows how to add one.
 """
 
 from . import (
