@@ -11,7 +11,7 @@ import urllib.parse
 
 ROOT = pathlib.Path(__file__).parents[1]
 BRANCH = "main"
-FIRST = "tutorials/01_train_draw_debug.ipynb"
+FIRST = "tutorials/01_a_spike_in_hindsight.ipynb"
 PACKAGES = {"sklearn": "scikit-learn"}  # Those that are not named after their module.
 INCLUDED = {"jax", "numpy", "toolkit", *sys.stdlib_module_names}
 

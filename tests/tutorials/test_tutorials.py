@@ -16,25 +16,45 @@ FIRST, *LATER = sorted(ROOT.glob("tutorials/*.ipynb"))
 
 # For each tutorial, words that the output of the cell with that id must have.
 SHOWS = {
-    "01": {"graph": "Dense_0/kernel", "debug": "Step 131", "tensorboard": "<iframe"},
-    "02": {
-        "pending": "Computed: False",
-        "recompiles": "keeps changing",
-        "metrics": "went from f32[1] to f32[2]",
-        "answer": "0.4290 before, and 0.4290 now",
+    "01": {
+        "history": "step 170: a spike",
+        "why": "Rows 5, 17 and 40 of 64",
+        "debug": "Step 170",
+        "plot": "zeros of hidden",
+        "tensorboard": "<iframe",
+        "answer": "grads/Dense_0/kernel",
     },
-    "03": {"slots": "read by ['add']", "scopes": "block_11", "answer": "f32[8,8]"},
-    "04": {"li": "dot_general", "pt": "iteration 5", "answer": "Iteration 20"},
-    "05": {
+    "02": {
         "why": "at step 37",
         "look": "1 of 16 elements",
         "why-backward": "`sqrt` has an infinite derivative",
         "watch": "Step 37",
         "answer": "Nothing is wrong",
     },
+    "03": {"slots": "read by ['add']", "scopes": "block_11", "answer": "f32[8,8]"},
+    "04": {"li": "dot_general", "pt": "iteration 5", "answer": "Iteration 20"},
+    "05": {
+        "check": "3 findings",
+        "repair": "Nothing found",
+        "test": "read-out-of-bounds, on line 9\nouter-broadcast, on line 10",
+        "answer": "params/limit gets no gradient",
+    },
     "06": {"view": "<iframe"},
-    "07": {"run": "0.4537, and its graph gives 0.4537", "save": "0.4537", "symbolic": "(3, 8)"},
+    "07": {
+        "program": "0.4537",
+        "intervene": "0.2014",
+        "set": "to 0.3422",
+        "diff": "part at clipped",
+        "save": "0.4537",
+        "answer": "in place of smooth: 14.57",
+    },
     "08": {"choose": "id=1", "why": "shard 2 of 4", "answer": "Nothing is wrong"},
+    "09": {
+        "pending": "Computed: False",
+        "recompiles": "keeps changing",
+        "metrics": "went from f32[1] to f32[2]",
+        "answer": "0.4290 before, and 0.4290 now",
+    },
 }
 
 
@@ -61,19 +81,28 @@ def text_of(output):
     return output.get("text", "") + data.get("text/plain", "") + data.get("text/html", "")
 
 
-def test_the_first_tutorial_learns_as_eager_jax_does(tmp_path):
-    (train,) = (c.source for c in nbformat.read(FIRST, as_version=4).cells if c.id == "train")
-    report = "print([accuracy, toolkit.metrics().ops, np.array(losses).tolist()])"
-    texts = run(FIRST, tmp_path, "%lazy off", report, train, report)
-    accuracy, ops, lazy = json.loads(texts["more-1"])
-    _, ops_after_eager, eager = json.loads(texts["more-3"])
+# The first tutorial's run again, in plain JAX and with the logging that it left out.
+LOGGED = """
+%lazy off
+state, losses = TrainState.create(apply_fn=model.apply, params=params, tx=state.tx), []
+for epoch in range(8):
+    for batch in batches(epoch):
+        state, loss = train_step(state, *batch)
+        losses.append(float(loss))
+print(losses)
+"""
 
-    assert accuracy >= 0.95
-    assert ops == ops_after_eager > 0
-    np.testing.assert_allclose(lazy, eager, rtol=1e-3)
-    curve = load(tmp_path / "runs" / "digits").Scalars("loss")
-    assert [event.step for event in curve] == list(range(len(lazy)))
-    np.testing.assert_allclose([event.value for event in curve], lazy, rtol=1e-4)
+
+def test_the_first_tutorial_writes_in_hindsight_what_plain_jax_computes(tmp_path):
+    texts = run(FIRST, tmp_path, LOGGED)
+    losses, written = json.loads(texts["more-0"]), load(tmp_path / "runs" / "digits")
+
+    curve = written.Scalars("train_step/loss")
+    assert [event.step for event in curve] == list(range(200))
+    np.testing.assert_allclose([event.value for event in curve], losses, rtol=1e-4)
+    accuracy = written.Scalars("evaluate/accuracy")
+    assert [event.step for event in accuracy] == list(range(24, 200, 25))
+    assert accuracy[5].value > 0.9 > 0.8 > accuracy[6].value
 
 
 @pytest.mark.parametrize("path", LATER, ids=lambda path: path.stem)
