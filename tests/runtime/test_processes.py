@@ -51,7 +51,7 @@ def test_a_nan_in_one_shard_is_blamed_on_its_line_and_shard(run):
 def test_watch_alarms_on_both_and_each_saves_its_part(run):
     folder, reports, _ = run
     assert [report["alarm"] for report in reports] == [2, 2]
-    with pytest.warns(UserWarning, match="Other processes held parts of x"):
+    with pytest.warns(UserWarning, match="other processes held parts of x"):
         assert toolkit.load(folder / "part1.run").why().index[1] == 2
 
 

@@ -282,7 +282,7 @@ toolkit.debug(jax.jit(step), x).save(f"{folder}/{index}.run")
 
 def test_each_process_saves_its_part(tmp_path):
     run_on_two_processes(PROCESS, tmp_path)
-    with pytest.warns(UserWarning, match="Other processes held parts of x") as caught:
+    with pytest.warns(UserWarning, match="other processes held parts of x") as caught:
         part = toolkit.load(tmp_path / "1.run")
     assert caught[0].filename == __file__
     whole = toolkit.load(tmp_path / "0.run", tmp_path / "1.run")
@@ -290,5 +290,11 @@ def test_each_process_saves_its_part(tmp_path):
     for debugger in part, whole:
         diagnosis = debugger.why()
         assert (debugger.graph.node(diagnosis.tensor).op, diagnosis.shard.number) == ("log", 1)
+    assert whole.why().sure and not part.why().sure
+    part.save(tmp_path / "again.run")
+    for debugger in part, toolkit.load(tmp_path / "again.run"):
+        with pytest.warns(RuntimeWarning, match="in doubt: other processes held parts of x"):
+            debugger.value("x")
+        assert "in doubt" in str(debugger.command("pt x"))
     with pytest.raises(toolkit.ToolkitError, match="not parts of one run"):
         toolkit.load(tmp_path / "0.run", VERSION_1)

@@ -62,7 +62,9 @@ def _noted(recording: Recording, runs: list[Run]) -> Recording:
     """Add a recording to `runs`. The result also adds each earlier step that is reached from it."""
     error, links = recording.error, dict[int, int]()
     text = None if error is None else f"{type(error).__name__}: {error}"
-    runs.append(Run(recording.graph, recording.results, recording.step, text, links))
+    runs.append(
+        Run(recording.graph, recording.results, recording.step, text, links, recording.doubt)
+    )
     timeline = recording.timeline and _Noting(recording.timeline, runs, links)
     return dataclasses.replace(recording, timeline=timeline)
 
@@ -120,7 +122,7 @@ class _SavedSteps(Timeline):
 
     def open(self, run: Run) -> Recording:
         error = None if run.error is None else ExecutionError(run.error)
-        return Recording(run.graph, run.results or (), run.step, error, self)
+        return Recording(run.graph, run.results or (), run.step, error, self, run.doubt)
 
 
 def read_run(paths: Sequence[Path]) -> Graph | tuple[Recording, Sources]:

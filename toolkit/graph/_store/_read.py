@@ -57,12 +57,16 @@ def read(paths: Sequence[_archive.Path]) -> Saved:
         reader = _Reader(parts)
         saved = reader.saved()
     if reader.partial:
-        warn_at_caller(
-            f"Other processes held parts of {', '.join(reader.partial[:5])}. Ones (for integers, "
-            "zeros) stand in for those, so what is computed from them is not what the run "
-            "computed. For the whole run, give `load` the file of every process."
-        )
+        advice = "For the whole run, give `load` the file of every process."
+        warn_at_caller(f"This run is incomplete: {_made_up(reader.partial)}. {advice}")
     return saved
+
+
+def _made_up(names: Sequence[str]) -> str:
+    return (
+        f"other processes held parts of {', '.join(names[:5])}. Ones (for integers, zeros) stand "
+        "in for those, so what is computed from them is not what the run computed"
+    )
 
 
 def _outline(document: Any) -> object:
@@ -141,7 +145,8 @@ class _Reader:
         returned = dict(entry.get("returned_arguments", ()))
         check(all(typed(i, int) in fixed[0] for i in returned.values()), "a bad pytree")
         known = zip(inputs, entry["arguments"] or ())
-        self.partial += [t.node.name for t, i in known if i in self._decoder.incomplete]
+        partial = [t.node.name for t, i in known if i in self._decoder.incomplete]
+        self.partial += partial
         gone_bad = {typed(i, int): typed(run, int) for i, run in entry["gone_bad"]}
         check(
             all(position < i < len(self._document["runs"]) for i in gone_bad.values()), "a bad link"
@@ -155,6 +160,7 @@ class _Reader:
             typed(entry["step"], int, type(None)),
             typed(entry["error"], str, type(None)),
             gone_bad,
+            _made_up(partial) if partial else typed(entry.get("doubt"), str, type(None)),
         )
 
     def _trees(self, entry: Any) -> dict[str, Tree]:

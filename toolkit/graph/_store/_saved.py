@@ -22,6 +22,7 @@ class Run:
     error: str | None = None
     # For some inputs, by position: the later item of `Saved.runs` in which they went bad.
     gone_bad: Mapping[int, int] = dataclasses.field(default_factory=dict)
+    doubt: str | None = None  # Why its inputs may not be those of the real run.
 
 
 @dataclasses.dataclass(frozen=True)

@@ -120,6 +120,7 @@ class _Writer:
             "results": self._values(run.results, graph.outputs),
             "step": run.step,
             "error": run.error,
+            "doubt": run.doubt,
             "gone_bad": list(run.gone_bad.items()),
         }
 
