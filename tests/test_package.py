@@ -12,9 +12,9 @@ import toolkit
 
 ROOT = pathlib.Path(toolkit.__file__).parent
 LAYERS = [
-    {"errors", "_progress", "_cache"},
+    {"errors", "_cache"},
     {"_compat"},
-    {"_display", "_source", "_values"},
+    {"_display", "_progress", "_source", "_values"},
     {"graph"},
     {"replay"},
     {"runtime", "analysis"},

@@ -2,6 +2,7 @@
 
 import io
 import sys
+import threading
 
 import equinox as eqx
 import flax.linen as nn
@@ -11,7 +12,7 @@ import jax.numpy as jnp
 import pytest
 
 import toolkit
-from toolkit import runtime
+from toolkit import _progress, runtime
 from toolkit._compat import jit_calls, patches, private
 from toolkit._compat.patches._patching import Need, _locate
 
@@ -186,6 +187,17 @@ def backward_rule_lines():
 def nested_compiler_options():
     step = jax.jit(lambda x: x + 1, compiler_options={"xla_embed_ir_in_executable": False})
     return toolkit.trace(step, 1.0)(1.0) == 2
+
+
+def compiles_aside():
+    names = []
+    with _progress.watching(lambda *_: None):
+        threading.setprofile(lambda frame, *_: names.append(frame.f_code.co_name))
+        try:
+            jax.jit(lambda x: x + 1).lower(1.0).compile()
+        finally:
+            threading.setprofile(None)
+    return "backend_compile_and_load" in names
 
 
 def numpyro_sites():

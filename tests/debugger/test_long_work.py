@@ -3,11 +3,13 @@
 import io
 import sys
 import threading
+import types
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax._src import compiler
 
 import toolkit
 from toolkit import _progress
@@ -49,7 +51,7 @@ def test_a_gradient_in_a_loop_reports_each_iteration_and_compiles_once(run, monk
     monkeypatch.setattr(jnp, "stack", None)  # XLA is slow to compile one of many arrays.
     with _progress.watching(lambda *report: seen.append(report)):
         np.testing.assert_allclose(debugger.gradient("h"), wanted, rtol=1e-4)
-    assert [done for what, done, _ in seen if what.startswith("Going")] == list(range(STEPS))
+    assert {done for what, done, _ in seen if what.startswith("Going")} == set(range(STEPS))
     with jax.no_tracing():
         np.testing.assert_allclose(debugger.gradient("h"), wanted, rtol=1e-4)
 
@@ -75,7 +77,7 @@ def test_cancelling_drops_the_compiles_that_have_not_begun():
 
     with pytest.raises(_progress.Cancelled), _progress.watching(cancel):
         _ahead.compile_ahead(jobs)
-    assert 0 < len(began) < 100
+    assert len(began) < 100
     may_end.release(100)
     _ahead.compile_ahead(jobs)
     assert len(began) == 100
@@ -92,7 +94,6 @@ def test_work_that_reports_nothing_is_shown_all_the_same(monkeypatch):
             was_drawn.set()
 
     monkeypatch.setattr(sys, "stderr", terminal := Terminal())
-    monkeypatch.delitem(sys.modules, "ipykernel", raising=False)
     monkeypatch.setattr(_progress, "_PATIENCE", 0.01)
     with _progress.shown():
         _progress.report("Compiling", 2, 5)
@@ -100,6 +101,77 @@ def test_work_that_reports_nothing_is_shown_all_the_same(monkeypatch):
         assert was_drawn.wait(60)
     *_, last, blank, _ = terminal.getvalue().split("\r")
     assert last.startswith("Compiling: 2 of 5") and blank == " " * len(last)
+
+
+@pytest.fixture
+def held_compiles(monkeypatch):
+    """The compiles that have begun, and the event without which none ends."""
+    began, may_end, original = [], threading.Event(), compiler.backend_compile_and_load
+
+    def held(*args):
+        began.append(args)
+        assert may_end.wait(60)
+        return original(*args)
+
+    monkeypatch.setattr(compiler, "backend_compile_and_load", held)
+    yield began, may_end
+    may_end.set()
+    assert compiler.backend_compile_and_load is held
+
+
+def stop_at(start, error=_progress.Cancelled):
+    def watcher(what, done, total):
+        if what.startswith(start):
+            raise error
+
+    return _progress.watching(watcher)
+
+
+@pytest.mark.parametrize("error", [_progress.Cancelled, KeyboardInterrupt])
+def test_a_compile_is_left_to_finish_and_is_not_done_twice(error, request):
+    x = jnp.full(17 + (error is KeyboardInterrupt), 2.0)
+    debugger = toolkit.debug(jax.jit(lambda x: toolkit.name(jax.lax.cbrt(x), "root") + 1), x)
+    began, may_end = request.getfixturevalue("held_compiles")
+    with pytest.raises(error), stop_at("Compiling", error):
+        debugger.value("root")
+    may_end.set()
+    np.testing.assert_allclose(debugger.value("root"), np.cbrt(np.asarray(x)), rtol=1e-6)
+    assert len(began) == 1
+
+
+def test_cancel_spares_the_generator_that_is_compiling(request):
+    def loop(x):
+        while True:
+            yield (x := jax.lax.cbrt(x))
+
+    debugger = toolkit.debug(loop(jnp.full(19, 512.0)))
+    _, may_end = request.getfixturevalue("held_compiles")
+
+    def cancel(what, done, total):
+        if what == "Compiling" or may_end.is_set():
+            may_end.set()
+            raise _progress.Cancelled
+
+    with pytest.raises(_progress.Cancelled), _progress.watching(cancel):
+        debugger.command("run -t 5")
+    debugger.command("run")
+    assert debugger.recording.step == 1
+    np.testing.assert_allclose(debugger.recording.results[0], 2, rtol=1e-6)
+
+
+def test_a_loop_that_never_ends_can_be_cancelled():
+    def halved(x):
+        return jax.lax.while_loop(lambda x: x > 1, lambda x: x / 2, toolkit.name(x, "start"))
+
+    endless = toolkit.debug(jax.jit(halved), 8.0).edit("start", np.inf)
+    with pytest.raises(_progress.Cancelled), stop_at("Running"):
+        endless.value(endless.graph.outputs[0])
+
+
+def test_a_wait_for_the_device_can_be_cancelled():
+    never = types.SimpleNamespace(is_ready=lambda: False)
+    with pytest.raises(_progress.Cancelled), stop_at("Waiting"):
+        _progress.awaited("Waiting", [jnp.ones(()), None, never])
 
 
 @pytest.mark.parametrize("seed", range(6))

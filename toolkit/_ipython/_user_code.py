@@ -13,6 +13,7 @@ from IPython.core.interactiveshell import InteractiveShell
 
 from .. import debugger, runtime
 from .._display import close_matches, did_you_mean
+from .._progress import USER_CODE, report, shown
 from ..errors import UsageError
 from ..graph import Graph
 
@@ -51,8 +52,10 @@ def look_at(
         close = close_matches(source, [*names, *(debugger.COMMANDS if magic == "dbg" else ())])
         hint = did_you_mean(close) or f"Try `%{magic}?`."
         raise UsageError(f"There is no variable {source!r}. {hint}")
-    with contextlib.nullcontext() if runtime.is_active() else runtime.lazy_cell():
+    with shown(), contextlib.nullcontext() if runtime.is_active() else runtime.lazy_cell():
+        report(USER_CODE)
         value = run_source(shell, source)
+        report("Working")
         if value is None:
             raise UsageError(f"%{magic} needs a value: end with an expression that gives one.")
         return look(value)

@@ -12,6 +12,7 @@ import numpy as np
 
 from .. import runtime
 from .._compat import Function, PyTree, libraries, patches
+from .._progress import shown
 from .._source import is_user_file
 from .._values import count_bad_of_each, is_inexact
 from ..errors import ExecutionError, NoHistoryError, UsageError
@@ -70,8 +71,9 @@ def _why_call(fn: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Di
         result, recording = runtime.record(fn if is_pure else call, *args, **kwargs)
     debugger = Debugger(recording)
     if call.error is not None:
-        if diagnosis := call.diagnose(debugger):
-            return diagnosis
+        with shown():
+            if diagnosis := call.diagnose(debugger):
+                return diagnosis
         raise_with_debugger(call.error, debugger)
     diagnosis = debugger.why()
     if diagnosis is None and recording.error is not None:
@@ -129,6 +131,7 @@ class _Probed:
         return why_run(debugger, message) if _post_mortem.mentions_bad_values(self.error) else None
 
 
+@shown()
 def _why_error(error: BaseException) -> Diagnosis | None:
     if isinstance(debugger := getattr(error, "debugger", None), Debugger):
         return debugger.why()  # It is from `watch`, or from `debug`.

@@ -33,13 +33,15 @@ def debug(target: Any, /, *args: Any, **kwargs: Any) -> Debugger:
     - `debug(error)` opens the arrays of the frames that an exception passed through.
     """
     if isinstance(target, BaseException) and not args and not kwargs:
-        return _debug_error(target)
+        with shown():
+            return _debug_error(target)
     if isinstance(target, History):
         return target[kwargs.get("step", -1)]
     if inspect.isgeneratorfunction(target):
         return Debugger(Stepper(target(*args, **kwargs)))
     if isinstance(target, Graph):
-        return Debugger(_run_graph(target, args, kwargs))
+        with shown():
+            return Debugger(_run_graph(target, args, kwargs))
     if callable(target) and (args or set(kwargs) - {"step"} or not _holds_lazy_arrays(target)):
         recording = runtime.record(target, *args, **kwargs)[1]
         if recording.error is not None:

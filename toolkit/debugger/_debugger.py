@@ -49,6 +49,7 @@ class Debugger(BaseDebugger):
         self.warn_of_doubt()
         return gradients(self.graph, self.replay, [tensor], loss.tensor, choice, loss.part)[0]
 
+    @shown()
     def edit(self, name: str | Tensor, change: Change) -> Debugger:
         """A new debugger, on this run as it would have gone with one tensor changed.
 

@@ -11,6 +11,7 @@ import jax
 
 from .. import runtime
 from .._compat import Value
+from .._progress import uncancelled
 from .._source import generator_variables, named_leaves
 from .._values import NON_FINITE, BadCount, count_bad, has_inf_or_nan, is_numeric
 from ..replay import Recording
@@ -78,12 +79,14 @@ class Stepper:
         self._generator = steps
         self._seen: dict[str, weakref.ref[Value]] = {}
 
+    @uncancelled()
     def skip(self) -> bool:
         """Take a step without recording it. False when there are no more."""
         more = next(self._generator, _END) is not _END
         self.count += more
         return more
 
+    @uncancelled()
     def take(self) -> Taken | None:
         """Take a step in lazy mode. None when there are no more."""
         yielded, assigned = list[Value](), dict[str, Value]()

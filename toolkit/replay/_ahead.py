@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import concurrent.futures
 import contextlib
+import functools
 import os
 import threading
 from collections.abc import Callable, Hashable, Mapping
 
 from .._cache import Cache
 from .._compat import config
-from .._progress import report
+from .._progress import report, wait
 
 _FEWEST = 8  # New operations that are worth the threads.
 _MOST_THREADS = 8
@@ -35,7 +36,12 @@ def compile_ahead(jobs: Mapping[Hashable, Callable[[], object]]) -> None:
 
     pool = concurrent.futures.ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_THREADS))
     try:
-        for done, _ in enumerate(pool.map(attempt, new), 1):
+        for done, job in enumerate([pool.submit(attempt, key) for key in new]):
             report("Compiling operations", done, len(new))
+            wait("Compiling", functools.partial(_has_ended, job))
     finally:
-        pool.shutdown(cancel_futures=True)
+        pool.shutdown(wait=False, cancel_futures=True)
+
+
+def _has_ended(job: concurrent.futures.Future[None], timeout: float) -> bool:
+    return bool(concurrent.futures.wait([job], timeout).done)

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Hashable, Sequence
+import time
+from collections.abc import Callable, Hashable, Sequence
 
 from .._compat import Function, PyTree, Value
 from .._progress import report
@@ -24,7 +25,8 @@ from ..graph import (
 )
 from ._launch import ShardContext
 
-_LONGEST_STRIDE = 1 << 16  # Iterations of a `while_loop` between two chances to cancel.
+_STRIDE_SECONDS = 0.1  # A launch runs about so long, since a device cannot be told to stop.
+_MOST_ITERATIONS = 2**31 - 1
 
 
 class Checkpoints:
@@ -42,19 +44,18 @@ class Checkpoints:
         self._missing = missing_outputs(pure, args)
         self._missing_test = missing_predicate(pure, args)
         self._first = [args[i] for i in pure.state]
-        self._latest = 0, self._first
+        self._latest, self._stride = (0, self._first), 1
 
     def count(self, context: ShardContext) -> int | Missing:
         """How many times a `while_loop`'s body ran on that shard."""
         if self._missing_test:
             return self._missing_test
-        done, state, stride = 0, self._first, 1
-        while True:
-            report(f"Counting the iterations of {self.node.name}", done)
-            reached, state = self._advance(state, done, stop := done + stride)
-            if (done := int(context.pick(reached))) < stop:
-                return done
-            stride = min(2 * stride, _LONGEST_STRIDE)
+        return self._advance(self._first, 0, _MOST_ITERATIONS, context.pick)[0]
+
+    def finish(self) -> tuple[int, list[Value]]:
+        """How many iterations the loop has, and its last state. It is not for a shard's loop."""
+        length = self._pure.loop.length
+        return self._advance(self._first, 0, _MOST_ITERATIONS if length is None else length, int)
 
     def arguments(self, iteration: int, positions: Sequence[int]) -> list[Value]:
         """Some of the loop's inputs as one iteration sees them: its carry, and its scanned rows."""
@@ -94,10 +95,28 @@ class Checkpoints:
         self._latest = iteration, kept
         return kept
 
-    def _advance(self, state: list[Value], start: int, stop: int) -> tuple[Value, list[Value]]:
+    def _advance(
+        self,
+        state: list[Value],
+        done: int,
+        stop: int,
+        pick: Callable[[Value], Value] | None = None,
+    ) -> tuple[int, list[Value]]:
+        """Go on to iteration `stop`, or to where the loop ends on the shard that `pick` reads."""
         pure = self._pure
         key, run = ("advance", pure.structure_key), functools.partial(advance, pure)
-        return self._launch(key, run, pure.with_state(self._args, state), start, stop)[:2]
+        while True:
+            began, end = time.monotonic(), min(done + self._stride, stop)
+            args = pure.with_state(self._args, state)
+            reached, state, _ = self._launch(key, run, args, done, end)
+            fitting = (end - done) * _STRIDE_SECONDS / max(time.monotonic() - began, 1e-6)
+            self._stride = max(1, min(int(fitting), 16 * self._stride))
+            done = int(pick(reached)) if pick else end
+            if done == _MOST_ITERATIONS:
+                raise UnavailableError(f"{self.node.name} has too many iterations to count.")
+            if done < end or done == stop:
+                return done, state
+            report(f"Running {self.node.name}", done, pure.loop.length or 0)
 
     def _launch(self, key: Hashable, fn: Function, args: list[Value], *numbers: int) -> PyTree:
         try:

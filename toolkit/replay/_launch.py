@@ -14,8 +14,9 @@ import numpy as np
 
 from .._compat import Function, PyTree, Value, jaxprs
 from .._compat.meshes import Manual
+from .._progress import awaited
 from .._values import is_key, take
-from ..graph import Missing, Node, PureNode, evaluate_node
+from ..graph import Loop, Missing, Node, PureNode, Shards, evaluate_node
 from ._memory import Memory
 from ._settings import RunSettings
 
@@ -70,7 +71,9 @@ class ShardContext:
         self.memory.computed += 1
         known = [None if isinstance(x, Missing) else x for x in args]
         with self._jitted(key, fn, node) as program:
-            return program(known, *map(np.int32, numbers))
+            results = program(known, *map(np.int32, numbers))
+        is_loop = node and isinstance(node.inner, Loop | Shards)
+        return awaited(f"Running {node.name}", results) if node and is_loop else results
 
     def run(self, pure: PureNode, args: Sequence[Value]) -> Sequence[Value]:
         """A node's outputs, from one compiled program. One that cannot be had is None."""

@@ -277,12 +277,23 @@ class Replay:
         if opaque or diverges or isinstance(inner, Loop | Shards):
             if all(reasons := missing_outputs(pure, args)):
                 return reasons
+            if _only_carries(pure) and not (missing or any(reasons) or self.context.shard):
+                return self._finish(pure, args)
             results = self.context.run(pure, args)
             return [reason or value for reason, value in zip(reasons, results)]
         if isinstance(inner, Branch) and isinstance(args[0], Missing) and not is_error_if(node):
             return [args[0]] * len(pure.outputs)
         child = self._enter(pure, lambda positions: [args[i] for i in positions])
         return child.fetch(child.pure.outputs)
+
+    def _finish(self, pure: PureNode, args: list[Value]) -> Sequence[Value]:
+        """Run a loop in strides, with the program that also reaches any iteration of it."""
+        try:
+            count, state = Checkpoints(pure, args, (self._key, pure.node), self.context).finish()
+        except UnavailableError as error:
+            return [Missing(str(error))] * len(pure.outputs)
+        self.memory.put((self._key, pure.node, self.context.shard), count)
+        return state
 
     def _enter(self, pure: PureNode, supply: Supply, shard: int = 0) -> Replay:
         node = pure.node
@@ -326,6 +337,14 @@ class Replay:
 def _is_opaque(pure: PureNode) -> bool:
     """Whether it is a library's call, which runs as one program."""
     return pure.node.is_library_call and not pure.node.effectful
+
+
+def _only_carries(pure: PureNode) -> bool:
+    """Whether it is a loop of a known length, or with a test, that gives its carry and no more."""
+    loop = pure.node.inner
+    if not isinstance(loop, Loop) or jax.export.is_symbolic_dim(loop.length):
+        return False
+    return len(pure.outputs) == loop.carries and loop.length != 0
 
 
 def available(what: str, value: Value) -> Value:

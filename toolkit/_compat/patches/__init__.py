@@ -2,11 +2,13 @@
 
 Outside lazy mode, each does what the original did. `_eager` has the rows that lazy mode needs in
 order to be right, `_jit` and `_shortcuts` those that make it quick, and `_repairs` those for older
-releases. `_patching` applies and undoes them. `tests/compat/test_patches.py` has a probe for each
-row, which fails if a new release leaves that row without effect.
+releases. `_compiling` lets the debugger stop waiting for a compile. `_patching` applies and undoes
+them. `tests/compat/test_patches.py` has a probe for each row, which fails if a new release leaves
+that row without effect.
 """
 
 from . import _eager, _shortcuts
+from ._compiling import Waiter, compiles_aside
 from ._jit import TracedCall, flat_jit, same_jit, until_caches_are_cleared
 from ._repairs import (
     backward_rule_lines,

@@ -11,6 +11,7 @@ import os
 import pathlib
 import pkgutil
 import sys
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -22,12 +23,15 @@ from .. import private
 _NOT_SET = object()
 _PACKAGE_DIR = os.path.join(pathlib.Path(__file__).parents[2], "")
 
+_in_use: dict[tuple[str, ...], tuple[set[object], contextlib.ExitStack]] = {}  # By the targets.
+_lock = threading.RLock()
+
 
 class Need(enum.Enum):
     REQUIRED = enum.auto()  # Lazy mode would go wrong without it, and so refuses to start.
     OPTIONAL = enum.auto()  # Without it lazy mode is slower, or one call raises JAX's own error.
     LIBRARY = enum.auto()  # It waits until the program imports that library.
-    TEMPORARY = enum.auto()  # It mends an older JAX, for the time of one call.
+    TEMPORARY = enum.auto()  # It is in place only for the time of one call.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -70,9 +74,21 @@ class Patch:
 
     @contextlib.contextmanager
     def applied(self, argument: object = None) -> Iterator[None]:
-        with contextlib.ExitStack() as undo:
-            self.apply(argument, undo)
+        """Blocks may overlap, on any threads. They share what the first applied, until the last."""
+        block = object()
+        try:
+            with _lock:
+                blocks, undo = _in_use.setdefault(self.targets, (set(), contextlib.ExitStack()))
+                blocks.add(block)
+                if len(blocks) == 1:
+                    self.apply(argument, undo)
             yield
+        finally:
+            with _lock:
+                blocks, undo = _in_use[self.targets]
+                blocks.discard(block)
+                if not blocks:
+                    undo.close()
 
 
 class Installation:

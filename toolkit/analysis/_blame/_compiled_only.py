@@ -34,7 +34,7 @@ class _Fused(Position):
                 (value,) = jax.jit(lambda xs: evaluate(body, xs, effects=False)[0])(arguments)
             if value is None:
                 raise UnavailableError(f"{tensor.name} depends on a value that is unavailable.")
-            self.arrays[tensor] = to_host(value)
+            self.arrays[tensor] = to_host(_progress.awaited("Running a part", value))
         return self.arrays[tensor]
 
 

@@ -14,6 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from ..._compat import Function, PyTree, Value, primitives
+from ..._progress import awaited
 from ..._values import is_inexact, is_numeric
 from ...graph import Loop, Missing, Node, PureNode, advance, reached_by, walk
 from ...replay import jit_as_written
@@ -146,9 +147,8 @@ class _Rewind:
 
         def ages(start: list[Value]) -> tuple[list[np.ndarray], int]:
             with replay.replaying(), replay.settings.on_device_of(self.node):
-                since, grown = self._ages(
-                    self._pure.with_state(args, start), np.int32(iteration + 1)
-                )
+                found = self._ages(self._pure.with_state(args, start), np.int32(iteration + 1))
+            since, grown = awaited(f"Running {self.node.name}", found)
             return [to_host(x) for x in since], int(to_host(grown))
 
         since, grown = ages(start)

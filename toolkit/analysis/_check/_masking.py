@@ -7,6 +7,7 @@ from collections.abc import Sequence
 import jax.numpy as jnp
 
 from ..._compat import Value
+from ..._progress import awaited
 from ..._values import is_inexact, is_numeric
 from ...graph import Excerpt, Missing, Tensor, evaluate
 from ...replay import Replay, jit_as_written
@@ -37,7 +38,7 @@ def reaches_results(
         for x in given
     ]
     compiled = jit_as_written(program)
-    plain, spoiled = compiled(args, False), compiled(args, True)
+    plain, spoiled = awaited("Checking", (compiled(args, False), compiled(args, True)))
     if not plain or any(x is None for x in plain):
         return True
     pairs = (pair for pair in zip(plain, spoiled) if is_numeric(pair[0].dtype))

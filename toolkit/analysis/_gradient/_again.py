@@ -11,7 +11,7 @@ import jax.numpy as jnp
 
 from ..._cache import Cache
 from ..._compat import Value
-from ..._progress import report
+from ..._progress import awaited, report
 from ...errors import UnavailableError
 from ...graph import (
     IDENTITY,
@@ -163,7 +163,7 @@ class RegionVjp:
         values = list(map(replay.present, self._given, given))
         report("Differentiating")
         try:
-            return self._compiled(counts, values, cotangents)
+            return awaited("Differentiating", self._compiled(counts, values, cotangents))
         except (NotImplementedError, TypeError, ValueError) as error:
             reason = str(error).strip().partition("\n")[0].rstrip(".")
             raise RuleError(f"JAX cannot differentiate the code in between ({reason})") from None

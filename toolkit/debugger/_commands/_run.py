@@ -6,7 +6,7 @@ import itertools
 from collections.abc import Callable
 
 from ..._display import Cell, Document, Link, Row, Table, Text, counted
-from ..._progress import report
+from ..._progress import report, uncancelled
 from ..._values import BadCount, has_inf_or_nan
 from ...errors import ExecutionError, UsageError
 from ...graph import Missing, Tensor
@@ -102,7 +102,8 @@ def _advance(
                 break
     finally:
         if last is not None:
-            debugger.open(last.recording)
+            with uncancelled():
+                debugger.open(last.recording)
     return f"Step {stepper.count - 1}"
 
 

@@ -11,6 +11,7 @@ import jax
 import numpy as np
 
 from ..._compat import Function, PyTree, Value, jaxprs, patches, tracing
+from ..._progress import USER_CODE, report, shown
 from ..._source import argument_names, leaf_names, warn_at_caller
 from ..._values import snapshot
 from ...graph import Missing, set_fields
@@ -31,8 +32,11 @@ _JITTED = type(jax.jit(lambda: None))
 
 def record(fn: Function, /, *args: PyTree, **kwargs: PyTree) -> tuple[PyTree, Recording]:
     """Run `fn` once, with its effects, and keep every operation. An error is kept, not raised."""
-    result, _, finish = _record(fn, args, kwargs, stand_in=True)
-    return result, finish()
+    with shown():
+        report(USER_CODE)
+        result, _, finish = _record(fn, args, kwargs, stand_in=True)
+        report("Building the graph")
+        return result, finish()
 
 
 def record_later(

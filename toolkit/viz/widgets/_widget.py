@@ -112,7 +112,8 @@ class Widget(anywidget.AnyWidget):
             return {"text/plain": "This widget was closed."}, {}
         _cells.shown(self)
         data, metadata = super()._repr_mimebundle_() or ({}, {})
-        static = self.backend.static()
+        with _progress.shown():
+            static = self.backend.static()
         text = f"<pre>{html.escape(static['text/plain'])}</pre>"
         self.static = static.get("text/html") or static.get("image/svg+xml") or text
         if _cells.in_jupyterlab():
