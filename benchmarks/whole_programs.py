@@ -9,7 +9,7 @@ import optax
 from .programs import gated_loss
 
 
-def _normal(*shape, seed=0):
+def normal(*shape, seed=0):
     return jnp.asarray(np.random.default_rng(seed).normal(size=shape), jnp.float32)
 
 
@@ -48,7 +48,7 @@ def donating_many_arrays():
 
 def agent_and_environment():
     """A jitted policy, a key split and a NumPy environment, in turns."""
-    weights, key, seen = _normal(4, 2), jax.random.key(0), np.zeros(4, np.float32)
+    weights, key, seen = normal(4, 2), jax.random.key(0), np.zeros(4, np.float32)
     act = jax.jit(lambda w, seen, key: jax.random.categorical(key, jnp.tanh(seen) @ w))
     for _ in range(15_000):
         key, own = jax.random.split(key)
@@ -91,7 +91,7 @@ def q_learning():
 
 
 def time_warping():
-    a, b = _normal(18), _normal(18, seed=1)
+    a, b = normal(18), normal(18, seed=1)
     cost = jnp.full((19, 19), jnp.inf).at[0, 0].set(0)
     for i in range(1, 19):
         for j in range(1, 19):
@@ -102,7 +102,7 @@ def time_warping():
 
 def exploring():
     """One-off lines, each of which is looked at."""
-    x, seen = _normal(500, 20), []
+    x, seen = normal(500, 20), []
     for _ in range(3):  # The cells are run again.
         z = (x - x.mean(0)) / x.std(0)
         seen.append(float(z.max()))
@@ -117,7 +117,7 @@ def exploring():
 
 def growing_sequence():
     """Greedy decoding with no cache, so that every step has new shapes."""
-    table, tokens = _normal(50, 32), [1]
+    table, tokens = normal(50, 32), [1]
     for _ in range(25):
         x = table[jnp.array(tokens)]
         weights = jax.nn.softmax(x @ x.T / 6 + jnp.triu(jnp.full((len(tokens),) * 2, -1e9), 1))
@@ -127,7 +127,7 @@ def growing_sequence():
 
 def every_seventh():
     """A long loop with an extra operation on every seventh turn."""
-    x = _normal(32)
+    x = normal(32)
     for i in range(30_000):
         x = jnp.tanh(x * 1.01 + 0.1)
         if i % 7 == 0:
@@ -136,7 +136,7 @@ def every_seventh():
 
 
 def kalman_filter():
-    move, seen = jnp.array([[1.0, 0.1], [0, 1]]), _normal(300, 1)
+    move, seen = jnp.array([[1.0, 0.1], [0, 1]]), normal(300, 1)
     look, mean, spread, means = jnp.array([[1.0, 0]]), jnp.zeros(2), jnp.eye(2), []
     for t in range(300):
         mean, spread = move @ mean, move @ spread @ move.T + 0.01 * jnp.eye(2)
@@ -159,7 +159,7 @@ def metropolis():
 
 
 def k_means():
-    points = _normal(2000, 8)
+    points = normal(2000, 8)
     centres = points[:6]
     for _ in range(30):
         nearest = jnp.argmin(((points[:, None] - centres) ** 2).sum(-1), axis=1)
@@ -169,8 +169,8 @@ def k_means():
 
 def mapped_recurrence():
     """An un-jitted gradient through `vmap` and a Python loop."""
-    params = {"w": 0.1 * _normal(8, 32), "u": 0.1 * _normal(32, 32, seed=1)}
-    loss = gated_loss(_normal(6, 16, 8, seed=2))
+    params = {"w": 0.1 * normal(8, 32), "u": 0.1 * normal(32, 32, seed=1)}
+    loss = gated_loss(normal(6, 16, 8, seed=2))
     for _ in range(120):
         params = jax.tree.map(lambda p, g: p - 0.1 * g, params, jax.grad(loss)(params))
     return params["u"]
@@ -178,8 +178,8 @@ def mapped_recurrence():
 
 def newton():
     """Logistic regression by un-jitted Hessians."""
-    x, w = _normal(200, 6), jnp.zeros(6)
-    y = x @ _normal(6, seed=1) + _normal(200, seed=2) > 0
+    x, w = normal(200, 6), jnp.zeros(6)
+    y = x @ normal(6, seed=1) + normal(200, seed=2) > 0
 
     def loss(w):
         return jnp.mean(jnp.logaddexp(0, x @ w) - y * (x @ w)) + 0.01 * w @ w

@@ -124,8 +124,7 @@ def test_equal_numpy_arrays_do_not_take_each_others_names(dtype):
     b1, b2, x = np.zeros(2, dtype), np.zeros(2, dtype), jnp.ones(2)
     with toolkit.lazy():
         y = jnp.tanh(x + b2) + b1
-    is_converted = dtype == "float64" and jax.__version_info__ >= (0, 8)  # Before we see it.
-    assert list(inputs_of(y)) == (["x", "input"] if is_converted else ["x", "b2", "b1"])
+    assert list(inputs_of(y)) == ["x", "b2", "b1"]
 
 
 def test_an_argument_that_no_variable_holds_takes_the_parameter():

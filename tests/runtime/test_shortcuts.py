@@ -1,13 +1,15 @@
 """Calls that lazy mode has seen before give what eager JAX gives, and run all the user's code."""
 
 import flax.linen as nn
+import hypothesis
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from hypothesis import strategies as st
 
 import toolkit
-from tests.runtime.support import assert_same, counting
+from tests.runtime.support import assert_same, both, counting
 
 CALLS = [
     lambda x: x.reshape(np.int64(3), -1),
@@ -19,6 +21,7 @@ CALLS = [
     lambda x: (np.float32(2) * x, x / np.float64(3), x + np.int64(1), jnp.maximum(x, np.int32(3))),
     lambda x: (jnp.einsum("ab,cb->ac", x, x), jnp.einsum("ab,cb->ca", x, x + 1)),
     lambda x: (jnp.clip(x, min=x[0] + 1), jnp.clip(x, max=2), jnp.sum(x, where=x > 2)),
+    lambda x: (x * np.arange(3), np.ones((4, 2)) @ x, jnp.where(np.eye(2, 3) > 0, x, np.array(2))),
 ]
 
 
@@ -94,3 +97,42 @@ def test_flax_still_checks_shapes_and_runs_the_users_initializer(layer):
             assert len(calls) == turn
             with pytest.raises(nn.module.errors.ScopeParamShapeError):
                 layer(4).apply(params, x)
+
+
+def test_numpy_operands_and_indices_are_read_when_they_are_given():
+    data, rows = np.ones(3, "f"), np.array([0, 1])
+    with toolkit.lazy():
+        x = jnp.arange(3.0)
+        got = jnp.add(x, data), x[rows], jnp.zeros((2, 3)).at[1].set(data)[1]
+        data[:], rows[:] = 7, 2
+    assert [x.tolist() for x in got] == [[1, 2, 3], [0, 1], [1, 1, 1]]
+
+
+ITEMS = st.one_of(
+    st.integers(-5, 4),
+    st.sampled_from([None, ..., slice(None), slice(1, -1), np.array([True, False, True])]),
+    st.sampled_from([np.array([-1, 7]), np.array([[2], [0]], np.uint8), np.array(9)]),
+    st.sampled_from([jnp.array([1, -9]), jnp.array(-2), jnp.array(6)]),
+)
+
+
+@hypothesis.settings(max_examples=50)
+@hypothesis.given(
+    st.lists(ITEMS, min_size=1, max_size=3).map(tuple),
+    st.sampled_from(["get", "get", "get", "set", "add", "multiply", "min", "max"]),
+    st.sampled_from([2.5, np.array([2.5])]),
+    st.booleans(),
+)
+def test_indexing_is_eager_jaxs_and_its_graph_gives_the_same(index, method, value, is_real):
+    def program():
+        x = jnp.asarray(np.arange(12, dtype="f").reshape(3, 4))
+        x = x if is_real else x + 1
+        try:
+            return -x[index] if method == "get" else getattr(x.at[index], method)(value)
+        except (IndexError, ValueError) as error:
+            return type(error)
+
+    got, expected = both(program)
+    assert_same(got, expected)
+    if isinstance(got, jax.Array):
+        assert_same(toolkit.debug(got).replay.results()[0], expected)

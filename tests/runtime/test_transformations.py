@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+from contextlib import nullcontext
 
 import jax
 import jax.numpy as jnp
@@ -214,3 +215,15 @@ def test_the_graph_has_the_names_lines_and_phases_of_a_traced_one(fn):
     assert lazily == traced
     assert linked >= traced_links
     assert_same(graph(), jax.jit(fn)(w))
+
+
+def test_a_leaked_tracer_given_to_a_jitted_function_harms_nothing_later():
+    kept, double = [], jax.jit(lambda v: v * 2)
+    jax.jit(lambda v: kept.append(v + 1))(X)
+    with toolkit.lazy():
+        for x in *[jnp.asarray(X)] * 4, *kept:
+            with pytest.raises(jax.errors.UnexpectedTracerError) if x is kept[0] else nullcontext():
+                double(x)
+    with toolkit.lazy():
+        got = double(X) + 1
+    assert_same(toolkit.graph_of(got)(), X * 2 + 1)

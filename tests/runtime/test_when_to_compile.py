@@ -1,11 +1,9 @@
 """A pattern runs unfused until that has cost what compiling would."""
 
-import hypothesis
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from hypothesis import strategies as st
 
 import toolkit
 from tests.runtime.support import assert_same, both, counting
@@ -87,25 +85,3 @@ def test_the_warning_about_ragged_batches_names_their_shapes():
 def ragged(batches):
     for batch in batches:
         float(jnp.sum(jnp.tanh(batch)))
-
-
-ITEMS = st.one_of(st.integers(-5, 4), st.sampled_from([None, ..., slice(None), slice(1, -1)]))
-
-
-@hypothesis.settings(max_examples=30)
-@hypothesis.given(
-    st.lists(ITEMS, min_size=1, max_size=3).map(tuple),
-    st.sampled_from(["get", "set", "add", "multiply", "min", "max"]),
-)
-def test_indexing_is_eager_jaxs_and_its_graph_gives_the_same(index, method):
-    def program():
-        x = jnp.asarray(np.arange(12, dtype="f").reshape(3, 4)) + 1
-        try:
-            return x[index] if method == "get" else getattr(x.at[index], method)(2.5)
-        except (IndexError, ValueError) as error:
-            return type(error)
-
-    got, expected = both(program)
-    assert_same(got, expected)
-    if isinstance(got, jax.Array):
-        assert_same(toolkit.debug(got).replay.results()[0], expected)

@@ -38,6 +38,7 @@ from ._stack import CallStack, CodeFrame, set_lazy_mode_folder
 from ._statements import expression_at, statement_at, statements_around
 from ._variables import (
     Holder,
+    Readers,
     Seen,
     Variable,
     VariableReader,

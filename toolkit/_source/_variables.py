@@ -33,12 +33,9 @@ class Variable(NamedTuple):
     is_global: bool
     name: str
 
-    def value(self) -> object:
-        return VariableReader(self).value()
-
 
 class VariableReader:
-    """Reads a variable again and again from one call stack, and searches that only once."""
+    """Reads a variable again and again, and looks for its frame first where that last was."""
 
     __slots__ = ("_depth", "variable")
 
@@ -47,23 +44,38 @@ class VariableReader:
 
     def value(self) -> object:
         code, is_global, name = self.variable
-        frame: FrameType | None = sys._getframe(self._depth)
-        while frame and frame.f_code is not code:
-            frame, self._depth = frame.f_back, self._depth + 1
-        if frame is None:
-            self._depth = 1
-            return None
-        return (frame.f_globals if is_global else _locals(frame)).get(name)
+        frame: FrameType | None
+        try:
+            frame = sys._getframe(self._depth)
+        except ValueError:
+            frame = None
+        if frame is None or frame.f_code is not code:
+            frame, self._depth = sys._getframe(1), 1
+            while frame and frame.f_code is not code:
+                frame, self._depth = frame.f_back, self._depth + 1
+        return frame and (frame.f_globals if is_global else _locals(frame)).get(name)
+
+
+Readers = dict[int, VariableReader]  # By the `id` of the variable, which the reader holds.
 
 
 class Seen:
     """What has been read of the user's variables. It is good until their code runs again."""
 
-    def __init__(self) -> None:
+    def __init__(self, readers: Readers | None = None) -> None:
+        """`readers` are those that were used before from the same call stack."""
         self.searched = False  # Whether a new `Variables` has been made in that time.
-        # Both are by `id`, and hold the object so that its `id` stays its own.
-        self.values: dict[int, tuple[Variable, object]] = {}
+        self._readers = {} if readers is None else readers
+        self._values: dict[int, object] = {}
+        # By `id`. It holds the node, so that its `id` stays its own.
         self._children: dict[int, tuple[object, dict[KeyPath, object]]] = {}
+
+    def value(self, variable: Variable) -> object:
+        if (key := id(variable)) not in self._values:
+            if key not in self._readers:
+                self._readers[key] = VariableReader(variable)
+            self._values[key] = self._readers[key].value()
+        return self._values[key]
 
     def child(self, node: object, key: object) -> object:
         """What is under `key` in any node of a tree, or None."""
@@ -87,9 +99,7 @@ class Holder(NamedTuple):
 
     def value(self, variables: Seen) -> object:
         """What is there now, or None."""
-        if (seen := variables.values.get(id(self.variable))) is None:
-            seen = variables.values[id(self.variable)] = self.variable, self.variable.value()
-        node: Any = seen[1]
+        node: Any = variables.value(self.variable)
         key: Any
         for key in self.path:
             kind = type(key)

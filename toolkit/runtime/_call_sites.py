@@ -14,7 +14,7 @@ from typing import Any
 
 from .._cache import Cache
 from .._compat import jaxprs, tracing
-from .._source import CallStack, CodeFrame, Holder, LoopSpan, cell_label
+from .._source import CallStack, CodeFrame, Holder, LoopSpan, Readers, cell_label
 
 MOST_SITES = 50_000
 
@@ -56,6 +56,7 @@ class CallSite:
         self.followers: dict[jaxprs.Traceback, CallSite] = {}
         self.holders: dict[int, Sequence[Holder]] = {}  # Where each of its inputs was found.
         self.searches: list[Sequence[Holder]] = []  # What each search of the variables found.
+        self.readers: Readers = {}  # Of the variables that were looked at from here.
         self.statics: dict[int, Hashable] | None = {}  # None once they are known to change.
         self.misses = 0  # How many segments in a row that were cut here were new.
         self.block: object = None  # The `lazy()` block in which those were counted.

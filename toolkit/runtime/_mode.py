@@ -33,6 +33,7 @@ _HOOKS = patches.Hooks(
     materialize=_array.materialize,
     note_use=_array.note_use,
     shortcut=_record.record_call_of,
+    index=_record.record_index,
     repeat=_record.repeat_call,
     jit_log=lambda: RUNTIME.recompiles if _thread.session and not _thread.session.private else None,
     dispatch=_record.dispatch_jit,

@@ -55,6 +55,19 @@ def asarray(hooks: Hooks, original: Function) -> Function:
     return array
 
 
+@row(Need.OPTIONAL, "jax._src.array:ArrayImpl.__getitem__")
+def getitem(hooks: Hooks, original: Function) -> Function:
+    """A data set, or the result of a jitted call, is an array of JAX's own class."""
+
+    @functools.wraps(original)
+    def patched(x: Value, index: object) -> Value:
+        is_ours = hooks.is_lazy() and type(x.sharding) is tracing.OneDevice
+        result = hooks.index("get", index, x) if is_ours else None
+        return original(x, index) if result is None else result
+
+    return patched
+
+
 @row(Need.OPTIONAL, "jax._src.numpy.einsum:api")
 def einsum(hooks: Hooks, api: types.ModuleType) -> types.ModuleType:
     """It calls `jit` anew each time, so that no call would be like an earlier one."""

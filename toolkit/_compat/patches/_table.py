@@ -31,6 +31,7 @@ class Hooks(NamedTuple):
     # Given a function of JAX's own, its options, a way to call it, and the arguments: the result,
     # or None to leave the call to JAX.
     shortcut: Function
+    index: Function  # Given "get", an index and an array: the result, or None.
     # Given the trace, and a `jit` call's function, options and arguments: its result, or None.
     repeat: Function
     dispatch: Function  # Given the trace and a `TracedCall`: its flat results, or None.

@@ -8,6 +8,7 @@ cannot be fused runs at once, in `_unfused`. `_repeated_calls` makes a jitted st
 cheap, and `_cuts` tells the session where a loop turns.
 """
 
+from ._indexing import record as record_index
 from ._lazy_trace import LazyTrace
 from ._operators import install_operators
 from ._repeated_calls import repeat_call

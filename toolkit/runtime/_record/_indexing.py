@@ -1,13 +1,14 @@
 """Recording `x[index]` and `x.at[index]` as one operation each, without JAX's index arithmetic.
 
-An integer in the index is an operand, so a loop over elements has one operation and not hundreds.
+An integer or an array in the index is an operand, so a loop over elements has one operation and not
+hundreds.
 """
 
 from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -18,18 +19,25 @@ from .._segment import Shown
 from . import _interning
 from ._lazy_trace import LazyTrace
 
-_VALUES = {LazyArray, tracing.RealArray, float}
+_ON_DEVICE = {LazyArray, tracing.RealArray}
+_VALUES = {*_ON_DEVICE, float}
 _INTEGERS = {int, np.int32, np.int64}
 _BOUNDS = {int, type(None)}
 _state = tracing.state
 
 
-def _parsed(items: Sequence[Any], shape: Sequence[int]) -> tuple[tuple[Any, ...], list[int]] | None:
-    """A key for an index, and its integers, counted from 0. None leaves the index to JAX.
+class _Index(NamedTuple):
+    key: tuple[Any, ...]  # Its items, with `int` and `np.ndarray` in the place of the operands.
+    arrays: list[Value]
+    numbers: list[int]  # Counted from 0.
+
+
+def _parsed(items: Sequence[Any], shape: Sequence[int]) -> _Index | None:
+    """None leaves the index to JAX.
 
     A slice must be measured from the ends, such as `1:-1`. Any other may be a window that moves.
     """
-    key, numbers, axis = list[Any](), [], 0
+    key, arrays, numbers, axis = list[Any](), [], [], 0
     for item in items:
         if type(item) in _INTEGERS:
             if not (0 <= axis < len(shape) and -shape[axis] <= item < shape[axis] < 2**31):
@@ -44,11 +52,26 @@ def _parsed(items: Sequence[Any], shape: Sequence[int]) -> tuple[tuple[Any, ...]
                 return None
         elif item is ...:
             axis += len(shape) - sum(x is not None for x in items)
+        elif _is_array(item, "iu"):
+            arrays.append(item)
+            item = np.ndarray
         elif item is not None:
             return None
         axis += item is not None
         key.append(item)
-    return tuple(key), numbers
+    return _Index(tuple(key), arrays, numbers)
+
+
+def _is_array(x: Value, kinds: str) -> bool:
+    """Whether it is an array with such a dtype. JAX takes a NumPy scalar for a static number."""
+    is_array = type(x) in _ON_DEVICE or (type(x) is np.ndarray and x.ndim > 0)
+    return is_array and getattr(x.dtype, "kind", "?") in kinds
+
+
+def _is_spread(x: Value) -> bool:
+    if type(x) is LazyArray and x._real is None:
+        return type(x._segment.places.get(x._slot)) is tuple
+    return type(x) in _ON_DEVICE and x.committed and type(x.sharding) is not tracing.OneDevice
 
 
 def _apply(method: str, index: Any, x: Value, *values: Value) -> Value:
@@ -58,45 +81,66 @@ def _apply(method: str, index: Any, x: Value, *values: Value) -> Value:
     return getattr(array_type.IndexUpdate(x, index), method)(*values)
 
 
-def _with_operands(method: str, key: Sequence[Any], x: Value, *rest: Value) -> Value:
-    values, numbers = rest[: method != "get"], iter(rest[method != "get" :])
-    index = tuple(next(numbers) if k is int else slice(*k) if type(k) is tuple else k for k in key)
-    if int not in key:
-        return _apply(method, index, x, *values)
-    indexed = array_type.IndexUpdate(x, index)
-    return getattr(indexed, method)(*values, wrap_negative_indices=False)
+def _filled(key: Sequence[Any], operands: Sequence[Value]) -> tuple[Any, ...]:
+    """The index for a key, given its arrays and then its integers."""
+    count = key.count(np.ndarray)
+    given = {np.ndarray: iter(operands[:count]), int: iter(operands[count:])}
+    return tuple(
+        next(given[k]) if k in given else slice(*k) if type(k) is tuple else k for k in key
+    )
 
 
-def _as_written(method: str, index: Any, op: Op) -> Jaxpr:
+def _with_operands(method: str, key: Sequence[Any], *args: Value) -> Value:
     arity = 1 + (method != "get")
-    return tracing.to_jaxpr(lambda *args: [_apply(method, index, *args[:arity])], op.ins)
+    index = _filled(key, args[arity:])
+    if int not in key or np.ndarray in key:
+        return _apply(method, index, *args[:arity])
+    indexed = array_type.IndexUpdate(args[0], index)
+    return getattr(indexed, method)(*args[1:arity], wrap_negative_indices=False)
 
 
-def _record(method: str, index: Any, x: LazyArray, *values: Value) -> Value:
+def _as_written(method: str, key: Sequence[Any], numbers: Sequence[int], op: Op) -> Jaxpr:
+    arity = 1 + (method != "get")
+
+    def indexed(*args: Value) -> list[Value]:
+        index = _filled(key, [*args[arity : -len(numbers)], *numbers])
+        return [_apply(method, index, *args[:arity])]
+
+    return tracing.to_jaxpr(indexed, op.ins)
+
+
+def record(method: str, index: Any, x: Value, *values: Value) -> Value | None:
+    """The result of reading or updating `x[index]`, or None to leave that to JAX."""
     trace, items = _state.trace, index if type(index) is tuple else (index,)
-    is_known = type(trace) is LazyTrace and _VALUES.issuperset(map(type, values))
-    if is_known and (parsed := _parsed(items, x.aval.shape)):
-        key, numbers = parsed
-        # On several devices, an integer that is an operand may give another sharding.
-        if not (numbers and type(x._segment.places.get(x._slot)) is tuple):
-            args, fn = (x, *values, *numbers), functools.partial(_with_operands, method, key)
-            if op := _interning.memoized((method, key), fn, args):
-                exact = functools.partial(_as_written, method, index, op)
-                shown = Shown(tracing.source.context, exact, True) if numbers else None
-                if (results := trace.record(op, args, shown)) is not None:
-                    return results[0]
-    return _apply(method, index, x, *values)
+    if type(trace) is not LazyTrace or not (parsed := _parsed(items, x.shape)):
+        return None
+    if values and not (type(values[0]) in _VALUES or _is_array(values[0], "biuf")):
+        return None
+    key, arrays, numbers = parsed
+    # On several devices, an index that is an operand may give another sharding.
+    if (numbers or arrays) and any(map(_is_spread, (x, *arrays))):
+        return None
+    args, shown = (x, *values, *arrays, *numbers), None
+    op = _interning.memoized((method, key), functools.partial(_with_operands, method, key), args)
+    if op and numbers:
+        written = [item for item in items if type(item) in _INTEGERS]
+        exact = functools.partial(_as_written, method, key, written, op)
+        shown = Shown(tracing.source.context, exact, True)
+    results = op and trace.record(op, args, shown)
+    return results[0] if results else None
 
 
 def getitem(x: LazyArray, index: Any) -> Value:
-    return _record("get", index, x)
+    result = record("get", index, x)
+    return _apply("get", index, x) if result is None else result
 
 
 def _update(method: str) -> Function:
     def update(self: Any, values: Value, *args: Any, **options: Any) -> Value:
-        if args or options:
+        result = None if args or options else record(method, self.index, self.array, values)
+        if result is None:
             return getattr(array_type.IndexUpdate, method)(self, values, *args, **options)
-        return _record(method, self.index, self.array, values)
+        return result
 
     return update
 

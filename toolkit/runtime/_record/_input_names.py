@@ -51,7 +51,7 @@ class InputNames:
 
     def note_conversion(self, x: Value, array: Value, site: CallSite) -> None:
         """`array` was made from the NumPy data `x`, whose name it takes if it has no other."""
-        if holder := self.find(x, site, 0, variables := Seen()):
+        if holder := self.find(x, site, 0, variables := Seen(site.readers)):
             key, table = id(array), self._converted
             forget = weakref.ref(array, lambda _: table.pop(key, None))
             table[key] = forget, weakref.ref(holder.value(variables)), holder

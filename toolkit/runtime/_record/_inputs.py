@@ -55,7 +55,7 @@ def add_scalar(segment: Segment, value: Value) -> int:
 
 def _holder(pending: PendingSegment, names: InputNames, x: Value, site: CallSite) -> Holder | None:
     nth = pending.reads[site] = pending.reads.get(site, -1) + 1
-    holder = names.find(x, site, nth, Seen())
+    holder = names.find(x, site, nth, Seen(site.readers))
     pending.carriers += site.holders[nth]
     return holder
 
@@ -79,12 +79,14 @@ def add_arguments(
     site: CallSite,
 ) -> list[int]:
     """The operands of a call that runs as it is, which may have thousands."""
-    operands, find, variables = [], names.find, Seen()
+    operands, find, variables = [], names.find, Seen(site.readers)
     inputs, links, holders = segment.inputs, segment.links, segment.holders
     for nth, (x, value) in enumerate(zip(args, values)):
         if type(x) is not LazyArray and isinstance(x, NUMBERS):
             operands.append(add_scalar(segment, value))
             continue
+        if isinstance(value, tracing.Tracer):
+            raise tracing.escaped_tracer_error(value)
         inputs.append(value)
         links.append(link_to(x))
         holders.append(find(x, site, nth, variables))

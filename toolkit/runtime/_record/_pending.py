@@ -64,9 +64,9 @@ class PendingSegment:
             self._unchecked_bytes = sum(x.size * x.dtype.itemsize for x in orphans)
         return self._unchecked_bytes > MOST_ORPHANED_BYTES
 
-    def note_carried(self) -> None:
+    def note_carried(self, site: CallSite) -> None:
         """A step begins. See which variables that held an input now hold a result."""
-        holders, self.carriers, variables = self.carriers, [], Seen()
+        holders, self.carriers, variables = self.carriers, [], Seen(site.readers)
         for holder in holders:
             if type(x := holder.value(variables)) is LazyArray and x._segment is self.segment:
                 self.segment.carried.setdefault(x._slot, holder)

@@ -32,6 +32,7 @@ from ._session import Session
 _MOST_PLANS = 4  # For one place, such as a full batch and a short one, with logging and without.
 _SMALL = 16 << 20  # Bytes of arguments that it does no harm to read to the host once.
 _MOST_RENAMES = 8  # After these, an argument whose variable keeps changing goes by its parameter.
+_ARRAYS = LazyArray, tracing.RealArray
 
 _log, _lock, _totals, _sessions = RUNTIME.log, RUNTIME.lock, RUNTIME.totals, RUNTIME.sessions
 _flatten, _traceback = jax.tree_util.default_registry.flatten, tracing.traceback_here
@@ -50,6 +51,11 @@ def _picker(positions: Sequence[int]) -> Callable[[Sequence[Any]], Sequence[Any]
 def _sharding(x: Value) -> object:
     """A PRNG key's own is slow to work out."""
     return tracing.words_of(force(x))[0].sharding
+
+
+def _is_array(x: Value) -> bool:
+    kind = type(x)
+    return kind in _ARRAYS or (isinstance(x, jax.Array) and not issubclass(kind, tracing.Tracer))
 
 
 class _Linked:
@@ -134,7 +140,7 @@ class _CallPlan:
         passed: dict[tuple[int, Variable], None] = {}
         for i, operand in enumerate(operands):
             if not is_scalar(operand) and (holder := self.wiring.holders[index_of(operand)]):
-                if i in owners and args[owners[i]] is holder.variable.value():
+                if i in owners and args[owners[i]] is Seen().value(holder.variable):
                     passed[owners[i], holder.variable] = None
                 else:
                     group = self.wiring.groups[index_of(operand)]
@@ -176,7 +182,7 @@ class _CallPlan:
         for i, at, aval, sharding in self.arrays:
             x = leaves[i]
             if fed[at] is None or fed[at].array is not x:
-                if not isinstance(x, jax.Array) or _log.has(getattr(x, "_made", None)):
+                if not _is_array(x) or _log.has(getattr(x, "_made", None)):
                     return None
                 if x.aval != aval or _sharding(x) != sharding:
                     return None
@@ -248,7 +254,7 @@ class _CallPlan:
 
     def _names_hold(self, leaves: list[Value]) -> bool:
         """Whether the variables that named the arguments hold them in this call too."""
-        seen = Seen()
+        seen = Seen(self.site.readers)
         return all(
             holder.value(seen) is leaves[i] or self._give_up_name(holder.variable)
             for i, holder in self.names

@@ -153,7 +153,7 @@ class Session:
                 elif (
                     repeated and self.pending and self.pending.carriers and self.cuts.may_be_steps()
                 ):
-                    self.pending.note_carried()
+                    self.pending.note_carried(site)
 
     def begin_gradient(self, site: CallSite) -> None:
         """In a loop's first turn, the state may still be pending, and must be named now."""

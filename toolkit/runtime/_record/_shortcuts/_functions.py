@@ -63,7 +63,7 @@ def record_call_of(fun: Function, info: Any, run: Function, args: Any, kwargs: A
 
 
 def _signature(name: Any, info: Any, args: Any, kwargs: Any) -> tuple[Any, Any]:
-    """A call's key and its operands. There is no key if an argument is nested or NumPy's."""
+    """A call's key and its operands. There is no key if an argument is nested."""
     key: list[Any] = [*name]
     operands = []
     for position, x in enumerate(args):
@@ -76,6 +76,9 @@ def _signature(name: Any, info: Any, args: Any, kwargs: Any) -> tuple[Any, Any]:
         elif (kind is list or kind is tuple) and ARRAYS.issuperset(map(type, x)):
             key.append((kind, *[item.aval for item in x]))
             operands += x
+        elif _is_numpy_data(x):
+            key.append((x.shape, x.dtype))
+            operands.append(x)
         else:
             return None, ()
     for keyword, x in kwargs.items():
@@ -88,6 +91,10 @@ def _signature(name: Any, info: Any, args: Any, kwargs: Any) -> tuple[Any, Any]:
         else:
             return None, ()
     return tuple(key), operands
+
+
+def _is_numpy_data(x: object) -> bool:
+    return type(x) is np.ndarray and x.dtype.char in "?bhilBHILefd"
 
 
 def _is_jax_own(fun: Function) -> bool:
