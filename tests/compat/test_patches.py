@@ -109,11 +109,21 @@ def equinox_tree_equal():
 
 def jit():
     x, step = jnp.ones(2) + 1, jax.jit(lambda v: jax.lax.fori_loop(0, 2, lambda _, v: v, v))
-    repeats = VERSION < (0, 10) or not calls("process_primitive", lambda: step(x))
+    repeats = not calls("process_primitive", lambda: step(x))
     return repeats and not calls("process_primitive", lambda: jnp.tanh(x))
 
 
 older_jit = jit
+
+
+def jit_entrance():
+    x = jnp.ones(2) + 1
+    return not calls("cache_miss", lambda: jnp.tanh(x))
+
+
+def getitem():
+    x = real([1, 2])
+    return not calls("rewriting_take", lambda: x[1])
 
 
 def jit_input_types():
@@ -248,6 +258,7 @@ NEEDED_SINCE = {"jit": (0, 10), "zeros_through_scan": (0, 10)}
         pytest.param(row, marks=[pytest.mark.libraries] * row.name.startswith("numpyro"))
         for row in patches.TABLE
         if NEEDED_SINCE.get(row.name, ()) <= VERSION < (row.fixed_in or (99,))
+        and (row.name != "jit_entrance" or sys.version_info >= (3, 12))
     ],
     ids=lambda row: row.name,
 )
@@ -259,6 +270,13 @@ def test_each_patch_is_in_effect(row, monkeypatch):
     except Exception:
         needless = False
     assert not needless
+
+
+def test_a_jitted_call_outside_lazy_mode_runs_no_python():
+    double, x = jax.jit(lambda v: v * 2), jnp.ones(2)
+    with toolkit.lazy(), toolkit.lazy():
+        double(x)
+    assert not calls("call", lambda: double(x))
 
 
 def test_unloading_restores_every_target():

@@ -10,6 +10,7 @@ iteration or a shard gives another `Replay`: `_checkpoints` reaches an iteration
 tensors, to run after every step. `_edited` gives the recording of a run with one tensor changed.
 """
 
+from ._ahead import compile_ahead
 from ._edited import edited_run
 from ._fetch import Fetcher
 from ._filter import Filter, Findings, passing

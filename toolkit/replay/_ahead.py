@@ -13,7 +13,7 @@ from .._cache import Cache
 from .._compat import config
 from .._progress import report, wait
 
-_FEWEST = 8  # New operations that are worth the threads.
+_FEWEST = 2  # New operations that are worth the threads.
 _MOST_THREADS = 8
 
 _tried = Cache[int, None](20_000)  # The hashes of the jobs' keys.

@@ -40,7 +40,7 @@ class Op:
         self.recomputed: Container[int] = ()  # The equations of a derivative that are forward code.
         self.transforms: tuple[str, ...] = ()  # For a derivative, those that made it.
 
-    @property
+    @functools.cached_property
     def label(self) -> str:
         eqns = self.jaxpr.eqns
         return eqns[-1].params.get("name", eqns[-1].primitive.name) if eqns else "identity"

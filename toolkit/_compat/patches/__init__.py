@@ -9,7 +9,7 @@ that row without effect.
 
 from . import _eager, _shortcuts
 from ._compiling import Waiter, compiles_aside
-from ._jit import TracedCall, flat_jit, same_jit, until_caches_are_cleared
+from ._jit import TracedCall, flat_jit, jit_entrance, same_jit, until_caches_are_cleared
 from ._repairs import (
     backward_rule_lines,
     converted_operands,

@@ -41,14 +41,6 @@ def _finished(result: object) -> tuple[object, ...]:
     return result, (), None, (), _NO_JAXPR, None, None, ()
 
 
-def _jit_caller(infer: Function) -> Function:
-    def call(fun: Function, info: object, args: PyTree, kwargs: PyTree) -> PyTree:
-        found, flat = infer(fun, info, args, kwargs)
-        return jax.tree.unflatten(found.out_tree, tracing.jit_primitive.bind(*flat, **found.params))
-
-    return call
-
-
 class TracedCall(NamedTuple):
     """A call of a jitted function, with what JAX has traced for it and its flat arguments."""
 
@@ -99,45 +91,74 @@ class _Token:
     pass
 
 
-def _intercepted(
-    hooks: Hooks,
-    infer: Function,
-    call: Function,
-    fun: Any,
-    info: object,
-    args: PyTree,
-    kwargs: PyTree,
-) -> tuple[Any, Any]:
-    """What `infer` gives, or else None and the call's result, if lazy mode has made the call."""
-    if (result := hooks.shortcut(fun, info, call, args, kwargs)) is not None:
-        return None, result
-    found, flat = infer(fun, info, args, kwargs)
-    if type(trace := tracing.state.trace) is hooks.trace_type:
-        try:
-            results = hooks.dispatch(trace, TracedCall(fun, info, args, kwargs, found, flat))
-        except private.DeviceAssignmentMismatchError:
-            results = None  # Nothing has run, and JAX's own path words the error.
-        if results is not None:
-            return None, found.out_tree.unflatten(results)
-    return found, flat
+def _call(fun: Function, info: object, args: PyTree, kwargs: PyTree) -> PyTree:
+    return private.cpp_pjit(fun, info)(*args, **kwargs)
+
+
+def _known_calls(hooks: Hooks) -> Function:
+    """A function that makes a call which is like an earlier one, and gives None for any other."""
+    repeat, shortcut, state, lazy = hooks.repeat, hooks.shortcut, tracing.state, hooks.trace_type
+
+    def call(fun: Function, info: object, args: PyTree, kwargs: PyTree) -> PyTree:
+        trace = state.trace
+        result = repeat(trace, fun, info, args, kwargs) if type(trace) is lazy else None
+        return shortcut(fun, info, _call, args, kwargs) if result is None else result
+
+    return call
+
+
+@row(Need.TEMPORARY, "jaxlib._jax:PjitFunction.__call__")
+def jit_entrance(hooks: Hooks, original: Function) -> Function:
+    """It spares a known call the C++ dispatch, which looks at every argument and then gives up.
+
+    Any other jitted call is a little slower for it, so it is in place only while a block is open.
+    """
+    known, state, recording = _known_calls(hooks), tracing.state, hooks.recording_types
+
+    def call(self: Any, /, *args: PyTree, **kwargs: PyTree) -> PyTree:
+        if type(state.trace) in recording and (info := getattr(self, "_jit_info", None)):
+            result = known(self._fun, info, args, kwargs)
+            if result is not None:
+                return result
+        return original(self, *args, **kwargs)
+
+    return call if _has_entrance() else original
+
+
+def _has_entrance() -> bool:
+    """Python 3.11 ignores a new `__call__` on a class that has a C function for its calls."""
+    return sys.version_info >= (3, 12) and not jit_entrance.missing()
+
+
+def _interceptor(hooks: Hooks, infer: Function) -> Function:
+    """A function that gives what `infer` does, or else None and the result of lazy mode's call."""
+    known = None if _has_entrance() else _known_calls(hooks)
+
+    def intercept(fun: Any, info: object, args: PyTree, kwargs: PyTree) -> tuple[Any, Any]:
+        if type(fun) is _Traced:
+            return fun.found, fun.prepare(args)
+        if known and (result := known(fun, info, args, kwargs)) is not None:
+            return None, result
+        found, flat = infer(fun, info, args, kwargs)
+        if type(trace := tracing.state.trace) is hooks.trace_type:
+            try:
+                results = hooks.dispatch(trace, TracedCall(fun, info, args, kwargs, found, flat))
+            except private.DeviceAssignmentMismatchError:
+                results = None  # Nothing has run, and JAX's own path words the error.
+            if results is not None:
+                return None, found.out_tree.unflatten(results)
+        return found, flat
+
+    return intercept
 
 
 @row(Need.OPTIONAL, "jax._src.pjit:_infer_params", "jax._src.pjit:_run_python_pjit")
 def jit(hooks: Hooks, infer: Function, run: Function) -> tuple[Function, Function]:
-    repeat, call, state, lazy = hooks.repeat, _jit_caller(infer), tracing.state, hooks.trace_type
+    intercept = _interceptor(hooks, infer)
 
     def infer_params(fun: Any, info: object, args: PyTree, kwargs: PyTree) -> PyTree:
-        # `repeat` knows a call by its traceback, so it never mistakes `lower` for one.
-        result = (
-            repeat(trace, fun, info, args, kwargs) if type(trace := state.trace) is lazy else None
-        )
-        if result is not None:
-            return None, result
-        if type(fun) is _Traced:
-            return fun.found, fun.prepare(args)
-        if sys._getframe(1).f_code.co_name != "cache_miss":  # It is `lower` or `eval_shape`.
-            return infer(fun, info, args, kwargs)
-        return _intercepted(hooks, infer, call, fun, info, args, kwargs)
+        is_call = sys._getframe(1).f_code.co_name == "cache_miss"  # Not `lower` or `eval_shape`.
+        return (intercept if is_call else infer)(fun, info, args, kwargs)
 
     def run_pjit(found: Any, flat: Any, *rest: object) -> PyTree:
         return _finished(flat) if found is None else run(found, flat, *rest)
@@ -155,22 +176,14 @@ def jit(hooks: Hooks, infer: Function, run: Function) -> tuple[Function, Functio
 def older_jit(
     hooks: Hooks, helper: Function, fast_path: Function, infer: Function
 ) -> tuple[Function, Function, Function]:
-    repeat, call, state, lazy = hooks.repeat, _jit_caller(infer), tracing.state, hooks.trace_type
+    intercept = _interceptor(hooks, infer)
     inferred = threading.local()  # What `helper` is about to ask for.
 
     def pjit_helper(fun: Any, info: object, /, *args: PyTree, **kwargs: PyTree) -> PyTree:
-        result = (
-            repeat(trace, fun, info, args, kwargs) if type(trace := state.trace) is lazy else None
-        )
-        if result is not None:
-            return _finished(result)
-        if type(fun) is _Traced:
-            inferred.pair = fun.found, fun.prepare(args)
-        else:
-            found, flat = _intercepted(hooks, infer, call, fun, info, args, kwargs)
-            if found is None:
-                return _finished(flat)
-            inferred.pair = found, flat
+        found, flat = intercept(fun, info, args, kwargs)
+        if found is None:
+            return _finished(flat)
+        inferred.pair = found, flat
         return helper(fun, info, *args, **kwargs)
 
     def infer_params(*given: Any) -> PyTree:

@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import time
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import jax
 import numpy as np
 
-from ..._compat import Aval, Device, Value, meshes, tracing
+from ..._compat import Aval, Device, Value, config, jaxprs, meshes, tracing
+from ...replay import compile_ahead
 from .._executable import Executable, Resident
-from .._instructions import Instruction, is_scalar, needed
+from .._instructions import Instruction, index_of, is_scalar, needed
 from .._metrics import Totals
 from .._op import Op
 from . import _fusion, _numerics
@@ -147,13 +149,36 @@ def _fused(
     return [values[slot] for slot in outputs]
 
 
+def _executable_of(op: Op, placed: bool, totals: Totals) -> Executable:
+    return Executable(lambda *xs: _numerics.apply(op, xs), totals, placed)
+
+
+def _compile_new(
+    instructions: Sequence[Instruction], scalars: Sequence[Value], totals: Totals
+) -> None:
+    """Compile side by side the operations that have no program. Eager JAX cannot look ahead.
+
+    They are lowered on this thread, which holds the runtime's lock and has the user's settings.
+    """
+    new = {op: at for op, at, _ in instructions if not (op.programs or op.note_compile)}
+    if len(new) < 2:
+        return
+    start, jobs = time.perf_counter(), dict[Hashable, Callable[[], object]]()
+    for op, operands in new.items():
+        specs = zip(operands, jaxprs.specs_of(op.ins))
+        args = [scalars[index_of(o)] if is_scalar(o) else spec for o, spec in specs]
+        executable = op.programs[()] = _executable_of(op, False, totals)
+        with contextlib.suppress(Exception), config.tracing_allowed():  # Running it will tell.
+            jobs[op] = executable.jitted.lower(*args).compile
+    compile_ahead(jobs)
+    totals.compiling_seconds += time.perf_counter() - start
+
+
 def run_alone(op: Op, args: Sequence[Value], placed: bool, totals: Totals) -> list[Value]:
     """Run one operation as its own program."""
     key = tuple([x.sharding if getattr(x, "committed", 0) else 0 for x in args]) if placed else ()
     if (executable := op.programs.get(key)) is None:
-        executable = op.programs[key] = Executable(
-            lambda *xs: _numerics.apply(op, xs), totals, placed
-        )
+        executable = op.programs[key] = _executable_of(op, placed, totals)
         if op.note_compile:
             start, results = time.perf_counter(), executable(*args)
             op.note_compile(time.perf_counter() - start)
@@ -172,6 +197,8 @@ def run_each(
     """Run instructions one at a time. What fails, and what depends on it, is a `Failure`."""
     if len(instructions) > 1:
         instructions = needed(instructions, outputs)
+        if not placed:
+            _compile_new(instructions, scalars, totals)
     last_read = {o: made for made in instructions for o in made.operands}
     values: dict[int, Value] = {}
     failed = False

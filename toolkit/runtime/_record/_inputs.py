@@ -18,16 +18,19 @@ from ._input_names import InputNames
 from ._pending import PendingSegment
 
 NUMBERS = int, float, complex
+ON_HOST = np.ndarray, np.generic, *NUMBERS
 _SMALL_INTS = range(-(2**31), 2**31)
 
 
 def admit(pending: PendingSegment, names: InputNames, x: Value, aval: Aval, site: CallSite) -> int:
     """The operand that stands for `x`."""
     segment = pending.segment
-    if isinstance(x, jax.Array):
+    if type(x) is LazyArray or (not isinstance(x, ON_HOST) and isinstance(x, jax.Array)):
         value, link = force(x), link_to(x)
     elif aval.shape:
-        return _snapshot(pending, x, aval, _holder(pending, names, x, site))
+        return _snapshot(pending, names, x, aval, site)
+    elif isinstance(x, float) and -3e38 < x < 3e38 and aval.dtype.itemsize >= 4:
+        return add_scalar(segment, np.array(x, aval.dtype))
     elif type(x) is int and x in _SMALL_INTS and aval.dtype.itemsize >= 4:
         return add_scalar(segment, x)
     else:
@@ -94,11 +97,14 @@ def add_arguments(
     return operands
 
 
-def _snapshot(pending: PendingSegment, x: Value, aval: Aval, holder: Holder | None) -> int:
+def _snapshot(
+    pending: PendingSegment, names: InputNames, x: Value, aval: Aval, site: CallSite
+) -> int:
     """A private copy of NumPy data, which is shared when the same array is used again unchanged."""
-    copy = np.array(x, aval.dtype, order="C")
+    holder, copy = _holder(pending, names, x, site), np.array(x, aval.dtype, order="C")
     data = copy.reshape(-1).view(np.uint8)
-    key = copy.shape, copy.dtype, data[:64].tobytes(), holder and id(holder.value(Seen()))
+    original = holder and id(holder.value(Seen(site.readers)))
+    key = copy.shape, copy.dtype, data[:64].tobytes(), original
     if (operand := pending.operands.get(key)) is not None:
         earlier = pending.segment.inputs[index_of(operand)]
         if np.array_equal(earlier.reshape(-1).view(np.uint8), data):

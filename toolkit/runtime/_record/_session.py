@@ -204,6 +204,7 @@ class Session:
             goes_on = segment.size < LONGEST and pending.direct == READ
             return None if goes_on and _compile.is_read_at_once(site) else pending.direct
         if self._is_place_to_cut(segment, site):
+            segment.is_partial = not self.differentiating
             return "the segment grew too long"
         pending.room = LONGEST
         return None

@@ -22,12 +22,11 @@ from .._segment import Segment, Shown
 from .._state import RUNTIME
 from .._structure import captured_bytes, contents, is_users, takes_from_outside, with_snapshots
 from . import _inputs, _interning
-from ._inputs import NUMBERS
+from ._inputs import ON_HOST
 from ._repeated_calls import note_call
 from ._session import Session
 
 _PLAIN = {LazyArray, tracing.RealArray}
-_ON_HOST = np.ndarray, np.generic, *NUMBERS
 
 
 class _UnfusedCall:
@@ -99,7 +98,7 @@ def dispatch_jit(trace: Any, jit_call: patches.TracedCall) -> list[Value] | None
     if call.fusable and session.would_fuse_call(site):
         return None
     if not _PLAIN.issuperset(map(type, args)):
-        if not all(type(x) in _PLAIN or isinstance(x, _ON_HOST) for x in args):
+        if not all(type(x) in _PLAIN or isinstance(x, ON_HOST) for x in args):
             return None
         args = [x if type(x) in _PLAIN or _is_typed(x) else tracing.canonical(x) for x in args]
     if is_new := op is None:
