@@ -170,7 +170,8 @@ def _compile_new(
         executable = op.programs[()] = _executable_of(op, False, totals)
         with contextlib.suppress(Exception), config.tracing_allowed():  # Running it will tell.
             jobs[op] = executable.jitted.lower(*args).compile
-    compile_ahead(jobs)
+    with contextlib.suppress(RuntimeError):  # Python is exiting, and starts no more threads.
+        compile_ahead(jobs)
     totals.compiling_seconds += time.perf_counter() - start
 
 
