@@ -147,12 +147,15 @@ def main(chosen):
     warnings.simplefilter("ignore", toolkit.RecompileWarning)
     print(f"jax {jax.__version__} on {jax.devices()[0].device_kind}, in milliseconds")
     print(f"{'':26}{'eager':>10}{'lazy':>10}{'jit':>10}")
+    warm = {}
     for program, targets in TARGETS.items():
         if not chosen or program.__name__ in chosen:
             bounds = ON_OLD_JAX if IS_OLD and program.__name__ in workloads.ALL else targets
-            report(program.__name__, measure(program), bounds)
+            warm[program.__name__] = rounds = measure(program)
+            report(program.__name__, rounds, bounds)
     for name in ("mlp", "transformer") if not chosen or "cold" in chosen else ():
         report(f"{name}, first ten", measure_cold(name), [(faster_than_eager, 1.5)])
+    return warm
 
 
 if __name__ == "__main__":

@@ -11,14 +11,24 @@ import statistics
 import sys
 import time
 import warnings
+from typing import NamedTuple
 
 import numpy as np
 
 import toolkit
 
-from . import whole_programs
+from . import more_programs, whole_programs
 
 PAIRS = 3
+PROGRAMS = *whole_programs.ALL, *more_programs.ALL
+
+
+class Timing(NamedTuple):
+    eager: float  # Seconds.
+    lazy: float
+    ratio: float
+    fused: int  # Segments that were compiled.
+    warnings: int
 
 
 def run(program, is_lazy):
@@ -35,20 +45,25 @@ def in_new_process(program, is_lazy):
         return pool.apply(run, (program, is_lazy))
 
 
+def measure(program):
+    pairs = [[in_new_process(program, on) for on in (False, True)] for _ in range(PAIRS)]
+    (_, expected, *_), (_, result, fused, warned) = pairs[0]
+    np.testing.assert_allclose(result, expected, rtol=1e-3, atol=1e-4)
+    eager, lazy = (statistics.median(pair[i][0] for pair in pairs) for i in (0, 1))
+    return Timing(eager, lazy, statistics.median(b[0] / a[0] for a, b in pairs), fused, warned)
+
+
 def main(chosen):
     toolkit.metrics()  # It imports the package.
     gc.collect()  # Or the imports' garbage would be collected in one of the runs.
     print(f"{'':24}{'eager, s':>10}{'lazy, s':>10}{'ratio':>8}{'fused':>8}{'warnings':>10}")
-    for program in whole_programs.ALL:
-        if chosen and program.__name__ not in chosen:
-            continue
-        pairs = [[in_new_process(program, on) for on in (False, True)] for _ in range(PAIRS)]
-        (_, expected, *_), (_, result, fused, warned) = pairs[0]
-        np.testing.assert_allclose(result, expected, rtol=1e-3, atol=1e-4)
-        eager, lazy = (statistics.median(pair[i][0] for pair in pairs) for i in (0, 1))
-        ratio = statistics.median(b[0] / a[0] for a, b in pairs)
-        row = f"{eager:10.2f}{lazy:10.2f}{ratio:8.2f}{fused:8}{warned:10}"
-        print(f"{program.__name__:24}{row}", flush=True)
+    timings = {}
+    for program in PROGRAMS:
+        if not chosen or program.__name__ in chosen:
+            timings[program.__name__] = timing = measure(program)
+            print("{:24}{:10.2f}{:10.2f}{:8.2f}{:8}{:10}".format(program.__name__, *timing))
+            sys.stdout.flush()
+    return timings
 
 
 if __name__ == "__main__":
