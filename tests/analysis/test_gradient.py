@@ -1,5 +1,7 @@
 """Gradients agree with `jax.grad` of the same function, split by hand at the tensor."""
 
+import contextlib
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -322,6 +324,51 @@ def test_a_training_step_with_a_metric_from_the_same_code(wrap):
         debugger.gradient("residual_1", of="metric"), 2 * (2 * W @ X - 1) / 3, 1e-5
     )
     assert debugger.gradient("loss") == 1
+
+
+def halved(h):
+    half = h / 2
+    return clip_gradient(half)
+
+
+METRICS = {
+    "rule": lambda h: (clip_gradient(h) ** 2).sum(),
+    "method": lambda h: blocked(h).sum(),
+    "returned": lambda h: (halved(h) ** 2).sum(),
+    "stop_gradient": lambda h: (jax.lax.stop_gradient(h) * h).sum(),
+    "no rule": lambda h: (jnp.asarray(h).astype(h.dtype).reshape(len(h)) ** 2).sum(),
+}
+
+
+@pytest.mark.parametrize("form", ["eager", "jitted step", "grad of jit"])
+@pytest.mark.parametrize("kind", METRICS)
+def test_a_rule_on_the_way_to_an_auxiliary_result(kind, form):
+    def unchanged(h):
+        return h
+
+    def objective(w, x):
+        h = jnp.tanh(unchanged(x) @ w)
+        metric = toolkit.name(METRICS[kind](h), "metric")
+        return jnp.sin(unchanged(h) + h).sum(), metric
+
+    step = jax.grad(jax.jit(objective) if form == "grad of jit" else objective, has_aux=True)
+    debugger = toolkit.debug(jax.jit(step) if form == "jitted step" else step, W, X)
+    wanted = jax.jacrev(objective, 1)(W, X)
+    for of, expected in zip([None, "metric"], wanted):
+        try:
+            np.testing.assert_allclose(debugger.gradient("x", of=of), expected, 1e-4)
+        except UnavailableError as error:
+            assert "custom rule" in str(error) and kind not in ("stop_gradient", "no rule")
+
+
+def test_an_auxiliary_result_is_not_taken_for_a_loss_that_is_not_linked():
+    def objective(w, x):
+        h = jnp.tanh(x @ w)
+        return h.prod(), (h * h).sum()
+
+    debugger = toolkit.debug(jax.jit(jax.grad(objective, has_aux=True)), W, X)
+    with contextlib.suppress(UsageError):
+        np.testing.assert_allclose(debugger.gradient("x"), jax.jacrev(objective, 1)(W, X)[0], 1e-4)
 
 
 def test_a_second_derivative():

@@ -58,6 +58,11 @@ def reads():
     return float(x) == 1 and len(runtime._state.RUNTIME.log.open.reads) > before
 
 
+def shards():
+    x = toolkit.materialize(jax.device_put(jnp.ones(2), ROWS) + 1)
+    return hasattr(x.addressable_shards[0].data, "_birth")
+
+
 def trace_state():
     with jax.core.eval_context():
         outside = private.trace_ctx.trace

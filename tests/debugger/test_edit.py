@@ -105,6 +105,7 @@ def lazily(fn, *args):
         lambda h: jax.device_get(h).max() > 0,
         lambda h: int(h.max() > 0),
         lambda h: jax.jit(lambda h: h.max())(h).item() > 0,
+        lambda h: np.asarray(jax.jit(lambda h: h.max())(h)) > 0,
     ],
 )
 def test_nothing_is_shown_of_a_branch_that_python_may_not_take(record, is_positive, tmp_path):
@@ -132,6 +133,40 @@ def test_a_branch_that_stays_and_a_printed_value_take_nothing_away(record):
         return out
 
     assert_close(record(f, X).edit("h", 1).value("out"), jnp.sin(jnp.ones(X.shape)))
+
+
+def scaled_by(x, rate):
+    return x * rate
+
+
+def scaled_or_not(x, rate):
+    return x * rate if rate > 1 else x - rate
+
+
+def with_alias(x, options):
+    rate = options["rate"]
+    print(f"{rate:.2f}", options["mode"] == "quiet")
+    return jax.vmap(lambda row: scaled_by(row, rate=rate))(x)
+
+
+@pytest.mark.parametrize(
+    ("fn", "decides"),
+    [
+        (lambda x, options: x * options["rate"], False),
+        (with_alias, False),
+        (lambda x, options: scaled_or_not(x, options["rate"]), True),
+        (lambda x, options: x * max(options["rate"], 1), True),
+        (lambda x, options: x * options["rate"] if options.get("rate") > 1 else x, True),
+        (lambda x, options: jax.vmap(lambda row: scaled_or_not(row, options["rate"]))(x), True),
+    ],
+)
+def test_a_float_that_python_may_have_tested(fn, decides):
+    edited = debug(fn, X, {"rate": 2.0, "mode": "loud"}).edit("rate", 0.5)
+    if decides:
+        with pytest.raises(UnavailableError, match="Python had"):
+            edited.value(edited.graph.outputs[0])
+    else:
+        assert_close(edited.replay.results(), fn(X, {"rate": 0.5, "mode": "loud"}))
 
 
 @pytest.mark.parametrize("wrap", [jax.jit, lambda fn: fn])

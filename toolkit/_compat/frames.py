@@ -92,6 +92,12 @@ def is_decorator(code: CodeType) -> bool:
     return code.co_filename == _DECORATORS or code.co_qualname == _NAMED_CALL
 
 
+def uploads(code: CodeType) -> bool:
+    """Whether it is one of JAX's functions that make an array of given numbers."""
+    names = "array", "asarray", "device_put", "make_array_"
+    return code.co_filename.startswith(JAX_DIR) and code.co_name.startswith(names)
+
+
 def is_operation(code: CodeType) -> bool:
     return code.co_filename.startswith((*_FUNCTIONS, *_OPERATIONS))
 

@@ -199,6 +199,18 @@ def words_of(array: Value) -> tuple[Value, Callable[[Value], Value] | None]:
     return words if type(words) is RealArray else to_device(words), as_keys
 
 
+_buffer = getattr(RealArray, "__buffer__", None)  # Before lazy mode wraps it. Not in Python 3.11.
+_ANY_LAYOUT = 0x11C  # `inspect.BufferFlags.FULL_RO`.
+
+
+def peek(array: Value) -> np.ndarray:
+    """`np.asarray`, without the time that lazy mode takes to note a read."""
+    try:
+        return np.asarray(_buffer(array, _ANY_LAYOUT) if _buffer else array)
+    except (BufferError, TypeError):  # It is not on one CPU, or Python has no such dtype.
+        return np.asarray(array)
+
+
 def host_copy(value: Value) -> Value:
     """A NumPy array's data, safe from later writes. Anything else is returned as it is."""
     if isinstance(value, np.ndarray):

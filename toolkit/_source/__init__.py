@@ -5,7 +5,8 @@
 frames ask `_bytecode` which loops lie around an instruction, `_expressions` which variable takes
 its result, and `_callees` what it calls, so no source text is needed. `_variables` finds the
 variable that holds an array, and `_paths` spells a name such as `params/dense/kernel`. `_objects`
-lists the arrays in any object. `_statements` reads source text, for errors.
+lists the arrays in any object, and `_references` those that a function can reach. `_uses` finds
+what Python did with a value between operations. `_statements` reads source text, for errors.
 """
 
 from ._bytecode import LoopSpan
@@ -34,8 +35,10 @@ from ._files import (
     warn_at_caller,
 )
 from ._paths import argument_names, leaf_names
+from ._references import reachable, reachable_arrays
 from ._stack import CallStack, CodeFrame, set_lazy_mode_folder
 from ._statements import expression_at, statement_at, statements_around
+from ._uses import Activity
 from ._variables import (
     Holder,
     Readers,

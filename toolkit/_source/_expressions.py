@@ -147,7 +147,10 @@ class Expressions:
         self.stores_from = collections.defaultdict[int, list[Store]](list)  # By their `sources`.
         self.changes = collections.defaultdict[str, list[Change]](list)  # By variable, in order.
         self.subscripts = collections.defaultdict[str, list[int]](list)  # Where `x[0]` is read.
+        # What each instruction takes, by its offset and its name, as two may share an offset.
+        self.operands: dict[tuple[int, str], list[Expression]] = {}
         self._stack: list[Expression] = []
+        self._taken: list[Expression] = []  # By the current instruction.
         self._keywords: tuple[str, ...] = ()
         self._run(listing(code).instructions)
 
@@ -165,6 +168,7 @@ class Expressions:
                 self._stack = _merged(self._stack, arriving) if falls_through else arriving
             elif not falls_through:
                 self._stack = []  # An exception handler starts here.
+            self._taken = self.operands.setdefault((now.offset, now.op), [])
             self._step(now)
             if ("JUMP" in now.op or now.op == "FOR_ITER") and now.argument > now.offset:
                 # Python 3.11 drops a loop's iterator as it jumps, and later ones at the target.
@@ -177,6 +181,7 @@ class Expressions:
     def _pop(self, count: int) -> list[Any]:
         kept = max(len(self._stack) - count, 0)
         taken, self._stack[kept:] = self._stack[kept:], []
+        self._taken += taken
         return [None] * (count - len(taken)) + taken
 
     def _step(self, now: PyInstruction) -> None:
@@ -264,7 +269,7 @@ class Expressions:
             self.changes[container.name].append(change)
 
     def _store(self, offset: int, variable: str, value: Expression) -> None:
-        parts = list(_parts(value))
+        parts = list(parts_of(value))
         sources = frozenset(p.offset for p in parts if isinstance(p, Result | Lookup | Unpacked))
         loop = next((p.offset for p in parts if isinstance(p, Collected) and p.element), None)
         self.stores[variable].append(store := Store(offset, variable, value, sources, loop))
@@ -291,7 +296,7 @@ def _merged(first: list[Expression], second: list[Expression]) -> list[Expressio
     return [a if a is b else Conditional(a, b) for a, b in zip(first, second)]
 
 
-def _parts(value: Expression) -> Iterator[Expression]:
+def parts_of(value: Expression) -> Iterator[Expression]:
     """An expression, and those whose values it holds or picks from. Operands are not among them."""
     pending, seen = [value], set[Expression]()
     while pending:

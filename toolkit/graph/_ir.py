@@ -91,6 +91,9 @@ class Node:
     # Code of a custom derivative rule, or code whose cotangent one stopped. Differentiating it
     # again would not follow that rule.
     from_rule: bool = False
+    # Why a gradient that is worked out again may be wrong, if it is of this input or passes
+    # through this node where the backward pass did not.
+    doubt: str | None = None
     # Those of "vmap", "jvp" and "transpose" that were applied to it, outermost first.
     transforms: tuple[str, ...] = ()
     effectful: bool = False  # It, or something in it, prints, calls back or uses a ref.
@@ -152,6 +155,12 @@ class Node:
             found.append(outer)
             outer = outer.parent
         return found[::-1]
+
+    def parts(self) -> Iterator[Node]:
+        """This node, and then those in its bodies at any depth."""
+        yield self
+        for body in self.bodies:
+            yield from walk(body)
 
     def operands_for(self, body: Body) -> list[Tensor]:
         """The input that each parameter of one of this node's bodies starts from.

@@ -197,6 +197,8 @@ def materialize(tree: T) -> T:
 
 def _with_history(x: Value) -> Value:
     real = force(x)
+    if real is not x and x._segment.pending:  # It was computed at once, and has no address yet.
+        launch(x)
     if real is not x and x._segment.base and not hasattr(real, "_made"):
         real._made = x._made
     return real
@@ -251,11 +253,17 @@ def note_use(x: Value) -> None:
     if (made or RUNTIME.on_use) and not is_only_looking(sys._getframe(3)):
         for notify in RUNTIME.on_use:
             notify(x)
-        session = RUNTIME.thread.session
-        if made and session and (segment := session.pending_segment):
-            segment.reads.append((segment.size, made))
-        elif made:
-            RUNTIME.log.note_read(RUNTIME.log.end << SHIFT, made)
+        if made:
+            note_read(made)
+
+
+def note_read(made: Address) -> None:
+    """Tell the step log that the value of a result has left the record."""
+    session = RUNTIME.thread.session
+    if session and (segment := session.pending_segment):
+        segment.reads.append((segment.size, made))
+    else:
+        RUNTIME.log.note_read(RUNTIME.log.end << SHIFT, made)
 
 
 def _used(x: LazyArray) -> Any:

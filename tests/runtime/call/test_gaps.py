@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import functools
+import math
 from concurrent.futures import ThreadPoolExecutor
 
 import jax
@@ -71,6 +72,61 @@ OFF_THE_RECORD = {
 def test_a_gap_is_not_taken_for_zero(sine, after):
     debugger = toolkit.debug(lambda x: (x + after(sine(x))).sum(), jnp.asarray(X))
     assert_right_or_refused(debugger, "x", np.cos(X) + 1)
+
+
+THROUGH_PYTHON = {
+    "numpy": lambda h: np.sin(np.asarray(h)),
+    "uploaded": lambda h: jnp.asarray(np.sin(np.asarray(h))),
+    "floats": lambda h: jnp.stack([math.sin(float(h[0])), math.sin(h[1].item())]),
+    "traced": lambda h: jax.jit(lambda y=np.sin(jax.device_get(h)): jnp.asarray(y) * 1)(),  # noqa: B008
+    "captured later": lambda h: jax.jit(functools.partial(jnp.add, on_a_thread(h), 0))(),
+}
+
+
+def history(loss, x):
+    with toolkit.lazy():
+        result = loss(x)
+    return toolkit.debug(result)
+
+
+@MODES
+@pytest.mark.parametrize("way", [*OFF_THE_RECORD, *THROUGH_PYTHON])
+def test_a_gap_in_history_is_not_taken_for_zero(way, mode):
+    double, sine = mode(lambda x: x * 2), (OFF_THE_RECORD | THROUGH_PYTHON)[way]
+
+    def loss(x):
+        h = double(x)
+        total = h + sine(h)
+        return (total * 3).sum()
+
+    debugger = history(loss, jnp.asarray(X))
+    assert_right_or_refused(debugger, "h", 3 * np.cos(2 * X) + 3)
+    assert_right_or_refused(debugger, "x", 6 * np.cos(2 * X) + 6)
+    np.testing.assert_array_equal(debugger.gradient("total"), [3, 3])
+
+
+@pytest.mark.parametrize("way", ["materialize", "ahead of time", "thread", "floats"])
+def test_a_gap_before_the_first_operation_of_a_history(way):
+    sine = (OFF_THE_RECORD | THROUGH_PYTHON)[way]
+    debugger = history(lambda x: (x + sine(x)).sum(), jnp.asarray(X))
+    assert_right_or_refused(debugger, "x", np.cos(X) + 1)
+
+
+def test_in_history_what_was_there_before_a_read_allows_gradients():
+    labels, scale, compiled = jnp.asarray(X), float(X[0]), jax.jit(jnp.abs).lower(X).compile()
+    with ThreadPoolExecutor(1) as pool:
+        prefetched = pool.submit(jax.device_put, X).result()
+    with toolkit.lazy():
+        w, weights = labels + 1, compiled(labels)
+        for _ in range(4):
+            batch = jnp.asarray(X)
+            h = w * 3
+            seen = float((h > 0).mean())
+            g = h * prefetched
+            seen += float(g.mean())
+            loss = (g * labels * batch * weights * scale * 0.5).sum()
+            w = w - 0.01 * w / float(loss)
+    np.testing.assert_allclose(toolkit.debug(loss).gradient("h"), X**4)
 
 
 @MODES
@@ -157,6 +213,70 @@ def test_an_argument_that_is_also_captured_or_given_twice(pack, mode):
 def test_a_numpy_argument_that_is_also_captured(convert, mode):
     debugger = toolkit.debug(mode(lambda x: (jnp.sin(x) * convert(X)).sum()), X)
     assert_right_or_refused(debugger, "x", np.cos(X) * X)
+
+
+def watched(fn, *args):
+    with pytest.raises(toolkit.Alarm) as caught:
+        toolkit.watch(fn, until=lambda tensor, value: True)(*args)
+    return caught.value.debugger
+
+
+@jax.tree_util.register_pytree_node_class
+class Layer:
+    """A mutable pytree, as an nnx module is."""
+
+    def __init__(self, w):
+        self.w = w
+
+    def tree_flatten(self):
+        return [self.w], None
+
+    @classmethod
+    def tree_unflatten(cls, _, leaves):
+        return cls(*leaves)
+
+
+@pytest.mark.parametrize("record", [toolkit.debug, watched])
+def test_an_array_with_no_stand_in_is_not_merged_with_its_other_uses(record, tmp_path):
+    model, other = Layer(jnp.asarray(X)), Layer(jnp.asarray(X) + 0)
+    target = Layer(model.w)
+
+    def bootstrap():
+        return jnp.sin(target.w)
+
+    def loss(model, again):
+        h = model.w * again.w
+        return (h * bootstrap()).sum()
+
+    def gradient(debugger):
+        return debugger.gradient(debugger.graph.inputs[0])
+
+    record(loss, model, other).save(tmp_path / "a.run")
+    for debugger in record(loss, model, other), toolkit.load(tmp_path / "a.run"):
+        with pytest.raises(UnavailableError, match="also captures"):
+            gradient(debugger)
+        np.testing.assert_allclose(debugger.gradient("h"), np.sin(X), 1e-5)
+    with pytest.raises(UnavailableError, match="twice"):
+        gradient(record(loss, other, other))
+    for debugger in record(loss, other, model), record(jax.value_and_grad(loss), model, other):
+        np.testing.assert_allclose(gradient(debugger), X * np.sin(X), 1e-5)
+
+
+@pytest.mark.nnx
+def test_an_nnx_module_whose_clone_is_captured():
+    from flax import nnx
+
+    model = nnx.Linear(2, 2, use_bias=False, rngs=nnx.Rngs(0))
+    target, x = nnx.clone(model), jnp.asarray(X)
+
+    def loss(model):
+        return (model(x) * target(x)).sum()
+
+    with pytest.raises(UnavailableError, match="also captures"):
+        toolkit.debug(loss, model).gradient("model/kernel")
+    target = jax.tree.map(jnp.copy, target)
+    got = toolkit.debug(loss, model).gradient("model/kernel")
+    np.testing.assert_allclose(got, jnp.outer(x, target(x)), 1e-5)
 
 
 def test_changes_to_containers_reach_the_caller():

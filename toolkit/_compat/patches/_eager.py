@@ -44,22 +44,51 @@ def delete(hooks: Hooks, original: Function) -> Function:
 
 @row(Need.REQUIRED, "jax.stages:Compiled.__call__")
 def donate_ahead_of_time(hooks: Hooks, original: Function) -> Function:
-    def donating(compiled: Any, /, *args: PyTree, **kwargs: PyTree) -> None:
-        if hooks.is_lazy():
-            infos, leaves = jax.tree.leaves(compiled.args_info), jax.tree.leaves((args, kwargs))
-            hooks.before_delete([x for x, info in zip(leaves, infos) if info.donated])
+    @functools.wraps(original, assigned=("__doc__",))
+    def call(compiled: Any, /, *args: PyTree, **kwargs: PyTree) -> PyTree:
+        if not hooks.is_lazy():
+            return original(compiled, *args, **kwargs)
+        infos, leaves = jax.tree.leaves(compiled.args_info), jax.tree.leaves((args, kwargs))
+        hooks.before_delete([x for x, info in zip(leaves, infos) if info.donated])
+        result = original(compiled, *args, **kwargs)
+        tracing.state.trace.session.note_unrecorded_call(leaves, jax.tree.leaves(result))
+        return result
 
-    return _after(original, donating)
+    return call
 
 
 # An edit must know which values Python had. A jitted call gives arrays of JAX's own class.
 
-_READS = "__bool__", "__int__", "__index__", "__float__", "__array__", "item", "tolist"
+_READS: tuple[str, ...] = (
+    "__bool__",
+    "__int__",
+    "__index__",
+    "__float__",
+    "__array__",
+    "item",
+    "tolist",
+)
+if sys.version_info >= (3, 12):  # On a CPU, NumPy takes an array's memory and calls none of those.
+    _READS += ("__buffer__",)
 
 
 @row(Need.REQUIRED, *(f"jax._src.array:ArrayImpl.{name}" for name in _READS))
 def reads(hooks: Hooks, *originals: Function) -> tuple[Function, ...]:
     return tuple(_after(read, lambda x, *_, **__: hooks.note_use(x)) for read in originals)
+
+
+@row(Need.OPTIONAL, "jax._src.array:ArrayImpl.addressable_shards")
+def shards(hooks: Hooks, original: Any) -> object:
+    """Each shard is another array, which no operation made."""
+
+    def addressable_shards(array: Value) -> list[Any]:
+        found = original.__get__(array)
+        if hooks.is_lazy():
+            parts = [shard.data for shard in found if shard.data is not array]
+            tracing.state.trace.session.note_births(parts, [array])
+        return found
+
+    return property(addressable_shards)
 
 
 # Lazy mode must pass for eager execution.

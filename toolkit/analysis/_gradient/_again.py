@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import weakref
-from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Hashable, Mapping, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -26,7 +26,6 @@ from ...graph import (
     ancestors,
     evaluate,
     is_float,
-    walk,
 )
 from ...replay import Replay, loops_around
 
@@ -107,7 +106,7 @@ def _ref_on_the_way(
     needed = set(ancestors(body.nodes, roots or ()))
     writers = {(t.shape, t.dtype): t.node for t in varying if t.is_ref}
     for node in body.nodes:
-        parts = _parts(node) if node.effectful else [node] * bool(node.inputs)
+        parts = list(node.parts()) if node.effectful else [node] * bool(node.inputs)
         refs = [(t.shape, t.dtype) for n in parts for t in (*n.inputs, *n.outputs) if t.is_ref]
         writer = next((writers[ref] for ref in refs if ref in writers), None)
         if writer and node in needed:
@@ -128,7 +127,7 @@ def check_rules(region: Region) -> None:
             if within and (outer.has_custom_rule or is_mapped):
                 kind = "is a shard_map" if is_mapped else "has a custom derivative"
                 raise RuleError(f"it is inside {outer.name}, which {kind}")
-    for node in (part for outer in region.nodes for part in _parts(outer)):
+    for node in (part for outer in region.nodes for part in outer.parts()):
         if node.from_rule and node.phase == "forward":
             raise RuleError(
                 f"it would pass through {node.name}, where a custom rule acted that is no longer "
@@ -137,12 +136,6 @@ def check_rules(region: Region) -> None:
         is_reached = node.effectful and all(outer.effectful for outer in node.enclosing())
         if is_reached and (node.has_custom_rule or (node.outputs and not node.inner)):
             raise RuleError(f"it would run {node.name} again, which has an effect")
-
-
-def _parts(node: Node) -> Iterator[Node]:
-    yield node
-    for body in node.bodies:
-        yield from walk(body)
 
 
 class RegionVjp:

@@ -15,7 +15,7 @@ import numpy as np
 from ..._compat import Value
 from ..._values import IndexPart, close, rounding_margin, to_numpy
 from ...errors import UnavailableError, UsageError
-from ...graph import Body, Graph, Loop, Node, Tensor, is_float, operands_of
+from ...graph import INPUT, Body, Graph, Loop, Node, Tensor, is_float, operands_of
 from ...replay import Choice, Replay, loops_around, repeats, runs, value_at
 from ._again import Region, RuleError, lifted, region_of, vjp_of
 from ._losses import needed_for
@@ -72,6 +72,12 @@ def _seed(loss: Tensor, part: tuple[IndexPart, ...]) -> Seed:
 
 def _check_host(graph: Graph, tensors: Sequence[Tensor], loss: Tensor) -> None:
     """Raise if the loss may depend on these tensors through what was not recorded."""
+    if shared := next((t for t in tensors if t.node.op == INPUT and t.node.doubt), None):
+        raise UnavailableError(
+            f"The gradient of {loss.name} with respect to {shared.name} is unavailable, since "
+            f"{shared.node.doubt}. Its uses as this argument cannot be told from the others. Give "
+            "each its own array, as `jax.tree.map(jnp.copy, tree)` does."
+        )
     order = {node: i for i, node in enumerate(graph.body.nodes)}
     end = order[lifted(loss, graph.body)]
     holders = {lifted(tensor, graph.body) for tensor in tensors if tensor.node.parent}

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Container
+
 from ...errors import UsageError
-from ...graph import Graph, Node, Tensor, ancestors, is_float, walk
+from ...graph import IDENTITY, Graph, Node, Tensor, ancestors, is_float, walk
 from ._again import lifted
 
 
@@ -22,6 +24,8 @@ def loss_for(graph: Graph, tensor: Tensor | None) -> Tensor:
     if not (candidates := [*dict.fromkeys([*losses_of(graph), *outer])]):
         scalars = (t for t in dict.fromkeys(graph.outputs) if is_float(t) and not t.shape)
         candidates = [t for t in scalars if is_first_order(graph, t)]
+        if visited := visited_by_backward(graph):  # It has a loss, which is not linked.
+            candidates = [t for t in candidates if _may_be_loss(t, visited)]
     if tensor and len(candidates) > 1:
         start = lifted(tensor, graph.body)
         candidates = [t for t in candidates if start in needed_for(graph, t)] or candidates
@@ -30,7 +34,7 @@ def loss_for(graph: Graph, tensor: Tensor | None) -> Tensor:
     how = "Say what to differentiate, with `of='loss'` or `grad --of loss`."
     if not candidates:
         raise UsageError(
-            f"This run has no loss that it differentiated, and no scalar result. {how}"
+            f"This run shows no loss that it differentiated, and no scalar result to take. {how}"
         )
     names = ", ".join(t.name for t in candidates[:5]) + ", …" * (len(candidates) > 5)
     raise UsageError(f"This could be the gradient of any of {names}. {how}")
@@ -40,6 +44,26 @@ def needed_for(graph: Graph, tensor: Tensor) -> list[Node]:
     """The nodes of the graph's own body that a tensor, at any depth, is computed from."""
     roots = lifted(tensor, graph.body).outputs if tensor.node.parent else [tensor]
     return ancestors(graph.body.nodes, roots)
+
+
+def visited_by_backward(graph: Graph) -> set[Node]:
+    """The nodes, at any depth, that a backward pass may have gone through."""
+    nodes = list(walk(graph.body))
+    derived = filter(None, {n.differentiates for n in nodes if "transpose" in n.transforms})
+    ends = [*losses_of(graph), *(tensor for node in derived for tensor in node.outputs)]
+    visited = set[Node]()
+    for body in (graph.body, *(body for node in nodes for body in node.bodies)) if ends else ():
+        visited.update(ancestors(body.nodes, ends))
+    return visited
+
+
+def _may_be_loss(tensor: Tensor, visited: Container[Node]) -> bool:
+    """Whether it is no auxiliary result. A sum leaves no derivative code, so its terms tell."""
+    node = tensor.node
+    if node in visited or "jvp" not in node.transforms:
+        return True
+    terms = (t for t in node.inputs if t.node.inputs)
+    return node.op in ("add", "sub", IDENTITY) and any(_may_be_loss(t, visited) for t in terms)
 
 
 def is_first_order(graph: Graph, tensor: Tensor) -> bool:

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from ...graph import IDENTITY, Graph, Node, Tensor, is_float, operands_of, walk
 from ._again import Region, RuleError, check_rules, lifted, region_of
-from ._losses import is_first_order, losses_of, needed_for
+from ._losses import is_first_order, losses_of, needed_for, visited_by_backward
 from ._silent_rules import SUMS, silenced
 
 
@@ -32,6 +32,8 @@ def check_region(graph: Graph, region: Region, loss: Tensor) -> list[Witness]:
     check_rules(region)
     if not linked and (copy := _captured(graph, region)):
         raise RuleError(f"a jitted function captured it, or a tensor made from it, as {copy.name}")
+    if not linked and (node := _in_doubt(graph, region)):
+        raise RuleError(f"it would pass through {node.name}, just before which {node.doubt}")
     # A witness is of what the run differentiated, which need not be what is asked for.
     # A second derivative passes through a rule's forward code, so it says nothing of the rule.
     losses = [loss] if linked else [t for t in losses_of(graph) if is_first_order(graph, t)]
@@ -100,6 +102,14 @@ def _differentiated_twice(graph: Graph, region: Region) -> Node | None:
     """A node of the region whose derivative code is itself part of a loss."""
     derived = {node.differentiates for loss in losses_of(graph) for node in needed_for(graph, loss)}
     return next((node for node in region.nodes if node in derived), None)
+
+
+def _in_doubt(graph: Graph, region: Region) -> Node | None:
+    """A node that a rule may precede, and where no backward pass came by to show that."""
+    doubted = [part for node in region.nodes for part in node.parts() if part.doubt and part.inputs]
+    visited = visited_by_backward(graph) if doubted else ()
+    unvisited = (node for node in doubted if node not in visited)
+    return next((n for n in unvisited if not (n.parent and n.parent.is_library_call)), None)
 
 
 def _captured(graph: Graph, region: Region) -> Node | None:

@@ -4,8 +4,8 @@
 call stack, scopes and transformations. The rest is worked out from those. `_op_groups` gathers the
 nodes that came of differentiating one operation, and pairs transposed groups with forward ones.
 From the groups, `_phases` tells forward code from derivative code, `_cotangents` links tensors to
-their cotangents (with `_cotangent_flow` and `_stopped_cotangents`), and `_rule_lines` gives custom
-rules their lines. Last, `_naming` gives the names.
+their cotangents (with `_cotangent_flow` and `_stopped_cotangents`), `_idle_calls` marks where a
+rule may be lost, and `_rule_lines` gives custom rules their lines. Last, `_naming` gives the names.
 """
 
 from ._origins import SourceInfo

@@ -41,6 +41,7 @@ from .._op_traits import Trait, traits
 from .._walk import pruned
 from ._cotangents import link_cotangents
 from ._equations import origins_of
+from ._idle_calls import mark_idle_calls
 from ._naming import Namer, Renaming, Returned, Survey
 from ._origins import Origin, OriginFactory, SourceInfo
 from ._phases import mark_phases
@@ -151,6 +152,7 @@ class Recorder:
         body = self._close(tuple(self._inputs), [*self._inputs, *self._nodes], results)
         groups = mark_phases(body, self._origins, self._derivatives)
         link_cotangents(body, groups)
+        mark_idle_calls(self._origins)
         restore_lines(itertools.chain(*groups.values()), self._origins, self._factory)
         returned: Leaves = {
             tuple(filter(None, path.split("/"))): t for path, t in zip(paths, results)

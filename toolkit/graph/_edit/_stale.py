@@ -87,7 +87,7 @@ def forget_after(graph: Graph, tensors: Collection[Tensor], same: Callable[[Tens
     missing = Missing(
         f"the edit changes {tensor.name}, whose value Python had, as through `if`, `float` or "
         "NumPy. What Python made of it is not on record. Read it after the step, use `lax.cond` "
-        "for a branch, or make the change in the code."
+        "for a branch, pass a float as `jnp.asarray(t)`, or make the change in the code."
     )
     start = max(known_until(tensor) + 1, len(graph.body.parameters))
     for outer in nodes[start:]:

@@ -225,6 +225,7 @@ class _Reader:
             phase=_PHASES[entry.get("phase", "forward")],
             effectful=typed(entry.get("effectful", False), bool),
             from_rule=typed(entry.get("from_rule", False), bool),
+            doubt=typed(entry.get("doubt"), str, type(None)),
             transforms=tuple(typed(word, str) for word in entry.get("transforms", ())),
             device=typed(entry.get("device"), str, type(None)),
         )

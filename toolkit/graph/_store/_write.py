@@ -176,6 +176,7 @@ class _Writer:
             "phase": node.phase != "forward" and node.phase,
             "effectful": node.effectful,
             "from_rule": node.from_rule,
+            "doubt": node.doubt,
             "transforms": list(node.transforms),
             "device": node.device,
             "stored": self._values(self._stored.get(node, node.stored), node.outputs),

@@ -12,19 +12,18 @@ from __future__ import annotations
 
 import bisect
 import weakref
-from collections.abc import Container, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import jax
 import numpy as np
 from jax.extend.backend import backends
 
-from ..._compat import Aval, Value
-from ..._values import is_inexact
+from ..._compat import Value
 from ...graph import CONSTANT, Graph, Node, Tensor, is_float, set_fields
 from .._array import address, force, is_lazy
-from .._instructions import Instruction, index_of, is_scalar
-from .._recall import Assembly, mark_gaps
+from .._instructions import Instruction
+from .._recall import Assembly, computed_numbers, float_inputs, mark_gaps
 from .._record import Session
 from .._segment import Segment
 
@@ -84,10 +83,12 @@ class Crossings:
             # A function that JAX traced may have captured such a value.
             captures = not jitted and instruction.op.contents.users_code
             holds_array = captures and any(map(_holds_numpy, graph.body.nodes[start:end]))
-            if holds_array or position in uploads or _takes_numpy(segment, instruction):
+            takes_array = any(isinstance(x, np.ndarray) for x in float_inputs(segment, instruction))
+            computed = computed_numbers(segment, instruction, position - segment.start)
+            if holds_array or takes_array or position in uploads:
                 arrays.append((position, before))
                 numbers.append((position, before))
-            elif captures or _takes_number(segment, instruction, position - segment.start, given):
+            elif captures or any(id(x) not in given for x in computed):
                 numbers.append((position, before))
         if any(tensor.node.op == CONSTANT for tensor in graph.outputs):
             arrays.append((self._session.recorded, latest))
@@ -130,26 +131,3 @@ def _holds_numpy(node: Node) -> bool:
     if node.op == CONSTANT and node.stored and node.outputs[0].shape:
         return is_float(node.outputs[0]) and not isinstance(node.stored[0], jax.Array)
     return any(_holds_numpy(part) for body in node.bodies for part in body.nodes)
-
-
-def _takes_numpy(segment: Segment, instruction: Instruction) -> bool:
-    operands = zip(instruction.operands, instruction.op.ins)
-    inputs = (o for o, aval in operands if o < 0 and not is_scalar(o) and _is_float_type(aval))
-    return any(isinstance(segment.inputs[index_of(o)], np.ndarray) for o in inputs)
-
-
-def _takes_number(
-    segment: Segment, instruction: Instruction, at: int, arguments: Container[Any]
-) -> bool:
-    """Whether an operand is a float that is neither an argument nor written in the code."""
-    for operand, aval in zip(instruction.operands, instruction.op.ins):
-        if is_scalar(operand) and _is_float_type(aval):
-            number = segment.scalars[index_of(operand)]
-            literals = (x for f in segment.trail[2 * at].stack.frames for x in f.code.co_consts)
-            if id(number) not in arguments and not any(x is number for x in literals):
-                return True
-    return False
-
-
-def _is_float_type(aval: Aval) -> bool:
-    return is_inexact(getattr(aval, "dtype", None))

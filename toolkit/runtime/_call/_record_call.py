@@ -2,17 +2,27 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import dataclasses
+import inspect
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import jax
 import numpy as np
 
 from ..._compat import Function, PyTree, Value, jaxprs, patches, tracing
 from ..._progress import USER_CODE, report, shown
-from ..._source import argument_names, leaf_names, warn_at_caller
+from ..._source import (
+    Activity,
+    CodeFrame,
+    argument_names,
+    captured_variables,
+    leaf_names,
+    reachable_arrays,
+    warn_at_caller,
+)
 from ..._values import snapshot
 from ...graph import Missing, set_fields
 from ...replay import Recording
@@ -78,6 +88,9 @@ def _record(
             arguments = [
                 (name, x, snapshot(force(x), canonical=True)) for name, x in named if _is_array(x)
             ]
+        # An array that got no stand-in may be in the function's hands in another way too.
+        bare = collections.Counter([id(x) for x, y in zip(given, passed) if x is y])
+        roots = list(captured_variables(inspect.unwrap(fn)))
         for listeners, note in (RUNTIME.on_read, crossings.read), (RUNTIME.on_use, crossings.use):
             listeners.append(note)
             afterwards.callback(listeners.remove, note)
@@ -112,9 +125,19 @@ def _record(
         graph = dataclasses.replace(graph, call_tree=call_tree)
         crossings.mark(graph, assembly, segments, known, jitted)
         followed = set(map(id, known))
-        for tensor, (_, x, _) in zip(graph.inputs, arguments):
+        stacks = {site.stack for segment in segments for site in segment.trail[::2]}
+        called = [stack.frames[session.entry.stack.shared_depth(stack) :] for stack in stacks]
+        exposed = any(bare[id(x)] and isinstance(x, jax.Array) for _, x, _ in arguments)
+        captured = set(map(id, reachable_arrays(roots))) if exposed else set()
+        for tensor, (name, x, _) in zip(graph.inputs, arguments):
             if isinstance(x, float | np.ndarray) and id(x) not in followed:
                 set_fields(tensor, traced_until=tensor)
+            elif type(x) is float and not jitted and _may_decide(name, called):
+                set_fields(tensor, read_after=tensor)
+            elif bare[id(x)] > 1:
+                set_fields(tensor.node, doubt="the function is given that very array twice")
+            elif bare[id(x)] and id(x) in captured:
+                set_fields(tensor.node, doubt="the function also captures that very array")
         if stand_in and on_host and error is None:
             unread = (
                 name
@@ -131,6 +154,14 @@ def _record(
             lambda x: force(x) if is_lazy(x) and x._segment.session is session else plain(x), result
         )
     return result, error, finish
+
+
+def _may_decide(name: str, stacks: Sequence[Sequence[CodeFrame]]) -> bool:
+    """Whether Python may have acted on a float argument. Unlike an array, it cannot tell."""
+    keys = tuple(name.split("/"))
+    owners = ([f.code for f in x if f.is_shown and keys[0] in f.code.co_varnames] for x in stacks)
+    codes, activity = {found[0] for found in owners if found}, Activity(stacks)
+    return not codes or not all(activity.only_computes_with(code, keys) for code in codes)
 
 
 def _release(session: Session) -> None:

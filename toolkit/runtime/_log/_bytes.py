@@ -48,7 +48,7 @@ def to_bytes(array: Value) -> tuple[ArrayKind, list[memoryview]]:
                 parts.append(shard.data)
             places.append((shard.device, at))
     kind = ArrayKind(array.aval, array.sharding, array.committed, places or (), as_keys)
-    return kind, [np.asarray(part).reshape(-1).view(np.uint8).data for part in parts]
+    return kind, [tracing.peek(part).reshape(-1).view(np.uint8).data for part in parts]
 
 
 def from_bytes(kind: ArrayKind, data: bytes) -> Value:
@@ -75,6 +75,6 @@ def read_numbers(arrays: Sequence[Value]) -> list[float | None]:
 
 def _number(array: Value) -> float | None:
     try:
-        return None if array.is_deleted() else float(np.asarray(array).item())
+        return None if array.is_deleted() else float(tracing.peek(array).item())
     except RuntimeError:
         return None

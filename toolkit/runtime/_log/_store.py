@@ -19,6 +19,7 @@ from ..._source import warn_at_caller
 from ..._values import reading
 from ...graph import Missing
 from . import _bytes
+from ._births import Birth, birth_of
 from ._disk import PAGE, Extent, SpillFile, default_budget
 
 DEFAULT_BUDGET = 512 << 20
@@ -52,7 +53,19 @@ class NumpyKind(NamedTuple):
 class Kept:
     """One array. It lies in `array`, `data` or `extent`, unless it is `lost`."""
 
-    __slots__ = ("age", "array", "data", "extent", "is_ref", "kind", "lost", "nbytes", "readers")
+    __slots__ = (
+        "age",
+        "array",
+        "birth",
+        "data",
+        "extent",
+        "is_ref",
+        "kind",
+        "lost",
+        "nbytes",
+        "readers",
+    )
+    birth: Birth  # Set when `array` goes.
 
     def __init__(
         self,
@@ -171,7 +184,7 @@ class ArrayStore:
                 self._read(kept)
         for kept in arrays:
             del self.on_device[id(kept.array)]
-            kept.array = None
+            kept.birth, kept.array = birth_of(kept.array), None
             if kept.data is None and kept.extent is None:
                 kept.lost = kept.lost or _DELETED
         return time.perf_counter() - start

@@ -74,7 +74,7 @@ def _assemble(
         has_last = at == last or last < (located.run.end(located.step) or last + 1)
         return has_last and located.is_evident and not (whole_if_short and located.is_short)
 
-    roots = _addresses(leaves)
+    roots, floor = _addresses(leaves), 0
     if not (roots := [at for at in roots if flow.entry(at).fed is not None]):
         if located := runs.locate(flow.maker(_addresses(leaves)[0])):
             RunSteps(located.run).require(located.step)
@@ -107,7 +107,7 @@ def _assemble(
         note_sharding(tensor, getattr(x, "_real", x))
         results.append(tensor)
     graph, replayer = assembly.history(results, structure, backward), RUNTIME.replayer()
-    mark_reads(flow, spans, assembly, graph)
+    mark_reads(flow, spans, floor, assembly, graph)
     graph = with_arguments(graph, resolve(graph.arguments or (), replayer))
     return _Assembled(graph, assembly, latest[0], names, replayer.doubt)
 

@@ -227,7 +227,8 @@ def _recorded(
             assembly.recorder.suggest(tensor, name)
     structure = structure or jax.tree.structure(0 if len(roots) == 1 else (0,) * len(roots))
     graph = assembly.history(tensors, structure, backward=True, prune=prune)
-    mark_reads(_FLOW, spans, assembly, graph)
+    floor = timeline.run.start(step or 0) if isinstance(timeline, RunSteps) else 0
+    mark_reads(_FLOW, spans, floor, assembly, graph)
     if not with_values:
         return timeline.note(
             assembly, Recording(dataclasses.replace(graph, arguments=None), (), step)

@@ -18,12 +18,12 @@ from ...graph import (
     CONSTANT,
     Graph,
     Missing,
+    Node,
     Recorder,
     SourceInfo,
     Tensor,
     is_float,
     set_fields,
-    walk,
 )
 from .._array import address, is_lazy
 from .._call_sites import CallSite
@@ -239,15 +239,19 @@ def mark_gaps(graph: Graph, is_gap: Callable[[Tensor], bool]) -> None:
     unseen = {tensor for tensor in graph.inputs if is_float(tensor) and is_gap(tensor)}
     earlier: list[Tensor] = []
     for node in graph.body.nodes:
-        parts = node, *(part for body in node.bodies for part in walk(body))
-        constants = (part.outputs[0] for part in parts if part.op == CONSTANT)
+        constants = (part.outputs[0] for part in node.parts() if part.op == CONSTANT)
         if any(is_float(t) and is_gap(t) for t in constants) or unseen.intersection(node.inputs):
             for tensor in earlier:
-                ends = filter(None, (tensor.traced_until, earlier[-1]))
-                set_fields(tensor, traced_until=min(ends, key=lambda t: order[t.node]))
+                end_trace(tensor, earlier[-1], order)
             earlier = []
             unseen.difference_update(node.inputs)
         earlier += node.outputs
+
+
+def end_trace(tensor: Tensor, until: Tensor, order: Mapping[Node, int]) -> None:
+    """Set `traced_until`, unless it is earlier already."""
+    ends = filter(None, (tensor.traced_until, until))
+    set_fields(tensor, traced_until=min(ends, key=lambda t: order[t.node]))
 
 
 def note_sharding(tensor: Tensor, value: Any) -> None:

@@ -26,7 +26,8 @@ from ..._compat import (
 )
 from ..._values import is_inexact, snapshot
 from ...graph import Trait, ops_with
-from .._array import LazyArray, force, materialize
+from .._array import LazyArray, force, has_history, materialize
+from .._log import birth_of
 from .._op import Op
 from .._segment import Shown
 from .._state import RUNTIME
@@ -124,6 +125,10 @@ class LazyTrace(RecordingTrace, tracing.Trace):
                 self.session.note_upload(array)
             elif self.session.is_independent(x):
                 self.session.independent[id(array)] = weakref.ref(array)
+            elif array is not x and has_history(x):
+                self.session.note_unrecorded_call([x], [array])
+            elif array is not x and type(array) is tracing.RealArray:
+                array._birth = birth_of(x)
             if not isinstance(x, jax.Array) and np.ndim(x):
                 self.session.names.note_conversion(x, array, RUNTIME.sites.here())
         return arrays
@@ -220,7 +225,9 @@ class LazyTrace(RecordingTrace, tracing.Trace):
         self, primitive: Primitive, fun: WrappedFun, args: Sequence[Value], params: Params
     ) -> PyTree:
         self.session.cut("`pmap` runs as it is")  # Since jax 0.8, `pmap` is a `shard_map`.
-        return tracing.eval_trace.process_map(primitive, fun, materialize([*args]), params)
+        results = tracing.eval_trace.process_map(primitive, fun, materialize([*args]), params)
+        self.session.note_unrecorded_call(args, results)
+        return results
 
 
 def _as_called(op: Op, primitive: Primitive, params: Params) -> Shown | None:

@@ -12,11 +12,11 @@ from ..._compat import Value, config, jaxprs, tracing
 from ..._source import CallStack, Seen
 from ..._values import is_inexact
 from .. import _compile
-from .._array import LazyArray, lazy_array
+from .._array import LazyArray, address, lazy_array, link_to, note_read
 from .._call_sites import CallSite
-from .._log import Budgets, Kept, Wiring
+from .._log import Birth, Budgets, Kept, Wiring
 from .._op import Op
-from .._segment import Segment
+from .._segment import SHIFT, Segment
 from .._state import RUNTIME
 from ._cuts import Cuts
 from ._input_names import InputNames
@@ -79,9 +79,26 @@ class Session:
 
     def note_upload(self, array: Value) -> None:
         """Note an array that was made from numbers that Python had."""
-        if self.private and is_inexact(array.dtype):
+        if not self.private:
+            self.note_births([array])
+        elif is_inexact(array.dtype):
             self.uploads.append(self.recorded)
             self.independent[id(array)] = weakref.ref(array)
+
+    def note_births(self, arrays: Sequence[Value], sources: Sequence[Value] = ()) -> None:
+        """Note arrays that were made from `sources` just now, though by no recorded operation."""
+        known = sources and [at for at in map(address, sources) if isinstance(at, int)]
+        birth = Birth((RUNTIME.log.end << SHIFT) + self.pending_size, known)
+        for array in arrays:
+            if type(array) is tracing.RealArray:
+                array._birth = birth
+
+    def note_unrecorded_call(self, arguments: Sequence[Value], results: Sequence[Value]) -> None:
+        """Note a call that ran out of sight, as a function compiled ahead of time does."""
+        if self.logs:
+            for link in filter(None, map(link_to, arguments)):
+                note_read(link)
+            self.note_births(results, arguments)
 
     def is_independent(self, x: Value) -> bool:
         return id(x) in self.independent and self.independent[id(x)]() is x

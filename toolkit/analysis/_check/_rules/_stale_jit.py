@@ -3,25 +3,22 @@
 from __future__ import annotations
 
 import contextlib
-import functools
-import inspect
 import io
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
-from types import CodeType, ModuleType
 
 import jax
 import numpy as np
 
 from ...._compat import Eqn, Function, Jaxpr, Value, jit_calls
-from ...._source import CallStack, Frame, is_user_file
+from ...._source import CallStack, Frame, is_user_file, reachable
 from ...._values import to_numpy
 from ....graph import Node
 from .._flow import Flow, user_stack
 from .._subject import Subject
 from .._table import Breach, Results, Skip, rule
 
-_MOST_OBJECTS = 2000  # That are read in the search for what one function refers to.
+_MOST_VALUES = 2000  # That are compared, of those which one function refers to.
 
 
 @rule("stale-jit")
@@ -43,7 +40,7 @@ def stale_jit(subject: Subject) -> Results:
     for (_, name), (fun, call) in latest.items():
         if call.was_traced and subject.called:
             continue
-        variables = dict(itertools.islice(_referred_to(fun, call.arguments), _MOST_OBJECTS))
+        variables = dict(itertools.islice(_referred_to(fun, call.arguments), _MOST_VALUES))
         if _holds_them_all(call.jaxpr, list(variables.values())):
             continue  # Tracing runs the user's Python, so it is spared where it can be.
         try:
@@ -66,54 +63,9 @@ def _referred_to(fun: Function, arguments: object) -> Iterator[tuple[str, Value]
         for x in jax.tree.leaves(arguments)
         if not isinstance(x, int | float | jax.ShapeDtypeStruct)
     ]
-    pending: list[tuple[str, object]] = [("", fun), *(("self", x) for x in statics)]
-    seen: dict[int, object] = {}
-    attributes: set[str] = set()
-    for name, value in pending:  # It grows, so what is nearest comes first.
-        if isinstance(value, int | float | str | np.generic | np.ndarray | jax.Array):
-            yield name, value
-        elif id(value) not in seen and len(seen) < _MOST_OBJECTS:
-            seen[id(value)] = value
-            pending += _parts(name, value, attributes)
-
-
-def _parts(name: str, value: object, attributes: set[str]) -> list[tuple[str, object]]:
-    """What an object leads to. `attributes` gathers the names that the user's code looks up."""
-    if inspect.isfunction(value):
-        found: list[tuple[str, object]] = []
-        own = is_user_file(value.__code__.co_filename)
-        for variable, cell in zip(value.__code__.co_freevars, value.__closure__ or ()):
-            with contextlib.suppress(ValueError):  # It is not yet assigned.
-                found.append((variable if own else name, cell.cell_contents))
-        if own:
-            names = set(_names_in(value.__code__))
-            attributes |= names
-            found += [(n, value.__globals__[n]) for n in sorted(names) if n in value.__globals__]
-        return found
-    if isinstance(value, Mapping):
-        return [
-            (f"{name}[{key!r}]", x) for key, x in itertools.islice(value.items(), _MOST_OBJECTS)
-        ]
-    if isinstance(value, list | tuple):
-        return [(f"{name}[{i}]", x) for i, x in enumerate(value[:_MOST_OBJECTS])]
-    if isinstance(value, functools.partial):
-        return [(name, x) for x in (value.func, value.args, value.keywords)]
-    if inspect.ismethod(value):
-        return [(name, value.__func__), ("self", value.__self__)]
-    if isinstance(value, ModuleType) and not is_user_file(
-        getattr(value, "__file__", None) or jax.__file__
-    ):
-        return []
-    members = {**vars(type(value)), **getattr(value, "__dict__", {})}
-    wanted = attributes | {"__call__", "__wrapped__"}
-    return [(f"{name}.{key}", x) for key, x in members.items() if key in wanted]
-
-
-def _names_in(code: CodeType) -> Iterator[str]:
-    yield from code.co_names
-    for inner in code.co_consts:
-        if isinstance(inner, CodeType):
-            yield from _names_in(inner)
+    found = reachable([("", fun), *(("self", x) for x in statics)])
+    kinds = int | float | str | np.generic | np.ndarray | jax.Array
+    return ((name, value) for name, value in found if isinstance(value, kinds))
 
 
 def _holds_them_all(jaxpr: Jaxpr, values: Sequence[Value]) -> bool:
