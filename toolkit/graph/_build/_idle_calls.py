@@ -8,19 +8,20 @@ is left is a call in the user's function that made no operation.
 from __future__ import annotations
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 from ..._source import Activity, CallStack
 from .._ir import Node, set_fields
 from ._origins import Origin
 
 
-def mark_idle_calls(origins: Mapping[Node, Origin]) -> None:
+def mark_idle_calls(origins: Mapping[Node, Origin], renamings: Iterable[Origin]) -> None:
     """Set `doubt` on the differentiated nodes that take the result of such a call."""
     nodes = [n for n in origins if n.inputs and n.phase == "forward" and "jvp" in n.transforms]
     if not nodes:
         return
-    activity = Activity(stack.frames for stack in {origin.stack for origin in origins.values()})
+    forward = (origin for node, origin in origins.items() if node.phase == "forward")
+    activity = Activity(stack.frames for stack in {x.stack for x in (*forward, *renamings)})
 
     @functools.cache
     def doubt(stack: CallStack) -> str | None:

@@ -152,7 +152,7 @@ class Recorder:
         body = self._close(tuple(self._inputs), [*self._inputs, *self._nodes], results)
         groups = mark_phases(body, self._origins, self._derivatives)
         link_cotangents(body, groups)
-        mark_idle_calls(self._origins)
+        mark_idle_calls(self._origins, (x.origin for xs in self._survey.marks.values() for x in xs))
         restore_lines(itertools.chain(*groups.values()), self._origins, self._factory)
         returned: Leaves = {
             tuple(filter(None, path.split("/"))): t for path, t in zip(paths, results)
