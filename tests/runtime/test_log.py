@@ -44,7 +44,7 @@ def clock(monkeypatch):
     RUNTIME.runs.chains.known.clear()
     clock = types.SimpleNamespace(now=0.0)
     clock.perf_counter = lambda: clock.now
-    for module in _log, _stretch, _trim:
+    for module in _log, _replayer, _stretch, _trim:
         monkeypatch.setattr(module, "time", clock)
     monkeypatch.setattr(_log, "CHECKPOINT_SHARE", 1)
     yield clock
@@ -186,6 +186,62 @@ def test_a_replay_that_differs_is_called_so_in_every_answer(loop, monkeypatch):
         debugger.value("state")
     found = toolkit.why(state)
     assert found.step == 35 and not found.sure and "may not be the run's" in str(found)
+
+
+@pytest.fixture
+def replayed(clock, monkeypatch):
+    """The entries that are replayed, at 25 ms each, in a run that has only its first checkpoint."""
+    entries, run = [], _replayer.Replayer._run
+
+    def timed(self, entry, *rest):
+        entries.append(entry.number)
+        clock.now += 0.025
+        return run(self, entry, *rest)
+
+    monkeypatch.setattr(_replayer.Replayer, "_run", timed)
+    monkeypatch.setattr(_log, "SHORTEST_STRETCH", 1000)
+    return entries
+
+
+@pytest.mark.parametrize("history", [4096 * KIB, 300 * KIB], ids=["host", "disk"])
+def test_a_long_replay_is_not_repeated_for_the_steps_near_its_end(step, loop, replayed, history):
+    _, losses = loop(step, 100, size=48 * KIB, history=history)
+    assert_opens(losses, [96])
+    assert len(replayed) >= 96
+    for number in 95, 88, 92, 80, 96:
+        replayed.clear()
+        assert_opens(losses, [number])
+        assert len(replayed) < 25
+    assert RUNTIME.log.nbytes <= history
+
+
+def test_what_a_replay_saved_takes_no_room_from_the_run(loop, replayed):
+    budgets = {"size": 16 * KIB, "history": 512 * KIB, "disk": 0}
+    _, losses = loop(FORMS["donating"], 100, **budgets)
+    before = RUNTIME.log.store.nbytes
+    assert_opens(losses, [96])
+    assert RUNTIME.log.store.nbytes == before + 2 * 64 * KIB
+    _, later = loop(FORMS["donating"], 18, batch=large_batch, **budgets)
+    assert len(assert_opens(losses, [0]).steps) == 100
+    assert len(assert_opens(later, [0]).steps) == 18
+
+
+def test_a_replay_that_differs_leaves_its_doubt_with_what_it_saved(loop, replayed, monkeypatch):
+    _, losses = loop(FORMS["donating"], 100)
+    exact = _replayer._run_unfused
+    monkeypatch.setattr(_replayer, "_run_unfused", lambda *a: [x * 1.001 for x in exact(*a)])
+    assert toolkit.history(losses[-1])[96].recording.doubt
+    replayed.clear()
+    assert toolkit.history(losses[-1])[80].recording.doubt and len(replayed) < 10
+
+
+def test_a_spike_is_explained_with_one_long_replay(loop, replayed):
+    def batch(number):
+        return batch_of(number) * (1e6 if number == 190 else 1)
+
+    _, losses = loop(FORMS["donating"], 200, batch=batch)
+    assert toolkit.history(losses[-1]).why().step == 190
+    assert 190 <= len(replayed) < 300
 
 
 def test_only_checkpoints_and_numbers_are_read_to_the_host(step, loop, monkeypatch):

@@ -16,12 +16,12 @@ from .._call_sites import CallSite
 from .._segment import SHIFT, Address, Segment, Shown
 from ._entries import FED, FIRST, UNNEEDED, Code, Entry, Wiring, names_key, shared_notes
 from ._scalars import Scalars
-from ._store import OVERHEAD, ArrayStore, Kept
+from ._store import BYTES_PER_SECOND, OVERHEAD, ArrayStore, Kept
 from ._stretch import Stretch
+from ._waypoints import Waypoints
 
 CHECKPOINT_SHARE = 0.02  # Of the run's time.
 SHORTEST_STRETCH = 0.25  # Seconds.
-_BYTES_PER_SECOND = 1e9  # What a checkpoint is expected to cost, before one has been measured.
 _IN_LOCKSTEP = 32  # Entries in a stretch, when all processes must replay the same ones.
 _ALLOWANCE = 1 << 18  # Bytes of bookkeeping that are free, so that a tiny budget still has graphs.
 _LARGE = 1 << 20  # Bytes that the user may soon drop, and that are looked at after each entry.
@@ -41,6 +41,7 @@ class Log:
         self.stretches = [self.open]
         self.codes: dict[Hashable, Code] = {}
         self.checkpoints: dict[int, Kept] = {}  # Of all stretches, by address.
+        self.waypoints = Waypoints(self.store)
         self.barriers: dict[CallSite, array.array[int]] = {}  # The entry after each.
         self.own_bytes = 0  # Of the finished stretches' lists, the codes and the barriers.
         self.seconds = self.spill_seconds = 0.0  # Of the finished stretches, and of spilling.
@@ -291,7 +292,7 @@ class Log:
         if not self.open.wirings:
             self.open.began = now
             return False
-        cost = max(self._cost, state_bytes / _BYTES_PER_SECOND)
+        cost = max(self._cost, state_bytes / BYTES_PER_SECOND)
         shortest = max(SHORTEST_STRETCH, self.seconds / 1000)  # So there are never very many.
         share = CHECKPOINT_SHARE
         if self.wants_checkpoint:

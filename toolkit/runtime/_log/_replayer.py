@@ -11,6 +11,7 @@ import collections
 import contextlib
 import math
 import threading
+import time
 from collections.abc import Iterable, Mapping, Sequence
 
 import jax
@@ -27,7 +28,7 @@ from .._instructions import input_operand
 from .._metrics import Totals
 from .._op import Op
 from .._segment import SHIFT, SLOT
-from . import _bytes
+from . import _bytes, _waypoints
 from ._entries import Code, Entry
 from ._log import Log
 from ._store import LET_GO, Kept
@@ -57,20 +58,25 @@ class Replayer:
         """
         with self._lock:
             self.known = {at: x for at, x in self.known.items() if not is_deleted(x)}
-            plan, stretches = self._plan(addresses)
+            plan, stretches, saved = self._plan(addresses)
             unverified = [s for s in stretches if verify and not s.verified]
             expected = {at: kept for s in unverified for at, kept in self._next_checkpoint(s)}
             if expected:
-                plan = self._plan([*addresses, *expected], recompute=expected)[0]
+                plan, _, saved = self._plan([*addresses, *expected], recompute=expected)
+            shared = set(map(id, self.known.values()))  # These must not be donated.
+            values = self.known | {at: self.value(kept) for at, kept in saved.items()}
         reads = collections.Counter(link for entry, _ in plan for link in entry.links() if link)
-        wanted, values, self.known = {*addresses}, self.known, {}
-        shared = set(map(id, values.values()))  # These must not be donated.
+        wanted, self.known, last = {*addresses}, {}, max(addresses, default=0) >> SHIFT
+        stops = _waypoints.stops(sum(entry.number <= last for entry, _ in plan))
+        since, running = time.perf_counter(), list[Value]()
         for entry, _ in plan:
             self._latest.put(entry.code, entry.number)
         latest, scalars = set(self._latest.values()), list[tuple[int, Value]]()
         for done, (entry, slots) in enumerate(plan):
             report("Replaying steps", done, len(plan))
-            links = entry.links()
+            if done in stops and self._leave_waypoint(values, reads, since):
+                since = time.perf_counter()
+            links, before, running = entry.links(), running, []
             reads.subtract(filter(None, links))
             inputs = self._inputs(entry, links, values)
             later = [not at or reads[at] > 0 or at in wanted or at not in values for at in links]
@@ -80,11 +86,13 @@ class Replayer:
                     self._compare_array(at, value, expected[at])
                 if slot in entry.code.scalars:
                     scalars.append((at, value))
+                    running.append(value)
                 if reads[at] or at in wanted or entry.number in latest:
                     values[at] = value
             for at in filter(None, links):
                 if not reads[at] and at not in wanted and at >> SHIFT not in latest:
                     values.pop(at, None)
+            _wait_for(before)  # Any further ahead of the device, and the progress would be untrue.
             if len(scalars) > 64 or done == len(plan) - 1:
                 self._compare_scalars(scalars)
         found = [values[at] if at in values else self._stored(at) for at in addresses]
@@ -95,6 +103,18 @@ class Replayer:
             filter(None, (s.doubt for s in stretches)), self.doubt if not plan else None
         )
         return found
+
+    def _leave_waypoint(
+        self, values: Mapping[int, Value], reads: Mapping[int, int], since: float
+    ) -> bool:
+        """Offer what the rest of a replay still reads."""
+        log = self._log
+        live = {at: x for at, x in values.items() if reads[at] > 0 and isinstance(x, jax.Array)}
+        _wait_for(live.values())
+        with self._lock:
+            arrays = {at: x for at, x in live.items() if not self._is_stored(at)}
+            room = log.store.budgets.host - log.nbytes
+            return log.waypoints.offer(arrays, time.perf_counter() - since, room)
 
     def adopt(self, results: Mapping[int, Value]) -> bool:
         """Go on from results that another program computed, in place of replaying their entries.
@@ -115,22 +135,27 @@ class Replayer:
 
     def _plan(
         self, addresses: Iterable[int], recompute: Iterable[int] = ()
-    ) -> tuple[list[tuple[Entry, set[int]]], list[Stretch]]:
-        """The entries to run, in order and with the slots that are needed, and their stretches."""
+    ) -> tuple[list[tuple[Entry, set[int]]], list[Stretch], dict[int, Kept]]:
+        """The entries to run, in order and with the slots that are needed.
+
+        With them come the stretches that the results rest on, and what to take from waypoints.
+        """
         log, recompute = self._log, set(recompute)
         plan: dict[int, tuple[Entry, set[int]]] = {}
-        todo = list(addresses)
+        todo, saved = list(addresses), dict[int, Kept]()
         while todo:
             at = todo.pop()
             if (planned := plan.get(at >> SHIFT)) is not None:
                 planned[1].add(at & SLOT)
             elif at not in recompute and (at in self.known or self._is_stored(at)):
                 continue
+            elif at not in recompute and (kept := log.waypoints.find(at)):
+                saved[at] = kept
             elif log.has(at) and (entry := log.entry(at >> SHIFT)).fed is not None:
                 plan[entry.number] = entry, {at & SLOT}
                 todo += () if entry.wiring.has_stored_results else filter(None, entry.links())
-        stretches = dict.fromkeys(map(log.stretch_of, plan))
-        return [plan[number] for number in sorted(plan)], list(stretches)
+        stretches = dict.fromkeys(map(log.stretch_of, [*plan, *(at >> SHIFT for at in saved)]))
+        return [plan[number] for number in sorted(plan)], list(stretches), saved
 
     def _is_stored(self, address: int) -> bool:
         kept = self._log.checkpoints.get(address)
@@ -244,6 +269,13 @@ class Replayer:
                 f"the replay that led to this step gave {difference}, so its values may not be the "
                 "run's. On a GPU, XLA_FLAGS=--xla_gpu_deterministic_ops=true makes runs repeatable"
             )
+
+
+def _wait_for(values: Iterable[Value]) -> None:
+    for value in values:
+        if isinstance(value, jax.Array) and not value.is_deleted():
+            with contextlib.suppress(RuntimeError):  # Whoever reads it meets the failure.
+                value.block_until_ready()
 
 
 def _run_unfused(

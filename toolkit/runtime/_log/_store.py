@@ -23,6 +23,7 @@ from ._births import Birth, birth_of
 from ._disk import PAGE, Extent, SpillFile, default_budget
 
 DEFAULT_BUDGET = 512 << 20
+BYTES_PER_SECOND = 1e9  # What a checkpoint is expected to cost, before one has been measured.
 OVERHEAD = 700  # Bytes of Python objects for each array.
 LARGER_BUDGET = (
     "Pass larger budgets, as in `lazy(history=4 << 30, disk=64 << 30)` or "
@@ -131,6 +132,16 @@ class ArrayStore:
         self.count += 1
         return kept
 
+    def copy(self, array: jax.Array, to_disk: bool) -> Kept:
+        """A copy that is taken at once, and holds nothing on a device. It may be `lost`."""
+        kept = Kept(array, None, None, array.size * array.dtype.itemsize)
+        self.count += 1
+        taken = self.taken
+        with reading():
+            self._read(kept, to_disk)
+        kept.array, self.taken = None, taken  # No step brought it, so it ends no stretch.
+        return kept
+
     def value(self, kept: Kept) -> Value:
         """The array, on the devices that it came from, or `Missing`."""
         if (value := kept.array) is None:
@@ -189,8 +200,8 @@ class ArrayStore:
                 kept.lost = kept.lost or _DELETED
         return time.perf_counter() - start
 
-    def _read(self, kept: Kept) -> None:
-        fits = self.nbytes + kept.nbytes <= self.budgets.host
+    def _read(self, kept: Kept, to_disk: bool = False) -> None:
+        fits = not to_disk and self.nbytes + kept.nbytes <= self.budgets.host
         if not fits and kept.nbytes > self.disk_room:
             kept.lost = _TOO_LARGE
             return

@@ -33,6 +33,7 @@ _SPIKE = 10  # A jump of this many times the usual change from one step to the n
 def trim(log: Log, nbytes: int) -> None:
     """Bring the log within its budgets, with room for `nbytes` more on the host or on disk."""
     store, budget = log.store, log.store.budgets.host
+    log.waypoints.drop()
     if nbytes > budget + store.disk_budget:
         nbytes = 0  # They are lost anyway, so nothing should go for them.
     goal = budget - budget // 16
