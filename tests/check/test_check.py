@@ -17,6 +17,7 @@ import toolkit
 from toolkit import _progress
 from toolkit.analysis import RULES
 from toolkit.errors import ArgumentTypeError, NoHistoryError, UsageError
+from toolkit.runtime import RunSteps
 
 from . import programs
 from .programs import KEY, W, X, Y, ints
@@ -227,6 +228,19 @@ def test_every_step_of_an_innocent_loop_is_clean(loop, wrap):
         run = toolkit.history(loop(wrap(step_of)))
     assert len(run) > 2
     assert [finding for step in run.steps for finding in toolkit.check(run, step=step)] == []
+
+
+def test_a_state_that_moves_is_checked_without_opening_a_distant_step(monkeypatch):
+    opened, recording = set(), RunSteps.recording
+    monkeypatch.setattr(
+        RunSteps, "recording", lambda self, n, *a: opened.add(n) or recording(self, n, *a)
+    )
+    with toolkit.lazy():
+        w = W
+        for _ in range(8):
+            w = step_of(w, X, 0.1)
+    assert not toolkit.check(w, step=5)
+    assert opened == {4, 5}
 
 
 def test_noise_on_an_update_needs_a_new_key_too():

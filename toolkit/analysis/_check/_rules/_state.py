@@ -116,8 +116,10 @@ def _is_reused(subject: Subject, old: Tensor, new: Tensor) -> bool:
     # here too, and the earlier of two steps must have had another value to hand on.
     if not (near := subject.neighbour):
         return False
-    (value,), far = subject.replay.fetch([old]), subject.farthest
-    if not (twin := _input_with(near, value, old)) or (far and not _input_with(far, value, old)):
+    (value,) = subject.replay.fetch([old])
+    if not (twin := _input_with(near, value, old)):
+        return False
+    if (far := subject.farthest) and not _input_with(far, value, old):  # It may take a long replay.
         return False
     earlier, later, offered = subject, near, new
     if (near.recording.step or 0) < (subject.recording.step or 0):
