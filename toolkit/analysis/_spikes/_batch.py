@@ -283,12 +283,14 @@ class BatchSearch:
             if not (rows := np.flatnonzero(far.reshape(len(x), -1).any(axis=1))).size:
                 continue
             what, features = names([tensor]), np.flatnonzero(far.any(axes))
+            verb = "reaches"
             if x.ndim > 1 and len(features) <= x.shape[-1] / 2:
+                verb = "reach" if len(features) > 1 else verb
                 what = f"{plural(len(features), 'feature')} {listing([*features], 8)} of {what}"
                 past = past[..., features]
             at = np.unravel_index(np.where(far, np.abs(x - centre), 0).argmax(), x.shape)
             fault = (
-                f"{_are(rows)} far out of range: {what} reaches {x[at]:.4g} there, where the "
+                f"{_are(rows)} far out of range: {what} {verb} {x[at]:.4g} there, where the "
                 f"batches before went from {_range(past)}."
             )
             repair = "Look for other units, or for a number that stands for a missing value."
