@@ -127,6 +127,17 @@ def test_equal_numpy_arrays_do_not_take_each_others_names(dtype):
     assert list(inputs_of(y)) == ["x", "b2", "b1"]
 
 
+def test_of_two_variables_that_hold_an_array_the_one_in_the_call_names_it():
+    w = jnp.ones(2)
+    state, step = {"weights": w}, jax.jit(lambda tree: tree["weights"] * 2)
+    with toolkit.lazy():
+        by_state = step(
+            state,
+        )
+        by_itself = jnp.tanh(w)
+    assert [*inputs_of(by_state), *inputs_of(by_itself)] == ["state/weights", "w"]
+
+
 def test_an_argument_that_no_variable_holds_takes_the_parameter():
     step = jax.jit(lambda weights, batch: weights * batch["pixels"])
     w, data = jnp.ones(2), np.ones((3, 2), np.float32)
@@ -211,8 +222,8 @@ def test_a_state_that_moves_to_another_variable_is_searched_for_once_more(monkey
         toolkit.barrier()
         searches.clear()
         state = first
-        for _ in range(12):
-            state = step(state)
+        for i in range(12):
+            state = step(state if i else first)
             toolkit.barrier()
     assert len(searches) == 2
     assert toolkit.debug(state).value("state/11").tolist() == [22, 22]

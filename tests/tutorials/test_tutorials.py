@@ -102,6 +102,8 @@ def test_the_first_tutorial_writes_in_hindsight_what_plain_jax_computes(tmp_path
     np.testing.assert_allclose([event.value for event in curve], losses, rtol=1e-4)
     accuracy = written.Scalars("evaluate/accuracy")
     assert [event.step for event in accuracy] == list(range(24, 200, 25))
+    weights = [tag for tag in written.Tags()["histograms"] if "params" in tag]
+    assert [len(written.Histograms(tag)) for tag in weights] == [200] * 4
     assert accuracy[5].value > 0.9 > 0.8 > accuracy[6].value
 
 

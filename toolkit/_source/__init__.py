@@ -50,5 +50,6 @@ from ._variables import (
     generator_variables,
     is_copy_of,
     named_leaves,
+    spelled_first,
     visible_variables,
 )

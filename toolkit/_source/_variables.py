@@ -9,6 +9,9 @@ from __future__ import annotations
 
 import contextlib
 import inspect
+import itertools
+import linecache
+import re
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from types import CodeType, FrameType
@@ -146,17 +149,40 @@ class Variables:
         return self._holders.get(_address(array), [])
 
     def holders_of(self, array: Value) -> list[Holder]:
-        """All that still hold `array`. The outermost frame comes first, and in it short paths."""
+        """All that still hold `array`. The outermost frame comes first, and in it short paths.
+
+        But a variable that a frame's running line spells comes before the others of that frame.
+        """
         guesses, variables = self.guesses(array), Seen()
         found = [holder for holder in guesses if holder.holds(array, variables)]
         if found or not _is_on_host(array):
-            return found
+            return spelled_first(found)
         found = [h for h in self._on_host.get(np.shape(array), ()) if h.holds(array, variables)]
         # A converted copy is known by its data alone, which two arrays may have in common.
         return found if len({id(holder.value(variables)) for holder in found}) == 1 else []
 
     def name_of(self, array: Value) -> str | None:
         return next((holder.name for holder in self.holders_of(array)), None)
+
+
+def spelled_first(holders: list[Holder]) -> list[Holder]:
+    """So in `step(state)`, the initial weights are `state/params`, though `params` has them too."""
+    if len({holder.variable for holder in holders}) < 2:
+        return holders
+    words = {frame.f_code: _words_running(frame) for frame in _user_frames(0)}
+    ranked = list[Holder]()
+    for code, alike in itertools.groupby(holders, lambda holder: holder.variable.code):
+        spelled = words.get(code, ())
+        ranked += sorted(alike, key=lambda holder: holder.variable.name not in spelled)
+    return ranked
+
+
+def _words_running(frame: FrameType) -> set[str]:
+    """The words on the lines of the call, or other expression, that a frame is in."""
+    positions = itertools.islice(frame.f_code.co_positions(), max(frame.f_lasti, 0) // 2, None)
+    first, last, *_ = next(positions)
+    lines = linecache.getlines(frame.f_code.co_filename)[first - 1 : last] if first else ()
+    return set(re.findall(r"\w+", "".join(lines)))
 
 
 def named_leaves(

@@ -73,7 +73,7 @@ class StepLogger:
         for name, tensor in self._chooser.choose(graph, tensors).items():
             if self._owners.setdefault(name, part.line) == part.line:
                 tags[name] = tensor
-            elif part.line:  # Such as a validation's `loss`.
+            elif part.line and tensor.node.op != INPUT:  # A validation's `loss`, not its weights.
                 tags[f"{self.reader.scope_of(part.line)}/{name}"] = tensor
         numbers = {tensor for tensor in tags.values() if not tensor.shape}
         repeats = {t: later for t, later in self.reader.repeats(part).items() if t in numbers}

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from ..._compat import Value
-from ..._source import Holder, Seen, Variables
+from ..._source import Holder, Seen, Variables, spelled_first
 from .._call_sites import CallSite
 
 MOST_SEARCHES = 8  # That one line may cause. After those, what moved elsewhere goes unnamed.
@@ -30,6 +30,7 @@ class InputNames:
         if usual and usual[0].holds(x, variables):
             return usual[0]
         guesses = self._variables.guesses(x) if self._variables else []
+        guesses = spelled_first(guesses) if usual is None else guesses
         for holders in guesses, *(site.searches if usual is None else ()):
             if holders and holders[0].holds(x, variables):
                 site.holders[nth] = holders if variables.searched else usual or holders
