@@ -20,7 +20,6 @@ from ._record import LazyTrace, Session
 from ._state import RUNTIME
 
 _thread = RUNTIME.thread
-_while_recording = contextlib.ExitStack()  # It closes with the last session, of any thread.
 _ENDLESS = 1 << 62  # Bytes, for a budget of `math.inf`.
 
 
@@ -59,29 +58,16 @@ def reset() -> None:
 
 
 @contextlib.contextmanager
-def _listed(session: Session) -> Iterator[None]:
-    with RUNTIME.lock:
-        if not RUNTIME.sessions:
-            patches.jit_entrance.apply(_HOOKS, _while_recording)
-        RUNTIME.sessions.add(session)
-    try:
-        yield
-    finally:
-        with RUNTIME.lock:
-            RUNTIME.sessions.remove(session)
-            if not RUNTIME.sessions:
-                _while_recording.close()
-
-
-@contextlib.contextmanager
 def recording(budgets: Budgets, *, private: bool = False, cell: bool = False) -> Iterator[Session]:
     """Record this thread's operations in a new session."""
     _install()
     outer, session = _thread.session, Session(budgets, RUNTIME.sites.here(), private)
     _thread.session, session.trace = session, LazyTrace(session)
+    RUNTIME.sessions.add(session)
     reason = "the cell ended" if cell else "lazy mode was left"
     with _thread.block() as block:
-        block.enter_context(_listed(session))
+        block.callback(RUNTIME.sessions.remove, session)
+        block.enter_context(patches.jit_entrance.applied(_HOOKS))
         block.callback(session.finish, reason)
         block.callback(patches.adapt_libraries)
         block.callback(setattr, _thread, "session", outer)
