@@ -135,6 +135,9 @@ class Listing:
         is_global = callee.op in ("LOAD_GLOBAL", "LOAD_NAME")
         return callee.argument in _LOOPS_IN_C or (is_global and callee.argument in _BUILT_IN_LOOPS)
 
+    def at(self, offset: int) -> PyInstruction:
+        return self.instructions[bisect.bisect(self._offsets, offset) - 1]
+
     def in_with(self, offset: int) -> bool:
         return any(start <= offset < end for start, end in self._guarded)
 

@@ -146,7 +146,7 @@ class Survey:
             if modules.restarts.keys() <= events.restarts.keys():
                 break
             events.restarts |= modules.restarts
-        results, found = Results(tree, paths), BodyFindings()
+        results, found = Results(tree, paths, self._origins), BodyFindings()
         tree.root.returned = returned
         self._visit(tree.root, tree, results, paths, found.trees)
         for scope in tree.scopes:
