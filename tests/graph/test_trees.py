@@ -324,6 +324,34 @@ def test_a_tree_is_not_taken_for_the_one_leaf_that_is_used(kind):
         close(flatten(found), flatten(make(X)))
 
 
+PRUNED = {
+    "eigh": lambda x: jnp.linalg.eigh(x.T @ x),
+    "top_k": lambda x: jax.lax.top_k(x, 1),
+    "broadcast": lambda x: jnp.broadcast_arrays(x[0], x[:, :1]),
+    "tree.map": lambda x: jax.tree.map(jnp.sin, (x, x * 2)),
+    "generator": lambda x: tuple(jnp.sin(x * i) for i in (1, 2)),
+    "library": library("both = jax.jit(lambda x: (jnp.sin(x), jnp.cos(x)))")["both"],
+    "fori": MAKE_TREES["fori"],
+    **{kind: MAY_BE_REFUSED[kind] for kind in ("cond", "map", "meshgrid")},
+}
+
+
+@pytest.mark.parametrize("kind", PRUNED)
+def test_a_tree_is_not_taken_for_the_one_leaf_that_grad_kept(kind):
+    def f(x):
+        made = PRUNED[kind](x)
+        soft = jax.nn.softmax(jax.tree.leaves(made)[0])
+        chosen = jax.lax.cond(x[0, 0] < 1, jnp.sin, jnp.cos, soft)
+        mapped = jax.tree.map(jnp.exp, chosen)
+        return mapped.sum()
+
+    graph = toolkit.trace(jax.grad(jax.jit(f)), X)
+    with pytest.raises(UnknownNameError):
+        graph.tensor("made")
+    ops = [graph.tensor(name).node.op for name in ("soft", "chosen", "mapped")]
+    assert ops[1:] == ["cond", "exp"]
+
+
 def test_a_container_that_is_indexed_is_not_taken_for_an_array():
     def f(x):
         binned = jnp.histogram(x)

@@ -9,6 +9,8 @@ import traceback
 from types import CodeType, FrameType
 from typing import NamedTuple
 
+import jax.numpy as jnp
+
 from .aliases import Function, PyTree
 from .jaxprs import JAX_DIR
 
@@ -100,6 +102,12 @@ def uploads(code: CodeType) -> bool:
 
 def is_operation(code: CodeType) -> bool:
     return code.co_filename.startswith((*_FUNCTIONS, *_OPERATIONS))
+
+
+def returns_several(code: CodeType) -> bool:
+    """Whether it is a function of `jax.numpy` whose annotation allows a tuple or a list."""
+    annotations = getattr(vars(jnp).get(code.co_name), "__annotations__", {})
+    return any(word in str(annotations.get("return")) for word in ("tuple[", "list["))
 
 
 def library_function(code: CodeType, is_library: bool) -> str:

@@ -62,6 +62,7 @@ from ._ir import (
     Tensor,
     describe_type,
     is_float,
+    primal_types,
     set_fields,
     walk,
 )

@@ -297,6 +297,11 @@ def is_float(tensor: Tensor) -> bool:
     return is_inexact(tensor.dtype)
 
 
+def primal_types(cotangent: Tensor) -> list[tuple[tuple[int, ...], DType]]:
+    """The types of the tensors that it could belong to. `jacrev` and `vmap` add leading axes."""
+    return [(cotangent.shape[i:], cotangent.dtype) for i in range(len(cotangent.shape) + 1)]
+
+
 def describe_type(aval: Aval) -> str:
     """Such as `f32[128,64]`, for anything with a shape and a dtype."""
     if not hasattr(aval, "dtype"):

@@ -49,7 +49,7 @@ def gradients(
     with replay.replaying():
         seed = _seed(loss, part)
         unlinked = [tensor for tensor in tensors if tensor.loss is not loss or seed is not None]
-        _check_host(graph, unlinked, loss)
+        _check_gaps(graph, unlinked, loss)
         try:
             again = _differentiate_again(graph, replay, unlinked, loss, choice, seed)
         except RuleError as error:
@@ -70,7 +70,7 @@ def _seed(loss: Tensor, part: tuple[IndexPart, ...]) -> Seed:
     return None if picked.all() else picked
 
 
-def _check_host(graph: Graph, tensors: Sequence[Tensor], loss: Tensor) -> None:
+def _check_gaps(graph: Graph, tensors: Sequence[Tensor], loss: Tensor) -> None:
     """Raise if the loss may depend on these tensors through what was not recorded."""
     if shared := next((t for t in tensors if t.node.op == INPUT and t.node.doubt), None):
         raise UnavailableError(

@@ -28,6 +28,7 @@ from ...graph import (
     is_float,
     operands_of,
     ops_with,
+    primal_types,
     walk,
 )
 from ._again import Region
@@ -80,9 +81,9 @@ class _Cotangents:
         self._differentiated = set(ancestors(nodes, linked, _stopped(nodes)))
         unclaimed = list(self._unclaimed())
         self._zeros = {
-            each for tensor in unclaimed if _is_zero(tensor) for each in _primal_types(tensor)
+            each for tensor in unclaimed if _is_zero(tensor) for each in primal_types(tensor)
         }
-        returned = {each for tensor in unclaimed for each in _primal_types(tensor)}
+        returned = {each for tensor in unclaimed for each in primal_types(tensor)}
         self._active = set[Tensor]()  # Those that may have had a tangent.
         for node in nodes:
             for tensor in filter(is_float, node.outputs):
@@ -157,9 +158,7 @@ class _Cotangents:
     def _additions(self, reader: Node, like: Tensor) -> int:
         """How often the reader's derivative code adds to a cotangent, other than one of its own."""
         code = self._code[reader]
-        added = (
-            n for n in code if n.op == "add_any" and _type(like) in _primal_types(n.outputs[0])
-        )
+        added = (n for n in code if n.op == "add_any" and _type(like) in primal_types(n.outputs[0]))
         twice = reader.op in SUMS or len(set(reader.inputs)) < len(reader.inputs)
         return sum(twice or any(t.node not in code for t in node.inputs) for node in added)
 
@@ -190,11 +189,6 @@ def _stopped(nodes: Sequence[Node]) -> set[Tensor]:
 
 def _type(tensor: Tensor) -> _Type:
     return tensor.shape, tensor.dtype
-
-
-def _primal_types(cotangent: Tensor) -> list[_Type]:
-    """The types of the tensors that it could belong to. `jacrev` and `vmap` add leading axes."""
-    return [(cotangent.shape[i:], cotangent.dtype) for i in range(len(cotangent.shape) + 1)]
 
 
 def _is_zero(tensor: Tensor) -> bool:

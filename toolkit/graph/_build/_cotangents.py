@@ -11,6 +11,7 @@ from collections.abc import Iterator, Sequence
 
 from .._ir import CONSTANT, IDENTITY, INPUT, Body, Branch, Loop, Node, Tensor, is_float, set_fields
 from .._op_traits import Trait, ops_with
+from .._walk import upstream
 from ._cotangent_flow import CotangentFlow
 from ._op_groups import Groups, OpGroup
 from ._stopped_cotangents import Searched, mark_stopped
@@ -101,13 +102,7 @@ def _loss(pairs: Sequence[Pair], flow: CotangentFlow, start: int) -> Tensor | No
 
 def _terms(total: Tensor) -> set[Tensor]:
     """A tensor, and all that were added up to make it."""
-    found, pending = {total}, [total]
-    while pending:
-        node = pending.pop().node
-        fresh = set(node.inputs) - found if node.op in _PASSES_THROUGH else set()
-        found |= fresh
-        pending += fresh
-    return found
+    return set(upstream([total], lambda t: t.node.inputs if t.node.op in _PASSES_THROUGH else ()))
 
 
 class _Linker:

@@ -235,7 +235,7 @@ def _make_backward(node: Node, original: Node | None = None) -> None:
 
 
 def _set_phase(node: Node, phase: Phase, original: Node | None) -> None:
-    for part in (node, *(child for body in node.bodies for child in walk(body))):
+    for part in node.parts():
         set_fields(part, phase=phase, differentiates=original)
         for tensor in part.outputs:
             set_fields(tensor, phase=phase)

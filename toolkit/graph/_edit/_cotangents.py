@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from .._ir import CONSTANT, IDENTITY, PARAMETER, Branch, Loop, Node, Tensor, is_float
 from .._op_traits import Trait, traits
-from ._derivatives import Derivatives, first_run, is_number, is_recomputed, passed_to
+from ._derivatives import Derivatives, first_run, is_literal, is_recomputed, passed_to
 from ._draft import Use
 
 
@@ -152,7 +152,7 @@ def parts_from_readers(facts: Derivatives, tensor: Tensor) -> list[Tensor]:
         if Trait.FLAT in traits(reader):
             continue
         made = [t for t in facts.parts(reader) if t.type == tensor.type]
-        rivals = [t for t in reader.inputs if t.type == tensor.type and not is_number(t)]
+        rivals = [t for t in reader.inputs if t.type == tensor.type and not is_literal(t)]
         if reader.op == "mul" and len(set(rivals)) == 2:  # Its part is a product with the other.
             made = [
                 t for t in made if not any(tensor in _first_runs(facts, x) for x in t.node.inputs)

@@ -231,7 +231,7 @@ def is_stray(reader: Node | Body) -> bool:
     return reader.differentiates in (None, around) and reader.op not in (PARAMETER, CONSTANT)
 
 
-def is_number(tensor: Tensor) -> bool:
+def is_literal(tensor: Tensor) -> bool:
     """Whether it is a literal, which unlike a captured array cannot have been differentiated."""
     return tensor.node.op == CONSTANT and not tensor.shape and not tensor.loss
 
@@ -245,7 +245,7 @@ def passed_to(tensor: Tensor) -> list[Tensor]:
         operands = node.inputs
     else:
         operands = node.inputs[:1] if node.op in _UNCHANGING and not node.inner else ()
-    return [t for t in operands if t.type == tensor.type and not is_number(t)]
+    return [t for t in operands if t.type == tensor.type and not is_literal(t)]
 
 
 def terms_of(tensor: Tensor) -> list[Tensor]:

@@ -39,7 +39,7 @@ class Use(NamedTuple):
         """Make it read another tensor."""
         tensors = (*self._all[: self.position], tensor, *self._all[self.position + 1 :])
         field = "inputs" if isinstance(self.reader, Node) else "results"
-        object.__setattr__(self.reader, field, tensors)
+        set_fields(self.reader, **{field: tensors})
 
 
 def loops_of(nodes: Sequence[Node]) -> list[Loop]:
@@ -112,7 +112,7 @@ class Draft:
         """Put a node into a body, no sooner than after its parameters."""
         position = max(position, len(body.parameters))
         holder = self.holder(body)
-        object.__setattr__(body, "nodes", (*body.nodes[:position], node, *body.nodes[position:]))
+        set_fields(body, nodes=(*body.nodes[:position], node, *body.nodes[position:]))
         set_fields(node, parent=holder)
         for outer in node.enclosing():
             set_fields(outer, effectful=outer.effectful or node.effectful)
@@ -197,7 +197,7 @@ class Draft:
             result = tensor
             if each is not body:
                 result = self.made_in(node, each, lambda: jnp.zeros(aval.shape, aval.dtype), [])
-            object.__setattr__(each, "results", (*each.results, result))
+            set_fields(each, results=(*each.results, result))
         output = Tensor(
             node, len(node.outputs), aval, "backward" if node.phase == "forward" else node.phase
         )
@@ -228,7 +228,7 @@ class Draft:
         at = len(body.parameters) if at is None else at
         for field in "parameters", "nodes":
             old = getattr(body, field)
-            object.__setattr__(body, field, (*old[:at], new, *old[at:]))
+            set_fields(body, **{field: (*old[:at], new, *old[at:])})
         return new.outputs[0]
 
     def _made_before(self, node: Node, fn: Function) -> Tensor:
@@ -250,7 +250,7 @@ class Draft:
             return
         if node.has_custom_rule:
             self.without_rule.append(node)
-            for part in node, *walk(node.inner.body):
+            for part in node.parts():
                 set_fields(part, from_rule=True)
         set_fields(node, primitive=None, params={})
 

@@ -10,7 +10,7 @@ from ..._compat import Value
 from .._excerpt import Excerpt
 from .._graph import Graph
 from .._interpret import PureBody, PureNode, propagate
-from .._ir import CONSTANT, IDENTITY, PARAMETER, Missing, Node, Tensor, set_fields, walk
+from .._ir import CONSTANT, IDENTITY, PARAMETER, Missing, Node, Tensor, set_fields
 from ._draft import Draft
 
 _OTHER_ELEMENTS = Missing(
@@ -91,7 +91,6 @@ def forget_after(graph: Graph, tensors: Collection[Tensor], same: Callable[[Tens
     )
     start = max(known_until(tensor) + 1, len(graph.body.parameters))
     for outer in nodes[start:]:
-        inside = (part for body in outer.bodies for part in walk(body))
-        for node in (outer, *inside):
+        for node in outer.parts():
             if node.op != PARAMETER:
                 set_fields(node, stored=(missing,) * len(node.outputs))

@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 
 from .._edges import flows
-from .._ir import PARAMETER, Branch, Loop, Node, Tensor, is_float
+from .._ir import PARAMETER, Branch, Loop, Node, Tensor, is_float, primal_types
 from .._op_traits import Trait, traits
 from .._walk import operands_of, upstream
 from ._cotangents import cotangent_of, transpose_of
-from ._derivatives import Derivatives, is_number, passed_to, terms_of
+from ._derivatives import Derivatives, is_literal, passed_to, terms_of
 
 
 def has_code(facts: Derivatives, tensor: Tensor) -> bool:
@@ -76,13 +76,8 @@ def _may_be_argument(facts: Derivatives, tensors: Sequence[Tensor]) -> bool:
     claimed = {t.cotangent for node in nodes for t in node.outputs if not node.inputs}
     for gradient in (t for node in nodes if node.phase == "backward" for t in node.outputs):
         if gradient not in claimed and facts.forward_uses(gradient):
-            shapes = {
-                gradient.shape[i:] for i in range(len(gradient.shape) + 1)
-            }  # It may be batched.
-            if any(
-                t.shape in shapes and t.dtype == gradient.dtype and not is_number(t)
-                for t in tensors
-            ):
+            types = primal_types(gradient)
+            if any((t.shape, t.dtype) in types and not is_literal(t) for t in tensors):
                 return True
     return False
 

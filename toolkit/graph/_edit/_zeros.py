@@ -18,6 +18,9 @@ from .._ir import CONSTANT, IDENTITY, Body, Tensor, set_fields
 from .._op_traits import Trait, traits
 from ._draft import Draft
 
+_NUMBERS = int, float, np.ndarray, np.generic
+_KEEPS_ZERO = "neg", "reduce_sum", "slice"
+
 
 class _Zero(enum.IntEnum):
     NO = 0
@@ -52,9 +55,7 @@ def _rule(
         return None
     elif node.op == CONSTANT:
         value = node.stored[0] if node.stored and not node.outputs[0].shape else None
-        is_number = isinstance(value, int | float | np.ndarray | np.generic) or hasattr(
-            value, "val"
-        )
+        is_number = isinstance(value, _NUMBERS) or hasattr(value, "val")
         fact = _Zero.WRITTEN if is_number and np.asarray(value) == 0 else _Zero.NO
     elif node.phase != "backward":
         fact = inputs[0] if Trait.BROADCASTS in kind and inputs[0] == _Zero.WRITTEN else _Zero.NO
@@ -63,11 +64,7 @@ def _rule(
         fact = _Zero.STOPPED if _Zero.STOPPED in factors else _Zero.NO
     elif kind & (Trait.ADDS | Trait.REARRANGES | Trait.SELECTS):
         fact = functools.reduce(_summed, inputs[Trait.SELECTS in kind :])
-    elif kind & (Trait.COPIES | Trait.SHAPES | Trait.CASTS) or node.op in (
-        "neg",
-        "reduce_sum",
-        "slice",
-    ):
+    elif kind & (Trait.COPIES | Trait.SHAPES | Trait.CASTS) or node.op in _KEEPS_ZERO:
         fact = inputs[0]
     else:
         fact = _Zero.NO

@@ -77,9 +77,7 @@ class ScopeRun:
     start: int
     end: int = 0
     run: FunctionRun | None = None  # The first at or beneath its depth.
-    call: CallRecord | None = (
-        None  # A call such as `jax.vmap(self.linear)(x)`, all of which is in it.
-    )
+    call: CallRecord | None = None  # One that is all in it, such as `jax.vmap(self.linear)(x)`.
     label: str = ""
     other_labels: tuple[str, ...] = ()
     path: str = ""  # Within its body, with a slash at the end.

@@ -70,9 +70,7 @@ class Survey:
     def __init__(self, origins: Mapping[Node, Origin]) -> None:
         self.held: dict[Tensor, list[str]] = {}  # Arguments, and what the user's variables hold.
         self.parameters: list[tuple[Tensor, str]] = []  # The arguments of jitted functions.
-        self.marks = collections.defaultdict[Node, list[Renaming]](
-            list
-        )  # Those that follow a node.
+        self.marks = collections.defaultdict[Node, list[Renaming]](list)  # By the node before.
         self.returns = collections.defaultdict[Node, list[Returned]](list)  # Likewise.
         self.outlive: dict[Node, Sequence[Tensor]] = {}  # What the program still had after a node.
         self.claims: list[Claim] = []  # For each tensor, the innermost function's come first.
@@ -112,11 +110,8 @@ class Survey:
         def key(tensor: Tensor, claim: Claim) -> object:
             origin = self._origins.get(claim.tensor.node)
             shown = (f.code for f in origin.op_stack.frames if f.is_shown) if origin else iter(())
-            return (
-                tensor,
-                claim.variable,
-                next(shown, None),
-            )  # That is the function that was traced.
+            traced = next(shown, None)  # The function that JAX traced.
+            return tensor, claim.variable, traced
 
         in_loops = {
             key(operand, claim)

@@ -6,11 +6,12 @@ Differentiating a jitted function or a loop removes its dead code. If only `w` i
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+import functools
+from collections.abc import Mapping
 
 import jax
 
-from ...._compat.frames import Role
+from ...._compat.frames import Role, returns_several
 from ...._source import (
     Built,
     CodeFrame,
@@ -50,7 +51,8 @@ def may_be_pruned_tree(
 ) -> bool:
     """Whether the code beneath a call may return a container, and nothing shows that it did not."""
     origin = origins.get(tensor.node)
-    if not (origin and call.run and "jvp" in origin.transforms):
+    is_call = isinstance(store.value, Result) and store.value.callee
+    if not (is_call and origin and call.run and "jvp" in origin.transforms):
         return False
     if origin.stack.has_tangent or origin.stack.lacks_tangent:  # JAX saw the code as it ran.
         return False
@@ -65,8 +67,10 @@ def _returns_tree(tensor: Tensor, depth: int, origins: Mapping[Node, Origin]) ->
         for frame in origin.stack.frames[depth + 1 :]:
             if frame.role is Role.TREE_MAP:
                 return True
+            if frame.is_operation and returns_several(frame.code):
+                return True
             if _speaks_for_itself(frame):
-                returned = list(_returned(frame.expressions))
+                returned = _returned(frame.expressions)
                 if any(map(_builds, returned)):
                     return True
                 if frame.expressions.calls.get(frame.offset, frame) not in returned:
@@ -84,16 +88,17 @@ def _speaks_for_itself(frame: CodeFrame) -> bool:
     return frame.is_operation and "control_flow" not in frame.code.co_filename
 
 
-def _returned(code: Expressions) -> Iterator[Expression]:
+@functools.lru_cache(maxsize=4096)
+def _returned(code: Expressions) -> list[Expression]:
     """All that a function may return, through its variables and conditional expressions."""
     found = list(code.returns)
     for value in found:
-        yield value
         if isinstance(value, Name):
             stored = (store.value for store in code.stores.get(value.name, ()))
             found += [x for x in stored if x not in found]
         elif isinstance(value, Conditional):
             found += value.first, value.second
+    return found
 
 
 def _builds(value: Expression) -> bool:
@@ -117,10 +122,13 @@ def _is_used_as_array(store: Store, run: FunctionRun) -> bool:
     return False
 
 
-def _uses(store: Store, code: Expressions) -> Iterator[tuple[int, str]]:
+@functools.lru_cache(maxsize=4096)
+def _uses(store: Store, code: Expressions) -> list[tuple[int, str]]:
     """The instructions that take a variable, until it is next assigned."""
     end = code.end_of(store)
-    for (offset, op), operands in code.operands.items():
-        names = (x.name for x in operands if isinstance(x, Name))
-        if store.offset < offset < end and store.variable in names:
-            yield offset, op
+    return [
+        (offset, op)
+        for (offset, op), operands in code.operands.items()
+        if store.offset < offset < end
+        and any(isinstance(x, Name) and x.name == store.variable for x in operands)
+    ]

@@ -135,11 +135,10 @@ class Results:
             return exact
         if isinstance(store.value, Result):
             found = self.of_call(calls[-1])
-            if (tensor := (found or {}).get(())) in self._presumed and (
-                is_taken_apart(store, run)
-                or may_be_pruned_tree(tensor, store, calls[-1], self._origins)
-            ):
-                return None
+            if tensor := (found or {}).get(()):
+                is_container = tensor in self._presumed and is_taken_apart(store, run)
+                if is_container or may_be_pruned_tree(tensor, store, calls[-1], self._origins):
+                    return None
             return self._changed(store, run, found)
         self._evaluating.add(store)
         found = self._changed(store, run, self._evaluate(store.value, run, calls))
@@ -210,9 +209,7 @@ class Results:
                 inside = list(itertools.takewhile(lambda c: offset_of(c) > start, reversed(calls)))
                 rows_of = (self._evaluate(element, run, c) for c in iterations(inside[::-1]))
                 return collected(rows_of)
-            case Result(
-                _, callee, arguments
-            ):  # It computed nothing, so it may return its argument.
+            case Result(_, callee, arguments):  # It computed nothing, and may return an argument.
                 given = [*arguments.values(), *([callee.of] if isinstance(callee, Lookup) else [])]
                 values = [self._evaluate(x, run, calls) for x in given]
                 kept = [x for x in values if not tensors_of(x).isdisjoint(run.results)]
