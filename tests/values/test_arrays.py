@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from toolkit import _values
-from toolkit._values import NON_FINITE, BadCount, _non_finite, close, count_bad, snapshot
+from toolkit._values import NON_FINITE, BadCount, _health, _non_finite, close, count_bad, snapshot
 
 MIXED = [np.nan, np.inf, -np.inf, 1.0]
 
@@ -19,6 +19,33 @@ def test_the_host_and_the_device_count_alike(dtype, monkeypatch):
     monkeypatch.setattr(_non_finite, "on_accelerator", lambda value: True)
     assert count_bad(x) == BadCount(nan=1, bad=3)
     assert not count_bad(x[3:])
+
+
+@pytest.mark.parametrize(
+    ("dtype", "scale", "offset"),
+    [
+        (jnp.float32, 1, 1e4),
+        (jnp.float32, 5e37, 0),
+        (jnp.float32, 1e-30, 0),
+        (jnp.float32, 1e-42, 0),  # Subnormal, which XLA takes for zero on a CPU.
+        (jnp.bfloat16, 1e-39, 0),
+        (jnp.bfloat16, 3, 1),
+        (jnp.float16, 1e4, 0),
+    ],
+)
+def test_health_on_the_device_is_that_on_the_host(dtype, scale, offset, monkeypatch):
+    numbers = np.random.default_rng(0).normal(size=500) * scale + offset
+    x = np.concatenate([numbers, [np.nan, np.inf, -np.inf, *[0.0, -0.0] * (not offset)]])
+    wide = x.astype(dtype).astype(np.float64)
+    finite = wide[np.isfinite(wide)]
+    monkeypatch.setattr(_health, "on_accelerator", lambda value: True)
+    monkeypatch.setattr(_health, "_LARGE", 500)
+    if scale > 1e-38:
+        monkeypatch.setattr(_health, "as_real", None)  # The host sees no element.
+    found = _values.health(jax.device_put(x.astype(dtype)))
+    assert found.counts == (1, 1, sum(finite < 0), sum(finite == 0), sum(finite > 0), 1)
+    assert (found.min, found.max) == (finite.min(), finite.max())
+    np.testing.assert_allclose([found.mean, found.std], [finite.mean(), finite.std()], rtol=1e-5)
 
 
 def test_only_numbers_can_be_bad():
