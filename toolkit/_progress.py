@@ -75,7 +75,7 @@ def awaited(what: str, arrays: T) -> T:
             if pending[-1].is_ready():
                 pending.pop()
             else:
-                time.sleep(min((now - start) / 16, timeout))
+                time.sleep(min((now - start) / 32, timeout))
         return not pending
 
     wait(what, has_ended)

@@ -14,7 +14,8 @@ from jax._src import compiler
 import toolkit
 from toolkit import _progress
 from toolkit.debugger._commands._arrays import _grad
-from toolkit.replay import _ahead
+from toolkit.graph import Loop
+from toolkit.replay import _ahead, _launch
 
 STEPS = 40
 
@@ -187,3 +188,45 @@ def test_sizes_do_not_depend_on_the_blocks(seed, monkeypatch):
     assert size.rms / scale == pytest.approx(np.sqrt(np.mean(finite**2)))
     assert size.largest / scale == pytest.approx(np.abs(finite).max())
     assert (size.zeros, size.bad) == (np.mean(values == 0), 50 - finite.size)
+
+
+@pytest.fixture
+def programs(monkeypatch):
+    """The kinds of the distinct programs that are launched for loops."""
+    found, launch = {}, _launch.ShardContext.launch
+
+    def noting(context, key, *args, node=None):
+        if node and isinstance(node.inner, Loop):
+            found[key] = key[0] if isinstance(key, tuple) else "whole"
+        return launch(context, key, *args, node=node)
+
+    monkeypatch.setattr(_launch.ShardContext, "launch", noting)
+    return found.values()
+
+
+def nested(x):
+    def outer(_, x):
+        doubled = 2 * x
+        logged = jnp.log(doubled - 3)
+        return jax.lax.while_loop(lambda y: y > 1, lambda y: y / 3, doubled + 0 * jnp.isnan(logged))
+
+    return jax.lax.fori_loop(0, 20, outer, x)
+
+
+def test_the_tensors_of_a_loop_are_collected_by_one_program(programs):
+    found = toolkit.debug(jax.jit(nested), 5.0).values("doubled|logged")
+    x, doubled = np.float32(5), []
+    for _ in range(20):
+        doubled.append(x := 2 * x)
+        while x > 1:
+            x /= 3
+    first, second = found.values()
+    np.testing.assert_allclose(first, doubled, rtol=1e-5)
+    np.testing.assert_allclose(second, [np.log(7), *[np.nan] * 19], rtol=1e-5)
+    assert list(programs).count("collect") == 1
+
+
+def test_nested_loops_are_searched_by_one_program_and_run_by_another(programs):
+    debugger = toolkit.debug(jax.jit(nested), 5.0)
+    assert debugger.graph.tensor("logged") in debugger.command("lt -f has_inf_or_nan").data
+    assert sorted(programs) == ["advance", "health"]

@@ -10,7 +10,7 @@ from .._display import Document
 from .._progress import shown
 from ..analysis import gradients, original
 from ..graph import Change, Patterns, Tensor, find_all
-from ..replay import Iteration, choose, edited_run, was_run
+from ..replay import Iteration, choose, collect_together, edited_run, was_run
 from . import _commands
 from ._base import BaseDebugger, Start
 from ._diagnosis import Diagnosis
@@ -33,6 +33,7 @@ class Debugger(BaseDebugger):
         found = find_all(self.graph, pattern)
         self.warn_of_doubt()
         ran = {name: tensor for name, tensor in found.items() if was_run(self.replay, tensor)}
+        collect_together(self.replay, ran.values())
         return {name: self.value(tensor) for name, tensor in (ran or found).items()}
 
     @shown()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import functools
 
 from ..errors import ToolkitError
 from ..graph import Body, Branch, Loop, Node, walk
@@ -22,6 +23,7 @@ class RunCounts:
         self.counts: collections.Counter[Node] = collections.Counter()
         self.notes: dict[Node, str] = {}
         self._sizes, self._visits = sizes, _MOST_VISITS
+        self._varies = functools.cache(_varies)
         self._count(body, 1, replay)
 
     def _count(self, body: Body, times: int, replay: Replay | None) -> None:
@@ -29,7 +31,7 @@ class RunCounts:
             self.counts[node] += times
             if node.inner:
                 try:
-                    visits = self._follow(node, replay if _varies(node) else None)
+                    visits = self._follow(node, replay if self._varies(node) else None)
                 except ToolkitError:  # Where it went depends on a value that is unavailable.
                     visits = self._follow(node, None)
                 for inner, repeats, inside in visits:
@@ -52,7 +54,7 @@ class RunCounts:
             return [(body, 1, None) for body in inner.bodies]
         count = replay.iterations(node) if replay else self._sizes.of(inner.length)
         tests = [(inner.test, count + 1, None)] if inner.test else []
-        if not (replay and count and any(map(_varies, inner.body.nodes))):
+        if not (replay and count and any(map(self._varies, inner.body.nodes))):
             return [*tests, (inner.body, count, None)]
         if count > self._visits:
             self.notes[node] = "is counted as if every iteration went the way of its first"

@@ -21,6 +21,7 @@ from ._position import (
     Iteration,
     StackError,
     choose,
+    collect_together,
     count_runs,
     loops_around,
     renumber,

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import time
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 
 from .._compat import Function, PyTree, Value
 from .._progress import report
@@ -16,17 +17,15 @@ from ..graph import (
     PureNode,
     Tap,
     Tensor,
-    advance,
     evaluate_node,
     failure,
     missing_outputs,
     missing_predicate,
     rows_at,
 )
-from ._launch import ShardContext
+from ._launch import MOST_ITERATIONS, ShardContext
 
 _STRIDE_SECONDS = 0.1  # A launch runs about so long, since a device cannot be told to stop.
-_MOST_ITERATIONS = 2**31 - 1
 
 
 class Checkpoints:
@@ -39,6 +38,7 @@ class Checkpoints:
     def __init__(
         self, pure: PureNode, args: list[Value], key: Hashable, context: ShardContext
     ) -> None:
+        args = context.typed(pure, args)
         self.node, self._pure, self._args = pure.node, pure, args
         self._memory, self._key, self._context = context.memory, key, context
         self._missing = missing_outputs(pure, args)
@@ -50,12 +50,11 @@ class Checkpoints:
         """How many times a `while_loop`'s body ran on that shard."""
         if self._missing_test:
             return self._missing_test
-        return self._advance(self._first, 0, _MOST_ITERATIONS, context.pick)[0]
+        return self._advance(self._first, 0, MOST_ITERATIONS, context.pick)[0]
 
     def finish(self) -> tuple[int, list[Value]]:
         """How many iterations the loop has, and its last state. It is not for a shard's loop."""
-        length = self._pure.loop.length
-        return self._advance(self._first, 0, _MOST_ITERATIONS if length is None else length, int)
+        return self._advance(self._first, 0, self._pure.loop.length or MOST_ITERATIONS, int)
 
     def arguments(self, iteration: int, positions: Sequence[int]) -> list[Value]:
         """Some of the loop's inputs as one iteration sees them: its carry, and its scanned rows."""
@@ -71,17 +70,20 @@ class Checkpoints:
             scanned = dict(zip(scanned, self._launch(key, rows, [*scanned.values()], iteration)))
         return [scanned.get(i, args[i]) for i in positions]
 
-    def collect(self, tensor: Tensor, count: int) -> Value:
-        """A tensor of the body in each of the loop's `count` iterations, stacked as they ran."""
+    def collect(self, tensors: Sequence[Tensor], count: int) -> list[Value]:
+        """Tensors of the body in each of the loop's `count` iterations, stacked as they ran."""
         pure, body = self._pure, self._pure.bodies[-1]
 
-        def collect(args: list[Value]) -> Value:
-            stacked = evaluate_node(pure, args, _Collect(tensor, count))[1][tensor]
-            return stacked[::-1] if pure.loop.reverse else stacked
+        def collect(args: list[Value]) -> list[Value]:
+            stacked = evaluate_node(pure, args, _Collect(tensors, count))[1]
+            return [stacked[t][::-1] if pure.loop.reverse else stacked[t] for t in tensors]
 
-        maker = body.maker.get(tensor)
-        which = maker and maker.position, tensor.slot, body.parameters.get(tensor)
-        return self._launch(("collect", pure.structure_key, count, which), collect, self._args)
+        def place(tensor: Tensor) -> Hashable:
+            maker = body.maker.get(tensor)
+            return maker and maker.position, tensor.slot, body.parameters.get(tensor)
+
+        key = "collect", pure.structure_key, count, *map(place, tensors)
+        return self._launch(key, collect, self._args)
 
     def _state(self, iteration: int) -> list[Value]:
         latest, state = self._latest
@@ -104,33 +106,40 @@ class Checkpoints:
     ) -> tuple[int, list[Value]]:
         """Go on to iteration `stop`, or to where the loop ends on the shard that `pick` reads."""
         pure = self._pure
-        key, run = ("advance", pure.structure_key), functools.partial(advance, pure)
         while True:
             began, end = time.monotonic(), min(done + self._stride, stop)
             args = pure.with_state(self._args, state)
-            reached, state, _ = self._launch(key, run, args, done, end)
+            with failing_as(self.node):
+                reached, state = self._context.advance(pure, args, done, end)
             fitting = (end - done) * _STRIDE_SECONDS / max(time.monotonic() - began, 1e-6)
             self._stride = max(1, min(int(fitting), 16 * self._stride))
             done = int(pick(reached)) if pick else end
-            if done == _MOST_ITERATIONS:
+            if done == MOST_ITERATIONS:
                 raise UnavailableError(f"{self.node.name} has too many iterations to count.")
             if done < end or done == stop:
                 return done, state
             report(f"Running {self.node.name}", done, pure.loop.length or 0)
 
     def _launch(self, key: Hashable, fn: Function, args: list[Value], *numbers: int) -> PyTree:
-        try:
+        with failing_as(self.node):
             return self._context.launch(key, fn, args, *numbers, node=self.node)
-        except Exception as error:
-            raise UnavailableError(failure(self.node, error).reason) from error
+
+
+@contextlib.contextmanager
+def failing_as(node: Node) -> Iterator[None]:
+    """An error in the block makes the node's values unavailable."""
+    try:
+        yield
+    except Exception as error:
+        raise UnavailableError(failure(node, error).reason) from error
 
 
 class _Collect(Tap):
-    """Reads a tensor of a loop's body. Knowing the `count` lets a `while_loop` stack it too."""
+    """Reads tensors of a loop's body. Knowing the `count` lets a `while_loop` stack them too."""
 
-    def __init__(self, tensor: Tensor, count: int) -> None:
-        super().__init__([tensor])
-        self._loop, self._count = tensor.node.parent, count
+    def __init__(self, tensors: Sequence[Tensor], count: int) -> None:
+        super().__init__(tensors)
+        self._loop, self._count = tensors[0].node.parent, count
 
     def length(self, node: Node, loop: Loop) -> int | None:
         return self._count if node is self._loop else loop.length

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Callable, Collection, Iterable, Iterator
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -12,7 +13,8 @@ from .._compat import Value
 from .._progress import report
 from .._values import any_bad, has_inf_or_nan, is_inexact
 from ..errors import ExecutionError, UnavailableError
-from ..graph import Loop, Missing, Node, Tap, Tensor, evaluate_node, failure, is_complete, walk
+from ..graph import Loop, Missing, Node, Tap, Tensor, evaluate_node, is_complete, walk
+from ._checkpoints import failing_as
 from ._finite import non_finite
 from ._position import repeats
 from ._replay import Replay
@@ -21,6 +23,7 @@ Filter = Callable[[Tensor, Value], object]
 
 # Past this, compiling the tests into a loop is quicker than running its iterations one by one.
 _MANY_ITERATIONS = 100
+_STACKED_BYTES = 1024  # Copying a value of this size costs no more than starting a kernel.
 
 
 @dataclasses.dataclass
@@ -104,7 +107,7 @@ class _FilterPass:
 
     def _enter(self, replay: Replay, node: Node, times: int) -> None:
         count = replay.iterations(node) if repeats(node) else 1
-        many = isinstance(node.inner, Loop) and count * times > _MANY_ITERATIONS
+        many = isinstance(node.inner, Loop) and count * times * _inner_runs(node) > _MANY_ITERATIONS
         if many and self._predicate is has_inf_or_nan and self._compiled(replay, node):
             return
         for index in range(count + 1):
@@ -128,11 +131,9 @@ class _FilterPass:
             _, flags = evaluate_node(pure, args, tap)
             return jnp.concatenate([flags[tensor] for tensor in tap.tensors])
 
-        try:
+        with failing_as(node):
             flags = replay.context.launch(("health", pure.structure_key), flagged, args, node=node)
             flags = replay.context.pick(flags)
-        except Exception as error:
-            raise UnavailableError(failure(node, error).reason) from error
         bad = {tensor for tensor, flag in zip(tap.tensors, np.asarray(flags)) if flag}
         self._found.passed |= bad & self._wanted
         return True
@@ -143,8 +144,26 @@ class _FlagNonFinite(Tap):
 
     folds = True
 
-    def __call__(self, tensor: Tensor, value: Value, iteration: object) -> tuple[Value, Value]:
-        return value, any_bad(value)[None]
+    def flags(self, outputs: dict[Tensor, Value]) -> Iterator[tuple[list[Tensor], Value]]:
+        """Small values of one type are tested together, since each test is a kernel to compile."""
+        groups: dict[object, list[Tensor]] = {}
+        for tensor, value in outputs.items():
+            is_small = tensor.nbytes <= _STACKED_BYTES
+            groups.setdefault(jax.typeof(value) if is_small else tensor, []).append(tensor)
+        for tensors in groups.values():
+            yield tensors, jax.vmap(any_bad)(jnp.stack([outputs[tensor] for tensor in tensors]))
+
+
+def _inner_runs(node: Node) -> int:
+    """How often the busiest code in a node runs in one run of its body. A `while_loop` is long."""
+    inside = (inner for body in node.bodies for inner in body.nodes if not inner.is_library_call)
+    return max((_length(inner) * _inner_runs(inner) for inner in inside), default=1)
+
+
+def _length(node: Node) -> int:
+    if not isinstance(node.inner, Loop):
+        return 1
+    return node.inner.length if isinstance(node.inner.length, int) else _MANY_ITERATIONS
 
 
 def _floats_in(node: Node) -> list[Tensor]:

@@ -16,9 +16,21 @@ from .._compat import Function, PyTree, Value, jaxprs
 from .._compat.meshes import Manual
 from .._progress import awaited
 from .._values import is_key, take
-from ..graph import Loop, Missing, Node, PureNode, Shards, evaluate_node
+from ..graph import (
+    Loop,
+    Missing,
+    Node,
+    PureNode,
+    Shards,
+    Tensor,
+    advance,
+    evaluate_node,
+    missing_outputs,
+)
 from ._memory import Memory
 from ._settings import RunSettings
+
+MOST_ITERATIONS = 2**31 - 1  # A loop's iterations are counted in 32 bits.
 
 _calling = threading.local()
 
@@ -77,14 +89,39 @@ class ShardContext:
 
     def run(self, pure: PureNode, args: Sequence[Value]) -> Sequence[Value]:
         """A node's outputs, from one compiled program. One that cannot be had is None."""
+        if self.advances(pure, args):
+            return self.advance(
+                pure, self.typed(pure, args), 0, pure.loop.length or MOST_ITERATIONS
+            )[1]
         run = functools.partial(_outputs, pure)
         return self.launch(pure.structure_key, run, args, node=pure.node)
 
-    def compile(self, pure: PureNode) -> None:
-        """Compile the program that `run` will use."""
-        run = functools.partial(_outputs, pure)
-        with self._jitted(pure.structure_key, run, pure.node) as program:
-            program.lower(jaxprs.specs_of([tensor.aval for tensor in pure.inputs])).compile()
+    def advance(
+        self, pure: PureNode, args: Sequence[Value], start: int, stop: int
+    ) -> tuple[Value, list[Value]]:
+        """Run part of a loop. It gives the iteration that was reached, and the state there."""
+        key, run = ("advance", pure.structure_key), functools.partial(_advanced, pure)
+        return self.launch(key, run, args, start, stop, node=pure.node)
+
+    def typed(self, pure: PureNode, args: Sequence[Value]) -> list[Value]:
+        """A node's inputs, weakly typed where the graph has them so, or it would compile again."""
+        return list(args if self.shard else map(_typed, pure.inputs, args))
+
+    def advances(self, pure: PureNode, args: Sequence[Value]) -> bool:
+        """Whether `advance` can give a node's outputs, and so save compiling another program."""
+        loop = pure.node.inner
+        if not isinstance(loop, Loop) or self.shard or len(pure.outputs) != loop.carries:
+            return False
+        has_length = loop.length is None or (isinstance(loop.length, int) and loop.length > 0)
+        return has_length and not any(missing_outputs(pure, args))
+
+    def compile(self, pure: PureNode, for_advance: bool) -> None:
+        """Compile the program that `run` or `advance` will use."""
+        specs = jaxprs.specs_of([tensor.aval for tensor in pure.inputs])
+        key = ("advance", pure.structure_key) if for_advance else pure.structure_key
+        run = functools.partial(_advanced if for_advance else _outputs, pure)
+        with self._jitted(key, run, pure.node) as program:
+            program.lower(specs, *[np.int32(0)] * (2 * for_advance)).compile()
 
     @contextlib.contextmanager
     def _jitted(
@@ -108,6 +145,11 @@ def _program(key: Hashable, spread: tuple[Manual, ...]) -> jax.stages.Wrapped:
     return jit_as_written(replay)
 
 
+def is_opaque(pure: PureNode) -> bool:
+    """Whether it is a library's call, which runs as one program."""
+    return pure.node.is_library_call and not pure.node.effectful
+
+
 def jit_as_written(fn: Function) -> jax.stages.Wrapped:
     """`jax.jit`, with each result rounded to its dtype as when operations run one by one."""
     return jax.jit(fn, compiler_options={"xla_allow_excess_precision": False})
@@ -115,6 +157,18 @@ def jit_as_written(fn: Function) -> jax.stages.Wrapped:
 
 def _outputs(pure: PureNode, args: Sequence[Value]) -> Sequence[Value]:
     return evaluate_node(pure, args)[0]
+
+
+def _advanced(
+    pure: PureNode, args: Sequence[Value], start: Value, stop: Value
+) -> tuple[Value, list[Value]]:
+    reached, state, _ = advance(pure, args, start, stop)
+    return reached, [_typed(pure.inputs[i], x) for i, x in zip(pure.state, state)]
+
+
+def _typed(tensor: Tensor, value: Value) -> Value:
+    is_array = isinstance(value, jax.Array | np.ndarray | np.generic)
+    return jaxprs.with_weak_type(value, tensor.aval) if is_array else value
 
 
 def _on_each_shard(manual: Manual, fn: Function, args: PyTree, *numbers: Value) -> PyTree:

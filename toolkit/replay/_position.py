@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
+import itertools
 import operator
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import jax
 import numpy as np
@@ -15,7 +17,7 @@ from .._values import is_key, take
 from ..errors import ArgumentTypeError, UnavailableError, UsageError
 from ..graph import Branch, Loop, Node, Shards, Tensor, counts_backwards
 from ._memory import DEFAULT_BUDGET
-from ._replay import Replay
+from ._replay import Replay, available
 
 Iteration = int | Sequence[int] | None
 Choice = Mapping[Node, int]  # An iteration of each of some loops, and a shard of some `shard_map`s.
@@ -78,7 +80,12 @@ def choose(tensor: Tensor, iteration: Iteration = None, shard: Iteration = None)
 
 def runs(replay: Replay, tensor: Tensor, choice: Choice) -> Iterator[tuple[Choice, Replay]]:
     """Each run of the tensor's body that agrees with `choice`. Untaken branches have none."""
+    _prepare(replay, tensor, choice)
     return _runs(replay, [*tensor.node.enclosing(), tensor.node], choice, {})
+
+
+def _prepare(replay: Replay, tensor: Tensor, choice: Choice) -> None:
+    replay.prepare([node for node in loops_around(tensor.node) if choice.get(node) != 0])
 
 
 def _runs(
@@ -113,7 +120,25 @@ def count_runs(replay: Replay, tensor: Tensor, node: Node, choice: Choice) -> in
 def value_at(replay: Replay, tensor: Tensor, choice: Choice) -> Value:
     """A tensor's value, with a leading axis for each loop and `shard_map` that is not chosen."""
     with replay.replaying(), replay.settings.on_device_of(tensor.node):
+        _prepare(replay, tensor, choice)
         return _value(replay, tensor.node.enclosing(), tensor, choice)
+
+
+def collect_together(replay: Replay, tensors: Iterable[Tensor]) -> None:
+    """Get `value_at` ready for many tensors, with one program for a loop and not one for each."""
+    by_loop: dict[Node, list[Tensor]] = {}
+    for tensor in tensors:
+        *around, node = tensor.node.enclosing() or [tensor.node]
+        is_own = isinstance(node.inner, Loop) and tensor.node in node.inner.body.nodes
+        if is_own and not tensor.is_ref and not any(map(repeats, around)):
+            by_loop.setdefault(node, []).append(tensor)
+    for node, own in by_loop.items():
+        with contextlib.suppress(UnavailableError):  # `value_at` gives each tensor's own reason.
+            for _, outer in _runs(replay, [*node.enclosing(), node], {}, {}):
+                if (count := outer.iterations(node)) > _FEW_ITERATIONS:
+                    sizes = itertools.accumulate(count * tensor.nbytes for tensor in own)
+                    room = replay.memory.room // 2
+                    outer.collect(node, [t for t, size in zip(own, sizes) if size <= room])
 
 
 def _value(replay: Replay, path: list[Node], tensor: Tensor, choice: Choice) -> Value:
@@ -139,7 +164,7 @@ def _value(replay: Replay, path: list[Node], tensor: Tensor, choice: Choice) -> 
         raise StackError(_too_many(tensor, "they would not fit the memory budget"))
     direct = isinstance(node.inner, Loop) and not rest and not _tests(node, child)
     if direct and len(numbers) > _FEW_ITERATIONS:
-        stacked = replay.collect(node, tensor)
+        stacked = available(tensor.name, replay.collect(node, [tensor])[0])
         return stacked[::-1] if renumber(node, 0) else stacked
     for number in numbers[1:]:
         report(f"Collecting {tensor.name}", number, len(numbers))

@@ -9,7 +9,7 @@ from collections.abc import Callable, Container, Hashable, Iterable, Iterator, S
 import jax
 import numpy as np
 
-from .._compat import Value, jaxprs
+from .._compat import Value
 from .._compat.meshes import Manual
 from .._values import difference, is_deleted, is_numeric
 from ..errors import UnavailableError
@@ -32,9 +32,9 @@ from ..graph import (
     missing_outputs,
     not_rerun,
 )
-from ._ahead import compile_ahead
+from ._ahead import Precompiler
 from ._checkpoints import Checkpoints
-from ._launch import ShardContext, split_among_shards
+from ._launch import ShardContext, is_opaque, split_among_shards
 from ._memory import Memory
 from ._schedule import execute
 from ._settings import RunSettings
@@ -70,6 +70,7 @@ class Replay:
         self.settings = RunSettings(body, arguments, recorded)
         self.context = ShardContext(self.memory, self.settings)
         self.replaying = self.settings.replaying
+        self._compiler = Precompiler(self.context)
         self._checkpoints: Checkpoints | None = None  # Of the loop that was entered last.
 
     @functools.cached_property
@@ -115,15 +116,29 @@ class Replay:
 
         return self._child(pure, 0 if test else -1, supply, index)
 
-    def collect(self, node: Node, tensor: Tensor) -> Value:
-        """A tensor of a loop's own body in every iteration, stacked as they ran."""
-        count, key = self.iterations(node), (self._key, node, tensor, self.context.shard)
-        if (stacked := self.memory.get(key)) is None:
-            self.enter(node, count - 1).value(tensor)  # It raises, if there is a reason to.
+    def collect(self, node: Node, tensors: Sequence[Tensor]) -> list[Value]:
+        """Tensors of a loop's own body in every iteration, stacked as they ran, or `Missing`s."""
+        count, shard = self.iterations(node), self.context.shard
+        found = {tensor: self.memory.get((self._key, node, tensor, shard)) for tensor in tensors}
+        if new := [tensor for tensor, stacked in found.items() if stacked is None]:
+            found.update(zip(new, self.enter(node, count - 1).fetch(new)))
+        if new := [tensor for tensor in new if not isinstance(found[tensor], Missing)]:
             with self.replaying():
-                stacked = self.context.pick(self._loop(node).collect(tensor, count))
-            self.memory.put(key, stacked, stacked.nbytes)
-        return stacked
+                for tensor, stacked in zip(new, self._loop(node).collect(new, count)):
+                    found[tensor] = stacked = self.context.pick(stacked)
+                    self.memory.put((self._key, node, tensor, shard), stacked, stacked.nbytes)
+        return [found[tensor] for tensor in tensors]
+
+    def prepare(self, loops: Sequence[Node]) -> None:
+        """Compile, side by side, the programs that reach the iterations of some nested loops."""
+        around = loops[-1].enclosing() if loops[1:] else []
+        if around and not any(isinstance(node.inner, Shards) for node in around):
+            bodies, found = (self.pure,), []
+            for node in *around, loops[-1]:
+                found.append(next(body.of_node[node] for body in bodies if node in body.of_node))
+                bodies = found[-1].bodies
+            with self.replaying():
+                self._compiler.for_iterations([pure for pure in found if pure.node in loops])
 
     def fetch(self, tensors: Sequence[Tensor]) -> list[Value]:
         """Values or `Missing`s, as `present` takes them."""
@@ -158,7 +173,8 @@ class Replay:
             known[tensor] = _usable(value)
             self.keep(tensor, known[tensor])
         yield from ((tensor, known[tensor]) for tensor in wanted if tensor in known)
-        self._compile_ahead(nodes, known.values())
+        if not self.context.shard:
+            self._compiler.for_outputs(nodes)
         for pure, results in execute(self.pure, nodes, known, self._compute, self.memory.room):
             for tensor, value in zip(pure.outputs, results):
                 if keeping is None and tensor in self.recorded:
@@ -232,25 +248,6 @@ class Replay:
         if comparable and (how := difference(value, recorded)):
             self.departures[tensor] = how
 
-    def _compile_ahead(self, nodes: Sequence[PureNode], values: Iterable[Value]) -> None:
-        if len(nodes) < 32 or self.context.shard or any(getattr(x, "committed", 0) for x in values):
-            return
-        jobs: dict[Hashable, Callable[[], None]] = {}
-        for pure in nodes:
-            node = pure.node
-            if _is_opaque(pure) or (node.primitive and not node.inner and not node.effectful):
-                key = pure.structure_key, node.device, *[tensor.aval for tensor in pure.inputs]
-                jobs[key] = functools.partial(self._compile, pure)
-        compile_ahead(jobs)
-
-    def _compile(self, pure: PureNode) -> None:
-        node = pure.node
-        if node.inner:
-            self.context.compile(pure)
-        else:
-            with self.settings.placed(node), node.context.manager:
-                jaxprs.compile_eager(node.primitive, [t.aval for t in node.inputs], node.params)
-
     def _compute(self, pure: PureNode, args: list[Value]) -> Sequence[Value]:
         try:
             return self._apply(pure, args)
@@ -272,12 +269,12 @@ class Replay:
             self.memory.computed += 1
             with self.settings.placed(node):
                 return evaluate_node(pure, args)[0]
-        opaque = _is_opaque(pure) and not missing
+        opaque = is_opaque(pure) and not missing
         diverges = isinstance(inner, Branch) and self.context.shard  # Each shard takes its own.
         if opaque or diverges or isinstance(inner, Loop | Shards):
             if all(reasons := missing_outputs(pure, args)):
                 return reasons
-            if _only_carries(pure) and not (missing or any(reasons) or self.context.shard):
+            if self.context.advances(pure, args):
                 return self._finish(pure, args)
             results = self.context.run(pure, args)
             return [reason or value for reason, value in zip(reasons, results)]
@@ -332,19 +329,6 @@ class Replay:
             args = self.fetch(pure.inputs)
             found = self._checkpoints = Checkpoints(pure, args, (self._key, node), self.context)
         return found
-
-
-def _is_opaque(pure: PureNode) -> bool:
-    """Whether it is a library's call, which runs as one program."""
-    return pure.node.is_library_call and not pure.node.effectful
-
-
-def _only_carries(pure: PureNode) -> bool:
-    """Whether it is a loop of a known length, or with a test, that gives its carry and no more."""
-    loop = pure.node.inner
-    if not isinstance(loop, Loop) or jax.export.is_symbolic_dim(loop.length):
-        return False
-    return len(pure.outputs) == loop.carries and loop.length != 0
 
 
 def available(what: str, value: Value) -> Value:

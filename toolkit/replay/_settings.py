@@ -39,6 +39,13 @@ class RunSettings:
         return _only(next(filter(None, itertools.chain(named, held)), ()))
 
     @functools.cached_property
+    def is_uncommitted(self) -> bool:
+        """Whether no array is tied to a device, so that types alone tell what will be compiled."""
+        stored = (x for node in self._body.nodes for x in node.stored or ())
+        arrays = (x for x in (*self._values, *stored) if isinstance(x, jax.Array))
+        return not any(x.committed for x in arrays if not x.is_deleted())
+
+    @functools.cached_property
     def _wide(self) -> bool:
         return any(t.dtype in _WIDE for node in walk(self._body) for t in node.outputs)
 

@@ -12,7 +12,7 @@ from ... import _progress
 from ..._values import health
 from ...errors import UnavailableError
 from ...graph import CONSTANT, RESULT, Graph, Listed, Loop, Tensor, overview
-from ...replay import Replay, value_at
+from ...replay import Replay, collect_together, loops_around, value_at
 from ...viz import bad_tensors, has_words
 from ...viz.widgets import Reply
 
@@ -148,6 +148,8 @@ class TensorList:
     def health(self, numbers: list[int]) -> list[Reply]:
         """The counts for these rows, over all iterations, or the reason that there are none."""
         tensors = [self.tensors[number] for number in numbers[:MOST_ROWS]]
+        new = (tensor for tensor in tensors if tensor not in self._health)
+        collect_together(self._replay, filter(_is_measured, new))
         for done, tensor in enumerate(tensors):
             if tensor not in self._health:
                 _progress.report("Checking the rows in view", done, len(tensors))
@@ -155,9 +157,7 @@ class TensorList:
         return [self._health[tensor] for tensor in tensors]
 
     def _measure(self, tensor: Tensor) -> Reply:
-        loops = [node.inner for node in tensor.node.enclosing() if isinstance(node.inner, Loop)]
-        count = math.prod(_MOST_STACKED >> 12 if x.length is None else x.length for x in loops)
-        if len(loops) > 1 or (loops and count * math.prod(tensor.shape) > _MOST_STACKED):
+        if not _is_measured(tensor):
             return {"reason": "It is inside a long loop. Select it to see each iteration."}
         try:
             found = health(value_at(self._replay, tensor, {}))
@@ -165,5 +165,11 @@ class TensorList:
             return {"reason": str(error)}
         if not found:
             return {"reason": "Not numbers."}
-        scope = "Over all iterations: " if loops else ""
+        scope = "Over all iterations: " if loops_around(tensor.node) else ""
         return {"counts": found.counts, "words": f"{scope}{found}"}
+
+
+def _is_measured(tensor: Tensor) -> bool:
+    loops = [node.inner for node in tensor.node.enclosing() if isinstance(node.inner, Loop)]
+    count = math.prod(_MOST_STACKED >> 12 if x.length is None else x.length for x in loops)
+    return not loops or (len(loops) == 1 and count * math.prod(tensor.shape) <= _MOST_STACKED)

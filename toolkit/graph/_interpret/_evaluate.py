@@ -13,6 +13,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
+import itertools
 import operator
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
@@ -41,8 +42,8 @@ class Tap:
     stacked, as `scan` stacks them, with a leading axis for each loop and `shard_map` around the
     tensor. Those in a branch or a `while_loop` are dropped, as their number is not fixed.
 
-    If it `folds`, an output is instead a flag of shape (1,), and comes back set if it was set in
-    any iteration, branch or shard.
+    If it `folds`, an output instead becomes a flag of shape (1,), and comes back set if it was set
+    in any iteration, branch or shard.
     """
 
     folds = False
@@ -60,6 +61,10 @@ class Tap:
     ) -> tuple[Value, Value | None]:
         """`iteration` has a number for each loop around the tensor, in the order of running."""
         return value, value
+
+    def flags(self, outputs: Outputs) -> Iterable[tuple[Sequence[Tensor], Value]]:
+        """The flags for the outputs of a body's run, as groups of tensors with a vector each."""
+        return [(list(outputs), jnp.concatenate(list(outputs.values())))] if outputs else []
 
     def opens(self, node: Node) -> bool:
         """Whether it must see the inside of a call or a `shard_map`."""
@@ -84,7 +89,7 @@ def evaluate(
     pure, tap = PureBody.of(body) if isinstance(body, Body) else body, tap or _NO_TAP
     # A flag starts out the same on all shards and then varies, which `check_vma` would refuse.
     evaluator, outputs = _Evaluator(tap, effects, check_vma=not tap.folds), Outputs()
-    return evaluator.body(pure, args, outputs)[: len(pure.results)], outputs
+    return evaluator.body(pure, args, outputs)[: len(pure.results)], _separate(outputs)
 
 
 def evaluate_node(
@@ -95,7 +100,7 @@ def evaluate_node(
     The node may come from the body of a `shard_map`, and be run in another without `check_vma`.
     """
     evaluator, outputs = _Evaluator(tap) if tap else _PLAIN, Outputs()
-    return evaluator.node(pure, args, outputs), outputs
+    return evaluator.node(pure, args, outputs), _separate(outputs)
 
 
 def advance(
@@ -149,6 +154,22 @@ def apply_node(node: Node, args: Sequence[Value]) -> Sequence[Value]:
         return args
     with _settings_of(node):
         return jaxprs.bind(node.primitive, args, node.params)
+
+
+class _Flag(NamedTuple):
+    """A tensor's flag, in the vector of the node around it. XLA is slow to compile many slices."""
+
+    vector: Value
+    position: int
+
+
+def _separate(outputs: Outputs) -> Outputs:
+    vectors = {id(x.vector): x.vector for x in outputs.values() if isinstance(x, _Flag)}
+    parts = {key: jnp.split(vector, len(vector)) for key, vector in vectors.items()}
+    return {
+        t: parts[id(x.vector)][x.position] if isinstance(x, _Flag) else x
+        for t, x in outputs.items()
+    }
 
 
 class _LoopState(NamedTuple):
@@ -343,7 +364,18 @@ class _Evaluator:
         """The flags of the tensors in a node, as one vector, so that a loop carries one array."""
         if not self.tap.folds or not (tensors := self.tap.inside.get(pure.node)):
             return None
-        return jnp.concatenate([own.get(tensor, _UNSET) for tensor in tensors])
+        places = {tensor: x for tensor, x in own.items() if isinstance(x, _Flag)}
+        given = {tensor: x for tensor, x in own.items() if tensor not in places}
+        for group, vector in self.tap.flags(given):
+            places.update((tensor, _Flag(vector, i)) for i, tensor in enumerate(group))
+        if not places:
+            return jnp.zeros(len(tensors), bool)
+        flags = [places.get(tensor, _Flag(_UNSET, 0)) for tensor in tensors]
+        vectors = {id(flag.vector): flag.vector for flag in flags}
+        starts = dict(zip(vectors, itertools.accumulate(map(len, vectors.values()), initial=0)))
+        order = np.array([starts[id(flag.vector)] + flag.position for flag in flags], np.int32)
+        joined = jnp.concatenate(list(vectors.values()))
+        return joined if np.array_equal(order, range(len(joined))) else joined[order]
 
     def _rows(self, pure: PureNode, own: Outputs) -> list[Value]:
         """The outputs to stack, for the tensors in a node."""
@@ -352,7 +384,7 @@ class _Evaluator:
     def _unpack(
         self, pure: PureNode, outputs: Outputs, flags: Value | None, stacked: Sequence[Value] = ()
     ) -> None:
-        found = stacked if flags is None else jnp.split(flags, len(flags))
+        found = stacked if flags is None else [_Flag(flags, i) for i in range(len(flags))]
         outputs.update(zip(self.tap.inside.get(pure.node, ()), found))
 
 

@@ -18,7 +18,7 @@ from ....analysis import counterparts, loss_for
 from ....errors import NoHistoryError, UnavailableError, UsageError
 from ....graph import INPUT, Graph, Missing, Tensor, is_float, overview, stacked_layers, upstream
 from ....profile import parameters_of
-from ....replay import Memory, Recording, Replay, value_at
+from ....replay import Memory, Recording, Replay, collect_together, value_at
 from ..._base import BaseDebugger
 from ..._links import exact
 from .._parsing import Option, Pattern, command, integer, pattern
@@ -177,6 +177,7 @@ def _rows(recording: Recording, replay: Replay, pattern: Pattern) -> Iterator[St
         for tensor, gradient in each_gradient(graph, replay, group, Loss(loss)):
             slopes[tensor] = _sizes(gradient, stacks[tensor])
     updated = _updated(recording, replay, [tensor for tensor in weights if tensor in stacks])
+    collect_together(replay, tensors)
     for done, (name, (kind, tensor)) in enumerate(listed.items()):
         report("Measuring layers", done, len(listed))
         count, runs = stacks[tensor], ("pt", exact(tensor))
