@@ -5,7 +5,8 @@ from html.parser import HTMLParser
 from hypothesis import given
 from hypothesis import strategies as st
 
-from toolkit._display import Document, Link, Row, Table, Text, to_html
+from tests.display.images import drawings_in
+from toolkit._display import Curve, Document, Link, Plot, Row, Table, Text, prose, to_html
 
 HOSTILE = """<script>alert("x")</script> 'a\\b':é名"""
 
@@ -34,7 +35,7 @@ def test_users_text_stays_text():
     link = Link(HOSTILE, ("ni", HOSTILE))
     document = Document(HOSTILE, [Row(HOSTILE, Text(HOSTILE, "code")), Table([HOSTILE], [[link]])])
     page = Page(to_html(document))
-    assert page.tags == {"div", "span", "table", "tr", "th", "td", "a"}
+    assert page.tags == {"div", "b", "wbr", "span", "table", "tr", "th", "td", "a"}
     assert page.text == HOSTILE * 5
     assert page.commands == [link.command]
 
@@ -63,3 +64,17 @@ def test_a_cell_shows_only_the_start_of_a_long_document():
     for shown in repr(document), document._repr_html_():
         assert "row 4999" not in shown
         assert "4,000 more rows" in shown
+
+
+def test_a_paragraph_is_wrapped_as_text_and_left_to_the_page_as_html():
+    words = "some words " * 30 + "end"
+    document = Document("", prose(words))
+    _, *lines = str(document).splitlines()
+    assert " ".join(lines) == words and max(map(len, lines)) <= 100
+    assert words in to_html(document) and prose("") == []
+
+
+def test_a_cell_has_each_plot_as_an_image_since_an_untrusted_notebook_drops_svg():
+    document = Document("", [Plot(HOSTILE, [Curve("loss", [0, 1], [2.0, 1.0])])])
+    assert Page(document._repr_html_()).tags == {"style", "div", "b", "img"}
+    assert 'class="tk-curve"' in drawings_in(document._repr_html_())

@@ -14,6 +14,7 @@ import pytest
 from IPython.core.interactiveshell import InteractiveShell
 
 import toolkit
+from tests.display.images import drawings_in
 from tests.graph import models
 from tests.viz.programs import control_flow, training_step
 from toolkit import _progress, viz
@@ -35,9 +36,10 @@ def test_a_graph_in_a_cell_is_a_widget_a_picture_and_text():
     viz.close_widgets()  # Those of earlier tests.
     data, _ = control_flow()._repr_mimebundle_()
     [widget] = _cells._open  # Its state may be saved, and shown where there is no kernel.
-    assert widget.get_state()["static"] == data["image/svg+xml"]
-    assert set(data) == {WIDGET, "image/svg+xml", "text/plain"}
-    assert "pip install anywidget" in data["image/svg+xml"]
+    assert widget.get_state()["static"] == data["text/html"]
+    assert set(data) == {WIDGET, "image/svg+xml", "text/html", "text/plain"}
+    assert drawings_in(data["text/html"]) == data["image/svg+xml"]
+    assert "This is a static view" in data["image/svg+xml"]
     assert "h = tanh(" in data["text/plain"]
 
 

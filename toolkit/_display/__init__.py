@@ -6,6 +6,32 @@ steps, and draws it. `_words` has the phrases that messages share: plurals, size
 for a mistyped name.
 """
 
-from ._document import STYLE, Cell, Document, Link, OnDemand, Row, Span, Table, Text, plain, to_html
+from ._document import (
+    STYLE,
+    Aligned,
+    Cell,
+    Document,
+    Link,
+    OnDemand,
+    Row,
+    Span,
+    Table,
+    Text,
+    image,
+    picture_views,
+    plain,
+    prose,
+    to_html,
+)
 from ._plot import Curve, Mark, Plot, to_svg
-from ._words import amount, close_matches, counted, did_you_mean, plural, shared_start, size_text
+from ._words import (
+    amount,
+    close_matches,
+    counted,
+    did_you_mean,
+    digits_to_tell_apart,
+    distinct,
+    plural,
+    shared_start,
+    size_text,
+)

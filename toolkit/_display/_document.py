@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import base64
 import dataclasses
 import shlex
+import textwrap
 from collections.abc import Callable, Iterator, Sequence
 from html import escape
 from typing import Any
@@ -13,18 +15,28 @@ from ._words import printable
 
 MOST_ROWS_SHOWN = 1000  # In a cell's output, which is saved with the notebook.
 _WIDEST_COLUMN = 80  # A longer cell pushes its own row along, and does not pad all the others.
+_AS_TEXT = textwrap.TextWrapper(100, break_long_words=False, break_on_hyphens=False)
+_LONG_CELL = 24  # On a page, a longer cell wraps when its table would not fit.
 
 STYLE = """
 .tk-doc { font: 13px/1.45 var(--jp-code-font-family, monospace); overflow-x: auto; }
-.tk-doc .tk-title, .tk-doc .tk-strong, .tk-doc th { font-weight: 600; }
-.tk-doc .tk-row { white-space: pre; min-height: 1.45em; }
+.tk-doc :is(.tk-title, .tk-row, .tk-prose) { white-space: pre-wrap; overflow-wrap: anywhere; }
+.tk-doc :is(b, th) { font-weight: 600; }
+.tk-doc .tk-row { --tk-hang: min(2ch * (var(--tk-depth, 0) + 1), 50%); }
+.tk-doc .tk-row { padding-left: var(--tk-hang); text-indent: calc(-1 * var(--tk-hang)); }
+.tk-doc .tk-prose { max-width: 100ch; }
+.tk-doc .tk-aligned { white-space: pre; }
 .tk-doc table.tk-table { border-collapse: collapse; margin: 0; font: inherit; table-layout: auto; }
 .tk-doc table.tk-table tr { background: none; }
-.tk-doc table.tk-table :is(td, th) { padding: 0 2ch 0 0; text-align: left; white-space: pre; }
+.tk-doc table.tk-table :is(td, th) { padding: 0 2ch 0 0; text-align: left; vertical-align: top; }
+.tk-doc table.tk-table :is(td, th) { max-width: none; white-space: pre; }
+.tk-doc table.tk-table td.tk-long { white-space: pre-wrap; padding-left: 4ch; }
+.tk-doc .tk-long { min-width: 24ch; text-indent: -4ch; overflow-wrap: anywhere; }
 .tk-doc .tk-curves { display: block; max-width: 100%; height: auto; }
-.tk-doc .tk-link { color: var(--jp-content-link-color, #1a73e8); }
+.tk-doc .tk-picture { display: block; margin: 0; }
+.tk-doc a.tk-link { color: inherit; }
 .tk-doc .tk-dim { opacity: 0.7; }
-.tk-doc .tk-bad { color: var(--jp-error-color1, #d32f2f); font-weight: 600; }
+.tk-doc .tk-bad { color: var(--jp-error-color1, #d32f2f); }
 .tk-doc .tk-mark { background: #ffc10755; text-decoration: underline; }
 """
 
@@ -55,7 +67,7 @@ Span = str | Text | Link
 
 @dataclasses.dataclass(frozen=True, init=False)
 class Row:
-    """One line, indented by its depth."""
+    """One line, indented by its depth. On a page that is too narrow for it, it wraps."""
 
     spans: tuple[Span, ...]
     depth: int
@@ -63,6 +75,19 @@ class Row:
     def __init__(self, *spans: Span, depth: int = 0) -> None:
         object.__setattr__(self, "spans", spans)
         object.__setattr__(self, "depth", depth)
+
+
+class Paragraph(Row):
+    """Sentences, which are wrapped as text too."""
+
+
+class Aligned(Row):
+    """A line whose columns stand under those of its neighbours, so it never wraps."""
+
+
+def prose(text: str) -> list[Row]:
+    """A paragraph, or nothing for an empty text."""
+    return [Paragraph(" ".join(text.splitlines()))] if text.strip() else []
 
 
 Cell = Span | Row
@@ -135,7 +160,10 @@ class Document:
         return str(self._first_page())
 
     def _repr_html_(self) -> str:
-        return f"<style>{STYLE}</style>{to_html(self._first_page())}"
+        # A notebook that is not trusted loses its <style> and its <svg>, and keeps the rest.
+        page = to_html(self._first_page(), lambda plot: image(to_svg([plot]), plot.title))
+        basics = "font-family: monospace; white-space: pre-wrap"
+        return f'<style>{STYLE}</style><div style="{basics}">{page}</div>'
 
     def _first_page(self) -> Document:
         if (left := self.length - MOST_ROWS_SHOWN) <= 0:
@@ -153,17 +181,32 @@ def plain(cell: Cell) -> str:
     return printable("".join(s if isinstance(s, str) else s.text for s in _spans_of(cell)))
 
 
-def to_html(document: Document) -> str:
+def to_html(document: Document, draw: Callable[[Plot], str] = lambda plot: to_svg([plot])) -> str:
     """The markup, which `STYLE` styles. A link holds its command in `data-command`."""
-    title = f'<div class="tk-title">{_cell(document.title)}</div>'
-    return (
-        f'<div class="tk-doc tex2jax_ignore">{title}{"".join(map(_block, document.blocks))}</div>'
+    title = f'<div class="tk-title">{_span(Text(document.title, "strong"))}</div>'
+    blocks = (
+        draw(block) if isinstance(block, Plot) else _block(block) for block in document.blocks
     )
+    return f'<div class="tk-doc tex2jax_ignore">{title}{"".join(blocks)}</div>'
+
+
+def image(svg: str, words: str) -> str:
+    """A drawing as an <img>, which even a notebook that is not trusted shows."""
+    source = "data:image/svg+xml;base64," + base64.b64encode(svg.encode()).decode()
+    look = 'class="tk-picture" style="max-width: 100%"'
+    return f'<img {look} alt="{escape(printable(words))}" src="{source}">'
+
+
+def picture_views(svg: str, words: str) -> dict[str, str]:
+    """A drawing by MIME type. Only a trusted notebook shows plain SVG, so it is HTML too."""
+    return {"image/svg+xml": svg, "text/html": image(svg, words)}
 
 
 def _lines(block: Row | Table | Plot) -> list[str]:
     if isinstance(block, Plot):
         return block.lines()
+    if isinstance(block, Paragraph):
+        return _AS_TEXT.wrap(plain(block))
     if isinstance(block, Row):
         return [plain(block)]
     rows = [list(map(plain, row)) for row in (block.header, *block.rows) if row]
@@ -171,25 +214,32 @@ def _lines(block: Row | Table | Plot) -> list[str]:
     return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
 
 
-def _block(block: Row | Table | Plot) -> str:
-    if isinstance(block, Plot):
-        return to_svg([block])
+def _block(block: Row | Table) -> str:
     if isinstance(block, Row):
-        return f'<div class="tk-row">{_cell(block)}</div>'
-    rows = [("th", block.header), *(("td", row) for row in block.rows)]
-    cells = ("".join(f"<{tag}>{_cell(cell)}</{tag}>" for cell in row) for tag, row in rows if row)
-    return f'<table class="tk-table">{"".join(f"<tr>{row}</tr>" for row in cells)}</table>'
+        kind = {Paragraph: "prose", Aligned: "aligned"}.get(type(block), "row")
+        depth = f' style="--tk-depth: {block.depth}"' if block.depth else ""
+        return f'<div class="tk-{kind}"{depth}>{_cell(block) or "<br>"}</div>'
+    header = "".join(f"<th>{_cell(cell)}</th>" for cell in block.header)
+    rows = header, *("".join(map(_table_cell, row)) for row in block.rows)
+    return f'<table class="tk-table">{"".join(f"<tr>{row}</tr>" for row in rows if row)}</table>'
 
 
-def _cell(cell: Cell) -> str:
-    return "".join(map(_span, _spans_of(cell)))
+def _table_cell(cell: Cell) -> str:
+    if len(plain(cell)) <= _LONG_CELL:
+        return f"<td>{_cell(cell)}</td>"
+    return f'<td class="tk-long">{_cell(cell, slash="/<wbr>")}</td>'  # A path wraps between scopes.
 
 
-def _span(span: Span) -> str:
-    words = escape(plain(span))
+def _cell(cell: Cell, slash: str = "/") -> str:
+    return "".join(_span(span, slash) for span in _spans_of(cell))
+
+
+def _span(span: Span, slash: str = "/") -> str:
+    words = escape(plain(span)).replace("/", slash)
     if isinstance(span, str):
         return words
     if isinstance(span, Link):
         command = escape(span.command)
         return f'<a class="tk-link" role="link" tabindex="0" data-command="{command}">{words}</a>'
-    return f'<span class="tk-{escape(span.style)}">{words}</span>'
+    tag = "b" if span.style in ("strong", "bad") else "span"
+    return f'<{tag} class="tk-{escape(span.style)}">{words}</{tag}>'

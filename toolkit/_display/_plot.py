@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ._words import printable
+from ._words import digits_to_tell_apart, distinct, printable
 
 WIDTH = 640
 _LEFT, _RIGHT, _LINE, _LETTER = 56, 14, 16, 6.4  # Pixels.
@@ -86,7 +86,9 @@ class Plot:
             bars = "".join(f" {_BARS}!"[level] for level in levels)
             words = f"last {values[-1]:.4g}" if values.size else "no values"
             if finite.any():
-                words += f", from {values[finite].min():.4g} to {values[finite].max():.4g}"
+                ends = [values[finite].min(), values[finite].max()]
+                last = f"{values[-1]:.{digits_to_tell_apart(ends, 4)}g}"
+                words = "last {}, from {} to {}".format(last, *distinct(ends, 4))
             rows.append(f"  {(label + '  ').ljust(pad + 2) * bool(pad)}{bars}  {words}")
         rows += [f"  {self.axis} {mark.step:,}: {mark.label}" for mark in self.marks]
         return list(map(printable, rows))
@@ -116,8 +118,7 @@ class _Scale(NamedTuple):
         else:
             found = _round_numbers(self.low, self.high, most)
         found = found if len(found) > 1 else sorted({self.low, self.high})
-        spellings = ([f"{x:.{digits}g}" for x in found] for digits in range(3, 18))
-        return list(zip(found, next(s for s in spellings if len(set(s)) == len(s))))
+        return list(zip(found, distinct(found, 3)))
 
 
 def _round_numbers(low: float, high: float, most: int, least_gap: float = 0.0) -> list[float]:

@@ -56,6 +56,19 @@ def amount(number: float) -> str:
     return f"{number:.3g}{prefix}"
 
 
+def digits_to_tell_apart(numbers: Iterable[float], least: int) -> int:
+    """The fewest significant digits, from `least` on, at which unequal numbers read differently."""
+    unequal = {x for x in numbers if x == x}
+    counts = ((n, len({f"{x:.{n}g}" for x in unequal})) for n in itertools.count(least))
+    return next(n for n, count in counts if count == len(unequal))
+
+
+def distinct(numbers: Sequence[float], least: int) -> list[str]:
+    """Numbers that are read side by side, such as `1000` and `1000.001`."""
+    digits = digits_to_tell_apart(numbers, least)
+    return [f"{x:.{digits}g}" for x in numbers]
+
+
 def shared_start(sequences: Sequence[_Parts]) -> _Parts:
     """The longest start that all of these names, paths or stacks have."""
     low, high = min(sequences), max(sequences)

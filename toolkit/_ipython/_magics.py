@@ -22,6 +22,7 @@ from IPython.core.magic import (
 from IPython.display import display
 
 from .. import debugger, runtime, summary, viz
+from .._source import CELL_MAGIC
 from ..errors import NoHistoryError, ToolkitError, UsageError
 from ..graph import Graph
 from ._fields import Variables
@@ -152,7 +153,7 @@ class ToolkitMagics(Magics):
             if given.state:
                 raise UsageError(f"`%%lazy` is for one cell. Did you mean `%lazy {given.state}`?")
             with runtime.lazy_cell(**options):
-                return run_source(self.shell, f"# %%lazy\n{cell}")  # Its lines keep their numbers.
+                return run_source(self.shell, f"{CELL_MAGIC}lazy {line}".strip() + f"\n{cell}")
         if given.state is None and not line.strip():
             return runtime.metrics().document(
                 f"Lazy mode is {'off' if self._options is None else 'on'}"

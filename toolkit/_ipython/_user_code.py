@@ -14,6 +14,7 @@ from IPython.core.interactiveshell import InteractiveShell
 from .. import debugger, runtime
 from .._display import close_matches, did_you_mean
 from .._progress import USER_CODE, report, shown
+from .._source import CELL_MAGIC
 from ..errors import UsageError
 from ..graph import Graph
 
@@ -42,7 +43,7 @@ def look_at(
 
     With neither, `%why` and `%dbg` look at the last error.
     """
-    source = line.strip() if cell is None else f"{line.strip() or '#'}\n{cell}"
+    source = line.strip() if cell is None else f"{line.strip() or CELL_MAGIC + magic}\n{cell}"
     if not source.strip():
         if magic in ("dbg", "why") and (error := getattr(sys, "last_value", None)):
             return look(error)

@@ -26,8 +26,10 @@ from ._expressions import (
     Unpacked,
 )
 from ._files import (
+    CELL_MAGIC,
     PACKAGE_DIR,
     Frame,
+    as_typed,
     cell_label,
     is_installed,
     is_only_looking,

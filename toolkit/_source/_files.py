@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ast
 import contextlib
 import functools
 import linecache
@@ -26,6 +27,10 @@ _LIBRARY_DIRS = tuple(
         *site.getsitepackages(),
     )
 )
+
+CELL_MAGIC = "# %%"  # It begins the line that stands for one of our own, in the code that it runs.
+_MARKS = {"run_line_magic": "%", "run_cell_magic": "%%", "system": "!", "getoutput": "!"}
+_IPYTHONS_CALL = re.compile(rf"(\s*|.*= *)get_ipython\(\)\.({'|'.join(_MARKS)})\((.*)\)")
 
 
 class Frame(NamedTuple):
@@ -64,6 +69,21 @@ def warn_at_caller(message: str, category: type[Warning] = UserWarning) -> None:
     while frame.f_code.co_filename.startswith((PACKAGE_DIR, contextlib.__file__)) and frame.f_back:
         frame, level = frame.f_back, level + 1
     warnings.warn(message, category, stacklevel=level)
+
+
+def as_typed(line: str) -> str:
+    """A line of a cell, with the magic or the shell command that IPython rewrote as Python."""
+    if line.startswith(CELL_MAGIC):
+        return line.removeprefix("# ")
+    if "get_ipython()." not in line or not (call := _IPYTHONS_CALL.fullmatch(line)):
+        return line
+    head, method, arguments = call.groups()
+    with contextlib.suppress(SyntaxError, ValueError):
+        words = ast.literal_eval(f"[{arguments}]")[:2]  # The third is a cell magic's cell.
+        if all(isinstance(word, str) and "\n" not in word for word in words):
+            mark = "!!" if method == "getoutput" and not head.strip() else _MARKS[method]
+            return f"{head}{mark}{' '.join(words)}".rstrip()
+    return line
 
 
 def cell_label(path: str) -> str | None:

@@ -15,6 +15,7 @@ from ._blame import (
     Kind,
     Search,
     Shard,
+    element_read,
     explain,
     label,
     library_frames,

@@ -46,7 +46,7 @@ class Debugger(BaseDebugger):
         which may be a slice such as `"logits[0, -1]"`.
         """
         tensor = original(name if isinstance(name, Tensor) else self.graph.tensor(name))
-        loss, choice = _commands.find_loss(self, of, tensor), choose(tensor, iteration)
+        loss, choice = _commands.find_loss(self.graph, of, tensor), choose(tensor, iteration)
         self.warn_of_doubt()
         return gradients(self.graph, self.replay, [tensor], loss.tensor, choice, loss.part)[0]
 

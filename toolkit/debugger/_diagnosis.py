@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
-import textwrap
 from collections.abc import Hashable
 from typing import Any, Literal
 
 import numpy as np
 
 from .._compat import libraries
-from .._display import Cell, Document, Row, Span, Table, Text
+from .._display import Cell, Document, Row, Span, Table, Text, prose
 from .._source import Frame
 from ..analysis import (
     Finding,
@@ -31,6 +30,7 @@ from ._base import BaseDebugger, Start
 from ._links import escaped, source_link, tensor_link
 
 _MOST_PATH_ROWS = 12
+_WIDEST_CODE = 60
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -160,12 +160,6 @@ def _in_iteration(hop: Hop) -> str:
     return f"in iteration {','.join(map(str, hop.loops))}"
 
 
-def prose(text: str) -> list[Row]:
-    """A paragraph as rows, which do not wrap by themselves."""
-    lines = textwrap.wrap(text, 100, break_long_words=False, break_on_hyphens=False)
-    return [Row(line) for line in lines]
-
-
 def source_rows(debugger: BaseDebugger, node: Node, innermost: Node) -> list[Row]:
     """The user's line of a node, and the library's line of the `innermost` part of it."""
     if (frame := node.frame) is None:
@@ -248,7 +242,9 @@ def _path_table(debugger: BaseDebugger, start: Hop) -> Table:
         name: list[Span] = [tensor_link(hop.tensor, hop.loops, hop.shards)]
         name += [Text(f" {_in_iteration(hop)}", "dim")] if hop.loops else []
         cells = Text(number(hop.value), "bad"), source_link(debugger, frame)
-        rows.append([Row(*name, depth=1), *cells, Text(source_text(debugger, frame)[:60], "code")])
+        code = source_text(debugger, frame)
+        code = code if len(code) <= _WIDEST_CODE else code[: _WIDEST_CODE - 1] + "…"
+        rows.append([Row(*name, depth=1), *cells, Text(code, "code")])
     if (extra := len(rows) - _MOST_PATH_ROWS) > 1:
         gap = Row(Text(f"… {extra:,} more", "dim"), depth=1)
         rows[_MOST_PATH_ROWS - 4 : -4] = [[gap, "", "", ""]]

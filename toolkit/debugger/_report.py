@@ -7,13 +7,12 @@ import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, overload
 
-from .._display import Document, Plot, Row, Table, Text, close_matches, counted, did_you_mean
+from .._display import Document, Plot, Row, Table, Text, close_matches, counted, did_you_mean, prose
 from .._progress import shown
 from ..analysis import RULES, Breach, Called, Skip, Subject, apply_rules
 from ..errors import ArgumentTypeError, UnknownNameError, UsageError
 from ..graph import INPUT, PARAMETER, Loop, Node, Shards, Tensor, walk
 from ._base import BaseDebugger, Start
-from ._diagnosis import prose
 from ._links import escaped, source_link, tensor_link
 
 Ignored = str | Iterable[str]

@@ -7,7 +7,7 @@ import linecache
 import os
 from collections.abc import Mapping, Sequence
 
-from .._source import cell_label, is_user_file
+from .._source import as_typed, cell_label, is_user_file
 from ..errors import UnknownNameError
 from ._graph import Graph
 from ._ir import walk
@@ -28,6 +28,7 @@ class Sources:
     ) -> None:
         self._body, self._labels = graph.body, dict(labels or {})
         self._texts = graph.sources if texts is None else texts
+        self._read: dict[str, list[str]] = {}
 
     @functools.cached_property
     def paths(self) -> list[str]:
@@ -39,7 +40,10 @@ class Sources:
         """The lines of a source, without their ends. There are none if it cannot be read."""
         if self._texts is not None:
             return self._texts.get(path, ())
-        return [line.rstrip("\r\n") for line in linecache.getlines(path)]
+        if path not in self._read:
+            lines = [line.rstrip("\r\n") for line in linecache.getlines(path)]
+            self._read[path] = list(map(as_typed, lines)) if cell_label(path) else lines
+        return self._read[path]
 
     def line(self, path: str, number: int) -> str:
         """One line, counted from 1, or "" if it cannot be read."""

@@ -8,6 +8,7 @@ from typing import Any
 
 import graphviz
 
+from .._display import picture_views
 from ..graph import Node
 from . import _labels
 from ._layout import lay_out
@@ -28,6 +29,10 @@ class Digraph(graphviz.Digraph):
             return super().pipe(format, *args, **kwargs)
         drawn = lay_out(self.source, format or self.format)
         return drawn.decode(encoding) if (encoding := kwargs.get("encoding")) else drawn
+
+    def _repr_mimebundle_(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
+        views = super()._repr_mimebundle_(*args, **kwargs)
+        return views | (picture_views(svg, "Graph") if (svg := views.get("image/svg+xml")) else {})
 
 
 _FEW_BOXES = 12  # An overview with more has no room for the types on its edges.

@@ -11,6 +11,7 @@ import pytest
 import toolkit
 from tests.analysis.spikes import runs
 from tests.analysis.spikes.runs import blobs, classify, dense, relabel, run_of, spoiled
+from tests.display.images import drawings_in
 from toolkit.errors import NoHistoryError, UsageError
 
 QUICK = [
@@ -60,7 +61,7 @@ def test_the_debugger_is_on_the_guilty_batch():
         np.testing.assert_array_equal(found.debugger.value(found.tensor, found.iteration), labels)
         link = next(found.document.links())
         assert found.debugger.command(link.command).data == labels[3]
-    assert "<svg" in found.document._repr_html_()
+    assert "<svg" in drawings_in(found.document._repr_html_())
 
 
 def test_a_row_of_a_batch_that_is_a_tuple_is_named_in_full():

@@ -11,6 +11,7 @@ import pytest
 import toolkit
 from tests.debugger.series.loops import LAYERS, RATE, STEPS, batch, expected, start, train, update
 from tests.debugger.widget.test_widget import Page
+from tests.display.images import drawings_in
 from tests.summary.reading import histograms, scalars
 from toolkit.errors import NoHistoryError, UsageError
 from toolkit.runtime._state import RUNTIME
@@ -52,7 +53,7 @@ def test_plot(debugger, line, oracle):
     document = debugger.command(f"{line} --steps 1:7:2")
     assert document.data.steps.tolist() == [1, 3, 5]
     close(document.data.values, [oracle(i) for i in (1, 3, 5)])
-    assert document._repr_html_().count('class="tk-curve"') == np.size(oracle(1))
+    assert drawings_in(document._repr_html_()).count('class="tk-curve"') == np.size(oracle(1))
 
 
 def test_with_no_run_plot_is_across_iterations():

@@ -12,6 +12,7 @@ import pytest
 
 import toolkit
 from tests.debugger.test_steps import BAD, STEP_FORMS, STEPS, train
+from tests.debugger.widget.page import Page
 from tests.graph import models
 
 
@@ -33,27 +34,6 @@ def program(a, rows):
     return logs, picked
 
 
-class Page:
-    """Asks as the browser does, and gets what JSON lets through."""
-
-    def __init__(self, shown, **options):
-        self.backend = shown.widget(**options).backend.fork()
-        self.start = self.open()
-
-    def __getattr__(self, kind):
-        answer = self.backend.handlers()[kind].answer
-        return lambda **args: json.loads(json.dumps(answer(**args), allow_nan=False))
-
-    def names(self, **args):
-        return [row["name"] for row in self.rows(**args)["rows"]]
-
-
-@pytest.fixture(autouse=True)
-def closed_afterwards():
-    yield
-    toolkit.viz.close_widgets()
-
-
 @pytest.fixture(scope="module")
 def debugger():
     return toolkit.debug(program, jnp.arange(12.0).reshape(3, 4), jnp.ones((5, 4)))
@@ -73,7 +53,7 @@ def test_a_debugger_in_a_cell_has_static_views(debugger):
     assert "application/vnd.jupyter.widget-view+json" in data
     for view in data["text/plain"], data["text/html"]:
         assert "logs = jnp.log(doubled - 4)" in view and "doubled:0" in view
-        assert "pip install anywidget" in view
+        assert "This is a static view" in view and "anywidget" not in view
     assert set(debugger._repr_mimebundle_()[0]) == set(data)
 
 
@@ -356,3 +336,55 @@ def test_the_graph_command(debugger, tmp_path):
     assert "data:image/svg+xml" in document._repr_html_()
     with pytest.raises(toolkit.ToolkitError, match="No path"):
         debugger.command("graph logs --to rows")
+
+
+def test_a_slot_is_drawn_selected_and_completed(tmp_path):
+    def halves(a):
+        with jax.named_scope("layer"):
+            return toolkit.name(jnp.split(a, 2), "x")
+
+    page = Page(toolkit.debug(halves, jnp.arange(4.0)))
+    for line in "graph x:1", "graph a --to x:1", f"pt x:1 > {tmp_path / 'x.txt'}":
+        assert page.node(name=page.command(line=line)["name"])["name"] == "layer/x:1"
+    for line in "pt x:", "graph a --to x:":
+        assert page.complete(line=line)["words"] == ["x:0", "x:1"]
+    assert page.complete(line="ev `layer/x:1")["words"] == ["`layer/x:1`"]
+    assert page.complete(line="pf a:")["words"] == ["a:0"]
+    assert page.complete(line="pt absent:")["words"] == []
+
+
+def test_grad_puts_the_gradient_in_the_value_pane():
+    def loss(x):
+        def step(carry, _):
+            h = carry * 2
+            return h, None
+
+        last = jax.lax.scan(step, x, length=3)[0]
+        return (last**2).sum()
+
+    for fn in loss, jax.grad(loss):
+        page = Page(toolkit.debug(fn, jnp.array([1.0, 2.0, 3.0])))
+        reply = page.command(line="grad h[1:] -n 1")
+        value = page.value(**{k: reply[k] for k in ("name", "slice", "iteration", "gradient")})
+        assert value["numbers"]["cells"] == [["64", "96"]] and "Gradient of" in value["heading"]
+        assert page.command(line="pt h")["gradient"] is None
+    page = Page(toolkit.debug(loss, jnp.array([1.0, 2.0, 3.0])))
+    of = page.command(line="grad x --of last[2]")["gradient"]
+    assert page.value(name="x", gradient=of)["numbers"]["cells"] == [["0", "0", "8"]]
+
+
+@pytest.mark.parametrize(("middle", "spread"), [(1000, 1e-3), (-1000, 1e-3), (1e-20, 1e-26)])
+def test_close_numbers_show_the_digits_that_differ(middle, spread):
+    array = np.linspace(middle - spread, middle + spread, 5).astype(np.float32)
+    value = value_of(jnp.asarray(array))
+    shown = np.array(value["numbers"]["cells"][0], float)
+    assert len(set(shown)) == 5 and np.abs(shown - array).max() < spread / 2
+    assert float(value["statistics"]["min"]) < float(value["statistics"]["max"])
+    assert len(set(base64.b64decode(value["heat"]["pixels"]))) == 5
+    assert len(set(value["heat"]["ends"])) == 2
+
+
+def test_a_rounded_number_does_not_pass_for_a_whole_one():
+    cells = lambda *x: value_of(jnp.array(x))["numbers"]["cells"][0]  # noqa: E731
+    assert cells(1000.001, 0.1, 5.0, 0.9999999) == ["1000.0", "0.1", "5", "1.0000"]
+    assert cells(1000.001) == ["1000.001"]

@@ -10,6 +10,7 @@ masks through those bodies. `_checks` finds the flag to start from when a check 
 finite though the run was not. `_words` explains the cause.
 """
 
+from ._element_rules import element_read
 from ._elements import Index
 from ._search import Finding, Search
 from ._through_shards import Shard, shard_of

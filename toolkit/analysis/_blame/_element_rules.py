@@ -11,9 +11,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from ..._compat import Function, Value
-from ..._values import is_inexact, is_numeric
-from ...graph import IDENTITY, Node, PureNode, Trait, apply_node, ops_with, traits
-from ._elements import to_host, unbroadcast
+from ..._values import NON_FINITE, is_inexact, is_numeric, take
+from ...graph import IDENTITY, Node, PureNode, Tensor, Trait, apply_node, ops_with, traits
+from ._elements import Index, first, only, to_host, unbroadcast
 
 Reads = dict[int, np.ndarray]  # A mask for each operand that is read, by its position.
 Programs = dict[Hashable, Function]  # Kept so that like operations need not compile again.
@@ -50,6 +50,26 @@ def reads(question: Question) -> tuple[Reads, bool]:
         except NotImplementedError:  # JAX has no derivative for this form of the operation.
             pass
     return _everything(question), False
+
+
+def element_read(
+    tensor: Tensor, index: Index, operand: Tensor, value_of: Callable[[Tensor], Value]
+) -> Index | None:
+    """The element of an operand that one of a result read: a NaN or inf, if it read several.
+
+    None if it read none, or if that is not known.
+    """
+    inputs = tensor.node.inputs
+    array = functools.cache(lambda i: to_host(take(value_of(inputs[i]))))
+    found, exact = reads(Question(tensor.node, tensor.slot, only(index, tensor.shape), array, {}))
+    masks = {i: mask for i, mask in found.items() if inputs[i] is operand and mask.any()}
+    if not (exact and masks):
+        return None
+    mask = np.logical_or.reduce(list(masks.values()))
+    if is_inexact(operand.dtype):
+        bad = NON_FINITE.worst_elements(np.where(mask, array(min(masks)), 0))
+        mask = bad if bad.any() else mask
+    return first(mask)
 
 
 def _rule_of(node: Node) -> Rule | None:

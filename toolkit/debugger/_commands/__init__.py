@@ -16,6 +16,7 @@ from ._parsing import (
     find_command,
     is_command,
     read_index,
+    redirection,
     run_line,
     split,
 )

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import base64
 import contextlib
 import dataclasses
 
-from ..._display import Document, Link, Row, Text
+from ..._display import Document, Link, Row, Text, image
 from ...errors import LayoutError
 from ...viz import Picture
 from .._base import BaseDebugger
@@ -20,10 +19,7 @@ class Drawing(Document):
 
     def _repr_html_(self) -> str:
         with contextlib.suppress(LayoutError):
-            svg = base64.b64encode(self.data.export("svg")).decode()
-            return (
-                f'<img alt="Graph" style="max-width: 100%" src="data:image/svg+xml;base64,{svg}">'
-            )
+            return image(self.data.export("svg").decode(), self.title)
         return super()._repr_html_()
 
 

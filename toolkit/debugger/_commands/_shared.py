@@ -6,27 +6,27 @@ from typing import Any
 
 from ..._display import Row, Text, counted
 from ...errors import UnknownNameError
-from ...graph import INPUT, Node, Tensor
+from ...graph import INPUT, Graph, Node, Tensor
 from .._base import BaseDebugger
 from .._links import tensor_link
 from ._parsing import name_and_slice
 
 
-def find_sliced(debugger: BaseDebugger, text: str) -> tuple[Node, int | None, str | None]:
+def find_sliced(graph: Graph, text: str) -> tuple[Node, int | None, str | None]:
     """The node, the slot and the slice in `x:1[0, :]`. A name may itself hold brackets."""
     try:
-        return *debugger.graph.directory.find(text), None
+        return *graph.directory.find(text), None
     except UnknownNameError:
         if "[" not in text:
             raise
     name, cut = name_and_slice(text)
-    return *debugger.graph.directory.find(name), cut
+    return *graph.directory.find(name), cut
 
 
-def find_tensor(debugger: BaseDebugger, text: str) -> tuple[Tensor, str | None]:
+def find_tensor(graph: Graph, text: str) -> tuple[Tensor, str | None]:
     """The tensor and the slice in `x:1[0, :]`."""
-    node, slot, cut = find_sliced(debugger, text)
-    return debugger.graph.tensor(f"^{node.name}:{slot or 0}"), cut
+    node, slot, cut = find_sliced(graph, text)
+    return graph.tensor(f"^{node.name}:{slot or 0}"), cut
 
 
 def sharding_text(sharding: Any) -> str:

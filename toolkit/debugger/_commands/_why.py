@@ -37,7 +37,7 @@ def why(
         for at, words in () if found else spikes_of_run(timeline):
             hints.append(Row(f"{words}  ", Link("Why?", ("why", "--step", str(at)))))
     else:
-        node, slot, cut = find_sliced(debugger, name)
+        node, slot, cut = find_sliced(debugger.graph, name)
         tensor = debugger.graph.tensor(f"{node.name}:{slot or 0}")
         part = ... if cut is None else read_index(cut, tensor.shape)
         found, clean = why_tensor(debugger, tensor, number, part), f"{name} holds no NaN or inf."

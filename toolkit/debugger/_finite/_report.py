@@ -5,12 +5,12 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Callable, Sequence
 
-from ..._display import Cell, Curve, Document, Link, Mark, Plot, Row, Table, Text
+from ..._display import Cell, Curve, Document, Link, Mark, Plot, Row, Table, Text, prose
 from ...analysis import Spike, StepCode, Study, TrainingSteps, Unusual, label
 from ...graph import CONSTANT, INPUT, PARAMETER, Body, Tensor, upstream, variable_of
 from ...replay import Recording, loops_around
 from .._base import BaseDebugger
-from .._diagnosis import Diagnosis, prose, source_rows
+from .._diagnosis import Diagnosis, source_rows
 from .._links import exact, source_link, tensor_link
 
 _MOST_ROWS = 6

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..._display import Curve, Document, Mark, Plot, Row, Text, counted, to_svg
+from ..._display import Curve, Document, Mark, Plot, Row, Text, counted, picture_views, to_svg
 from ..._values import as_real
 from ...errors import UnknownNameError, UsageError
 from ...replay import listed
@@ -187,4 +187,4 @@ class Series:
     def _repr_mimebundle_(self, **_: object) -> dict[str, str]:
         plot = self.drawn()
         plot = dataclasses.replace(plot, title=plot.title + " (in doubt)" * bool(self.doubt))
-        return {"text/plain": repr(self), "image/svg+xml": to_svg([plot])}
+        return {"text/plain": repr(self), **picture_views(to_svg([plot]), plot.title)}

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import math
 import re
 from collections.abc import Callable
 from typing import Any
@@ -11,13 +10,13 @@ from typing import Any
 from ... import _progress
 from ..._values import health
 from ...errors import UnavailableError
-from ...graph import CONSTANT, RESULT, Graph, Listed, Loop, Tensor, overview
+from ...graph import CONSTANT, RESULT, Graph, Listed, Tensor, overview
 from ...replay import Replay, collect_together, loops_around, value_at
 from ...viz import bad_tensors, has_words
 from ...viz.widgets import Reply
+from ._places import stacks_cheaply
 
 MOST_ROWS = 200
-_MOST_STACKED = 1 << 24  # Elements over all iterations, past which a row's health is left out.
 
 _ORDERS: dict[str, Callable[[Listed], Any]] = {
     "name": lambda entry: [
@@ -149,7 +148,7 @@ class TensorList:
         """The counts for these rows, over all iterations, or the reason that there are none."""
         tensors = [self.tensors[number] for number in numbers[:MOST_ROWS]]
         new = (tensor for tensor in tensors if tensor not in self._health)
-        collect_together(self._replay, filter(_is_measured, new))
+        collect_together(self._replay, filter(stacks_cheaply, new))
         for done, tensor in enumerate(tensors):
             if tensor not in self._health:
                 _progress.report("Checking the rows in view", done, len(tensors))
@@ -157,7 +156,7 @@ class TensorList:
         return [self._health[tensor] for tensor in tensors]
 
     def _measure(self, tensor: Tensor) -> Reply:
-        if not _is_measured(tensor):
+        if not stacks_cheaply(tensor):
             return {"reason": "It is inside a long loop. Select it to see each iteration."}
         try:
             found = health(value_at(self._replay, tensor, {}))
@@ -167,9 +166,3 @@ class TensorList:
             return {"reason": "Not numbers."}
         scope = "Over all iterations: " if loops_around(tensor.node) else ""
         return {"counts": found.counts, "words": f"{scope}{found}"}
-
-
-def _is_measured(tensor: Tensor) -> bool:
-    loops = [node.inner for node in tensor.node.enclosing() if isinstance(node.inner, Loop)]
-    count = math.prod(_MOST_STACKED >> 12 if x.length is None else x.length for x in loops)
-    return not loops or (len(loops) == 1 and count * math.prod(tensor.shape) <= _MOST_STACKED)

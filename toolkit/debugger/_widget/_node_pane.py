@@ -6,7 +6,7 @@ import functools
 from collections.abc import Iterator
 
 from ..._display import Cell, Document, Link, Table, Text
-from ...graph import IDENTITY, Graph, Node, Sources, Tensor, flows, operands_of
+from ...graph import IDENTITY, Graph, Node, Sources, Tensor, flows, inputs_across, operands_of
 from ...viz import literal_text
 from ...viz.widgets import Reply
 from .._links import exact, node_link
@@ -24,7 +24,7 @@ def connections(graph: Graph, subject: Node | Tensor) -> Document:
     node, tensor = (subject.node, subject) if isinstance(subject, Tensor) else (subject, None)
     results = [source for source, to in flows(node) if to is tensor and source.node.parent is node]
     groups: dict[str, list[Node | Tensor]] = {
-        "inputs": [*(operands_of(tensor) if tensor else node.inputs)],
+        "inputs": [*((tensor and operands_of(tensor)) or inputs_across(node))],
         "outputs": [*node.outputs],
         "read by": [*_readers(graph, tensor)] if tensor else [],
         "gradient": [tensor.cotangent] if tensor and tensor.cotangent else [],
@@ -33,15 +33,23 @@ def connections(graph: Graph, subject: Node | Tensor) -> Document:
         "body gives": [*results],
     }
     rows: list[list[Cell]] = []
+    scope = node.name.rpartition("/")[0]
     for word, parts in groups.items():
         for i, part in enumerate(parts[:_MOST_LISTED]):
             rows.append(
-                [Text("" if i else word, "dim"), node_link(part), Text(_brief(part), "dim")]
+                [Text("" if i else word, "dim"), _link(part, scope), Text(_brief(part), "dim")]
             )
         if (more := len(parts) - _MOST_LISTED) > 0:
             command = ("lo",) if word == "read by" else ("ni", "-a")
             rows.append(["", Link(f"{more:,} more", (*command, exact(subject))), ""])
     return Document("", [Table((), rows)])
+
+
+def _link(part: Node | Tensor, scope: str) -> Link:
+    """The pane is narrow, so the selection's own scope is left out of a name."""
+    link = node_link(part)
+    tail = link.text.removeprefix(f"{scope}/")
+    return Link(f"…/{tail}", link.runs) if scope and tail != link.text else link
 
 
 def _readers(graph: Graph, tensor: Tensor) -> Iterator[Node | Tensor]:

@@ -156,6 +156,7 @@ class DebuggerBackend:
             "draw": Handler(late("viewer.draw"), "graph"),
             "export": Handler(late("viewer.export"), "graph"),
             "value": Handler(late("value.value"), "values"),
+            "first_bad": Handler(late("value.first_bad"), "values", yields=True),
             "scan": Handler(lambda: len(self.panes.list.scan()), "values"),
             "health": Handler(late("list.health"), "values", yields=True),
             "strip": Handler(lambda width: _time_axis.strip(self._debugger, width), "steps"),
@@ -271,27 +272,28 @@ class DebuggerBackend:
 
     def subject(self, line: str, data: object = None) -> Reply:
         """The tensor, iteration and slice that a command is about, if any, without running it."""
-        if isinstance(data, Picture):
-            focus = list(map(exact, data.focus))
-            selected = {"name": focus[-1]} if focus else {}
-            return {"focus": focus, "radius": data.radius, **selected}
         if isinstance(data, Diagnosis):
             cause = data.start
             return {"name": cause.name, **cause.place()}
+        reply: Reply = {}
+        if isinstance(data, Picture):
+            reply = {"focus": list(map(exact, data.focus)), "radius": data.radius}
         with contextlib.suppress(ToolkitError):
             first, *words = _commands.split(line) or _commands.split("help")
             command = find_command(first.text)
             if command.arguments and command.arguments[0].kind in ("node", "input"):
-                given = command.parse(words)
-                name = given[command.arguments[0].name] or ""
-                *_, cut = find_sliced(self._step(self.panes.epoch).debugger, name)
-                return {
+                given = command.parse(_commands.redirection(command, words)[0])
+                name = given.get("to") or given[command.arguments[0].name] or ""
+                *_, cut = find_sliced(self._step(self.panes.epoch).graph, name)
+                shows_values = "number" in given  # Then no slice means all of it.
+                reply |= {
                     "name": name if cut is None else name.removesuffix(f"[{cut}]"),
-                    "slice": cut,
+                    "slice": cut or ("" if shows_values else None),
                     "iteration": as_numbers(given.get("number")),
                     "shard": as_numbers(given.get("shard")),
+                    "gradient": (given["of"] or "") if command is COMMANDS["grad"] else None,
                 }
-        return {}
+        return reply
 
     def page(self, output: int, start: int) -> Reply:
         if (document := self._outputs.get(output)) is None:

@@ -53,7 +53,7 @@ class RunBackend:
         document = self._show(None)
         plots = plots_in(document)
         picture = {"image/svg+xml": to_svg(plots)} if plots else {}
-        return {"text/plain": str(document), **picture}
+        return {"text/plain": str(document), "text/html": document._repr_html_(), **picture}
 
     def close(self) -> None:
         """Each view has a debugger of its own, which goes with it."""

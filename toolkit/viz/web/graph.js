@@ -6,7 +6,10 @@ const DIRECTIONS = { ArrowUp: [0, -1], ArrowDown: [0, 1], ArrowLeft: [-1, 0], Ar
 const MEDIA = { svg: "image/svg+xml", png: "image/png", dot: "text/vnd.graphviz" };
 
 export class GraphPane {
-  /** `onpick(name)` hears of each node that the user picks, and `ondrawn()` of each drawing. */
+  /**
+   * `onpick(name, isDrawn)` hears of each node that the user picks, and calls `select` unless it
+   * is drawn already. `ondrawn()` hears of each drawing.
+   */
   constructor(shell, onpick, ondrawn = () => {}) {
     Object.assign(this, { shell, onpick, ondrawn, boxes: {}, focus: [] });
     this.canvas = new Canvas("Graph. Arrow keys move, and Enter opens or selects.",
@@ -16,8 +19,11 @@ export class GraphPane {
       button("−", "Zoom out (-)", () => this.canvas.zoom(0.8)),
       button("Fit", "Fit the drawing (0)", () => this.canvas.fit()),
       button("+", "Zoom in (+)", () => this.canvas.zoom(1.25)));
+    const save = el("select.tk-export", { "aria-label": "Export", onchange: () => this.save(save) },
+      el("option", { value: "", hidden: true }, "Export"),
+      Object.keys(MEDIA).map((format) => el("option", { value: format }, format.toUpperCase())));
     this.element = el("section.tk-graph", { "aria-label": "Graph" }, this.toolbar(),
-      this.canvas.element, zoom, this.note);
+      this.canvas.element, zoom, save, this.note);
     this.canvas.element.addEventListener("pointerover", (event) =>
       this.trace(event.target.closest(".box, .stub")));
     this.bindKeys();
@@ -60,11 +66,8 @@ export class GraphPane {
       title: "Colour by",
       onchange: () => this.draw({ color: this.color.value }),
     });
-    const save = el("select", { "aria-label": "Export", onchange: () => this.save(save) },
-      el("option", { value: "", hidden: true }, "Export"),
-      Object.keys(MEDIA).map((format) => el("option", { value: format }, format.toUpperCase())));
     return el(".tk-bar", {}, el(".tk-grow", {}, this.search, menu.element),
-      el(".tk-segments", {}, this.modes), this.color, save);
+      el(".tk-segments", {}, this.modes), this.color);
   }
 
   bindKeys() {
@@ -105,9 +108,9 @@ export class GraphPane {
   activate(part, event) {
     if (!part) return;
     const { name, opens } = this.boxes[part.dataset.id] ?? this.stubs[part.dataset.id] ?? {};
-    const onPlus = event.target.textContent.trim() === "+";
-    if (name && !(opens && (onPlus || (part === this.selected && !event.shiftKey)))) this.pick(name, event);
-    else this.toggle(part);
+    if (name && (!opens || this.armed || event.shiftKey)) return this.pick(name, event);
+    if (name) this.onpick((this.name = name), true); // A loop or a call is selected as it opens.
+    this.toggle(part);
   }
 
   toggle(part) {

@@ -7,7 +7,7 @@ const NOTEBOOK_BARS = 130; // The height of the menus and toolbars round a noteb
 function render({ model, el: host }) {
   const shell = new Shell(model, host);
   let height = 0;
-  const graph = new GraphPane(shell, (name) => graph.select(name), () => {
+  const graph = new GraphPane(shell, (name, isDrawn) => isDrawn || graph.select(name), () => {
     const room = Math.max(400, Math.min(820, window.innerHeight - NOTEBOOK_BARS));
     const wanted = Math.max(220, Math.min(room, 1.2 * graph.canvas.height + 70));
     if (wanted > height) graph.element.style.height = `${(height = wanted)}px`;

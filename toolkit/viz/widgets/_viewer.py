@@ -6,6 +6,7 @@ import base64
 import copy
 from collections.abc import Mapping
 
+from ..._display import picture_views
 from ...errors import LayoutError
 from .. import _labels
 from .._layout import lay_out
@@ -116,11 +117,12 @@ class Viewer:
     def static(self) -> dict[str, str]:
         text = f"{self.scene.graph!r}\n{self.scene}"
         dot = self.scene.to_graphviz()
-        dot.attr(label=STATIC_NOTE.replace(" in a ", "\\nin a "), fontsize="8", size="10,14")
+        dot.attr(label=STATIC_NOTE, fontsize="8", size="10,14")
         try:
-            return {"text/plain": text, "image/svg+xml": _inline(lay_out(dot.source))}
+            svg = _inline(lay_out(dot.source))
         except LayoutError as error:
             return {"text/plain": f"{text}\n{error}"}
+        return {"text/plain": text, **picture_views(svg, self.scene.summary())}
 
     def close(self) -> None:
         """The graph is all that it holds."""

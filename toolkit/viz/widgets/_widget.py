@@ -24,9 +24,10 @@ from ...errors import ToolkitError
 from .. import _cells
 
 WEB = pathlib.Path(__file__).parent.with_name("web")
-STATIC_NOTE = (
-    "This is a static view. For the interactive one, run the cell in a Jupyter whose "
-    "server has anywidget (pip install anywidget)."
+STATIC_NOTE = "This is a static view. Run the cell for the interactive one."
+_NO_ANYWIDGET = (
+    "This Jupyter cannot load the interactive view. Run `pip install anywidget` where its server "
+    "runs, and reload the page."
 )
 MOST_VIEWS = 8  # A page that crashes or loses its connection never says that its views have left.
 _DROPPED = "This view was idle while newer ones were opened, so it was closed. Run the cell again."
@@ -82,9 +83,11 @@ def bundle(*files: pathlib.Path) -> str:
 def _show_spare(view: str) -> None:
     """Put a hidden copy of the static view before the widget, for when that cannot be loaded.
 
-    JupyterLab then shows an error, and not the widget's other MIME types. CSS reveals the copy.
+    JupyterLab then shows an error, and not the widget's other MIME types. CSS puts the copy in
+    the error's place, and gives the advice only when it is anywidget that the page lacks.
     """
-    hidden = f'<div class="tk-spare" style="display: none">{view}</div>'
+    parts = {"tk-spare": view, "tk-advice": html.escape(_NO_ANYWIDGET)}
+    hidden = "".join(f'<div class="{x}" style="display: none">{parts[x]}</div>' for x in parts)
     display({"text/html": f"<style>{bundle(WEB / 'spare.css')}</style>{hidden}"}, raw=True)
 
 
@@ -115,7 +118,7 @@ class Widget(anywidget.AnyWidget):
         with _progress.shown():
             static = self.backend.static()
         text = f"<pre>{html.escape(static['text/plain'])}</pre>"
-        self.static = static.get("text/html") or static.get("image/svg+xml") or text
+        self.static = static.get("text/html") or text
         if _cells.in_jupyterlab():
             _show_spare(self.static)
         return data | static, metadata

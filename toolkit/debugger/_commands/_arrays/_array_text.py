@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from ...._compat import Device, Value
-from ...._display import Document, Row, Span, Table, Text
+from ...._display import Aligned, Document, Row, Span, Table, Text
 from ...._values import KINDS, Health, as_real, health, is_key, is_numeric, is_spread, pieces, take
 from ....errors import UsageError
 from .._parsing import Index, Option, writing
@@ -183,7 +183,7 @@ def _block(
         cells: list[Span] = [indent if at else before + "["]
         for k, span in enumerate(line[at : at + per_row]):
             cells += [" " * (bool(k) + (span != "...") * (width - len(_text(span)))), span]
-        yield Row(*cells, "]" + after if at + per_row >= len(line) else "")
+        yield Aligned(*cells, "]" + after if at + per_row >= len(line) else "")
 
 
 def health_cell(found: Health | None) -> Span:

@@ -72,11 +72,11 @@ class Loss(NamedTuple):
         return self.tensor.name + self.brackets
 
 
-def find_loss(debugger: BaseDebugger, of: str | Tensor | None, tensor: Tensor | None) -> Loss:
+def find_loss(graph: Graph, of: str | Tensor | None, tensor: Tensor | None) -> Loss:
     """What `of` names or, without it, what the run differentiated with respect to `tensor`."""
     if of is None or isinstance(of, Tensor):
-        return Loss(of or loss_for(debugger.graph, tensor))
-    loss, cut = find_tensor(debugger, of)
+        return Loss(of or loss_for(graph, tensor))
+    loss, cut = find_tensor(graph, of)
     return Loss(loss) if cut is None else Loss(loss, read_index(cut, loss.shape), f"[{cut}]")
 
 
@@ -107,10 +107,10 @@ def gradient(
     if name is None:
         if options.number or options.write_path or options.numeric_summary:
             raise UsageError("-n, -s and -w need a tensor, as in `grad h -s`.")
-        return _by_layer(debugger, find_loss(debugger, of, None), tensors, options.all)
-    tensor, cut = find_tensor(debugger, name)
+        return _by_layer(debugger, find_loss(debugger.graph, of, None), tensors, options.all)
+    tensor, cut = find_tensor(debugger.graph, name)
     tensor = original(tensor)
-    loss = find_loss(debugger, of, tensor)
+    loss = find_loss(debugger.graph, of, tensor)
     choice = choose(tensor, options.number)
     (value,) = gradients(graph, debugger.replay, [tensor], loss.tensor, choice, loss.part)
     index = () if cut is None else read_index(cut, tensor.shape)

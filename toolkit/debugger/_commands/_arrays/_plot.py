@@ -105,7 +105,7 @@ def _by_iteration(
 def _sliced(debugger: BaseDebugger, name: str) -> tuple[Tensor | None, str | None]:
     """Nothing for a pattern, in which brackets have another meaning."""
     try:
-        return find_tensor(debugger, name)
+        return find_tensor(debugger.graph, name)
     except ToolkitError:
         return None, None
 

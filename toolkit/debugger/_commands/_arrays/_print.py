@@ -56,13 +56,13 @@ def print_tensor(debugger: BaseDebugger, name: str, **options: Any) -> Document:
         found = debugger.graph.find(name)
         if isinstance(found, Tree) and not options["write_path"]:
             return tree_list(debugger, found)
-    return _print(debugger, *find_sliced(debugger, name), PrintOptions(**options))
+    return _print(debugger, *find_sliced(debugger.graph, name), PrintOptions(**options))
 
 
 @command("print_feed", "pf", Argument("name", "An input, or a slice of one.", "input"), *_PRINTING)
 def print_feed(debugger: BaseDebugger, name: str, **options: Any) -> Document:
     """Print an input of the step, as `pt` does."""
-    node, slot, cut = find_sliced(debugger, name)
+    node, slot, cut = find_sliced(debugger.graph, name)
     if node not in debugger.graph.body.parameters:
         raise UsageError(
             f"{node.name} is not an input of the step. `ri` lists those; `pt` prints any tensor."
@@ -177,7 +177,7 @@ def evaluate(debugger: BaseDebugger, expression: str, **options: Any) -> Documen
     """
 
     def value_of(text: str) -> Value:
-        tensor, cut = find_tensor(debugger, text)
+        tensor, cut = find_tensor(debugger.graph, text)
         value = debugger.value(exact(tensor))
         if cut is None and is_key(value):
             return value

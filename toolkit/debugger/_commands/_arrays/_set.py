@@ -34,14 +34,14 @@ def set_tensor(debugger: BaseDebugger, name: str, expression: str, number: int |
     In the expression, `old` is what is replaced, and in a loop `iteration` is the loop's number.
     The run that you came from stays as it is.
     """
-    tensor, cut = find_tensor(debugger, name)
+    tensor, cut = find_tensor(debugger.graph, name)
     index = () if cut is None else read_index(cut, tensor.shape)
     place = tensor.name + ("" if cut is None else f"[{cut}]")
     only = None if number is None else _iteration(debugger, tensor, number)
 
     def change(whole: Value, iteration: Value = None) -> Value:
         def value_of(text: str) -> Value:
-            other, part = find_tensor(debugger, text)
+            other, part = find_tensor(debugger.graph, text)
             with jaxprs.eagerly():
                 value = whole if other is tensor else debugger.value(exact(other))
             return value if part is None else value[read_index(part, value.shape)]

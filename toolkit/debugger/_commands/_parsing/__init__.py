@@ -5,7 +5,7 @@ the table of commands, each of which matches words to its arguments and options.
 whole line with those two, saves its output for `> FILE`, and completes a part of a line.
 """
 
-from ._line import SavedNote, complete, run_line, writing
+from ._line import SavedNote, complete, redirection, run_line, writing
 from ._registry import COMMANDS, Argument, Option, command, find_command, is_command, suggestion
 from ._syntax import (
     Index,

@@ -12,7 +12,7 @@ from typing import IO
 
 from ...._display import Document, Row, Text
 from ...._values import reading
-from ....errors import ArgumentTypeError, UsageError
+from ....errors import ArgumentTypeError, SlotError, UnknownNameError, UsageError
 from ..._base import BaseDebugger
 from ._registry import COMMANDS, Command, find_command
 from ._syntax import Word, split
@@ -32,7 +32,7 @@ def run_line(debugger: BaseDebugger, line: str) -> Document:
         raise ArgumentTypeError(f"A command is a string such as 'lt', not {type(line).__name__}.")
     first, *words = split(line.lstrip("\ufeff")) or split("help")
     command = find_command(first.text)
-    words, path = _redirection(command, words)
+    words, path = redirection(command, words)
     if words and words[-1].typed in ("-h", "--help"):
         return COMMANDS["help"].run(debugger, command=first.text)
     # `run` executes the user's own code, which stays under their transfer guard.
@@ -56,7 +56,8 @@ def writing(path: str) -> Iterator[IO[bytes]]:
         raise UsageError(f"Cannot write to {path[:200]!r}: {reason}. Give another path.") from None
 
 
-def _redirection(command: Command, words: list[Word]) -> tuple[list[Word], str | None]:
+def redirection(command: Command, words: list[Word]) -> tuple[list[Word], str | None]:
+    """A command's words without a final `> FILE`, and that file."""
     typed = ["", "", "", *(word.typed for word in words)]
     if typed[-1] == ">":
         raise UsageError("A final `>` needs the name of the file to save the output to.")
@@ -84,21 +85,24 @@ def complete(debugger: BaseDebugger, line: str) -> list[str]:
         return []
     if (flag := command.flag(before[-1].text)) and flag.takes:
         known = flag.choices or _known(
-            debugger, {"FILTER": "filter", "NAME": "node"}.get(flag.takes)
+            debugger, {"FILTER": "filter", "NAME": "node"}.get(flag.takes), start
         )
     elif start.startswith("-"):
         known = [spelling for flag in command.flags for spelling in (flag.short, flag.long)]
     elif start.count("`") % 2:
         head, _, start = start.rpartition("`")
-        return [f"{head}`{name}`" for name in _matching(_known(debugger, "node"), start)]
+        return [f"{head}`{name}`" for name in _matching(_known(debugger, "node", start), start)]
     elif command.arguments:
-        known = _known(debugger, command.arguments[0 if len(before) == 1 else -1].kind)
+        known = _known(debugger, command.arguments[0 if len(before) == 1 else -1].kind, start)
     else:
         known = []
     return [shlex.quote(word) for word in _matching(known, start)]
 
 
-def _known(debugger: BaseDebugger, kind: str | None) -> Iterable[str]:
+def _known(debugger: BaseDebugger, kind: str | None, start: str) -> Iterable[str]:
+    name, colon, digits = start.rpartition(":")
+    if kind in ("node", "input") and colon and (digits.isdigit() or not digits):
+        return [*_slots(debugger, name), *_known(debugger, kind, "")]
     if kind == "node":
         graph = debugger.graph
         leaves = (name for tree in graph.trees.values() for name in (tree.name, *tree.named()))
@@ -108,6 +112,14 @@ def _known(debugger: BaseDebugger, kind: str | None) -> Iterable[str]:
     if kind == "source":
         return [debugger.sources.label(path) for path in debugger.sources.paths]
     return debugger.filters if kind == "filter" else COMMANDS if kind == "command" else ()
+
+
+def _slots(debugger: BaseDebugger, name: str) -> Iterator[str]:
+    """`name:0`, `name:1` and so on, for as long as they mean something."""
+    with contextlib.suppress(SlotError, UnknownNameError):
+        for slot in range(MOST_COMPLETIONS):
+            debugger.graph.find(f"{name}:{slot}")
+            yield f"{name}:{slot}"
 
 
 def _matching(known: Iterable[str], start: str) -> list[str]:

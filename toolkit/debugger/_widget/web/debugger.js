@@ -12,7 +12,7 @@ class DebuggerView {
   /** `onstep(step)` is told of each step that the panes move to. */
   constructor(shell, onstep) {
     Object.assign(this, { shell, onstep, visits: [], at: -1 });
-    const pick = (name) => this.visit({ name });
+    const pick = (name, isDrawn) => this.visit({ name, isDrawn });
     this.list = new TensorList(shell, (name) => pick(`^${name}`));
     this.graph = new GraphPane(shell, pick);
     this.graph.prepare = ({ color }) => color !== "health" || shell.ask("scan").then((n) => n !== null);
@@ -53,6 +53,7 @@ class DebuggerView {
   async moveTo({ name, epoch }) {
     const step = await this.shell.ask("open", { name: name ?? this.name, epoch });
     if (!step) return null;
+    this.leave();
     this.epoch = step.epoch;
     this.step.textContent = step.title;
     this.shell.complain(step.problem);
@@ -75,8 +76,8 @@ class DebuggerView {
   /** Starts on a step: the first, or one that `run` or `why` moved to. */
   async open(visit = {}) {
     const first = this.epoch === undefined;
-    // The same tensor in another step keeps its slice. The value pane keeps the iteration itself.
-    if (!first && !visit.name) visit = { ...visit, ...this.value.place };
+    // The same tensor in another step keeps its slice and its iteration.
+    if (!first && !visit.name) visit = { ...visit, place: { ...this.value.place, element: null } };
     const step = await this.moveTo(visit);
     if (!step) return;
     const { name, iteration, shard, element } = step;
@@ -116,9 +117,9 @@ class DebuggerView {
       const epoch = await this.shell.ask("epoch");
       return epoch !== null && epoch !== this.epoch && this.open({ shown: failure });
     }
-    const { name, slice, iteration, shard, element, focus, radius, epoch = this.epoch, ...page } = reply;
+    const { name, slice, iteration, shard, element, gradient, focus, radius, epoch = this.epoch, ...page } = reply;
     const shown = page.html && { shown: { line, ...page } };
-    const visit = { name, slice, iteration, shard, element, focus, radius, ...shown };
+    const visit = { name, slice, iteration, shard, element, gradient, focus, radius, ...shown };
     await (epoch === this.epoch ? this.visit(visit) : this.open({ ...visit, epoch }));
   }
 
@@ -130,9 +131,17 @@ class DebuggerView {
     return this.travel(0, Boolean(name || more.focus));
   }
 
+  /** Notes where the value pane is, for when Back or Forward comes to this visit again. */
+  leave() {
+    if (this.current) this.current.place = this.value.place;
+    this.current = null;
+  }
+
   async travel(by, moves = true) {
     const visit = this.visits[this.at + by];
     if (!visit) return;
+    this.leave();
+    if (!moves) this.current = visit;
     this.at += by;
     if (visit.epoch !== this.epoch && !(await this.moveTo(visit))) return;
     if (visit.epoch !== this.epoch) return this.visit({ name: visit.name }); // That step is gone.
@@ -144,16 +153,18 @@ class DebuggerView {
     // A cell, or another view, has run the debugger on.
     if (node.epoch !== this.epoch) return this.open({ name: visit.name });
     this.name = visit.name = node.name;
-    this.title.textContent = this.title.title = node.title;
+    this.title.replaceChildren(el("bdi", { dir: "ltr", title: node.title }, node.title));
     this.facts.textContent = node.facts;
     this.links.innerHTML = node.html;
     this.showSource(node.source);
     // A tensor that `why` blamed opens at that element from then on, and not at its first NaN.
     if (visit.element) this.cause = visit;
     const blamed = this.cause?.epoch === this.epoch && this.cause.name === node.name;
-    this.value.select(node.tensor && node.name, { ...visit, element: blamed ? this.cause.element : null });
+    this.current = visit;
+    this.value.select(node.tensor && node.name, visit.place ?? { ...visit, element: blamed ? this.cause.element : null });
     this.list.select(node.tensor && node.name, node.title);
-    this.graph.select(node.name, { focus: visit.focus, radius: visit.radius });
+    if (!visit.isDrawn) this.graph.select(node.name, { focus: visit.focus, radius: visit.radius });
+    visit.isDrawn = false;
   }
 
   showSource(source) {

@@ -1,14 +1,23 @@
 // Three views of a value: numbers, a heat map and a histogram.
 import { el } from "../../../viz/web/shell.js";
 
-const CELL = { width: 88, height: 20, margin: 44 };
+const CELL = { width: 88, height: 20, margin: 44, letter: 6.8 };
 const MOST_SCROLL = 4e6; // Pixels. Browsers cannot scroll much further.
 const SPECIAL = { 253: "#a05fd6", 254: "#e6b400", 255: "#f0304a" }; // -inf, inf, NaN
 
 /** The tensor's own index, for a position along one axis of a slice of it. */
 export const indexOn = ({ start, step }, position) => start + step * position;
 
-/** A grid that fetches the window of numbers which is scrolled to. */
+/** The tensor's own index of the marked element, or of the only one. Null if there is none. */
+export function wholeIndex({ axes, fixed, leading, bad }) {
+  if (axes.length && !bad) return null;
+  const positions = [...leading, ...(bad ?? [])].slice(-axes.length);
+  const index = Object.assign([], fixed);
+  axes.forEach((axis, i) => axis.axis === null || (index[axis.axis] = indexOn(axis, positions[i])));
+  return index;
+}
+
+/** A grid that fetches the window of numbers which is scrolled to. A click marks an element. */
 export class Numbers {
   constructor(shell) {
     this.shell = shell;
@@ -22,11 +31,14 @@ export class Numbers {
     new ResizeObserver(() => this.element.clientWidth && this.fetch()).observe(this.element);
   }
 
-  show({ size, numbers, axes }, [row, column] = [], keepPlace = false) {
-    Object.assign(this, { size, rowAxis: axes.at(-2), columnAxis: axes.at(-1), marked: [row, column] });
+  show(value, keepPlace = false) {
+    const { size, numbers, axes } = value;
+    const [row, column] = value.bad ?? [];
+    Object.assign(this, { value, size, rowAxis: axes.at(-2), columnAxis: axes.at(-1) });
     this.table.classList.add("tk-stale");
     this.extent.style.height = `${Math.min(MOST_SCROLL, (size[0] + 1) * CELL.height)}px`;
-    this.extent.style.width = `${Math.min(MOST_SCROLL, size[1] * CELL.width + CELL.margin)}px`;
+    this.width = CELL.width;
+    this.widen(numbers.cells);
     if (row !== undefined || !keepPlace) {
       const [down, across] = this.axes();
       const centre = ({ pixels, cells, count }, at) =>
@@ -38,6 +50,12 @@ export class Numbers {
     this.fetch();
   }
 
+  /** Makes the columns wide enough for these numbers, so that no digit is cut off. */
+  widen(cells) {
+    this.width = Math.max(this.width, ...cells.flat().map((text) => Math.ceil((text.length + 1) * CELL.letter)));
+    this.extent.style.width = `${Math.min(MOST_SCROLL, this.size[1] * this.width + CELL.margin)}px`;
+  }
+
   /** For each axis: how far it scrolls in pixels and in cells, and how many cells fit. */
   axes() {
     const { clientHeight, clientWidth, scrollHeight, scrollWidth, scrollTop, scrollLeft } = this.element;
@@ -47,7 +65,7 @@ export class Numbers {
     };
     return [
       axis(this.size[0], clientHeight / CELL.height - 1, scrollHeight - clientHeight, scrollTop),
-      axis(this.size[1], (clientWidth - CELL.margin) / CELL.width, scrollWidth - clientWidth, scrollLeft),
+      axis(this.size[1], (clientWidth - CELL.margin) / this.width, scrollWidth - clientWidth, scrollLeft),
     ];
   }
 
@@ -59,15 +77,19 @@ export class Numbers {
   }
 
   paint({ top, left, cells }) {
+    this.widen(cells);
     const [down, across] = this.axes();
     const rows = cells.slice(0, down.count).map((row) => row.slice(0, across.count));
     const cell = (text, row, column) => el(/NaN|nan|inf/.test(text) ? "td.tk-odd" : "td", {
-      "aria-current": row === this.marked[0] && column === this.marked[1] && "true",
-      title: text,
+      "aria-current": `${[row, column]}` === `${this.value.bad}` && "true",
+      onclick: () => {
+        this.value.bad = [row, column];
+        this.paint({ top, left, cells });
+      },
     }, text);
     const heading = (axis, position) => el("th", {}, axis ? `${indexOn(axis, position)}` : "");
     this.table.classList.remove("tk-stale");
-    this.table.style.width = `${(rows[0]?.length ?? 0) * CELL.width + CELL.margin}px`;
+    this.table.style.width = `${(rows[0]?.length ?? 0) * this.width + CELL.margin}px`;
     this.table.replaceChildren(
       el("tr", {}, el("th"), (rows[0] ?? []).map((_, j) => heading(this.columnAxis, left + j))),
       ...rows.map((row, i) => el("tr", {}, heading(this.rowAxis, top + i),
@@ -76,7 +98,7 @@ export class Numbers {
 }
 
 /** Zero is clear, so it suits either theme. NaN and inf are hatched. `onpick` gets an index. */
-export function heatMap({ heat: { pixels, size: [height, width], steps, reach }, size, axes }, onpick) {
+export function heatMap({ heat: { pixels, size: [height, width], steps, sides, ends }, size, axes }, onpick) {
   const [canvas, specials] = [{ role: "img", "aria-label": "Heat map" }, {}]
     .map((labels) => el("canvas", { width, height, ...labels }));
   [...atob(pixels)].forEach((letter, i) => {
@@ -100,9 +122,10 @@ export function heatMap({ heat: { pixels, size: [height, width], steps, reach },
   });
   canvas.addEventListener("click", (event) => onpick(indexAt(event)));
   const style = `max-width: ${64 * width}px; max-height: ${48 * height}px`;
+  const scale = `linear-gradient(90deg, ${["#19a7b5", "#0000", "#3b6ee6"].slice(sides[0] + 1, sides[1] + 2)})`;
   const pooled = steps[0] * steps[1] > 1 && el("span", {}, `largest of each ${steps.join("×")}`);
   return el(".tk-plot", {}, el(".tk-heat", { style }, canvas, specials),
-    el(".tk-axis", {}, el("span.tk-key", {}, `−${reach}`, el("i.tk-scale"), reach), pooled));
+    el(".tk-axis", {}, el("span.tk-key", {}, ends[0], el("i.tk-scale", { style: `background: ${scale}` }), ends[1]), pooled));
 }
 
 export function histogram({ histogram: found }) {

@@ -1,7 +1,7 @@
 // The value pane: what to look at (iteration, slice, leading axes), and how.
 import { button, el, field, onKeys } from "../../../viz/web/shell.js";
 import { healthLegend } from "./health.js";
-import { Numbers, heatMap, histogram, indexOn } from "./plots.js";
+import { Numbers, heatMap, histogram, indexOn, wholeIndex } from "./plots.js";
 import { onSteps, overlay } from "./steps.js";
 
 const VIEWS = ["Numbers", "Heat map", "Histogram", "Over steps"];
@@ -30,35 +30,73 @@ export class ValuePane {
     this.sliders = el(".tk-sliders");
     this.body = el(".tk-value-body");
     this.counts = el(".tk-counts");
+    this.trouble = el(".tk-trouble");
+    this.heading = el("b.tk-grow");
+    this.banner = el(".tk-bar.tk-banner", { hidden: true }, this.heading,
+      button("Show the value", "Leave the gradient", () => this.load({ gradient: null })));
     this.note = el(".tk-note");
     this.element = el("section.tk-value", { "aria-label": "Value" },
       el(".tk-bar", {}, el(".tk-segments", {}, this.tabs), this.reduce, el(".tk-grow", {}, this.slice)),
-      this.sliders, this.body, this.counts, this.note);
+      this.banner, this.sliders, this.body, el(".tk-foot", {}, this.counts, this.trouble), this.note);
     this.clear("");
     this.setStep(null);
   }
 
   /** Says which step of a run the values are of, or null for none. */
   setStep(step) {
-    this.tabs.at(-1).hidden = (this.step = step) === null;
-    if (step === null && this.view === "Over steps") this.view = VIEWS[0];
+    this.step = step;
     this.paint();
+  }
+
+  /** Whether the numbers on the page are those of the place that is wanted. */
+  get isLoaded() {
+    return Boolean(this.value) && !this.element.classList.contains("tk-stale");
   }
 
   /** What `select` takes to show the same part of the tensor again. */
   get place() {
-    const { slice, leading } = this.wanted;
-    return { slice, leading };
+    const { slice, leading, iteration, shard, gradient } = this.wanted;
+    const element = this.isLoaded ? wholeIndex(this.value) : this.wanted.element;
+    return { slice, leading, iteration, shard, gradient, element, isReturn: true };
   }
 
-  /** Shows a tensor. The iteration and the shard stay as near as they can unless they are given. */
-  select(name, place = {}) {
+  /**
+   * Shows a tensor. The iteration and the shard stay as near as they can unless they are given.
+   * With no slice, the kernel follows the place into a neighbour of the tensor that was shown.
+   */
+  async select(name, place = {}) {
     if (!name) return this.clear("This node has no outputs.");
-    this.slice.value = place.slice ?? "";
-    const inherited = REPEATS.filter((word) => !place[word]);
+    const { element, leading = null, gradient = null, isReturn } = place;
+    const given = REPEATS.filter((word) => place[word] && !isReturn);
+    const inherited = REPEATS.filter((word) => !given.includes(word));
     const [iteration, shard] = REPEATS.map((word) => place[word] ?? this.wanted[word]);
-    const { element, leading = null } = place;
-    return this.load({ name, iteration, shard, inherited, element, slice: this.slice.value, leading }, Boolean(leading));
+    const follows = this.isLoaded && place.slice == null && !element && !given.length;
+    const before = this.place;
+    const origin = follows ? { name: this.wanted.name, slice: before.slice, leading: before.leading, element: before.element } : null;
+    const slice = (this.slice.value = place.slice ?? "");
+    this.isPicked ||= given.length > 0;
+    this.trouble.replaceChildren();
+    const value = await this.load({ name, iteration, shard, inherited, element, slice, leading, gradient, origin }, Boolean(leading));
+    if (!value?.loops.length || gradient !== null) return;
+    const isBadHere = value.health?.counts[0] > 0;
+    const stays = isReturn || given.length || (value.followed && (this.isPicked || before.element?.length)) || (this.isPicked && isBadHere);
+    await this.findTrouble(!stays);
+  }
+
+  /** Names the first iteration or shard with NaN or inf, and `goes` there unless the user moves first. */
+  async findTrouble(goes) {
+    const { wanted } = this;
+    const found = await this.around(this.shell.ask("first_bad", { name: wanted.name }, () => {}));
+    if (!found || wanted.name !== this.wanted.name || this.wanted.gradient !== null) return;
+    const { word, iteration, shard } = found;
+    const go = () => {
+      this.isPicked = true;
+      return this.load({ iteration, shard, leading: null, element: null });
+    };
+    const where = REPEATS.filter((key) => found[key].length).map((key) => `${key} ${found[key]}`).join(", ");
+    this.trouble.replaceChildren(button(`First ${word}: ${where}`, "Go there", go));
+    const isThere = REPEATS.every((key) => found[key].every((at, i) => at === wanted[key][i]));
+    if (goes && wanted === this.wanted && !isThere) await go();
   }
 
   /** Shows no tensor, and drops the answer that is on its way. */
@@ -66,18 +104,22 @@ export class ValuePane {
     this.wanted = { ...this.wanted, name: null };
     delete this.element.dataset.name;
     this.slice.value = "";
+    this.banner.hidden = true;
     this.sliders.replaceChildren();
+    this.trouble.replaceChildren();
     this.say(message);
   }
 
   async load(changes, keepPlace = false) {
-    const wanted = (this.wanted = { ...this.wanted, ...changes });
+    const wanted = (this.wanted = { ...this.wanted, origin: null, ...changes });
     if (!wanted.name) return;
     this.element.classList.add("tk-stale");
     const value = await this.around(this.shell.ask("value", wanted));
     if (wanted !== this.wanted) return;
     this.element.classList.remove("tk-stale");
     this.element.dataset.name = wanted.name;
+    this.banner.hidden = wanted.gradient === null;
+    this.heading.textContent = this.heading.title = value?.heading ?? "Gradient";
     this.showSliders(value ?? { loops: [] });
     if (!value) return this.say("Not computed. ", button("Compute", "Try again", () => this.load({})));
     wanted.leading = value.leading;
@@ -86,12 +128,15 @@ export class ValuePane {
       wanted[word] = [...shown, ...wanted[word].slice(shown.length)];
     }
     if (value.reason) return this.say(value.reason);
+    if (wanted.origin) this.slice.value = wanted.slice = value.slice;
+    wanted.element = value.element;
     this.value = value;
     this.counts.replaceChildren(...(value.health ? healthLegend(value.health) : []));
     if (value.departure) this.counts.append(el("b", {}, `Not as the run recorded it: ${value.departure}.`));
     const statistics = Object.entries(value.statistics ?? {}).map((pair) => pair.join(" "));
     this.note.textContent = this.note.title = [`[${value.shape.join(", ")}]`, ...statistics].join(" · ");
-    this.paint(value.bad ?? undefined, keepPlace);
+    this.paint(keepPlace);
+    return value;
   }
 
   say(...message) {
@@ -102,8 +147,10 @@ export class ValuePane {
     this.body.replaceChildren(el(".tk-empty", {}, ...message));
   }
 
-  paint(index = this.value?.bad ?? undefined, keepPlace = false) {
+  paint(keepPlace = false) {
     const { value } = this;
+    this.tabs.at(-1).hidden = this.step === null || this.wanted.gradient != null;
+    if (this.tabs.at(-1).hidden && this.view === "Over steps") this.view = VIEWS[0];
     this.tabs.forEach((tab, i) => tab.setAttribute("aria-pressed", VIEWS[i] === this.view));
     this.reduce.hidden = this.view !== "Over steps";
     if (!value) return;
@@ -111,11 +158,12 @@ export class ValuePane {
     if (!value.size[0]) return this.body.replaceChildren(el(".tk-empty", {}, "It has no elements."));
     if (this.view === "Numbers" || !value.heat || !value.shape.length) {
       if (!this.body.contains(this.numbers.element)) this.body.replaceChildren(this.numbers.element);
-      return this.numbers.show(value, index, keepPlace);
+      return this.numbers.show(value, keepPlace);
     }
     this.body.replaceChildren(this.view === "Histogram" ? histogram(value) : heatMap(value, (at) => {
       this.view = "Numbers";
-      this.paint(at);
+      value.bad = at;
+      this.paint();
     }));
   }
 
@@ -153,6 +201,7 @@ export class ValuePane {
     const move = (moved, to) => {
       moved.at = (to - moved.start) / moved.step;
       const numbers = ranges.filter(({ key }) => key === moved.key).map(({ at }) => at);
+      this.isPicked ||= moved.key !== "leading";
       // An inner loop may be shorter in the new iteration of the outer one.
       this.load({ [moved.key]: numbers, inherited: REPEATS }, true);
     };
