@@ -169,6 +169,16 @@ class Notebook:
         self.printed = "".join(out["text"] for out in outputs if out.get("name") == "stdout")
         return self.cell(index).locator(".jp-OutputArea")
 
+    def wait_until(self, condition):
+        """Wait for Python to be true in the kernel, whose other threads may still be at work."""
+        self.run(
+            "import gc, time\n"
+            f"deadline = time.monotonic() + {PATIENCE}\n"
+            f"while not ({condition}):\n"
+            "    assert time.monotonic() < deadline\n"
+            "    time.sleep(0.1), gc.collect()"
+        )
+
     def run_all(self):
         self.evaluate('await app.commands.execute("notebook:run-all-cells")')
         for cell in self.evaluate("return panel.model.toJSON().cells"):
@@ -186,6 +196,15 @@ class Notebook:
         """The notebook as it is on disk after saving."""
         self.evaluate("await panel.context.save()")
         return nbformat.read(self.file, as_version=4)
+
+    def reopen(self, trusted=True):
+        """Save it and load the page again. Untrusted, it is as a colleague's notebook would be."""
+        content = self.save()
+        if not trusted:
+            content.metadata.title = secrets.token_hex(4)  # Its signature no longer fits.
+            nbformat.write(content, self.file)
+        self.page.reload()
+        self.connect()
 
     def theme(self, name):
         """Switch to the theme "Light" or "Dark"."""

@@ -10,7 +10,7 @@ from tests.browser.panes import Panes
 pytestmark = pytest.mark.browser
 
 PROGRAM = """
-import gc, threading, weakref
+import threading, weakref
 import jax, jax.numpy as jnp, toolkit
 from toolkit import _progress
 
@@ -222,31 +222,18 @@ def test_a_replaced_or_closed_widget_frees_its_tensors(notebook):
     code = (
         "display((made.append(weakref.ref(d := toolkit.debug(program, *arguments))), d)[1])\ndel d"
     )
-    alive = "gc.collect(); print([ref() is not None for ref in made])"
+    alive = "[ref() is not None for ref in made]"
     Panes(notebook.run(code))
     index = notebook.page.locator(".jp-Cell").count() - 1
     panes = Panes(notebook.run(index=index))
     expect(panes.numbers.first).to_be_visible()
     panes.settle()
-    expect(notebook.run(alive)).to_contain_text("[False, True]")
+    notebook.wait_until(f"{alive} == [False, True]")
     panes.press("Close, and free the tensors")
     expect(panes.root).to_have_count(0)
-    expect(notebook.run(alive)).to_contain_text("[False, False]")
+    notebook.wait_until(f"{alive} == [False, False]")
 
 
 def test_a_widget_that_gets_no_answer_shows_its_static_view(notebook):
     code = "mute = toolkit.debug(program, *arguments).widget()\nmute.send = lambda _: None\nmute"
     expect(notebook.run(code).locator(".tk-stand-in").get_by_text("Debugger:")).to_be_visible()
-
-
-def test_a_saved_notebook_shows_a_static_view(notebook):
-    output = notebook.run("toolkit.debug(program, *arguments).widget('bad')")
-    Panes(output)
-    static = output.locator(".tk-spare").get_by_text("This is a static view")
-    expect(static).to_be_hidden()
-    notebook.run("toolkit.viz.close_widgets()")
-    assert "jnp.log(right - 4)" in notebook.save().cells[-2].outputs[-1].data["text/html"]
-    notebook.page.reload()
-    notebook.connect()
-    expect(static).to_be_visible()
-    expect(output).to_contain_text("jnp.log(right - 4)")

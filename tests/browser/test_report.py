@@ -1,7 +1,11 @@
-"""The report of `%check` in real JupyterLab."""
+"""The report of `%check`, and TensorBoard's frame, in real JupyterLab."""
+
+import os
+import signal
 
 import pytest
 from playwright.sync_api import expect
+from tensorboard import manager
 
 from tests.browser.panes import Panes
 
@@ -31,3 +35,23 @@ def test_a_click_on_a_finding_opens_its_tensor(notebook):
     panes = Panes(output)
     expect(panes.selection).to_have_text("error:0")
     expect(panes.numbers).to_have_count(16)
+
+
+def test_a_tensorboard_that_was_opened_before_the_loop_shows_its_loss_first(notebook, tmp_path):
+    loop = """
+for _ in range(20):
+    loss, grads = jax.value_and_grad(loss_of)(table, tokens, targets)
+    table = table - 0.1 * grads
+    average = table.mean()
+"""
+    try:
+        frame = notebook.run(f"%summaries {tmp_path} --show").frame_locator("iframe")
+        expect(frame.get_by_text("No dashboards are active")).to_be_visible()
+        notebook.run(loop)
+        notebook.run("%summaries off")
+        expect(frame.locator("scalar-card").first).to_contain_text("loss")
+        expect(frame.locator("scalar-card", has_text="average")).to_have_count(1)
+    finally:
+        for server in manager.get_all():
+            if server.logdir == str(tmp_path):
+                os.kill(server.pid, signal.SIGTERM)

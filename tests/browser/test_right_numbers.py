@@ -1,5 +1,7 @@
 """The numbers in a widget are those that its title, sliders and headings name."""
 
+import re
+
 import pytest
 from playwright.sync_api import expect
 
@@ -157,9 +159,8 @@ def opened_at_the_cause(notebook, how, call):
 def test_a_diagnosis_opens_at_its_element(notebook, how):
     panes = opened_at_the_cause(notebook, how, "masked, jnp.ones(40).at[2::31].set(-1)")
     expect(panes.boxed).to_have_text("NaN")
-    panes.settle()
-    column = panes.boxed.evaluate("cell => cell.cellIndex")
-    expect(panes.value.locator("tr").first.locator("th").nth(column)).to_have_text("33")
+    heading = "//tr[1]/th[position() = count(../..//td[@aria-current]/preceding-sibling::*) + 1]"
+    expect(panes.value.locator(f"xpath=.{heading}")).to_have_text("33")
 
 
 @pytest.mark.parametrize("how", ["button", "typed"])
@@ -253,17 +254,63 @@ def test_a_silent_kernel_gives_the_static_view_until_it_answers(notebook):
     expect(output.locator(".tk-stand-in")).to_have_count(0)
 
 
-def test_after_a_restart_each_widget_is_its_static_view_with_a_notice(lab):
+def test_the_place_follows_an_operand_and_comes_back(notebook):
+    code = """
+def decay(start):
+    def body(carry, _):
+        level = carry - 1
+        root = jnp.sqrt(level)
+        return level, root.sum()
+
+    return jax.lax.scan(body, start, length=200)[1].sum()
+
+toolkit.debug(decay, jnp.full((12, 12), 500.0).at[9, 7].set(121.5))
+"""
+    panes = Panes(notebook.run(code))
+    cut = panes.value.get_by_label("Slice")
+
+    def expect_place(name, iteration, slice, number):
+        expect(panes.value).to_have_attribute("data-name", f"scan/{name}:0")
+        expect(panes.box("iteration")).to_have_value(iteration)
+        expect(cut).to_have_value(slice)
+        expect(panes.boxed).to_have_text(number)
+        panes.settle()
+
+    panes.list.locator('[data-name="scan/root:0"]').click()
+    expect_place("root", "121", "", "NaN")
+    cut.fill("8:, 5:")
+    cut.press("Enter")
+    expect(panes.value.locator("th").nth(1)).to_have_text("5")
+    expect(panes.value).to_contain_text("[4, 7]")
+    panes.links.first.click()
+    expect_place("level", "121", "8:, 5:", "-0.5")
+    panes.box("iteration").fill("100")
+    expect_place("level", "100", "8:, 5:", "20.5")
+    panes.press("Back (Alt+Left)")
+    expect_place("root", "121", "8:, 5:", "NaN")
+    panes.press("Forward (Alt+Right)")
+    expect_place("level", "100", "8:, 5:", "20.5")
+
+    panes.type("grad root[0, :2] -n 3")
+    expect(panes.numbers).to_have_text(["1", "1"])
+    expect(panes.value).to_contain_text("with respect to scan/root:0")
+    panes.press("Show the value")
+    expect(panes.numbers).to_have_text(["22.271"] * 2)
+
+
+def test_a_restart_and_then_reopening_leave_only_static_views(lab):
     codes = {
         "toolkit.debug(counting, jnp.zeros(())).widget('h')": "h = carry + 1",
         "toolkit.why(masked, -jnp.ones(40))": "NaN appears",
-        "toolkit.trace(masked, jnp.ones(40))": "reduce_sum",
+        "toolkit.trace(masked, jnp.ones(40))": "static view",
     }
-    with lab.open([PROGRAM]) as notebook:
+    with lab.open([PROGRAM], viewport={"width": 900, "height": 2400}) as notebook:
         notebook.run_all()
         outputs = list(map(notebook.run, codes))
         for output in outputs:
             expect(output.locator(".tk-widget")).to_have_attribute("aria-busy", "false")
+        preface = outputs[1].locator(".tk-preface")
+        assert preface.evaluate("box => box.scrollWidth <= box.clientWidth")
         notebook.restart()
         for output, words in zip(outputs, codes.values()):
             expect(output.get_by_role("alert")).to_contain_text("The kernel has restarted")
@@ -272,3 +319,14 @@ def test_after_a_restart_each_widget_is_its_static_view_with_a_notice(lab):
         notebook.run(index=0)
         expect(Panes(notebook.run(index=1)).numbers).to_have_text(["1"])
         assert notebook.errors == []
+
+        why, graph = outputs[1:]
+        for trusted in True, False:
+            notebook.reopen(trusted)
+            expect(why.get_by_text("model not found")).to_have_count(int(trusted))
+            expect(why.get_by_text("NaN appears").filter(visible=True)).to_have_count(1)
+            expect(why).not_to_contain_text(re.compile("not found|anywidget"), use_inner_text=True)
+            picture = graph.locator("img").filter(visible=True)
+            expect(picture).to_have_js_property("complete", True)
+            expect(picture).not_to_have_js_property("naturalWidth", 0)
+            expect(graph).not_to_contain_text(re.compile("reduce_sum|found"), use_inner_text=True)

@@ -37,12 +37,21 @@ for x, y in zip(xs, ys):
 """
 
 
+def spot(area, step):
+    """A plot's picture, and where a step is in it. Acting on that waits until it is still."""
+    picture = area.locator("xpath=ancestor::*[local-name() = 'svg']")
+    x, y, width, height, first, last = area.evaluate(
+        """area => [
+            ...["x", "y", "width", "height"].map(key => area.getAttribute(key)),
+            ...area.dataset.steps.split(" "),
+        ].map(Number)"""
+    )
+    return picture, {"x": x + width * (step - first) / (last - first), "y": y + height / 2}
+
+
 def click_step(area, step, miss=0):
-    first, last = map(int, area.get_attribute("data-steps").split())
-    area.scroll_into_view_if_needed()
-    box = area.bounding_box()
-    x = box["x"] + box["width"] * (step - first) / (last - first) + miss
-    area.page.mouse.click(x, box["y"] + box["height"] / 2)
+    picture, position = spot(area, step)
+    picture.click(position=position | {"x": position["x"] + miss})
 
 
 def expect_step(panes, step):
@@ -52,7 +61,7 @@ def expect_step(panes, step):
 
 
 def number_shown(notebook, code):
-    notebook.run(f"print(f'{{float({code}):.5g}}')")
+    notebook.run(f"print(f'{{float({code}):#.5g}}')")
     return notebook.printed.strip()
 
 
@@ -76,13 +85,9 @@ def test_from_the_curve_to_the_spike_to_the_guilty_rows(notebook):
 
 def test_a_drag_zooms_in(notebook):
     curves = notebook.run("%history loss").get_by_role("region", name="Curves")
-    area, mouse = curves.locator(".tk-area"), notebook.page.mouse
-    area.scroll_into_view_if_needed()
-    box = area.bounding_box()
-    mouse.move(box["x"] + box["width"] / 3, box["y"] + 20)
-    mouse.down()
-    mouse.move(box["x"] + box["width"] / 2, box["y"] + 20, steps=3)
-    mouse.up()
+    area = curves.locator(".tk-area")
+    (picture, start), (_, end) = spot(area, 300), spot(area, 450)
+    picture.drag_to(picture, source_position=start, target_position=end)
     expect(area).to_have_attribute("data-steps", re.compile("(299|30[01]) (449|45[01])"))
     curves.get_by_role("button", name="Whole run").click()
     expect(area).to_have_attribute("data-steps", "0 899")

@@ -42,6 +42,14 @@ def test_clicking_a_scope_opens_and_closes_it(viewer):
     expect(viewer.locator(".box")).to_have_count(5)
 
 
+def test_one_click_opens_a_loop(notebook):
+    code = "toolkit.trace(lambda x: jax.lax.map(model, x), jnp.ones((2, 3))).widget(max_boxes=2)"
+    viewer = notebook.run(code).locator(".tk-viewer")
+    viewer.locator('.box[data-name="scan"]').get_by_text("scan").first.click()
+    expect(viewer.locator('[data-name="scan/total"]')).to_have_count(1)
+    expect(viewer.locator(".tk-selected")).to_have_attribute("data-name", "scan")
+
+
 def test_search_neighbourhood_and_path(viewer):
     find(viewer, "decoder/wide")
     expect(viewer.locator(".tk-selected")).to_have_attribute("data-name", "decoder/wide")
@@ -91,7 +99,7 @@ def test_a_reload_frees_the_state_of_the_old_view(notebook):
     notebook.run("[old] = w._views")
     notebook.page.reload()
     notebook.connect()
-    expect(notebook.run("print('kept' if old in w._views else 'freed')")).to_have_text("freed")
+    notebook.wait_until("old not in w._views")
 
 
 def test_a_transformers_training_step_is_whole_and_legible_in_a_laptops_window(notebook):
@@ -101,6 +109,7 @@ def test_a_transformers_training_step_is_whole_and_legible_in_a_laptops_window(n
     viewer = notebook.run(code + "toolkit.trace(step, *args)").locator(".tk-viewer")
     expect(viewer.locator(".box", has_text="loss")).to_be_visible()
     expect(viewer.locator(".box", has_text="MultiHeadDotProductAttention_0")).to_be_visible()
+    viewer.get_by_role("application").hover()  # It waits until the drawing has been fitted.
     frame = viewer.get_by_role("application").bounding_box()
     drawing = viewer.locator(".tk-sheet svg")
     shown = drawing.bounding_box()

@@ -44,6 +44,21 @@ def test_lazy_on_holds_across_cells_and_each_ends_in_a_barrier(shell):
     assert not is_lazy(run(shell, "%lazy off\njnp.ones(2) + y[0]"))
 
 
+def test_a_cells_source_is_shown_as_it_was_typed(shell):
+    lines = [
+        "%lazy on",
+        "if False:",
+        "    !echo 'a b'",
+        "    files = !ls",
+        "x = jnp.sin(jnp.ones(3))",
+    ]
+    for head in [], ["%%lazy --history 1GB"]:
+        typed = [*head, *lines[bool(head) :]]
+        run(shell, "\n".join(typed))
+        debugger = run(shell, "toolkit.debug(x)")
+        assert debugger.sources.lines(debugger.graph.node("x").frame.file) == typed
+
+
 LOOP = """%lazy on
 w = jnp.ones(3)
 for i in range(12):

@@ -18,6 +18,7 @@ import numpy as np
 import pytest
 import soundfile
 from PIL import Image
+from playwright.sync_api import expect
 from tensorboard import manager
 
 import toolkit
@@ -201,4 +202,4 @@ def test_the_tabs_show_our_data(board, tmp_path):
             page.wait_for_timeout(1000)  # For the picture, let the animation end.
             page.screenshot(path=tmp_path / f"{tab}.png")
         assert page.locator("vz-histogram-timeseries path[d*='NaN']").count() == 0
-        assert page.locator("tf-graph-scene g.node[data-name='gradients']").count() == 1
+        expect(page.locator("tf-graph-scene g.node[data-name='gradients']")).to_have_count(1)

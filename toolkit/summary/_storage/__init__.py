@@ -5,6 +5,6 @@
 an earlier run's later steps.
 """
 
-from ._event_files import Folder, without_file_scheme
+from ._event_files import EventFile, Folder, without_file_scheme
 from ._outbox import Outbox, Queued, at_exit, flush_outboxes
 from ._purge import has_values

@@ -115,6 +115,8 @@ class Folder:
 class EventFile:
     """The events of one run. They wait in memory until `push` succeeds."""
 
+    last_added = 0.0  # When any run was last given an event, by `time.monotonic`.
+
     def __init__(self, folder: Folder, run: str, suffix: str, purge_step: int | None) -> None:
         from tensorboardX.proto.event_pb2 import Event
         from tensorboardX.record_writer import masked_crc32c
@@ -143,6 +145,7 @@ class EventFile:
 
     def add(self, event: Event) -> None:
         self._unsent += self._record(event)
+        EventFile.last_added = time.monotonic()
 
     def push(self, sync: bool) -> None:
         if self._folder.bucket:

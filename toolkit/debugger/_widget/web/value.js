@@ -128,7 +128,7 @@ export class ValuePane {
       wanted[word] = [...shown, ...wanted[word].slice(shown.length)];
     }
     if (value.reason) return this.say(value.reason);
-    if (wanted.origin) this.slice.value = wanted.slice = value.slice;
+    if (wanted.origin) this.slice.value ||= wanted.slice = value.slice;
     wanted.element = value.element;
     this.value = value;
     this.counts.replaceChildren(...(value.health ? healthLegend(value.health) : []));
