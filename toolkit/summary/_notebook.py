@@ -36,7 +36,7 @@ _RELOAD = """<script>(() => {
   }));
 })()</script>"""
 
-_followers: dict[int, _Follower] = {}  # By TensorBoard's port.
+_reloaders: dict[int, _Reloader] = {}  # By TensorBoard's port.
 
 
 def tensorboard(logdir: str | os.PathLike[str] | BaseWriter = "runs", *options: str) -> None:
@@ -54,20 +54,20 @@ def tensorboard(logdir: str | os.PathLike[str] | BaseWriter = "runs", *options: 
     # Without `reload_multifile`, its Python loader follows only the newest file of each run.
     words = [f"--logdir={without_file_scheme(place)}", "--reload_multifile=true", *options]
     shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
-    follower = _Follower(shell) if hasattr(shell, "kernel") else None
+    reloader = _Reloader(shell) if hasattr(shell, "kernel") else None
     path = os.environ.get("PATH", "")  # A kernel's own environment is often not on it.
     os.environ["PATH"] = os.pathsep.join([os.path.dirname(sys.executable), path])
     try:
         notebook.start(shlex.join(words))
     finally:
         os.environ["PATH"] = path
-    if follower:
+    if reloader:
         key = manager.cache_key(os.getcwd(), words, {})
         servers = (server for server in manager.get_all() if server.cache_key == key)
-        follower.start(max(servers, key=lambda server: server.start_time, default=None))
+        reloader.start(max(servers, key=lambda server: server.start_time, default=None))
 
 
-class _Follower:
+class _Reloader:
     """Reloads TensorBoard's frame when its server has new data, with the loss pinned on top.
 
     TensorBoard's page asks for data only as it loads, so one that is opened before the loop would
@@ -87,9 +87,9 @@ class _Follower:
         if server is None:
             self._output.update({"text/plain": ""}, raw=True)
             return
-        if earlier := _followers.get(server.port):
+        if earlier := _reloaders.get(server.port):
             earlier._stopped.set()
-        _followers[server.port] = self
+        _reloaders[server.port] = self
         self._address = f"localhost:{server.port}{server.path_prefix}"
         self._started = self._asked = time.monotonic()
         self._cell_begins()

@@ -16,7 +16,7 @@ from ...replay import Replay, choose, loops_around, passing, renumber, repeats, 
 _MOST_STACKED = 1 << 24  # Elements over all iterations.
 
 
-class Place(NamedTuple):
+class Cursor(NamedTuple):
     """An element of a tensor, if one is marked. Numbers for loops that it is not in are ignored."""
 
     tensor: Tensor
@@ -25,7 +25,7 @@ class Place(NamedTuple):
     element: Index | None
 
 
-def followed(replay: Replay, start: Place, tensor: Tensor) -> Place | None:
+def followed(replay: Replay, start: Cursor, tensor: Tensor) -> Cursor | None:
     """The matching place in an operand, a reader or a gradient. None for any other tensor."""
     source = start.tensor
     same = start._replace(tensor=tensor, element=None)
@@ -44,13 +44,13 @@ def followed(replay: Replay, start: Place, tensor: Tensor) -> Place | None:
     return same if is_partner or source in operands_of(tensor) else None
 
 
-def _choice(place: Place) -> dict[Node, int]:
+def _choice(place: Cursor) -> dict[Node, int]:
     loops = len(loops_around(place.tensor.node))
     maps = sum(map(repeats, place.tensor.node.enclosing())) - loops
     return dict(choose(place.tensor, [*place.iteration[:loops]], [*place.shard[:maps]]))
 
 
-def _across_loop(node: Node, start: Place, same: Place, replay: Replay) -> Place:
+def _across_loop(node: Node, start: Cursor, same: Cursor, replay: Replay) -> Cursor:
     """From a loop's parameter or output, to what it got its value from."""
     depth, source, tensor = len(loops_around(node)), start.tensor, same.tensor
     outer, rank = list(start.iteration[:depth]), len(source.shape) - len(tensor.shape)

@@ -21,7 +21,7 @@ from ...replay import Replay, count_runs, repeats, value_at
 from ...viz.widgets import Reply
 from .._commands import Index, find_loss, read_index
 from ._indices import Axis, axes_of, position_in
-from ._places import Place, first_bad_run, followed
+from ._places import Cursor, first_bad_run, followed
 
 MOST_PIXELS = 128  # Along each side of a heat map.
 MOST_CELLS = 64  # Along each side of a window of numbers.
@@ -31,7 +31,7 @@ _BLOCK = 1 << 20
 _NAN, _NEG_INF, _POS_INF = 255, 253, 254  # Pixel values. Those from 0 to 252 are the scale.
 
 
-class Origin(TypedDict):
+class LastShown(TypedDict):
     """What the pane showed before, in the iterations and the shards that are asked for now."""
 
     name: str
@@ -55,7 +55,7 @@ class ValuePane:
         leading: Sequence[int] | None = None,
         element: Sequence[int] | None = None,
         inherited: Sequence[str] = (),
-        origin: Origin | None = None,
+        origin: LastShown | None = None,
         gradient: str | None = None,
     ) -> Reply:
         """Describe `name[slice]`, and show its last two axes at the index `leading` of the others.
@@ -98,15 +98,15 @@ class ValuePane:
         return f"Gradient of {loss.name} with respect to {tensor.name}", value
 
     def _followed(
-        self, origin: Origin, iteration: Sequence[int], shard: Sequence[int], tensor: Tensor
-    ) -> Place | None:
+        self, origin: LastShown, iteration: Sequence[int], shard: Sequence[int], tensor: Tensor
+    ) -> Cursor | None:
         source, element = self._graph.tensor(origin["name"]), origin["element"]
-        start = Place(source, iteration, shard, None if element is None else tuple(element))
+        start = Cursor(source, iteration, shard, None if element is None else tuple(element))
         with contextlib.suppress(UnavailableError):  # Another operand's value may be needed.
             return followed(self._replay, start, tensor)
         return None
 
-    def _part_kept(self, origin: Origin, place: Place) -> tuple[str, Sequence[int] | None]:
+    def _part_kept(self, origin: LastShown, place: Cursor) -> tuple[str, Sequence[int] | None]:
         """The origin's slice and plane, if they mean the same here and do not hide the element."""
         tensor, text = place.tensor, origin["slice"]
         if self._graph.tensor(origin["name"]).shape != tensor.shape:
