@@ -1,6 +1,6 @@
 """Every command and click of the debugger, the first time and again.
 
-`python -m benchmarks.commands [--cpu] [tiny] [scan] [gpt] [nuts]`, where `nuts` needs NumPyro.
+`python -m benchmarks.commands [--cpu] [tiny] [scan] [gpt] [nuts] [tiny-run] [transformer-run]`
 
 Each action gets a debugger that has no values yet. Programs that earlier rows compiled are kept,
 as in a session. "Silent" is the longest time in which the action reported no progress, and so the
@@ -26,7 +26,11 @@ from IPython.utils.capture import capture_output
 import toolkit
 from toolkit import _progress
 
-from . import edits
+from . import edits, series
+
+STEPS = 200
+
+Action = tuple[str, Callable[[], Any]]
 
 
 class Case(NamedTuple):
@@ -92,15 +96,31 @@ def nuts() -> Case:
     return Case(fit, (jax.random.key(0), jnp.linspace(9, 18, 8), jnp.linspace(-3, 28, 8)), "scale")
 
 
+def transformer() -> Case:
+    params = series.MODEL.init(jax.random.key(0), series.BATCHES[0])
+    args = params, series.OPTIMIZER.init(params), series.BATCHES[0]
+    return Case(series.train_step, args, "logits")
+
+
+@functools.cache
+def shell() -> InteractiveShell:
+    found = InteractiveShell.instance()
+    found.extension_manager.load_extension("toolkit")
+    return found
+
+
+def magic(word: str, line: str) -> None:
+    with capture_output():
+        shell().display_formatter.format(shell().run_line_magic(word, line))
+
+
 def deepest(debugger: toolkit.Debugger, name: str) -> str:
     """Of the tensors that a variable held, the one inside the most loops."""
     listed = debugger.command(f"lt -a -n '(.*/)?{name}(_\\d+)?$'").data
     return max(listed, key=lambda tensor: len(tensor.node.enclosing())).name
 
 
-def actions(
-    debugger: toolkit.Debugger, case: Case, folder: str
-) -> Iterator[tuple[str, Callable[[], Any]]]:
+def actions(debugger: toolkit.Debugger, case: Case, folder: str) -> Iterator[Action]:
     name, graph = deepest(debugger, case.name), debugger.graph
     start, end = graph.inputs[-1].name, graph.outputs[-1].name
     file = os.path.basename(graph.node(name).frame.file)
@@ -134,14 +154,7 @@ def actions(
     }
     for kind, args in clicks.items():
         yield f"click: {kind}", functools.partial(backend.handlers()[kind].answer, **args)
-    shell = InteractiveShell.instance()
-    shell.extension_manager.load_extension("toolkit")
-    shell.user_ns.update(fn=case.fn, args=case.args)
-
-    def magic(word: str, line: str) -> None:
-        with capture_output():
-            shell.display_formatter.format(shell.run_line_magic(word, line))
-
+    shell().user_ns.update(fn=case.fn, args=case.args)
     for word in "graph", "why", "dbg":
         yield f"%{word}", functools.partial(magic, word, "fn(*args)")
     yield "%dbg lt", functools.partial(magic, "dbg", "lt")
@@ -160,29 +173,62 @@ def measure(work: Callable[[], Any], clock: Callable[[], float]) -> tuple[float,
     return times[-1] - times[0], max(b - a for a, b in itertools.pairwise(times))
 
 
-def table(case: Case, clock: Callable[[], float]) -> None:
-    def row(what: str, work: Callable[[], Any]) -> None:
-        try:
-            (first, silent), (later, _) = measure(work, clock), measure(work, clock)
-        except toolkit.errors.ToolkitError as error:
-            print(f"{what:<24.24} refused: {error!s:.70}", flush=True)
-        else:
-            print(f"{what:<24.24}{first:8.2f} s{later:8.2f} s{silent:8.2f} s", flush=True)
+def row(what: str, work: Callable[[], Any], clock: Callable[[], float]) -> None:
+    try:
+        (first, silent), (later, _) = measure(work, clock), measure(work, clock)
+    except toolkit.errors.ToolkitError as error:
+        print(f"{what:<28.28} refused: {error!s:.70}", flush=True)
+    else:
+        print(f"{what:<28.28}{first:8.2f} s{later:8.2f} s{silent:8.2f} s", flush=True)
 
-    print(f"{'':24}{'First':>10}{'Again':>10}{'Silent':>10}")
-    row("The call, in plain JAX", lambda: jax.block_until_ready(case.fn(*case.args)))
+
+def one_call(case: Case, folder: str) -> Iterator[Action]:
+    yield "The call, in plain JAX", lambda: jax.block_until_ready(case.fn(*case.args))
     opened = []
-    row("debug", lambda: opened.append(toolkit.debug(case.fn, *case.args)))
+    yield "debug", lambda: opened.append(toolkit.debug(case.fn, *case.args))
     debugger = opened.pop()
     opened.clear()
-    with tempfile.TemporaryDirectory() as folder:
-        for what, work in actions(debugger, case, folder):
-            debugger.release()
-            row(what, work)
+    for action in actions(debugger, case, folder):
+        debugger.release()
+        yield action
 
+
+def whole_run(case: Case, folder: str) -> Iterator[Action]:
+    """What is asked of a training loop, whose step takes and gives weights and moments."""
+
+    def losses() -> Iterator[jax.Array]:
+        params, moments, x = case.args
+        for _ in range(STEPS):
+            params, moments, loss = case.fn(params, moments, x)
+            yield loss
+
+    yield f"{STEPS} steps, in plain JAX", lambda: [*losses()][-1]
+    stepping = toolkit.debug(losses())
+    for line in "run", "run -t 20", "run -t 20 -n", "run -t 20 -f has_inf_or_nan":
+        yield line, functools.partial(stepping.command, line)
+    with toolkit.lazy():
+        *_, loss = losses()
+    shell().user_ns["loss"] = loss
+    for line in "history loss", "dbg loss", "why loss", "check loss":
+        yield f"%{line}", functools.partial(magic, *line.split(" ", 1))
+    debugger = toolkit.debug(loss)
+    lines = f"step {STEPS // 3}; step +1; step -1; plot loss; plot X; plot gradients/params"
+    for line in lines.split("; "):
+        yield line, functools.partial(debugger.command, line.replace("X", case.name))
+    for options in "", f"--tensors {case.name} --every 10":
+        line = f"{folder} {options} --of loss"
+        yield f"%summaries --of {options}", functools.partial(magic, "summaries", line)
+
+
+TABLES = {make.__name__: (make, one_call) for make in (tiny, scan, gpt, nuts)}
+TABLES |= {"tiny-run": (tiny, whole_run), "transformer-run": (transformer, whole_run)}
 
 if __name__ == "__main__":
-    cases = {make.__name__: make for make in (tiny, scan, gpt, nuts)}
-    for chosen in [word for word in sys.argv[1:] if word != "--cpu"] or ["tiny", "scan", "gpt"]:
-        print(f"\n{chosen}")
-        table(cases[chosen](), time.process_time if "--cpu" in sys.argv else time.perf_counter)
+    clock = time.process_time if "--cpu" in sys.argv else time.perf_counter
+    usual = [name for name in TABLES if name != "nuts"]  # That needs NumPyro.
+    for chosen in [word for word in sys.argv[1:] if word != "--cpu"] or usual:
+        make, table = TABLES[chosen]
+        print(f"\n{chosen:28}{'First':>10}{'Again':>10}{'Silent':>10}")
+        with tempfile.TemporaryDirectory() as scratch:
+            for action in table(make(), scratch):
+                row(*action, clock)
