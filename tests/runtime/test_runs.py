@@ -559,3 +559,44 @@ def test_the_first_step_has_all_its_micro_batches_when_it_is_logged_live():
 
     curves, losses = logged(program, "loss")
     np.testing.assert_allclose(curves["slope/loss"], np.reshape(losses, (3, 3)).mean(1), rtol=1e-5)
+
+
+@jax.jit
+def recurrent(w, x):
+    """Its loop keeps it from being fused, so `grad` makes a forward and a backward call of it."""
+    return jax.lax.scan(lambda h, _: (jnp.tanh(h @ w), None), x, length=3)[0]
+
+
+@jax.jit
+def recurrent_loss(w, x):
+    return jnp.mean(recurrent(w, x) ** 2)
+
+
+def pulled_back(w, x):
+    loss, pullback = jax.vjp(lambda w: recurrent_loss(w, x), w)
+    return loss, *pullback(jnp.float32(1))
+
+
+@pytest.mark.parametrize(
+    "slope",
+    [
+        jax.value_and_grad(recurrent_loss),
+        jax.value_and_grad(lambda w, x: recurrent_loss(2 * w, x)),
+        jax.value_and_grad(lambda w, x: recurrent_loss(w, recurrent(w, x))),
+        jax.value_and_grad(lambda w, x: recurrent(w, recurrent(w, x)).sum()),
+        pulled_back,
+    ],
+    ids=["whole", "after an operation", "two functions", "one function twice", "vjp"],
+)
+def test_the_jitted_calls_under_one_gradient_are_one_step(slope):
+    w, losses = start()[0], []
+    with toolkit.lazy():
+        alone = slope(w, batch_of(9))
+    with toolkit.lazy():
+        for number in range(5):
+            loss, grad = slope(w, batch_of(number))
+            w = w - 0.1 * grad
+            losses.append(loss)
+    assert not toolkit.runtime.recall(alone).step
+    assert [toolkit.runtime.recall(loss).step for loss in losses] == [0, 1, 2, 3, 4]
+    assert len(toolkit.history(w)) == len(toolkit.history(losses[-1])) == 5

@@ -94,6 +94,10 @@ def is_decorator(code: CodeType) -> bool:
     return code.co_filename == _DECORATORS or code.co_qualname == _NAMED_CALL
 
 
+def is_backward_pass(code: CodeType) -> bool:
+    return code.co_filename == _AD and code.co_name.startswith("backward_pass")
+
+
 def uploads(code: CodeType) -> bool:
     """Whether it is one of JAX's functions that make an array of given numbers."""
     names = "array", "asarray", "device_put", "make_array_"
@@ -151,9 +155,7 @@ def forward_frames(error: BaseException) -> list[tuple[FrameType, int]]:
     """For an error in a backward pass, the forward code's stack, which JAX gives as its cause."""
     cause, steps = error.__cause__, list(traceback.walk_tb(error.__traceback__))
     callers = (frame.f_code for last, _ in steps[-1:] for frame, _ in traceback.walk_stack(last))
-    is_backward = any(
-        c.co_filename == _AD and c.co_name.startswith("backward_pass") for c in callers
-    )
+    is_backward = any(map(is_backward_pass, callers))
     has_stack = cause and type(cause).__name__ == "JaxStackTraceBeforeTransformation"
     return (
         list(traceback.walk_tb(cause.__traceback__)) if cause and is_backward and has_stack else []

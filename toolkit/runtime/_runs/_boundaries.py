@@ -70,6 +70,8 @@ def _link(flow: DataFlow, a: int, b: int) -> StepLink:
             best = position, loop
     if best:
         return StepLink(best[1], best[0])
+    if before.is_call and after.is_call and _under_one_gradient(flow, a, b):
+        return StepLink(None, None)
     direct = turn(flow.site(a), flow.site(b))
     if before.rank and flow.site(a).caller is flow.site(b).caller and after.loops:
         direct = after.loops[-1]  # One of the two calls may have been fused, and one not.
@@ -80,6 +82,12 @@ def _link(flow: DataFlow, a: int, b: int) -> StepLink:
     if in_one_turn and not (repeats and (not after.is_call or reads_result(flow, b, a))):
         return StepLink(None, None)
     return StepLink(None, _outermost_change(flow, a, b))
+
+
+def _under_one_gradient(flow: DataFlow, a: int, b: int) -> bool:
+    """Whether no instruction from one to the other, and so no update, lies outside a `grad`."""
+    spans = flow.spans(a, b + 1)
+    return all(code.sites[at].stack.differentiations for _, code, span in spans for at in span)
 
 
 def _next_like(flow: DataFlow, start: int, b: int) -> int:

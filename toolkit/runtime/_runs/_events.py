@@ -6,7 +6,7 @@ import enum
 from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
-from ..._compat import Aval, DType, Jaxpr, jaxprs
+from ..._compat import Aval, DType, Jaxpr, frames, jaxprs
 from ..._values import is_inexact
 from .._call_sites import CallSite
 from .._log import Code
@@ -56,8 +56,10 @@ def heavy_positions(code: Code) -> Sequence[int]:
 def _is_call(code: Code, at: int) -> bool:
     """A jitted call, or a `scan` or a `pmap` that takes gradients, which is as good as one."""
     op = code.pattern.instructions[at].op
-    if op.users_jit or not (op.contents.users_code or op.contents.devices):
-        return op.users_jit
+    if op.users_jit:  # Under `grad` it is called again for its backward half, which is no update.
+        return not any(frames.is_backward_pass(frame.code) for frame in code.sites[at].stack.frames)
+    if not (op.contents.users_code or op.contents.devices):
+        return False
     return not code.sites[at].stack.differentiations and bool(_differentiated(op))
 
 
