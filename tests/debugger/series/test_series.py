@@ -254,6 +254,22 @@ def test_a_long_series_computes_each_step_once(monkeypatch, replayed, step, roun
         assert len(replayed) > 40 if rounds_otherwise else len(replayed) < 15
 
 
+def test_a_series_is_kept_unless_its_function_is_the_users(replayed):
+    (run, sums), factor = long_run(), 1
+    run.series("hidden", "sum")
+    replayed.clear()
+    close(run.series("hidden", "sum"), sums)
+    assert replayed == []
+    close(run.series("hidden", "sum", steps=[3]), sums[3:4])
+
+    def scaled(x):
+        return factor * x.sum()
+
+    run.series("hidden", scaled, steps=[3])
+    factor = 2
+    close(run.series("hidden", scaled, steps=[3]), 2 * sums[3:4])
+
+
 def test_a_coarse_curve_comes_first_and_the_rest_can_be_cancelled():
     (run, sums), views = long_run(), []
 

@@ -5,13 +5,14 @@ from __future__ import annotations
 import contextlib
 import functools
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
 from ... import runtime
+from ..._cache import Cache
 from ..._display import Document, Mark, counted, size_text
 from ..._progress import preview
 from ...analysis import counterparts
@@ -26,18 +27,21 @@ from ._reductions import Reduction
 from ._series import Series, Track
 
 _ALWAYS_FITS = 1 << 20  # Bytes, however small the budget of history is.
+_KEPT_BYTES = 16 << 20
+_STEP_BYTES = 200  # What Python needs to keep one step's value, however small.
 
 Steps = int | slice | Iterable[int] | None
 
 
 class Across:
-    """It keeps the graphs of the run's steps, and no values but those of its curves."""
+    """It keeps the graphs of the run's steps, its curves, and the latest small series."""
 
     def __init__(
         self, timeline: runtime.RunSteps, reader: runtime.StepReader | None = None
     ) -> None:
         self.timeline, self.reader = timeline, reader or runtime.StepReader(timeline.run)
         self.finder = Finder(timeline, self.reader)
+        self._latest = Cache[Hashable, tuple[Values, str | None]](_KEPT_BYTES)
 
     @functools.cached_property
     def _numbers(self) -> list[Sought]:
@@ -166,6 +170,9 @@ class Across:
     ) -> tuple[Values, str | None]:
         if not found:
             return {}, None
+        key = reduce, tuple(steps), *[(x.name, x.tensor, x.is_gradient) for x in found]
+        if reduce.is_pure and (kept := self._latest.use(key)):
+            return kept
         reading = Reading(self.timeline, self.reader, found, reduce)
 
         def progressed() -> None:
@@ -174,6 +181,10 @@ class Across:
 
         with self._settings(found):
             reading.run(steps, progressed)
+        if reduce.is_pure:
+            each = (x for by_step in reading.values.values() for x in by_step.values())
+            nbytes = sum(x.nbytes + _STEP_BYTES for x in each) + _STEP_BYTES * len(steps)
+            self._latest.put(key, (reading.values, reading.doubt), nbytes)
         return reading.values, reading.doubt
 
     def _has_turns(self, found: Sought) -> bool:

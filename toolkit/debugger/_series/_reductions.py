@@ -53,6 +53,11 @@ class Reduction:
     name: str = ""
     fn: Callable[[Value], Value] | None = None
 
+    @property
+    def is_pure(self) -> bool:
+        """Whether it is sure to give the same again. A user's function may read a global."""
+        return self.fn is REDUCTIONS.get(self.name)
+
     def over_loops(self, tensor: Tensor) -> Callable[[Value], Value]:
         """Compiled, for a value that has an axis for each loop around its tensor."""
         reduce: Callable[[Value], Value] = functools.partial(self, tensor)
