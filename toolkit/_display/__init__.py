@@ -31,6 +31,7 @@ from ._words import (
     did_you_mean,
     digits_to_tell_apart,
     distinct,
+    listing,
     plural,
     shared_start,
     size_text,

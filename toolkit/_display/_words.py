@@ -28,6 +28,14 @@ def counted(number: int, noun: str) -> str:
     return f"{number:,} {plural(number, noun)}"
 
 
+def listing(items: Iterable[object], most: int) -> str:
+    """Such as `a, b and c`, or `a, b and 7 more` if there are several more than `most`."""
+    shown = list(map(str, items))
+    if len(shown) > most + 1:
+        shown[most:] = [f"{len(shown) - most:,} more"]
+    return " and ".join(filter(None, [", ".join(shown[:-1]), *shown[-1:]]))
+
+
 def close_matches(word: str, known: Iterable[str], cutoff: float = 0.6) -> list[str]:
     """Up to three of `known` that `word` may be a slip for. `cutoff` is a likeness from 0 to 1."""
     return difflib.get_close_matches(word[:200], list(known), cutoff=cutoff)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import cmath
+import itertools
 from collections.abc import Sequence
 from types import ModuleType
 from typing import NamedTuple
@@ -83,7 +84,7 @@ def checksums(arrays: Sequence[Value]) -> jax.Array:
 class Checksums(NamedTuple):
     """The `checksums` of some values, which may still be computing."""
 
-    groups: Sequence[tuple[Sequence[int], jax.Array]]  # Some of the values' positions, and theirs.
+    groups: Sequence[tuple[Sequence[int], Value]]  # Some of the values' positions, and theirs.
     bad_on_host: Sequence[int] = ()  # The positions of NumPy's or Python's bad values.
 
     @classmethod
@@ -108,7 +109,7 @@ class Checksums(NamedTuple):
         found = list(self.bad_on_host)
         with jax.transfer_guard_device_to_host("allow"):
             for positions, sums in self.groups:
-                found += (positions[i] for i in np.flatnonzero(~np.isfinite(np.asarray(sums))))
+                found += itertools.compress(positions, ~np.isfinite(np.asarray(sums)))
         return sorted(found)
 
 

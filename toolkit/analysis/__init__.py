@@ -38,6 +38,7 @@ from ._spikes import (
     TrainingSteps,
     Unusual,
     find_spikes,
+    is_loss_name,
     scanned_loss,
     spike_at,
     spikes_of,

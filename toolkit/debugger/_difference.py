@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Mapping, Sequence
 
-from .._display import Cell, Document, Link, Row, Table, Text
+from .._display import Cell, Document, Link, Row, Table, Text, listing
 from ..analysis import Comparison, Divergence, Foreign
 from ..graph import Tensor
 from ..replay import loops_around
@@ -58,8 +58,7 @@ def describe(found: Divergence, a: BaseDebugger, b: BaseDebugger | None) -> Diff
     blocks.append(Table(header, _growth(a, comparisons)))
     for run, names in ("a", only_a), ("b", only_b):
         if names:
-            more = f", and {len(names) - _MOST_ROWS:,} more" * (len(names) > _MOST_ROWS)
-            blocks.append(Row(f"Only in {run}: {', '.join(names[:_MOST_ROWS])}{more}"))
+            blocks.append(Row(f"Only in {run}: {listing(names, _MOST_ROWS)}"))
     during = "" if iteration is None else f", in iteration {iteration}"
     return Difference(
         tensor=first.tensor.name,

@@ -7,7 +7,18 @@ import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, overload
 
-from .._display import Document, Plot, Row, Table, Text, close_matches, counted, did_you_mean, prose
+from .._display import (
+    Document,
+    Plot,
+    Row,
+    Table,
+    Text,
+    close_matches,
+    counted,
+    did_you_mean,
+    listing,
+    prose,
+)
 from .._progress import shown
 from ..analysis import RULES, Breach, Called, Skip, Subject, apply_rules
 from ..errors import ArgumentTypeError, UnknownNameError, UsageError
@@ -178,10 +189,7 @@ def _finding(
     when = f" in iteration {','.join(map(str, loops))}" if loops else ""
     blocks.append(Row("See ", tensor_link(tensors[0], iterations, shards), f"{when}."))
     if others := list(dict.fromkeys(t for t in tensors if t is not tensors[0])):
-        more = f", and {len(others) - _MOST_NAMES:,} more" * (len(others) > _MOST_NAMES)
-        blocks += prose(
-            f"The same goes for {', '.join(t.name for t in others[:_MOST_NAMES])}{more}."
-        )
+        blocks += prose(f"The same goes for {listing((t.name for t in others), _MOST_NAMES)}.")
     blocks += prose(f"Repair: {first.repair}")
     return CheckFinding(
         rule=rule,

@@ -249,13 +249,13 @@ def adam_after_convergence():
     optimizer, curvature = optax.adam(0.1, b2=0.99), jnp.array([1.0, 3.0, 10.0])
 
     def step(carry, _):
-        w, state = carry
+        w, state, best = carry  # The best loss so far falls further than Adam's moment does.
         loss, grads = jax.value_and_grad(lambda w: jnp.sum(curvature * w**2))(w)
         updates, state = optimizer.update(grads, state)
-        return (optax.apply_updates(w, updates), state), loss
+        return (optax.apply_updates(w, updates), state, jnp.minimum(best, loss)), loss
 
     w = jnp.ones(3)
-    _, losses = jax.lax.scan(step, (w, optimizer.init(w)), length=1500)
+    _, losses = jax.lax.scan(step, (w, optimizer.init(w), 99.0), length=1500)
     return losses[200:].reshape(13, 100).max(axis=1)
 
 

@@ -12,7 +12,9 @@ import toolkit
 from tests.analysis.spikes import runs
 from tests.analysis.spikes.runs import blobs, classify, dense, relabel, run_of, spoiled
 from tests.display.images import drawings_in
+from toolkit.debugger._finite import training_steps
 from toolkit.errors import NoHistoryError, UsageError
+from toolkit.runtime._log import Replayer
 
 QUICK = [
     "wrong_labels",
@@ -146,13 +148,38 @@ def test_a_cause_that_no_edit_confirms_is_not_stated():
 
     def train():
         state, rng = (jnp.ones(8), jnp.zeros(())), np.random.default_rng(0)
-        for _ in range(60):
-            state, loss = step(state, rng.normal(size=(16, 8)).astype(np.float32))
+        for x in rng.normal(size=(15, 16, 8)).astype(np.float32):
+            for _ in range(4):  # A loop that always repeats its batches is not stuck.
+                state, loss = step(state, x)
         return loss
 
     found = run_of(train).why()
     assert (found.step, found.sure, found.cause, found.examples) == (40, False, None, None)
     assert "The cause is not known" in str(found) and "far from its own past" in found.reason
+
+
+def test_the_labels_are_named_and_not_the_weights_of_the_examples():
+    def loss_fn(params, x, y):
+        losses = optax.softmax_cross_entropy_with_integer_labels(runs.mlp(params, x), y["label"])
+        return jnp.mean(losses * y["weight"])
+
+    weights = np.random.default_rng(0).uniform(0.8, 1.2, (80, 32)).astype(np.float32)
+    batches = zip(spoiled(blobs(80, spread=0.7), 70, relabel), weights)
+    batches = ((x, {"label": y, "weight": w}) for (x, y), w in batches)
+    found = run_of(lambda: runs.fit(loss_fn, dense([8, 4]), optax.adam(0.05), batches)).why()
+    assert (found.tensor, found.examples) == ("y/label:0", ROWS)
+
+
+def test_a_schedule_is_read_without_replaying_each_step(monkeypatch):
+    run, entries, replay = run_of(runs.schedule_that_jumps), [], Replayer._run
+    monkeypatch.setattr(Replayer, "_run", lambda *args: entries.append(args[1]) or replay(*args))
+    steps = training_steps(run.timeline)
+    steps.open(50, state=False)
+    entries.clear()
+    opened = [steps.open(number, state=False) for number in range(51, 60)]
+    counts = [t for t in opened[0].code.pure.parameters if t.name.endswith("count:0")]
+    assert len(counts) == 2 and all(step.values(counts) == [step.number] * 2 for step in opened)
+    assert entries == []
 
 
 def test_epochs_that_are_scans_and_a_loss_that_is_not_returned():

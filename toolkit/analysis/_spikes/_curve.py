@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
+import re
 from collections.abc import Iterator
 from typing import Literal
 
@@ -48,6 +49,11 @@ class Spike:
             points = np.log(np.maximum(points, self.floor))
         share = float((points[0] - points[2]) / (points[1] - points[2]))
         return abs(share) if self.kind == "dip" else share
+
+
+def is_loss_name(name: str) -> bool:
+    """Whether a number goes by a name such as `loss` or `val_losses`, unlike `loss_scale`."""
+    return bool(re.search(r"(^|[/_])loss(es|_val|_value)?(_[0-9]+)?(:[0-9]+)?$", name))
 
 
 def find_spikes(

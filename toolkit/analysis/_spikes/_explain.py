@@ -8,15 +8,17 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ._batch import drifting_data
+from ._cause import SpikeCause, names
 from ._curve import FEWEST_STEPS, Spike, find_spikes
-from ._gradual import GROWN, Trends, forgetful_optimizer, wrong_steps
-from ._inquiry import Inquiry, SpikeCause, names
+from ._gradual import GROWN, Trends, drifting_data, forgetful_optimizer, wrong_steps
+from ._inquiry import Inquiry
+from ._settings import Settings
 from ._sizes import Gauge
 from ._steps import TrainingSteps
-from ._sudden import Settings, earlier_batch, other_code, own_batch
+from ._sudden import earlier_batch, other_code, own_batch
 
 _FAR = 2.5  # Times anything that a tensor held in the steps just before.
+_FEWEST_USUAL = 3  # Of those steps.
 
 
 class Unusual(NamedTuple):
@@ -49,13 +51,14 @@ def _is_short_batch(steps: TrainingSteps, spike: Spike) -> bool:
 
 
 def study(steps: TrainingSteps, spike: Spike, others: Sequence[Spike] = ()) -> Study:
+    """The first cause that an edit confirms or, with none, what is known of a spike."""
     inquiry = Inquiry(steps, spike, others)
     trends = functools.cache(lambda: Trends(inquiry))
     logged, doubt = inquiry.logged(inquiry.step.number), None
-    if abs(inquiry.loss - logged) > abs(logged - spike.usual) / 2:
+    if np.isfinite(logged) and not abs(inquiry.loss - logged) <= abs(logged - spike.usual) / 2:
         doubt = f"a replay gives {inquiry.loss:.6g} at that step, where the run gave {logged:.6g}"
     found = None if doubt else next(_explanations(inquiry, trends), None)
-    unusual = [] if inquiry.is_slow else far_from_past(inquiry)
+    unusual = [] if inquiry.is_slow else _far_from_past(inquiry)
     if inquiry.is_slow or (found.kind == "growth" if found else not unusual):
         grown = trends().all
         unusual = [Unusual(x.gauge, x.early, x.values[-1], x.since) for x in grown] or unusual
@@ -87,14 +90,14 @@ def _explanations(inquiry: Inquiry, trends: Callable[[], Trends]) -> Iterator[Sp
         yield from trends().explanations()
 
 
-def far_from_past(inquiry: Inquiry) -> list[Unusual]:
+def _far_from_past(inquiry: Inquiry) -> list[Unusual]:
     """The tensors of the forward pass that are unlike the steps just before, in order."""
     number, found = inquiry.step.number, []
-    if len(before := inquiry.usual_steps(number, FEWEST_STEPS)) < 3:
+    if len(before := inquiry.usual_steps(number, FEWEST_STEPS)) < _FEWEST_USUAL:
         return []
     for gauge, values in inquiry.readings([*before, number]).items():
         past, now = values[:-1][np.isfinite(values[:-1])], values[-1]
-        if len(past) < 3:
+        if len(past) < _FEWEST_USUAL:
             continue
         far = max(_FAR, past.max() / past.min()) if past.min() else _FAR
         if now < past.min() / far or (now > past.max() * far and not gauge.is_divisor):
@@ -107,6 +110,8 @@ def far_from_past(inquiry: Inquiry) -> list[Unusual]:
 
 def _unexplained(inquiry: Inquiry, unusual: Sequence[Unusual]) -> SpikeCause:
     tensor, reason = inquiry.code.loss, "No tensor of the forward pass is far from its own past."
+    if len(inquiry.usual_steps(inquiry.spike.step, _FEWEST_USUAL)) < _FEWEST_USUAL:
+        reason = "Too few usual steps before it can be opened to say which tensors are unusual."
     if unusual:
         (tensor, is_divisor), usual, value, _ = unusual[0]
         reason = (
@@ -120,6 +125,6 @@ def _unexplained(inquiry: Inquiry, unusual: Sequence[Unusual]) -> SpikeCause:
 def study_usual_step(steps: TrainingSteps, spike: Spike) -> Study | None:
     """What is unusual in a step whose loss is not, if anything is."""
     inquiry = Inquiry(steps, spike)
-    if not (unusual := far_from_past(inquiry)):
+    if not (unusual := _far_from_past(inquiry)):
         return None
     return Study(inquiry, _unexplained(inquiry, unusual), unusual, steps.doubt)

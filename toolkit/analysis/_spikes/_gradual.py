@@ -1,4 +1,4 @@
-"""Causes that build up: a tensor that grows, an optimizer that forgets, or bad updates."""
+"""Causes that build up: growth, data that drifts, an optimizer that forgets, or bad updates."""
 
 from __future__ import annotations
 
@@ -14,9 +14,11 @@ import numpy as np
 from ..._compat import Value
 from ..._display import Curve
 from ...graph import Tensor, variable_of
+from ._batch import Batch, batches, columns_differ, range_text
+from ._cause import CauseKind, SpikeCause, names, times
 from ._code import Values
-from ._inquiry import LONGEST_RERUN, CauseKind, Inquiry, SpikeCause, moved, names, times
-from ._sizes import Gauge, differences, inner_products, norms, reading
+from ._inquiry import LONGEST_RERUN, Inquiry, moved
+from ._sizes import Gauge, distances, reading
 from ._steps import OpenStep
 
 GROWN = 3.0  # Times its early size.
@@ -164,9 +166,47 @@ class Trends:
         return sorted((t for t in effects if effects[t] > best / 2 > 0), key=lambda t: -effects[t])
 
 
+def drifting_data(inquiry: Inquiry) -> Iterator[SpikeCause]:
+    """The batches change little by little, so that the weights from before fail on them too."""
+    step, onset, when = inquiry.step, inquiry.spike.step, inquiry.when
+    earlier = inquiry.usual_steps(onset, 16)
+    for batch in batches(inquiry, step):
+        loss = step.loss(inquiry.state_at(earlier[-1]))
+        if inquiry.spike.share(loss, inquiry.worst) < 0.75:
+            return
+
+        def as_before(step: OpenStep, _: Values, batch: Batch = batch) -> Values:
+            other = inquiry.without_state(earlier[step.number % len(earlier)])
+            twins = filter(None, (inquiry.code.twin(tensor, step.code) for tensor in batch.own))
+            pairs = ((twin, other.value_like(twin, step.code)) for twin in twins)
+            return step.given({t: x for t, x in pairs if x is not None and x.shape == t.shape})
+
+        if rerun := inquiry.cures(onset, as_before):
+            columns = {
+                t: (x.reshape(-1, 1), batch.past(t).reshape(-1, 1)) for t, x in batch.own.items()
+            }
+            odd = [t for t, (x, was) in columns.items() if columns_differ(x.astype(float), was)[0]]
+            reason = (
+                f"The data changes. The weights of {when(earlier[-1])} do badly on the batch of "
+                f"{when(step.number)} too, with {loss:.3g}."
+            )
+            for tensor in odd[:1]:
+                now, was = map(range_text, columns[tensor])
+                reason += f" There {names([tensor])} goes from {now}, where it went from {was}."
+            test = f"With the batches from just before {when(onset)} fed over and over"
+            test += f", {inquiry.outcome(rerun)}."
+            tensor = [*odd, *batch.targets, batch.data][0]
+            repair = "Shuffle the data, or normalise it."
+            yield SpikeCause(
+                "drift", onset, step.code, tensor, reason, test, repair, edited=rerun.curve
+            )
+
+
 @jax.jit
-def _least(arrays: Sequence[Value]) -> Value:
-    return jnp.stack([jnp.real(x).min(initial=np.inf).astype(np.float32) for x in arrays])
+def _means(arrays: Sequence[Value]) -> Value:
+    """NaN for an array that has a negative element, and so is no mean of squares."""
+    real = [jnp.real(x).astype(np.float32) for x in arrays]
+    return jnp.stack([jnp.where((x >= 0).all(), x.mean(), np.nan) for x in real])
 
 
 @jax.jit
@@ -178,22 +218,25 @@ def forgetful_optimizer(inquiry: Inquiry) -> Iterator[SpikeCause]:
     """Adam's second moment decays once gradients are small, and so its steps grow."""
     code, onset, when = inquiry.code, inquiry.spike.step, inquiry.when
     start = max(inquiry.first, onset - 16)
-    if start == onset or not (rest := [t for t in code.state if t not in code.weights]):
+    if start == onset:
         return
-    numbers = inquiry.spread(1, start, _SAMPLES)
-    sizes, least = [], np.zeros(len(rest))
+    # The optimizer's state is what the next weights depend on. A running mean of the loss is not.
+    step, after = inquiry.steps.open(start), inquiry.without_state(start + 1)
+    used = step.code.behind(after.links[tensor] for tensor in after.code.weights)
+    rest = [t for t in code.state if t not in code.weights and code.twin(t, step.code) in used]
+    if not rest:
+        return
+    numbers, sizes = inquiry.spread(1, start, _SAMPLES), []
     for number in numbers:
         if not (state := inquiry.state_at(number)).keys() >= set(rest):
             return
-        arrays = [state[tensor] for tensor in rest]
-        sizes.append(inner_products(arrays, [np.ones((), x.dtype) for x in arrays]))
-        least = np.minimum(least, np.asarray(_least(arrays)))
-    table = np.array(sizes) * (least >= 0)  # A mean of squares is never negative.
+        sizes.append(np.asarray(_means([state[tensor] for tensor in rest]), np.float64))
+    table = np.array(sizes)
     falls = np.nan_to_num(table.max(axis=0) / table[-1], posinf=1e30)
     if not (fallen := [tensor for tensor, fall in zip(rest, falls) if fall > GROWN**2]):
         return
     which = int(falls.argmax())
-    means = table[:, which] / np.prod(rest[which].shape)
+    means = table[:, which]
     peak = numbers[int(means.argmax())]
     floors = [x for tensor, x in inquiry.state_at(peak).items() if tensor in fallen]
 
@@ -201,8 +244,7 @@ def forgetful_optimizer(inquiry: Inquiry) -> Iterator[SpikeCause]:
         own = moved(state, step.code, code)
         return moved(dict(zip(fallen, _maxima([own[t] for t in fallen], floors))), code, step.code)
 
-    step = inquiry.steps.open(start)
-    own, held = (inquiry.stride(step, x) for x in ({}, floored(step, step.state)))
+    own, held = (inquiry.update_norm(step, x) for x in ({}, floored(step, step.state)))
     if own > GROWN * held and (rerun := inquiry.cures(start, floored)):
         reason = (
             f"The optimizer's steps are divided by {names([rest[which]])}, which has decayed as "
@@ -249,7 +291,7 @@ def wrong_steps(inquiry: Inquiry) -> Iterator[SpikeCause]:
     """Updates that go uphill, or that go downhill but so far that they come up the other side."""
     code, onset, when = inquiry.code, inquiry.spike.step, inquiry.when
     first = onset if inquiry.is_slow else max(onset - 3, inquiry.first)
-    numbers = [n for n in range(first, min(first + 6, inquiry.stop - 1))]
+    numbers = range(first, min(first + 6, inquiry.stop - 1))
     weights = [tensor for tensor in code.weights if tensor.cotangent] or code.weights
     if not numbers or not weights:
         return
@@ -262,12 +304,12 @@ def wrong_steps(inquiry: Inquiry) -> Iterator[SpikeCause]:
         old, new = ([state[t] for t in weights] for state in (before, after))
         along = functools.partial(_loss_along, inquiry, step, weights, old, new)
         lines.append([along(share) for share in (0.0, 0.1, 1.0)])
-        total += norms(differences(new, old)) / np.maximum(norms(old), 1e-30)
+        total += distances(new, old) / np.maximum(distances(old, [0] * len(old)), 1e-30)
     start, little, whole = np.array(lines).T
     tensor, early = weights[int(np.nan_to_num(total).argmax())], max(inquiry.first, onset - 32)
     name, past = f"`{inquiry.steps.name}`", np.flatnonzero((little < start) & (whole > start))
     kind: CauseKind
-    if np.mean(little > start) > 0.8:
+    if inquiry.steps.is_loss and np.mean(little > start) > 0.8:
         kind, share, at, edit = "ascent", -1.0, 0, "each update reversed"
         reason = (
             f"The updates go uphill. That of {when(numbers[0])} takes {name} on its own batch from "

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import dataclasses
 import functools
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Literal, NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -14,44 +13,15 @@ from ..._progress import report
 from ...graph import Tensor
 from ._code import StepCode, Values
 from ._curve import Spike
-from ._sizes import Gauge, Gauges, differences, norms, reading
+from ._sizes import Gauge, Gauges, distances, reading
 from ._steps import OpenStep, TrainingSteps
 
 LOOKBACK = 64  # How many steps before a spike are each searched for a sudden cause.
 LONGEST_RERUN = 1000
+MOST_TRIES = 3  # Of each kind of suspect.
 _AFTERMATH = 12  # An edit must remove a spike, and not just put it off by so many steps.
 
 Edit = Callable[[OpenStep, Values], Values]  # From a step and its state, to values in their place.
-CauseKind = Literal[
-    "rows",
-    "scale",
-    "repeat",
-    "drift",
-    "setting",
-    "code",
-    "optimizer",
-    "overshoot",
-    "ascent",
-    "growth",
-]
-
-
-@dataclasses.dataclass(frozen=True, eq=False)
-class SpikeCause:
-    """What lies behind a spike. It has a `kind` only if an edit that removes it cured the spike."""
-
-    kind: CauseKind | None
-    step: int
-    code: StepCode
-    tensor: Tensor
-    reason: str
-    test: str = ""  # The edit, and the loss with it.
-    repair: str = ""
-    examples: tuple[int, ...] | None = None
-    index: tuple[int, ...] = ()
-    axis: int = 0  # Of those rows in the tensor.
-    evidence: tuple[str, Curve] | None = None  # What is plotted, and its values.
-    edited: Curve | None = None  # The loss with the edit.
 
 
 class Rerun(NamedTuple):
@@ -65,6 +35,12 @@ class Rerun(NamedTuple):
 
 
 class Inquiry:
+    """What the suspects share. It looks at the steps from `first` up to `stop`.
+
+    `step` is the one that is studied: the first of a spike, or the last of a slow rise. Other
+    steps may have other graphs, so their values are given under the tensors of its `code`.
+    """
+
     def __init__(self, steps: TrainingSteps, spike: Spike, later: Sequence[Spike] = ()) -> None:
         self.steps, self.spike, self.when = steps, spike, steps.when
         self.numbers, self.losses = steps.curve()
@@ -81,7 +57,7 @@ class Inquiry:
         earlier = range(spike.step - 1, max(spike.step - LOOKBACK - 1, 0), -1)
         self.first = next((n for n in earlier if not steps.has(n - 1)), earlier.stop) + 1
         self.first = min(self.first, spike.step)  # From here on, each step can be opened.
-        self.fed = functools.lru_cache(16)(functools.partial(steps.open, state=False))
+        self.without_state = functools.lru_cache(16)(functools.partial(steps.open, state=False))
         self._gauges = functools.cache(Gauges)
         self._controls: dict[int, Rerun] = {}
         self._sizes: dict[int, dict[Gauge, np.ndarray]] = {}
@@ -101,10 +77,8 @@ class Inquiry:
 
         It must take nearly all of it away, or leave only noise and at `most` this share of it.
         """
-        left, is_noise = (
-            self.spike.share(loss, was),
-            self.spike.share(loss, self.spike.limit) < 0.75,
-        )
+        left = self.spike.share(loss, was)
+        is_noise = self.spike.share(loss, self.spike.limit) < 0.75
         return left <= 0.1 or (left <= most and is_noise)
 
     def rerun(self, start: int, edit: Edit | None = None, like: OpenStep | None = None) -> Rerun:
@@ -122,7 +96,7 @@ class Inquiry:
                 break
             after = self.steps.open(number + 1, state=False)
             after = _as_if(after, like) if like else after
-            loss, state = advanced(step.code, values, after.links)
+            loss, state = _advanced(step.code, values, after.links)
             losses.append(np.asarray(loss).item())
             step = after
         curve = np.array(losses, np.float64)
@@ -199,25 +173,25 @@ class Inquiry:
         return moved(step.state, step.code, self.code)
 
     @functools.cached_property
-    def changes(self) -> dict[int, dict[Tensor, float]]:
+    def past_update_norms(self) -> dict[int, dict[Tensor, float]]:
         """How far each of the steps before the spike moved each array of the state."""
         found, before = {}, self.state_at(self.first)
         for number in range(self.first, self.spike.step):
             report("Measuring updates", number - self.first, self.spike.step - self.first)
             after = self.state_at(number + 1)
-            found[number], before = distances(after, before), after
+            found[number], before = _distances(after, before), after
         return found
 
-    def moves(self, step: OpenStep, values: Values) -> dict[Tensor, float]:
+    def update_norms(self, step: OpenStep, values: Values) -> dict[Tensor, float]:
         """How far a step moves each array of the state, with `values` in place of its own."""
-        after = self.fed(step.number + 1)
-        state = advanced(step.code, {**step.state, **step.given(), **values}, after.links)[1]
+        after = self.without_state(step.number + 1)
+        state = _advanced(step.code, {**step.state, **step.given(), **values}, after.links)[1]
         before = moved(step.state, step.code, self.code)
-        return distances(moved(state, after.code, self.code), before)
+        return _distances(moved(state, after.code, self.code), before)
 
-    def stride(self, step: OpenStep, values: Values) -> float:
+    def update_norm(self, step: OpenStep, values: Values) -> float:
         """The same, for all the weights together."""
-        moves = self.moves(step, values)
+        moves = self.update_norms(step, values)
         return float(np.linalg.norm([moves.get(tensor, 0.0) for tensor in self.code.weights]))
 
     def spread(self, start: int, stop: int, count: int) -> list[int]:
@@ -226,7 +200,7 @@ class Inquiry:
         return [number for number in sorted(set(numbers)) if self.steps.has(number)]
 
 
-def advanced(
+def _advanced(
     code: StepCode, values: Values, links: Mapping[Tensor, Tensor]
 ) -> tuple[object, Values]:
     """A step's loss, and the state of the next step, whose `links` are given."""
@@ -242,10 +216,10 @@ def moved(state: Values, code: StepCode, other: StepCode) -> Values:
     return {t: state[twin] for t, twin in pairs if twin in state and twin.shape == t.shape}
 
 
-def distances(after: Values, before: Values) -> dict[Tensor, float]:
+def _distances(after: Values, before: Values) -> dict[Tensor, float]:
     shared = [tensor for tensor in after if tensor in before]
-    moves = differences([after[t] for t in shared], [before[t] for t in shared])
-    return dict(zip(shared, norms(moves).tolist()))
+    norms = distances([after[t] for t in shared], [before[t] for t in shared])
+    return dict(zip(shared, norms.tolist()))
 
 
 def _as_if(step: OpenStep, like: OpenStep) -> OpenStep:
@@ -257,22 +231,3 @@ def _as_if(step: OpenStep, like: OpenStep) -> OpenStep:
         if twin and twin not in step.code.learned and twin.type == tensor.type:
             (inputs[tensor],) = step.values([twin])
     return OpenStep(step.number, code, inputs, like.links)
-
-
-def names(tensors: Iterable[Tensor]) -> str:
-    """Such as "`a`, `b` and 3 more"."""
-    return listing([f"`{t.node.name if len(t.node.outputs) == 1 else t.name}`" for t in tensors], 3)
-
-
-def listing(words: Sequence[object], most: int) -> str:
-    shown = list(map(str, words))
-    if len(shown) > most + 1:
-        shown[most:] = [f"{len(shown) - most:,} more"]
-    return " and ".join(filter(None, [", ".join(shown[:-1]), *shown[-1:]]))
-
-
-def times(ratio: float) -> str:
-    """Such as "12 times" or "1/40 of"."""
-    rounded = float(f"{max(ratio, 1 / ratio) if ratio else np.inf:.3g}")
-    words = f"{rounded:,g}" if rounded < 1e6 else f"{rounded:.2g}"
-    return f"{words} times" if ratio >= 1 else f"1/{words} of"

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
@@ -73,19 +72,11 @@ def reading(gauge: Gauge, sizes: np.ndarray) -> float:
 
 
 @jax.jit
-def _inner_products(first: Sequence[Value], second: Sequence[Value]) -> Value:
-    wide = functools.partial(jnp.asarray, dtype=np.float32)
-    return jnp.stack([jnp.sum(wide(jnp.real(a * jnp.conj(b)))) for a, b in zip(first, second)])
+def _distances(first: Sequence[Value], second: Sequence[Value]) -> Value:
+    gaps = (jnp.abs(a - b).astype(np.float32) for a, b in zip(first, second))
+    return jnp.stack([jnp.sqrt(jnp.sum(gap * gap)) for gap in gaps])
 
 
-def inner_products(first: Sequence[Value], second: Sequence[Value]) -> np.ndarray:
-    return np.asarray(_inner_products(first, second), np.float64) if first else np.zeros(0)
-
-
-def norms(arrays: Sequence[Value]) -> np.ndarray:
-    return np.sqrt(inner_products(arrays, arrays))
-
-
-@jax.jit
-def differences(after: Sequence[Value], before: Sequence[Value]) -> list[Value]:
-    return [a - b for a, b in zip(after, before)]
+def distances(first: Sequence[Value], second: Sequence[Value]) -> np.ndarray:
+    """The L2 norm of the difference of each pair."""
+    return np.asarray(_distances(first, second), np.float64) if first else np.zeros(0)

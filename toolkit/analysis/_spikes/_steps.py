@@ -17,12 +17,13 @@ from ...graph import Body, Missing, Tensor, evaluate, variable_of
 from ...replay import Recording, Replay, available
 from .._blame import label
 from ._code import StepCode, Values, downstream, trained
+from ._curve import is_loss_name
 
 _NOT_READ = Missing("the state was not read.")
 
 
 class OpenStep:
-    """One step's code and inputs. `links` gives the tensor of the step before for each of state."""
+    """One step's code and inputs. `links` gives the tensor that made each array of its state."""
 
     def __init__(
         self, number: int, code: StepCode, inputs: Values, links: Mapping[Tensor, Tensor]
@@ -62,7 +63,7 @@ class OpenStep:
             found.update(zip(stale, evaluate(part, args, effects=False)[0]))
         return found | {tensor: changes[tensor] for tensor in found if tensor in changes}
 
-    def like(self, tensor: Tensor, code: StepCode) -> np.ndarray | None:
+    def value_like(self, tensor: Tensor, code: StepCode) -> np.ndarray | None:
         """This step's value of what is fed as `tensor` to another step's `code`."""
         twin = code.twin(tensor, self.code)
         if twin is None or twin in self.code.learned or twin.dtype != tensor.dtype:
@@ -134,7 +135,7 @@ class TrainingSteps(abc.ABC):
     def _named(scalar: Tensor, is_minimised: bool, held_as: str | None = None) -> tuple[str, bool]:
         """Its name, and whether it is a loss."""
         name = variable_of(scalar.node) or held_as or ("loss" if is_minimised else label(scalar))
-        return name, is_minimised or "loss" in name
+        return name, is_minimised or is_loss_name(name)
 
     def _code(
         self, body: Body, loss: Tensor, carried: Mapping[Tensor, Tensor], before: Body

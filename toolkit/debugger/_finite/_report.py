@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Callable, Sequence
 
-from ..._display import Cell, Curve, Document, Link, Mark, Plot, Row, Table, Text, prose
+from ..._display import Cell, Curve, Document, Link, Mark, Plot, Row, Table, Text, listing, prose
 from ...analysis import Spike, StepCode, Study, TrainingSteps, Unusual, label
 from ...graph import CONSTANT, INPUT, PARAMETER, Body, Tensor, upstream, variable_of
 from ...replay import Recording, loops_around
@@ -87,8 +87,7 @@ def diagnose_spike(
         blocks += _section(f"{heading} {steps.when(inquiry.step.number)}", [table])
     blocks += _section("The usual repair", prose(found.repair))
     if others := [steps.when(x.step) for x in spikes if x != inquiry.spike]:
-        more = f", and {len(others) - _MOST_ROWS:,} more" * (len(others) > _MOST_ROWS)
-        blocks += [Row(), *prose(f"Other spikes: {', '.join(others[:_MOST_ROWS])}{more}.")]
+        blocks += [Row(), *prose(f"Other spikes: {listing(others, _MOST_ROWS)}.")]
     title = _event(steps, inquiry.spike) if is_spike else f"Unusual at {steps.when(found.step)}"
     if found.kind and found.step != inquiry.spike.step and found.kind in _OF_ONE_STEP:
         title += f", because of {steps.when(found.step)}"

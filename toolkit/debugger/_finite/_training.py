@@ -8,12 +8,17 @@ import functools
 import numpy as np
 
 from ... import runtime
+from ..._cache import Cache
+from ..._compat import Value
 from ..._progress import report
 from ...analysis import Counterparts, Moment, OpenStep, ScanSteps, TrainingSteps, scanned_loss
 from ...errors import NoHistoryError
 from ...graph import Graph, Tensor, is_float, upstream, walk
-from ...replay import Recording
+from ...replay import Fetcher, Recording, available
 from .._series import Across
+
+_MOST_STEPS = 256  # Of which something is remembered.
+_MOST_COUNTER_BYTES = 256
 
 
 def training_steps(timeline: runtime.RunSteps, any_number: bool = False) -> TrainingSteps | None:
@@ -74,7 +79,14 @@ def _is_loss(tensor: Tensor, losses: list[Tensor]) -> bool:
     return not losses or any(t.node in ends for t in behind)
 
 
+def _is_counter(tensor: Tensor) -> bool:
+    """Whether it is like a count of steps or a PRNG key: small, and computed with no rounding."""
+    return not is_float(tensor) and not tensor.is_ref and tensor.nbytes <= _MOST_COUNTER_BYTES
+
+
 class LoggedSteps(TrainingSteps):
+    """The updates of a run, without the other parts of its steps, such as a validation."""
+
     def __init__(
         self,
         timeline: runtime.RunSteps,
@@ -85,8 +97,11 @@ class LoggedSteps(TrainingSteps):
         super().__init__()
         self._timeline, self._reader, self._part, self._loss = timeline, reader, part, loss
         self._ranges, graph = timeline.ranges(), reader.graph(part)
-        self._parts = functools.lru_cache(256)(reader.parts)
+        self._parts = functools.lru_cache(_MOST_STEPS)(reader.parts)
         self._counterparts = functools.cache(Counterparts)
+        self._fetcher = functools.cache(Fetcher)
+        # By step, the inputs that the step before made. Only a counter has its value here.
+        self._carried = Cache[int, dict[Tensor, Value | None]](_MOST_STEPS)
         logged = Across(timeline, reader).logged(part, graph, loss)
         self._curve = np.array([*logged], int), np.array([*logged.values()])
         asked = _asked(timeline, reader, part)
@@ -125,16 +140,35 @@ class LoggedSteps(TrainingSteps):
         part, before = self._parts(number)[0], self._parts(number - 1)[:1]
         graph, carried = reader.graph(part), reader.carried(part, *before) if before else {}
         code, links = self._code(graph.body, loss, carried, reader.graph(*before or [part]).body)
-        inputs = {}
-        for tensor, source in carried.items():  # A count of steps, if logged, takes no replay.
-            is_count = tensor not in links and not tensor.shape and tensor.dtype == np.int32
-            if is_count and (count := reader.logged(before[0], source)) is not None:
-                inputs[tensor] = np.int32(count)
+        counters = {t: x for t, x in carried.items() if t not in links and _is_counter(t)}
+        inputs = {} if state else self._advanced(number, counters)
         unread = {*inputs, *(() if state else links)}
         wanted = {tensor: i for i, tensor in enumerate(graph.inputs) if tensor not in unread}
         inputs.update(zip(wanted, reader.arguments(part, list(wanted.values()))))
+        self._carried.put(number, {t: inputs[t] if t in counters else None for t in carried})
         self.doubt = self.doubt or reader.doubt
         return OpenStep(number, code, inputs, links)
+
+    def _advanced(self, number: int, counters: dict[Tensor, Tensor]) -> dict[Tensor, Value]:
+        """A step's counters, if they follow from those of the step before and what that was fed.
+
+        So reading a schedule does not replay the model. `counters` gives what made each of them.
+        """
+        if own := self._carried.get(number):
+            return {tensor: own[tensor] for tensor in counters}
+        if not counters or (known := self._carried.get(number - 1)) is None:
+            return {}
+        before = self._parts(number - 1)[0]
+        graph = self._reader.graph(before)
+        fetcher = self._fetcher(graph.body, tuple(counters.values()))
+        read = {graph.inputs[i]: i for i in fetcher.positions}
+        if fetcher.refused or any(known[t] is None for t in read if t in known):
+            return {}
+        fed = {tensor: i for tensor, i in read.items() if tensor not in known}
+        values = known | dict(zip(fed, self._reader.arguments(before, list(fed.values()))))
+        args = [available(tensor.name, values[tensor]) for tensor in read]
+        made = dict(zip(fetcher.tensors, fetcher.program(*args)))
+        return {tensor: made[source] for tensor, source in counters.items()}
 
     def share_fed(self, number: int) -> float:
         if not (self.has(number) and self.has(number - 1)):

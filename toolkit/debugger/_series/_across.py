@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import functools
 import math
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from typing import Any
 
 import jax
 import numpy as np
@@ -87,9 +87,11 @@ class Across:
         title = ", ".join(x if isinstance(x, str) else x.pattern for x in listed_names(names))
         if len(self.timeline) > 1:
             return self.series(title, *self.find(names), reduce, steps)
-        graph = self.timeline.recording(int(self.chosen(steps)[0])).graph
+        recording = self.timeline.recording(int(self.chosen(steps)[0]))
+        graph = recording.graph
         replay = Replay(graph.body, graph.arguments or ())
-        return series_within(graph, replay, title, find_each(graph, names), reduce)
+        series = series_within(graph, replay, title, find_each(graph, names), reduce)
+        return dataclasses.replace(series, doubt=recording.doubt)
 
     def chosen(self, steps: Steps) -> np.ndarray:
         """The numbers of some steps, in order. A negative one counts from the end."""
@@ -105,7 +107,7 @@ class Across:
             raise UsageError(f"`steps` picks none of the run's {counted(count, 'step')}.")
         return found
 
-    def _numbers_of(self, steps: Any) -> Iterator[int]:
+    def _numbers_of(self, steps: object) -> Iterator[int]:
         if isinstance(steps, jax.Array | np.ndarray):
             steps = np.ravel(steps)
         is_many = isinstance(steps, Iterable) and not isinstance(steps, str)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from ... import runtime
 from ..._display import Mark
-from ...analysis import Spike, counterparts, find_spikes
+from ...analysis import Spike, counterparts, find_spikes, is_loss_name
 from ...errors import ToolkitError
 from ...graph import Graph, Tensor, variable_of
 from ._finding import Finder, Sought
@@ -31,7 +31,7 @@ def marks_of(spikes: list[Spike]) -> list[Mark]:
 
 
 def is_loss(found: Sought) -> bool:
-    return found.tensor.loss is found.tensor or found.name.rpartition("/")[2] == "loss"
+    return found.tensor.loss is found.tensor or is_loss_name(found.name)
 
 
 def logged_numbers(
@@ -83,13 +83,13 @@ def _read_on(
         return set(), {t for t, at in reader.results(part).items() if at in read}
     numbers = {t: at for t, at in reader.results(own[-1]).items() if not t.shape}
     same = counterparts(reader.graph(own[-1]), list(numbers), reader.graph(part))
-    carried, read = (
-        _reads(reader, step + 1, part.line),
-        _reads(reader, step) | _reads(reader, step + 1),
+    carried = _reads(reader, step + 1, part.line)
+    read = _reads(reader, step) | _reads(reader, step + 1)
+    addresses = {twin: numbers[tensor] for tensor, twin in same.items()}
+    return (
+        {tensor for tensor, at in addresses.items() if at in carried},
+        {tensor for tensor, at in addresses.items() if at in read},
     )
-    return {x for t, x in same.items() if numbers[t] in carried}, {
-        x for t, x in same.items() if numbers[t] in read
-    }
 
 
 def _reads(reader: runtime.StepReader, step: int, line: str | None = None) -> set[int]:

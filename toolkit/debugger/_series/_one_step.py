@@ -6,13 +6,12 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from ..._compat import Value
-from ...analysis import gradients, loss_for
+from ...analysis import is_loss_name
 from ...graph import Graph, Loop, Tensor, is_float
-from ...replay import Recording, Replay, loops_around, value_at
+from ...replay import Recording, Replay, loops_around
 from ._curves import RunCurve, short_name
 from ._finding import Named
-from ._reading import on_host
+from ._reading import on_host, read_once
 from ._reductions import Reduction
 from ._series import Series, Track
 
@@ -23,12 +22,6 @@ def has_iterations(tensor: Tensor) -> bool:
     return bool(loops_around(tensor.node)) or (
         isinstance(loop, Loop) and tensor.slot >= loop.carries
     )
-
-
-def read_once(graph: Graph, replay: Replay, tensor: Tensor, is_gradient: bool) -> Value:
-    if is_gradient:
-        return gradients(graph, replay, [tensor], loss_for(graph, tensor), {})[0]
-    return value_at(replay, tensor, {})
 
 
 def series_within(
@@ -56,4 +49,4 @@ def stacked_curves(recording: Recording) -> Iterator[tuple[str, RunCurve]]:
             name, steps = short_name(graph, tensor), np.arange(tensor.shape[0])
             inside = tensor.node.bodies[-1].results[tensor.slot]
             series = Series(name, {name: Track(steps, on_host(value))}, steps)
-            yield name, RunCurve.of(series, inside.loss is inside or name.startswith("loss"))
+            yield name, RunCurve.of(series, inside.loss is inside or is_loss_name(name))

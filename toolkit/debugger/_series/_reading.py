@@ -160,23 +160,20 @@ class Reading:
             if (number := reader.logged(part, tensor)) is not None:
                 value = np.full(tensor.shape, number).astype(tensor.dtype)
                 values[tensor] = self._reduced(tensor)(value) if self._reduce.fn else value
-        results, slow = dict[Tensor, Value](), list[Tensor]()
+        results, slow = dict[Tensor, Value](), list[tuple[str, Tensor]]()
         if rest := [tensor for tensor in plan.tensors.values() if tensor not in values]:
             fetcher = plan.fetcher(rest, (lambda: reader.held(part)) if self._carries else None)
             computed = fetcher.program(*self._arguments(part, fetcher.positions))
             values |= zip(fetcher.tensors, computed)
             results = dict(zip(fetcher.results, computed[len(fetcher.tensors) :]))
-            slow = list(fetcher.refused)
+            slow = [(name, t) for name, t in plan.tensors.items() if t in fetcher.refused]
         named: dict[str, Value] = {}
         if slow or plan.unlinked:
             graph = plan.graph
             replay = Replay(graph.body, reader.arguments(part, range(len(graph.inputs))))
-            for tensor in slow:
+            for name, tensor in [*slow, *plan.unlinked.items()]:
                 if was_run(replay, tensor):
-                    values[tensor] = self._reduced(tensor)(value_at(replay, tensor, {}))
-            for name, tensor in plan.unlinked.items():
-                if was_run(replay, tensor):
-                    (value,) = gradients(graph, replay, [tensor], loss_for(graph, tensor), {})
+                    value = read_once(graph, replay, tensor, name in plan.unlinked)
                     named[name] = self._reduced(tensor)(value)
         return named | {n: values[t] for n, t in plan.tensors.items() if t in values}, results
 
@@ -196,6 +193,13 @@ class Reading:
                     self._turning.add(name)
                     self.values[name] = {s: x[None] for s, x in self.values[name].items()}
                 self.values[name][step] = _joined(arrays) if name in self._turning else arrays[0]
+
+
+def read_once(graph: Graph, replay: Replay, tensor: Tensor, is_gradient: bool) -> Value:
+    """A tensor or its gradient, one operation at a time, with an axis for each loop around it."""
+    if is_gradient:
+        return gradients(graph, replay, [tensor], loss_for(graph, tensor), {})[0]
+    return value_at(replay, tensor, {})
 
 
 def on_host(value: Value) -> np.ndarray:
