@@ -427,22 +427,37 @@ def test_why_gives_no_step_where_a_loop_may_be_over_layers():
         assert toolkit.why(program(jnp.ones(2))).step is None
 
 
-@jax.jit
 def with_momentum(params, velocity, batch):
     loss, grads = slope(params, batch)
     velocity = jax.tree.map(jnp.add, velocity, grads)
     return descend(params, velocity), velocity, loss
 
 
-def test_restoring_the_weights_alone_does_not_branch_the_run():
-    params, velocity, seen = start(), start(), []
+@pytest.mark.parametrize("step", [with_momentum, jax.jit(with_momentum)], ids=["plain", "jitted"])
+@pytest.mark.parametrize("also_velocity", [False, True])
+def test_restoring_the_weights_alone_does_not_branch_the_run(step, also_velocity):
+    params, velocity, seen, losses = start(), start(), [], []
     with toolkit.lazy():
         for i in range(10):
-            batch = batch_of(i) * (-1 if i == 5 else 1)
-            params, velocity, loss = with_momentum(params, velocity, batch)
-            seen.append(params)
-            params = seen[2] if i == 6 else params
-    assert (len(toolkit.history(loss)), toolkit.why(loss).step) == (10, 5)
+            params, velocity, loss = step(params, velocity, batch_of(i) * (-1 if i == 5 else 1))
+            seen.append((params, velocity))
+            losses.append(loss)
+            if i == 6:
+                params, velocity = seen[2] if also_velocity else (seen[2][0], velocity)
+    lengths = [len(toolkit.history(losses[i])) for i in (4, 9)]
+    assert lengths == ([7, 6] if also_velocity else [10, 10])
+    assert toolkit.runtime.recall(losses[7]).step == (3 if also_velocity else 7)
+    assert also_velocity or toolkit.why(loss).step == 5
+
+
+def test_two_models_that_are_compared_in_each_step_are_two_runs(step):
+    a, b, gaps = start(), start(), []
+    with toolkit.lazy():
+        for i in range(4):
+            a, a_loss = step(a, batch_of(i))
+            b, b_loss = step(b, batch_of(9 + i))
+            gaps.append(a[0] - b[0])
+    assert len(toolkit.history(a_loss)) == len(toolkit.history(b_loss)) == 4
 
 
 def test_a_running_total_is_logged_as_each_step_left_it(step):

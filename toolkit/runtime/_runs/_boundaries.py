@@ -140,8 +140,11 @@ def past_side_work(flow: DataFlow, start: int, anchor: int, usual: CallStack) ->
 
 
 def like_next_step(flow: DataFlow, anchor: int, floor: int, start: int, next_anchor: int) -> int:
-    """Where the first step of a loop begins: at what the second step, at `start`, begins with."""
-    spans = flow.spans(start, next_anchor)
+    """Where the first step of a loop begins, whose first update is at `anchor`.
+
+    Up to there, it does what the second step, at `start`, does before its own first update.
+    """
+    spans = flow.spans(start, _next_like(flow, start, next_anchor))
     sites = collections.Counter(code.sites[at].caller for _, code, span in spans for at in span)
     first, found, loops = flow.site(start).caller, anchor, flow.event(anchor).loops
     for position, site in flow.backwards(anchor):

@@ -43,19 +43,43 @@ class Chains:
         found = self._flow.latest_behind(position, event.state, event, floor, explored)
         if event.rank is not Rank.GRADIENT or (event.is_call and found == position - (1 << SHIFT)):
             return found
-        later = event.is_call and found and self._with_restored_weights(position, found)
+        # What was restored may be older than `floor`.
+        source = found or (floor and self._flow.latest_behind(position, event.state, event))
+        later = source and self._with_restored_weights(position, source)
         return later or self._with_late_gradient(position, found, floor) or found
 
+    def _between(self, start: int, b: int) -> list[int]:
+        """The updates like the one at `b`, from `start` up to it."""
+        event, spans = self._flow.event(b), self._flow.spans(start, b)
+        return [
+            base + at
+            for base, code, span in spans
+            for at in positions_like(code, event)
+            if at in span
+        ]
+
     def _with_restored_weights(self, b: int, a: int) -> int | None:
-        """An update after `a` whose optimizer state `b` takes, though with the weights of `a`."""
-        flow, event, (op, operands, _) = self._flow, self._flow.event(b), self._flow.instruction(b)
-        entry = flow.entry(b)
-        if max(entry.sources, default=0) >> SHIFT <= a >> SHIFT:
+        """An update that went on from `a`, whose optimizer state `b` takes with the weights of `a`.
+
+        That is an array like the weights, which a jitted step takes as an argument. Otherwise it
+        meets the gradient later in the step.
+        """
+        flow, event, explored = self._flow, self._flow.event(b), Explored()
+        for last in reversed(self._between(a + 1, b)):
+            is_later = self._state(last) != self._state(b)  # And no micro-batch of this step.
+            if is_later and flow.latest_behind(last, flow.event(last).state, a, a, explored):
+                break
+        else:
             return None
-        moments = (o for o, x in zip(operands, op.ins) if types_of([x]) <= event.types)
-        made = {flow.maker(at) for at in map(entry.made_by, moments) if flow.log.has(at) and at}
-        updates = (at for at in made if at > a and event.is_like(flow.event(at)))
-        return max((at for at in updates if self._state(at) != self._state(b)), default=None)
+        end = min(next(flow.events_after(b, event), flow.log.end << SHIFT), b + (_NEARBY << SHIFT))
+        for base, code, span in flow.spans(b, end):
+            for at in span:
+                types = enumerate(code.pattern.instructions[at].op.ins)
+                arrays = (i for i, aval in types if types_of([aval]) <= event.types)
+                updates = {flow.latest_behind(base + at, (i,), event, last) for i in arrays}
+                if last in updates and (b in updates or base + at == b):
+                    return last
+        return None
 
     def _state(self, position: int) -> object:
         """What two updates share if they begin from one state."""
@@ -72,28 +96,17 @@ class Chains:
 
         With `w -= velocity` before `velocity += gradient`, a gradient takes two steps to arrive.
         """
-        flow, event, state = self._flow, self._flow.event(b), self._state
-        spans = flow.spans(max(a + 1 if a else b - (_NEARBY << SHIFT) & ~SLOT, floor), b)
-        between = [
-            base + at
-            for base, code, span in spans
-            for at in positions_like(code, event)
-            if at in span
-        ]
+        flow, state = self._flow, self._state
+        between = self._between(max(a + 1 if a else b - (_NEARBY << SHIFT) & ~SLOT, floor), b)
         known = [state(b), a and state(a)] if between else []
         middle = next((at for at in reversed(between) if state(at) not in known), None)
-        if (
-            middle
-            and isinstance(own := known[0], int)
-            and flow.log.has(own)
-            and (source := state(middle))
-        ):
-            for position in flow.feeding([flow.maker(own)], middle):
-                entry = flow.entry(position)
-                if position > middle and source in map(
-                    entry.source_of, flow.instruction(position).operands
-                ):
-                    return middle
+        own, source = known[0] if known else None, middle and state(middle)
+        if not (middle and source and isinstance(own, int) and flow.log.has(own)):
+            return None
+        for position in flow.feeding([flow.maker(own)], middle):
+            operands = flow.instruction(position).operands
+            if position > middle and source in map(flow.entry(position).source_of, operands):
+                return middle
         return None
 
     def through(self, position: int) -> LoggedRun:
@@ -104,22 +117,22 @@ class Chains:
         run.searched = self._flow.log.end << SHIFT
         if run.event.rank is Rank.GRADIENT:
             run = self._without_reader(self._with_last_micro_batch(run))
-            has_start = not run.forgotten and self._flow.log.has(run.starts[0])
-            if has_start and len(run.anchors) > 1 and not run.restarts:
-                run.starts[0] = self._first_micro_batch(run.anchors[0], run.starts[0])
         return run
 
-    def _first_micro_batch(self, anchor: int, start: int) -> int:
-        """The earliest gradient of the same state in the same loop, or else `start`."""
-        flow, event = self._flow, self._flow.event(anchor)
-        for position, site in flow.backwards(start) if event.loops and self._state(anchor) else ():
-            if outermost(around(site)) != outermost(event.loops):
+    def _first_update(self, run: LoggedRun, floor: int) -> int:
+        """The first of the updates of a run's last step, such as its first micro-batch."""
+        flow, first = self._flow, run.anchors[-1] if floor or run.forgotten else run.origin
+        event = flow.event(first)
+        if event.rank is not Rank.GRADIENT or not event.loops or not self._state(first):
+            return first
+        for position, site in flow.backwards(first):
+            if position <= floor or outermost(around(site)) != outermost(event.loops):
                 break
             if position & SLOT in positions_like(flow.code(position), event):
-                if not self._is_same_step(position, anchor):
+                if not self._is_same_step(position, first):
                     break
-                start = position
-        return start
+                first = position
+        return first
 
     def _with_last_micro_batch(self, run: LoggedRun) -> LoggedRun:
         """A step's anchor is the last of its gradients. With no next step, none has read that."""
@@ -247,7 +260,7 @@ class Chains:
                 run.opening = flow.site(start).caller
                 if run.start_is_guess:
                     floor = run.anchors[-2] if len(run.anchors) > 1 else 0
-                    first = a if floor or run.forgotten else run.origin  # Of the step's updates.
+                    first = self._first_update(run, floor)
                     run.starts[-1] = _boundaries.like_next_step(flow, first, floor, start, b)
             run.start_is_guess = loop is None
             run.starts.extend(starts or (start,))
@@ -261,10 +274,7 @@ class Chains:
         later = flow.events_after(max(tip, run.searched - 1), run.event)
         for first in later:
             follows = flow.latest_behind(first, flow.event(first).state, tip, tip, explored)
-            if follows or (
-                run.event.rank is Rank.GRADIENT
-                and self._with_late_gradient(first, None, tip) == tip
-            ):
+            if follows or (run.event.rank is Rank.GRADIENT and self.previous(first, tip) == tip):
                 break
         else:
             return None
