@@ -33,6 +33,7 @@ from ...graph import (
 )
 
 SAME = ops_with(Trait.SHAPES | Trait.CASTS) | {"stop_gradient"}  # The same numbers, all of them.
+CAST = ops_with(Trait.CASTS)
 PRODUCTS = frozenset({"dot_general", "conv_general_dilated"})
 COMPARISONS = frozenset({"eq", "ne", "lt", "le", "gt", "ge"})
 # What a library does to an argument before it uses it. `max` is how `bincount` clips.
@@ -232,6 +233,11 @@ def is_real(tensor: Tensor) -> bool:
     return is_numeric(tensor.dtype) and jax.dtypes.issubdtype(tensor.dtype, np.floating)
 
 
+def is_rescaled(tensor: Tensor) -> bool:
+    """Whether it is an array that is multiplied or divided by one number."""
+    return tensor.node.op in ("mul", "div") and any(not t.shape for t in tensor.node.inputs)
+
+
 def user_stack(node: Node) -> tuple[Frame, ...]:
     return tuple(frame for frame in node.stack if is_user_file(frame.file))
 
@@ -258,6 +264,12 @@ def is_loop_constant(tensor: Tensor) -> bool:
     node = tensor.node
     loop = node.parent.inner if node.op == PARAMETER and node.parent else None
     return isinstance(loop, Loop) and node in loop.body.parameters[: loop.consts]
+
+
+def is_state(tensor: Tensor) -> bool:
+    """Whether a step or an iteration begins with this array, and so may hand it on."""
+    is_given = tensor.node.op == INPUT or carried_to(tensor) or is_loop_constant(tensor)
+    return bool(is_given) and not tensor.is_ref
 
 
 def visible(node: Node) -> Node:

@@ -6,9 +6,7 @@ import dataclasses
 from collections.abc import Iterator
 
 from ...graph import INPUT, Branch, Node, Tensor, body_of
-from ._flow import SAME, Flow, carried_to, is_forward, is_loop_constant, is_real, scope
-
-CAST = frozenset({"convert_element_type"})
+from ._flow import CAST, SAME, Flow, carried_to, is_forward, is_real, is_state, scope
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -44,8 +42,8 @@ def _sums(flow: Flow) -> Iterator[StateUpdate]:
         operands = flow.inputs(node)
         for base, change in (operands, operands[::-1])[: 1 + (node.op == "add")]:
             old, decayed = unscaled(flow, base)
-            is_state = old.node.op == INPUT or carried_to(old) or is_loop_constant(old)
-            if not (is_state or old in repeated) or old.shape != total.shape or not is_real(old):
+            is_old = is_state(old) or old in repeated
+            if not is_old or old.shape != total.shape or not is_real(old):
                 continue
             casts = flow.downstream([total], lambda t: t.node.op in CAST)
             if new := next((t for t in casts if t.dtype == old.dtype), None):

@@ -12,6 +12,7 @@ from . import (
     _gradients,
     _indices,
     _layers,
+    _markers,
     _numbers,
     _randomness,
     _shapes,

@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 from ...._values import is_inexact
-from ....graph import Node, Tensor, Trait, is_float, traits, walk
+from ....graph import Node, Tensor, Trait, is_float, ops_with, traits, walk
 from .._extract import Extract
 from .._flow import COMPARISONS, SAME, Flow, is_forward, is_users, scope, visible
 from .._patterns import is_cotangent
@@ -19,9 +19,10 @@ from .._table import Breach, Results, Skip, rule
 
 _TOLERANCE = 0.05  # A rule may well compute in lower precision, but a mistake is rarely this small.
 # A function with one of these has a rule in order to differ from its true derivative.
-_STEPS = {"round", "floor", "ceil", "sign", "stop_gradient", "argmax", "argmin", "top_k", "sort"}
+_STEPS = {*ops_with(Trait.FLAT), "argmax", "argmin", "top_k", "sort"}
 _STEPS |= {"reduce_precision", "bitcast_convert_type", "random_bits"}
 _LINEAR = Trait.MOVES | Trait.CASTS | Trait.ADDS | Trait.BILINEAR | Trait.SELECTS
+_ALSO_LINEAR = "neg", "reduce_sum", "cumsum", "scatter-add"
 
 
 @rule("wrong-derivative")
@@ -124,12 +125,7 @@ def _is_surrogate(flow: Flow, function: Extract, cotangent: Tensor, code: Sequen
     for node in inner:
         places = [i for i, t in enumerate(flow.inputs(node)) if t in linear]
         if places:
-            keeps = traits(node) & _LINEAR or node.op in (
-                "neg",
-                "reduce_sum",
-                "cumsum",
-                "scatter-add",
-            )
+            keeps = traits(node) & _LINEAR or node.op in _ALSO_LINEAR
             if not (keeps or (node.op == "div" and places == [0])):
                 return True  # It clips or normalises the gradient.
             linear.update(map(flow.source, node.outputs))

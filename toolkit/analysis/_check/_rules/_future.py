@@ -242,8 +242,7 @@ def _unshifted_labels(flow: Flow, layer: _Attention, at: Sighting) -> Iterator[B
                     node,
                     "A position sees its own label",
                     f"All {tokens.size:,} labels are the tokens that the model is given at the "
-                    "same "
-                    "positions. A causal model then only learns to copy its input.",
+                    "same positions. A causal model then only learns to copy its input.",
                     "Shift them by one: `inputs, labels = tokens[:, :-1], tokens[:, 1:]`.",
                 )
                 return

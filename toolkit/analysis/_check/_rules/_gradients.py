@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from types import ModuleType
 
 from ...._compat import Value
-from ....graph import CONSTANT, Node, Tensor, is_float
+from ....graph import CONSTANT, Node, Tensor, Trait, is_float, ops_with
 from .._flow import PRODUCTS, SAME, Flow, is_elementwise, is_users, user_stack, visible
 from .._patterns import is_cotangent
 from .._probes import Probe
 from .._subject import Subject
 from .._table import Breach, Results, rule
 
-_FLAT = {"round", "floor", "ceil", "sign"}  # Their derivative is zero.
+_FLAT = ops_with(Trait.FLAT) - {"stop_gradient"}  # Their derivative is zero, unasked.
 
 
 @rule("no-gradient")
@@ -125,7 +125,9 @@ def _agreement(inputs: Sequence[Tensor], results: Sequence[Tensor], i: int, j: i
     return count
 
 
-def _differentiable_from(flow: Flow, parameter: Tensor, stops: set[str]) -> dict[Tensor, None]:
+def _differentiable_from(
+    flow: Flow, parameter: Tensor, stops: Container[str]
+) -> dict[Tensor, None]:
     def passes(tensor: Tensor) -> bool:
         node = tensor.node
         return is_float(tensor) and node.op not in stops and "jvp" in node.transforms

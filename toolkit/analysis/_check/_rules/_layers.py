@@ -119,9 +119,8 @@ def probabilities_as_logits(subject: Subject) -> Results:
                 made.node,
                 f"A {kind} is given to a loss that takes logits",
                 f"`{flow.name(visible(made.node).outputs[0])}` already holds probabilities, and "
-                "the "
-                "loss turns them into probabilities again. As logits they lie between 0 and 1, so "
-                "no class can be more than 2.72 times as likely as another, and the loss stays "
+                "the loss turns them into probabilities again. As logits they lie between 0 and 1, "
+                "so no class can be more than 2.72 times as likely as another, and the loss stays "
                 "high.",
                 f"Give the loss the logits, and apply the {kind} only to report predictions.",
                 related=[("The loss is at", loss)],

@@ -34,16 +34,9 @@ _EXACT: dict[str, Callable[..., Value]] = {
         lax.dot_general(a, b, node.params["dimension_numbers"])
     ),
 }
-_ON_BITS = {
-    "and",
-    "or",
-    "xor",
-    "rem",
-    "shift_left",
-    "shift_right_logical",
-    "shift_right_arithmetic",
-}
-_ON_BITS |= {"bitcast_convert_type", "random_bits", "random_fold_in", "random_seed", "random_wrap"}
+_ON_BITS = {"and", "or", "xor", "rem", "bitcast_convert_type"}
+_ON_BITS |= {"shift_left", "shift_right_logical", "shift_right_arithmetic"}
+_ON_BITS |= {"random_bits", "random_fold_in", "random_seed", "random_wrap"}
 
 
 def _running(xp: ModuleType, accumulate: Callable[..., Value], node: Node, x: Value) -> Value:

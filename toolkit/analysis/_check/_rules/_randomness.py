@@ -6,8 +6,7 @@ import dataclasses
 import math
 from collections.abc import Hashable, Iterator, Sequence
 
-import jax
-
+from ...._values import is_key
 from ....graph import CONSTANT, INPUT, Loop, Node, Shards, Tensor, Trait, is_float, traits
 from .._flow import (
     PRODUCTS,
@@ -15,6 +14,7 @@ from .._flow import (
     Flow,
     is_elementwise,
     is_forward,
+    is_rescaled,
     is_users,
     is_users_loop,
     user_stack,
@@ -73,15 +73,11 @@ def _draws(flow: Flow) -> list[_Draw]:
     found: dict[Node, _Draw] = {}
     for bits in flow.forward("random_bits", "random_gamma"):
         calls = (n for n in bits.enclosing() if n.is_library_call and n.stack == bits.stack)
-        node = next((call for call in calls if any(map(_is_key, call.inputs))), bits)
-        if node not in found and (key := next(filter(_is_key, node.inputs), None)):
+        node = next((call for call in calls if any(map(is_key, call.inputs))), bits)
+        if node not in found and (key := next(filter(is_key, node.inputs), None)):
             window = _window(flow, node) if node.op == "shuffle" else None
             found[node] = _Draw(node, key, bits.outputs[0], Probe([key]), window)
     return list(found.values())
-
-
-def _is_key(tensor: Tensor) -> bool:
-    return tensor.dtype is not None and jax.dtypes.issubdtype(tensor.dtype, jax.dtypes.prng_key)
 
 
 @rule("key-reuse")
@@ -239,16 +235,11 @@ def key_every_step(subject: Subject) -> Results:
 
 def _is_fixed_weight(flow: Flow, draw: _Draw) -> bool:
     """Whether a draw is only a matrix to multiply by, such as that of a random projection."""
-    scaled = flow.downstream(draw.node.outputs, _is_rescaled)
+    scaled = flow.downstream(draw.node.outputs, lambda t: t.node.op in SAME or is_rescaled(t))
     readers = [
         n for t in scaled for n in flow.readers(t) if n.outputs and n.outputs[0] not in scaled
     ]
     return bool(readers) and all(n.op in PRODUCTS and flow.inputs(n)[1] in scaled for n in readers)
-
-
-def _is_rescaled(tensor: Tensor) -> bool:
-    node = tensor.node
-    return node.op in SAME or (node.op in ("mul", "div") and any(not t.shape for t in node.inputs))
 
 
 def _uses(draw: _Draw) -> set[Hashable]:

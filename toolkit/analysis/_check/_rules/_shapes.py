@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from ....graph import Node, Tensor, Trait, traits
-from .._flow import COMPARISONS, SAME, Flow, is_elementwise, user_stack
+from .._flow import CAST, COMPARISONS, SAME, Flow, is_elementwise, is_rescaled, user_stack
 from .._subject import Subject
 from .._table import Breach, Results, rule
 
@@ -101,9 +101,7 @@ def _is_matrix(flow: Flow, tensor: Tensor, outer: Tensor, size: int) -> bool:
 
 def _last_sum(flow: Flow, first: Node, left: int, size: int) -> Node | None:
     def is_averaging(tensor: Tensor) -> bool:
-        node = tensor.node
-        scales = node.op in ("mul", "div") and any(not t.shape for t in node.inputs)
-        return scales or node.op in ("reduce_sum", "neg") or bool(traits(node) & Trait.CASTS)
+        return is_rescaled(tensor) or tensor.node.op in {"reduce_sum", "neg", *CAST}
 
     sums = (t for t in flow.downstream(first.outputs, is_averaging) if t.node.op == "reduce_sum")
     return next((t.node for t in sums if t.shape.count(size) <= left), None)

@@ -7,8 +7,17 @@ from types import ModuleType
 
 from ...._compat import Value
 from ...._values import is_numeric
-from ....graph import INPUT, Missing, Tensor, Trait, ops_with, traits
-from .._flow import SAME, Flow, carried_to, is_forward, is_loop_constant, is_users, is_users_loop
+from ....graph import Missing, Tensor, Trait, ops_with, traits
+from .._flow import (
+    SAME,
+    Flow,
+    carried_to,
+    is_forward,
+    is_loop_constant,
+    is_state,
+    is_users,
+    is_users_loop,
+)
 from .._patterns import unscaled
 from .._probes import Probe, Sighting, holds
 from .._subject import Subject
@@ -36,8 +45,8 @@ def state_dropped(subject: Subject) -> Results:
                 new.node,
                 f"The new value of {name} is dropped",
                 f"`{flow.name(new)}` is a new value for `{name}`, in which "
-                f"{before.flat[where]:.6g} "
-                f"becomes {after.flat[where]:.6g}. But the program goes on with the old one.",
+                f"{before.flat[where]:.6g} becomes {after.flat[where]:.6g}. But the program goes "
+                "on with the old one.",
                 "Return the new value and keep it. JAX's arrays are immutable: `x.at[i].set(v)` "
                 "and a model's `apply` change nothing in place.",
                 choice=at.choice,
@@ -72,7 +81,7 @@ def _dead_ends(flow: Flow) -> Iterator[tuple[Tensor, Tensor]]:
             old = unscaled(flow, operand)[0]
             while old not in flow.live and traits(old.node) & _WRITES:  # One write after another.
                 old = flow.source(old.node.inputs[0])
-            if _is_state(old) and old.type == new.type and is_numeric(old.dtype):
+            if is_state(old) and old.type == new.type and is_numeric(old.dtype):
                 yield old, new
 
 
@@ -90,12 +99,6 @@ def _discarded_writes(flow: Flow) -> Iterator[tuple[Tensor, Tensor]]:
         readers = (n for n in flow.readers(old) if flow.position[n] > flow.position[node])
         if old in flow.results or any(t in flow.live for n in readers for t in n.outputs):
             yield old, new
-
-
-def _is_state(tensor: Tensor) -> bool:
-    return not tensor.is_ref and bool(
-        tensor.node.op == INPUT or carried_to(tensor) or is_loop_constant(tensor)
-    )
 
 
 def _is_only_unreported(flow: Flow, new: Tensor) -> bool:
