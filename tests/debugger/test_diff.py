@@ -112,3 +112,9 @@ def test_bad_arguments():
         toolkit.diff(X, X)
     with pytest.raises(UsageError):
         toolkit.diff(debug(jnp.sin, X))
+
+
+def test_runs_whose_values_cannot_be_had_are_not_said_to_agree():
+    x = jnp.ones(2)
+    with pytest.raises(toolkit.ToolkitError, match=r"cannot be compared.*holds no values"):
+        toolkit.diff(toolkit.debug(toolkit.trace(jnp.sin, x)), toolkit.debug(jnp.cos, x))

@@ -18,10 +18,10 @@ from .._values import count_bad_of_each, is_inexact
 from ..errors import ExecutionError, NoHistoryError, UsageError
 from ..replay import replaying
 from . import _post_mortem
-from ._debug import raise_with_debugger
+from ._debug import holds_lazy_arrays, raise_with_debugger
 from ._debugger import Debugger
 from ._diagnosis import Diagnosis
-from ._runs import why_arrays
+from ._runs import History, why_arrays
 from ._why import why_flag, why_run
 
 _JITTED = type(jax.jit(lambda: None))
@@ -38,17 +38,13 @@ def why(target: Any, /, *args: Any, **kwargs: Any) -> Diagnosis | None:
     When a check on values fails, in JAX or in Python, the answer is about the values that failed
     it.
     """
-    if isinstance(target, Debugger):
+    if isinstance(target, Debugger | History) and not args and not kwargs:
         return target.why()
     if isinstance(target, BaseException) and not args and not kwargs:
         return _why_error(target)
     if not args and not kwargs:  # A model can be both a function and a tree of arrays.
         tree = _post_mortem.unwrapped(target)
-        if (
-            not callable(target)
-            or tree is not target
-            or any(map(runtime.has_history, jax.tree.leaves(tree)))
-        ):
+        if not callable(target) or tree is not target or holds_lazy_arrays(tree):
             return why_arrays(tree)
     if not callable(target):
         raise UsageError(

@@ -15,7 +15,7 @@ from ..errors import ArgumentTypeError, UsageError
 from ..graph import Graph
 from ..replay import Recording
 from . import _post_mortem
-from ._debug import debug
+from ._debug import debug, holds_lazy_arrays
 from ._debugger import Debugger
 from ._report import Ignored, Report, check_run, read_ignored
 from ._runs import History
@@ -36,9 +36,9 @@ def check(target: Any, /, *args: Any, ignore: Ignored = (), **kwargs: Any) -> Re
         return target.check(words)
     if not args and not set(kwargs) - {"step"}:
         if isinstance(target, History):
-            return check_run(target[kwargs.get("step", -1)], words)
+            return check_run(debug(target, **kwargs), words)
         tree = _post_mortem.unwrapped(target)  # A model is both a function and a tree of arrays.
-        if not callable(target) or any(map(runtime.has_history, jax.tree.leaves(tree))):
+        if not callable(target) or holds_lazy_arrays(tree):
             with shown():
                 return check_run(Debugger(_whole_step(tree, **kwargs)), words)
     if not callable(target):

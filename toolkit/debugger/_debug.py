@@ -35,14 +35,12 @@ def debug(target: Any, /, *args: Any, **kwargs: Any) -> Debugger:
     if isinstance(target, BaseException) and not args and not kwargs:
         with shown():
             return _debug_error(target)
-    if isinstance(target, History):
-        return target[kwargs.get("step", -1)]
     if inspect.isgeneratorfunction(target):
         return Debugger(Stepper(target(*args, **kwargs)))
     if isinstance(target, Graph):
         with shown():
             return Debugger(_run_graph(target, args, kwargs))
-    if callable(target) and (args or set(kwargs) - {"step"} or not _holds_lazy_arrays(target)):
+    if callable(target) and (args or set(kwargs) - {"step"} or not holds_lazy_arrays(target)):
         recording = runtime.record(target, *args, **kwargs)[1]
         if recording.error is not None:
             raise_with_debugger(recording.error, Debugger(recording))
@@ -54,6 +52,8 @@ def debug(target: Any, /, *args: Any, **kwargs: Any) -> Debugger:
         )
     if isinstance(target, Iterator):
         return Debugger(Stepper(target))
+    if isinstance(target, History):
+        return target[step if (step := kwargs.get("step")) is not None else -1]
     with shown():
         return Debugger(runtime.recall(target, **kwargs))
 
@@ -81,7 +81,7 @@ def _debug_error(error: BaseException) -> Debugger:
     return Debugger(runtime.record(lambda **arrays: arrays, **arrays)[1])
 
 
-def _holds_lazy_arrays(tree: PyTree) -> bool:
+def holds_lazy_arrays(tree: PyTree) -> bool:
     """A model can be both a function and a tree of arrays."""
     return any(map(runtime.has_history, jax.tree.leaves(tree)))
 

@@ -11,7 +11,6 @@ import numpy as np
 
 from .._compat import libraries
 from .._display import Cell, Document, Row, Span, Table, Text, prose
-from .._source import Frame
 from ..analysis import (
     Finding,
     Hop,
@@ -27,7 +26,7 @@ from ..analysis import (
 )
 from ..graph import CONSTANT, INPUT, PARAMETER, Node, Phase
 from ._base import BaseDebugger, Start
-from ._links import escaped, source_link, tensor_link
+from ._links import escaped, source_link, source_text, tensor_link
 
 _MOST_PATH_ROWS = 12
 _WIDEST_CODE = 60
@@ -208,10 +207,6 @@ def _place(debugger: BaseDebugger, hop: Hop) -> str:
     if (frame := hop.tensor.node.frame) is None or hop.tensor.node.op == INPUT:
         return f"in `{label(hop.tensor)}`"
     return f"at {debugger.sources.short_label(frame.file)}:{frame.line}"
-
-
-def source_text(debugger: BaseDebugger, frame: Frame | None) -> str:
-    return debugger.sources.line(frame.file, frame.line).strip() if frame else ""
 
 
 def _landmarks(start: Hop) -> list[Hop]:

@@ -10,7 +10,7 @@ from ..analysis import Comparison, Divergence, Foreign
 from ..graph import Tensor
 from ..replay import loops_around
 from ._base import BaseDebugger
-from ._links import source_link, tensor_link
+from ._links import source_link, source_text, tensor_link
 
 _MOST_ROWS = 12
 
@@ -86,7 +86,7 @@ def _side(comparison: Comparison, side: int, debugger: BaseDebugger | None) -> l
         text = f"{tensor.name}{element} ({tensor.type}) is {comparison.values[side]!s}"
     rows = [Row(f"In {'ab'[side]}, {text}")]
     if debugger and isinstance(tensor, Tensor) and (frame := tensor.node.frame):
-        code = Text(debugger.sources.line(frame.file, frame.line).strip(), "code")
+        code = Text(source_text(debugger, frame), "code")
         rows.append(Row(source_link(debugger, frame), "  ", code, depth=1))
     return rows
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+import re
 from collections.abc import Sequence
 
 from .._display import Link, Span
@@ -14,15 +15,8 @@ from ._base import BaseDebugger
 
 def exact(part: Node | Tensor) -> str:
     """A name that no command can take for a flag, or for a slot of another node."""
-    name = part.name
-    if (
-        isinstance(part, Node)
-        and part.outputs
-        and name.rpartition(":")[2].isdigit()
-        and ":" in name
-    ):
-        name += ":0"
-    return escaped(name)
+    is_like_a_slot = isinstance(part, Node) and part.outputs and re.search(r":\d+$", part.name)
+    return escaped(f"{part.name}:0" if is_like_a_slot else part.name)
 
 
 def escaped(name: str) -> str:
@@ -49,6 +43,10 @@ def source_link(debugger: BaseDebugger, frame: Frame | None) -> Span:
         return ""
     words = ("ps", debugger.sources.label(frame.file), "-b", str(max(frame.line, 1)))
     return Link(f"{debugger.sources.short_label(frame.file)}:{frame.line}", words)
+
+
+def source_text(debugger: BaseDebugger, frame: Frame | None) -> str:
+    return debugger.sources.line(frame.file, frame.line).strip() if frame else ""
 
 
 def as_numbers(iteration: Iteration) -> list[int] | None:

@@ -24,7 +24,7 @@ from ..analysis import RULES, Breach, Called, Skip, Subject, apply_rules
 from ..errors import ArgumentTypeError, UnknownNameError, UsageError
 from ..graph import INPUT, PARAMETER, Loop, Node, Shards, Tensor, walk
 from ._base import BaseDebugger, Start
-from ._links import escaped, source_link, tensor_link
+from ._links import escaped, source_link, source_text, tensor_link
 
 Ignored = str | Iterable[str]
 
@@ -219,4 +219,4 @@ def _line_rows(debugger: BaseDebugger, words: str, node: Node | None) -> Iterato
     if node and (frame := node.frame):
         function = frame.function.rpartition(".")[2]
         yield Row(words, source_link(debugger, frame), f", in {function}")
-        yield Row(Text(debugger.sources.line(frame.file, frame.line).strip(), "code"), depth=2)
+        yield Row(Text(source_text(debugger, frame), "code"), depth=2)

@@ -13,7 +13,7 @@ from tests.analysis.spikes import runs
 from tests.analysis.spikes.runs import blobs, classify, dense, relabel, run_of, spoiled
 from tests.display.images import drawings_in
 from toolkit.debugger._finite import training_steps
-from toolkit.errors import NoHistoryError, UsageError
+from toolkit.errors import ArgumentTypeError, NoHistoryError, UsageError
 from toolkit.runtime._log import Replayer
 
 QUICK = [
@@ -96,10 +96,12 @@ def two_spikes():
 
 def test_a_step_chooses_the_spike(two_spikes):
     assert [step for step, _ in two_spikes.spikes()] == [70, 95]
-    assert "Other spikes: step 95." in str(first := two_spikes.why())
+    assert "Other spikes: step 95." in str(first := toolkit.why(two_spikes))
     assert (first.step, first.examples) == (70, ROWS)
     assert two_spikes.why(-15).examples == tuple(range(9))
     assert two_spikes.why(40) is None
+    with pytest.raises(ArgumentTypeError, match="step=None"):
+        toolkit.debug(two_spikes, 70)
     with pytest.raises(NoHistoryError, match="There is no step 110"):
         two_spikes.why(110)
     with pytest.raises(UsageError, match="whole number"):

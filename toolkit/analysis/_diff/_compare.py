@@ -10,7 +10,9 @@ from collections.abc import Iterable, Iterator, Mapping
 import jax
 
 from ..._compat import Value
+from ..._display import listing
 from ..._progress import report
+from ..._source import warn_at_caller
 from ..._values import is_inexact, to_numpy
 from ...errors import UnavailableError
 from ...graph import Branch, Loop, Node, Tensor, walk
@@ -29,6 +31,7 @@ def compare(a: Replay, b: Replay, tolerance: float | None) -> Divergence | None:
     runs = _Pair(a, b, match_by_name(a.body.parameters, b.body.parameters), tolerance)
     comparisons = list(runs.compare())
     if not (first := runs.first_of(comparisons)):
+        runs.check_cover(comparisons)
         return None
     layers = list(unrolled_pairs(a.body, b.body, runs.paired))
     layers += [pair[::-1] for pair in unrolled_pairs(b.body, a.body, runs.paired)]
@@ -47,6 +50,7 @@ class _Pair:
     tolerance: float | None
     rounding: float = 0  # Of the coarsest dtype on which the runs have differed so far.
     iterations: tuple[int, ...] = ()
+    unavailable: dict[Tensor, UnavailableError] = dataclasses.field(default_factory=dict)
 
     @functools.cached_property
     def pairs(self) -> dict[Node, Node]:
@@ -83,6 +87,16 @@ class _Pair:
                     for other in dict.fromkeys(others):
                         if found := self._comparison(Site(tensor), Site(other), rounding[tensor]):
                             yield found
+
+    def check_cover(self, comparisons: Iterable[Comparison]) -> None:
+        """To say that the runs agree takes more than that their values could not be had."""
+        if not (lost := [tensor for tensor in self.a.body.results if tensor in self.unavailable]):
+            return
+        error = self.unavailable[lost[0]]
+        if not any(c.tensor.node.inputs for c in comparisons):
+            raise UnavailableError(f"The runs cannot be compared. {error}")
+        names = listing((tensor.name for tensor in lost), 3)
+        warn_at_caller(f"The runs agree as far as they were compared, without {names}. {error}")
 
     @staticmethod
     def _products_behind(replay: Replay) -> dict[Node, float]:
@@ -179,7 +193,8 @@ class _Pair:
             return None
         try:
             x, y = to_numpy(_value(self.a, ours)), to_numpy(_value(self.b, theirs))
-        except UnavailableError:
+        except UnavailableError as error:
+            self.unavailable[tensor] = error
             return None
         tolerance = self.tolerance
         if tolerance is None:
