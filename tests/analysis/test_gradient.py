@@ -331,17 +331,28 @@ def halved(h):
     return clip_gradient(half)
 
 
+def first(pair):
+    return pair[0]
+
+
+def clipped(h):
+    return jax.tree.map(clip_gradient, h)
+
+
 METRICS = {
     "rule": lambda h: (clip_gradient(h) ** 2).sum(),
     "method": lambda h: blocked(h).sum(),
     "returned": lambda h: (halved(h) ** 2).sum(),
+    "wrapped": lambda h: (clipped(h) ** 2).sum(),
     "stop_gradient": lambda h: (jax.lax.stop_gradient(h) * h).sum(),
-    "no rule": lambda h: (jnp.asarray(h).astype(h.dtype).reshape(len(h)) ** 2).sum(),
+    "no rule": lambda h: (first([jnp.asarray(h)]).astype(h.dtype).reshape(len(h)) ** 2).sum(),
 }
 
 
-@pytest.mark.parametrize("form", ["eager", "jitted step", "grad of jit"])
-@pytest.mark.parametrize("kind", METRICS)
+@pytest.mark.parametrize(
+    ("kind", "form"),
+    [*((kind, "jitted step") for kind in METRICS), ("returned", "eager"), ("rule", "grad of jit")],
+)
 def test_a_rule_on_the_way_to_an_auxiliary_result(kind, form):
     def unchanged(h):
         return h

@@ -9,8 +9,10 @@ from __future__ import annotations
 
 import builtins
 import collections
-from collections.abc import Container, Iterable, Iterator, Sequence
-from types import CodeType
+import inspect
+import sys
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
+from types import CodeType, ModuleType
 
 import numpy as np
 
@@ -25,13 +27,14 @@ from ._expressions import (
     expressions,
     parts_of,
 )
-from ._files import is_user_file
+from ._files import cell_label, is_user_file
 from ._stack import CodeFrame
 
 _NUMPY = {"np", "numpy", "onp"}
 _FAMILIAR = {"jax", "jnp", "lax", "math", *_NUMPY, *dir(builtins)}
 _METHODS = {*dir(np.ndarray), *dir(list), *dir(dict), *dir(str), "replace", "_replace"}
 _FORMATS = "FORMAT_", "CONVERT_VALUE"
+_MOST_CALLS = 4  # How deep to read the functions that a function calls.
 
 Keys = tuple[str, ...]  # A variable, and a path into what it holds.
 
@@ -98,7 +101,7 @@ class Activity:
                 yield call.offset
 
     def _gives_numpy(
-        self, code: CodeType, call: Result, values: Container[object], depth: int = 4
+        self, code: CodeType, call: Result, values: Container[object], depth: int = _MOST_CALLS
     ) -> bool:
         """Whether a call may hand NumPy one of some expressions or variables."""
         arguments = call.arguments.values()
@@ -156,9 +159,35 @@ class Activity:
         if (callees := self._callees[code].get(call.offset)) is not None:
             users = (callee for callee in callees if is_user_file(callee.co_filename))
             return next(filter(None, (self._takers_in(callee).get(-1) for callee in users)), None)
-        if _is_familiar(call) or all(isinstance(x, Literal) for x in call.arguments.values()):
+        if not _may_apply_rule(call, code, None):
             return None
         return ".".join(_keys_of(call.callee)) or "a function"
+
+
+def _may_apply_rule(
+    call: Result, code: CodeType, space: Mapping[str, object] | None, depth: int = _MOST_CALLS
+) -> bool:
+    """False if it takes no variable, or calls a familiar function, or a plain one that does so."""
+    has_star = listing(code).at(call.offset).op == "CALL_FUNCTION_EX"
+    if not has_star and all(isinstance(x, Literal) for x in call.arguments.values()):
+        return False
+    if _is_familiar(call) and "map" not in call.function:
+        return False
+    own = *code.co_varnames, *code.co_freevars, *code.co_cellvars
+    is_global = isinstance(call.callee, Name) and call.function not in own
+    callee = (space or _globals_of(code.co_filename)).get(call.function) if is_global else None
+    if not (depth and inspect.isfunction(callee)):
+        return True
+    inner = callee.__code__
+    calls = expressions(inner).calls.values()
+    return any(_may_apply_rule(x, inner, callee.__globals__, depth - 1) for x in calls)
+
+
+def _globals_of(file: str) -> Mapping[str, object]:
+    if cell_label(file):
+        return vars(sys.modules["__main__"])
+    spaces = (vars(module) for module in list(sys.modules.values()) if type(module) is ModuleType)
+    return next((space for space in spaces if space.get("__file__") == file), {})
 
 
 def _is_familiar(call: Result) -> bool:
