@@ -19,7 +19,7 @@ import toolkit
 from . import programs, workloads
 
 FEWEST_ROUNDS, PROGRAM_SECONDS, ROUND_SECONDS, FEWEST_STEPS = 9, 8, 0.05, 5
-COLD_RUNS = 3
+COLD_RUNS, STEPS_AHEAD = 3, 50
 
 
 def faster_than_eager(times):
@@ -113,6 +113,23 @@ def measure(program):
     return rounds
 
 
+def measure_ahead(name):
+    """As in a loop that reads nothing: the next step is recorded while the last one runs."""
+    step, start = workloads.ALL[name]()
+    modes = {"lazy": (step, toolkit.lazy), "jit": (jax.jit(step), contextlib.nullcontext)}
+
+    def mean_step(fn, mode):
+        state, began = start, time.perf_counter()
+        with mode():
+            for _ in range(STEPS_AHEAD):
+                state = fn(state)
+        jax.block_until_ready(state)
+        return (time.perf_counter() - began) / STEPS_AHEAD
+
+    rounds = [{m: mean_step(*modes[m]) for m in modes} for _ in range(1 + FEWEST_ROUNDS)]
+    return rounds[1:]
+
+
 def first_ten_steps(name, mode):
     """Seconds in this process, which must be new, so that every compile counts."""
     step, state = workloads.ALL[name]()
@@ -153,6 +170,9 @@ def main(chosen):
             bounds = ON_OLD_JAX if IS_OLD and program.__name__ in workloads.ALL else targets
             warm[program.__name__] = rounds = measure(program)
             report(program.__name__, rounds, bounds)
+    for name in ("mlp", "transformer") if not chosen or "ahead" in chosen else ():
+        bounds = [pair for pair in TARGETS[workloads.ALL[name]] if pair[0] is against_jit]
+        report(f"{name}, not awaited", measure_ahead(name), bounds)
     for name in ("mlp", "transformer") if not chosen or "cold" in chosen else ():
         report(f"{name}, first ten", measure_cold(name), [(faster_than_eager, 1.5)])
     return warm
