@@ -172,6 +172,26 @@ def test_the_labels_are_named_and_not_the_weights_of_the_examples():
     assert (found.tensor, found.examples) == ("y/label:0", ROWS)
 
 
+def test_a_fault_in_any_micro_batch_is_found():
+    slope = jax.jit(jax.value_and_grad(runs.cross_entropy))
+    descend = jax.jit(lambda p, gs: jax.tree.map(lambda w, *g: w - 0.3 * sum(g), p, *gs))
+
+    def train():
+        params, batches = dense([8, 4]), spoiled(blobs(150, spread=0.7), 3 * 40 + 1, relabel)
+        for _ in range(50):
+            grads = []
+            for _ in range(3):
+                loss, part = slope(params, *next(batches))
+                grads.append(part)
+            params = descend(params, grads)
+        return loss
+
+    found = run_of(train).why()
+    _, labels = list(spoiled(blobs(150, spread=0.7), 121, relabel))[121]
+    assert (found.step, found.examples) == (40, ROWS)
+    np.testing.assert_array_equal(found.debugger.value(found.tensor), labels)
+
+
 def test_a_schedule_is_read_without_replaying_each_step(monkeypatch):
     run, entries, replay = run_of(runs.schedule_that_jumps), [], Replayer._run
     monkeypatch.setattr(Replayer, "_run", lambda *args: entries.append(args[1]) or replay(*args))

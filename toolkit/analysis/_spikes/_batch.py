@@ -64,10 +64,11 @@ class Batch:
 
     @functools.cached_property
     def _by_reading(self) -> list[Tensor]:
-        """The arrays that are no masks, in the order in which the model comes to them."""
+        """The arrays that the loss needs and that are no masks, in the order of their first use."""
         code = self.step.code
         behind = (code.behind([tensor]) for tensor in code.given)
         order = dict.fromkeys(t for found in behind for t in self.own if t in found)
+        order = {tensor: None for tensor in order if tensor in code.forward}
         return [tensor for tensor in order if tensor.dtype != np.bool_] or list(self.own)
 
     @property

@@ -27,14 +27,15 @@ _MOST_LISTED = 3
 
 
 def first_spike(steps: TrainingSteps | None, opener: Opener) -> Diagnosis | None:
-    spikes = spikes_of(steps := _required(steps))
+    steps = _required(steps)
+    spikes = spikes_of(steps)
     return _explained(steps, spikes[0], spikes, opener) if spikes else None
 
 
 def why_step(timeline: runtime.RunSteps, step: int, opener: Opener) -> Diagnosis | None:
     """The NaN of one step, or else the spike that it has or causes, or whatever is unusual."""
     with looking():
-        steps = training_steps(timeline)
+        steps = training_steps(timeline, since=timeline.number(step))
         if isinstance(steps, ScanSteps) and len(timeline) == 1:
             span, step = steps.numbers(steps.number(step)), 0
         else:
@@ -46,7 +47,8 @@ def why_step(timeline: runtime.RunSteps, step: int, opener: Opener) -> Diagnosis
         found = None if is_finite else why_run(opener(timeline.recording(step)))
         if found and found.is_fault:
             return found
-        if (found := _why_there(steps := _required(steps), span, opener)) or steps.word != "step":
+        steps = _required(steps)
+        if (found := _why_there(steps, span, opener)) or isinstance(steps, ScanSteps):
             return found
         asked = training_steps(timeline, any_number=True)  # Such as the norm of the gradient.
         return _why_there(asked, span, opener) if asked and asked.name != steps.name else None

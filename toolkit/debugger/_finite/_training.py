@@ -11,7 +11,15 @@ from ... import runtime
 from ..._cache import Cache
 from ..._compat import Value
 from ..._progress import report
-from ...analysis import Counterparts, Moment, OpenStep, ScanSteps, TrainingSteps, scanned_loss
+from ...analysis import (
+    Counterparts,
+    Moment,
+    OpenStep,
+    ScanSteps,
+    TrainingSteps,
+    scanned_loss,
+    spikes_of,
+)
 from ...errors import NoHistoryError
 from ...graph import Graph, Tensor, is_float, upstream, walk
 from ...replay import Fetcher, Recording, available
@@ -21,10 +29,13 @@ _MOST_STEPS = 256  # Of which something is remembered.
 _MOST_COUNTER_BYTES = 256
 
 
-def training_steps(timeline: runtime.RunSteps, any_number: bool = False) -> TrainingSteps | None:
+def training_steps(
+    timeline: runtime.RunSteps, any_number: bool = False, since: int = 0
+) -> TrainingSteps | None:
     """Its steps or, where each holds a training loop, those iterations. None if it has no loss.
 
     With `any_number`, one that was asked about is followed in place of the loss, whatever it is.
+    Where each micro-batch has a loss, it follows the first to spike from step `since` on.
     """
     timeline = dataclasses.replace(timeline, whole=True)
     reader, kept = runtime.StepReader(timeline.run), timeline.steps()
@@ -37,8 +48,17 @@ def training_steps(timeline: runtime.RunSteps, any_number: bool = False) -> Trai
         return None
     if scanned_loss(reader.graph(parts[0]).body, alone=False):
         return ScanSteps(timeline.recording, kept)
-    loss = _loss_of(timeline, reader, parts[0], any_number)
-    return LoggedSteps(timeline, reader, parts[0], loss) if loss else None
+    if (loss := _loss_of(timeline, reader, parts[0], any_number)) is None:
+        return None
+    groups = ([first, *later] for first, later in reader.repeats(parts[0]).items())
+    losses = dict.fromkeys([loss, *next((group for group in groups if loss in group), ())])
+    each = [LoggedSteps(timeline, reader, parts[0], tensor) for tensor in losses]
+
+    def first_spike(steps: TrainingSteps) -> float:
+        spikes = spikes_of(steps, replay=False)
+        return next((spike.step for spike in spikes if spike.last >= since), np.inf)
+
+    return min(each, key=first_spike) if len(each) > 1 else each[0]
 
 
 def _differentiated(graph: Graph) -> list[Tensor]:
