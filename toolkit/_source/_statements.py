@@ -36,10 +36,7 @@ def expression_at(code: CodeType, offset: int) -> ast.expr | ast.stmt | None:
     around = statements_around(code.co_filename, first or 0)
     for node in ast.walk(around[-1]) if around else ():
         if isinstance(node, ast.expr | ast.AugAssign):
-            place = node.end_lineno, node.end_col_offset
-            if place == (last, columns[1]) and (node.lineno, node.col_offset) == (
-                first,
-                columns[0],
-            ):
+            start, end = (node.lineno, node.col_offset), (node.end_lineno, node.end_col_offset)
+            if (start, end) == ((first, columns[0]), (last, columns[1])):
                 return node
     return None

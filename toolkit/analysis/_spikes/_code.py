@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import copy
 import functools
-from collections.abc import Container, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Collection, Container, Hashable, Iterable, Mapping, Sequence
 
 from ..._compat import Function, PyTree, Value
 from ..._values import to_numpy
@@ -35,8 +34,11 @@ SAME_NUMBERS = Trait.SHAPES | Trait.CASTS | Trait.COPIES | Trait.PLACES
 
 
 class StepCode:
-    """A step is cut in two. What does not depend on the state, such as the batch and the learning
-    rate, is computed first and is `given` to the rest. So one compiled program tries any of them.
+    """A step's graph, cut in two so that one compiled program tries any batch or learning rate.
+
+    `state` has the inputs that training changes, and `learned` all that depends on them. `fed` has
+    what is computed from the other inputs alone, and `given` those of them that the rest reads.
+    `forward` has what the loss needs, and `weights` the part of the state that is in it.
     """
 
     def __init__(self, body: Body, loss: Tensor, state: Container[Tensor]) -> None:
@@ -50,7 +52,7 @@ class StepCode:
         readers = (pure for pure in self.pure.nodes if self.learned.keys() & {*pure.outputs})
         read = dict.fromkeys([*(tensor for pure in readers for tensor in pure.inputs), loss])
         self.given = [tensor for tensor in read if tensor in self.fed]  # In the order of reading.
-        self._cut = {*self.state, *self.given}
+        self._cut = dict.fromkeys([*self.state, *self.given])
         self.forward = self.behind([loss])
         self.weights = [tensor for tensor in self.state if tensor in self.forward]
         self._programs: dict[Hashable, tuple[Function, list[Tensor]]] = {}
@@ -64,15 +66,6 @@ class StepCode:
     def twin(self, tensor: Tensor, other: StepCode) -> Tensor | None:
         """The counterpart of an input, or of a tensor that is fed."""
         return tensor if other.body is self.body else self.counterparts(other.body).read(tensor)
-
-    def part(self, results: Sequence[Tensor], known: Container[Tensor]) -> PureBody:
-        """The body that computes `results` from those of the `known` tensors that it needs."""
-        part = copy.copy(self.pure)
-        part.nodes = self.pure.needed(results, known.__contains__)
-        read = [*(tensor for pure in part.nodes for tensor in pure.inputs), *results]
-        part.parameters = {t: i for i, t in enumerate(t for t in dict.fromkeys(read) if t in known)}
-        part.results = part.outputs = tuple(results)
-        return part
 
     def run(
         self, results: Sequence[Tensor], values: Mapping[Tensor, Value], tap: Tap | None = None
@@ -90,11 +83,11 @@ class StepCode:
         self,
         results: Sequence[Tensor],
         values: Mapping[Tensor, Value],
-        known: Container[Tensor],
+        known: Collection[Tensor],
         tap: Tap | None,
     ) -> PyTree:
         if (key := (*results, tap, known is self._cut)) not in self._programs:
-            part = self.part(results, known)
+            part = self.pure.pruned(results, known)
 
             def step(*args: Value) -> PyTree:
                 found, tapped = evaluate(part, args, tap=tap, effects=False)

@@ -57,7 +57,8 @@ class OpenStep:
             return found
         changed = downstream(code.pure, changes)
         if stale := [t for t in code.given if t in changed and t not in changes]:
-            part = code.part(stale, {t for t in code.fed if t in changes or t not in changed})
+            known = {t for t in code.fed if t in changes or t not in changed}
+            part = code.pure.pruned(stale, known)
             args = [changes[t] if t in changes else self.values([t])[0] for t in part.parameters]
             args = [available(t.name, x) for t, x in zip(part.parameters, args)]
             found.update(zip(stale, evaluate(part, args, effects=False)[0]))
@@ -90,7 +91,7 @@ class TrainingSteps(abc.ABC):
     word = "step"  # What the user calls one.
     name: str  # Of that scalar.
     is_loss: bool
-    is_all_that_was_asked = False  # If so, its curve shows any NaN that the user means.
+    is_all_that_was_asked = False  # If so, a NaN that the user means would be in its curve.
     doubt: str | None = None  # How a replay differed from the run, if one did.
 
     def __init__(self) -> None:

@@ -7,8 +7,8 @@ them, and `_curves` the numbers that a run logged by itself. `_across` joins the
 """
 
 from ._across import Across, Steps
-from ._curves import RunCurve, marks_of
+from ._curves import marks_of
 from ._finding import Named, find_each
 from ._one_step import has_iterations, series_within
 from ._reductions import REDUCTIONS, Reduction, reduction, usual_reduction
-from ._series import MOST_LINES, Series
+from ._series import Series

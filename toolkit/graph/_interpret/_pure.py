@@ -9,7 +9,7 @@ from __future__ import annotations
 import copy
 import dataclasses
 import functools
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
 from typing import TypeVar
 
 import numpy as np
@@ -140,12 +140,17 @@ class PureBody:
         upstream(roots, operands)
         return sorted(found, key=lambda pure: pure.position)
 
-    def pruned(self, results: Sequence[Tensor]) -> PureBody:
-        """A body that gives these tensors, with only the parameters and nodes that they need."""
-        part = copy.copy(self)
-        part.nodes = self.needed(results)
+    def pruned(
+        self, results: Sequence[Tensor], known: Collection[Tensor] | None = None
+    ) -> PureBody:
+        """A body that gives these tensors, with only the parameters and nodes that they need.
+
+        With `known`, those tensors are its parameters, and what computes them is left out.
+        """
+        known, part = self.parameters if known is None else known, copy.copy(self)
+        part.nodes = self.needed(results, known.__contains__)
         read = {*results, *(tensor for pure in part.nodes for tensor in pure.inputs)}
-        part.parameters = {t: i for i, t in enumerate(t for t in self.parameters if t in read)}
+        part.parameters = {t: i for i, t in enumerate(t for t in known if t in read)}
         part.results = part.outputs = tuple(results)
         return part
 

@@ -30,6 +30,15 @@ class Finished(NamedTuple):
     is_loop: bool = True  # If not, it is a call or two that only might have been a step.
 
 
+class _Region(NamedTuple):
+    """A range of positions in the step log, and the run that it belongs to."""
+
+    low: int
+    high: int
+    located: Located
+    is_own: bool  # It holds that run's steps, and not later work that read the result of one.
+
+
 def _spans(low: int, high: int) -> Spans:
     return {base >> SHIFT: span for base, _, span in _RUNS.flow.spans(low, high)}
 
@@ -77,12 +86,12 @@ class StepFollower:
     def _finished(self, ended: bool) -> Iterator[Finished]:
         """It moves the cursor past what it gives."""
         start, end = max(self._cursor, _LOG.first << SHIFT), _LOG.end << SHIFT
-        regions = sorted(self._regions(start, end), key=lambda region: region[0])
+        regions = sorted(self._regions(start, end), key=lambda region: region.low)
         # A lone gradient before a loop, as in a library's `init` or a warm-up, is no run.
-        last = max((x[0] for x in regions if x[3] and len(x[2].run) > 1), default=0)
-        regions = [x for x in regions if x[0] >= last or not x[3] or len(x[2].run) > 1]
-        loops = [i for i, (*_, is_own) in enumerate(regions) if is_own]
-        if not ended and not (loops and self._is_trusted(regions[loops[-1]][2].run)):
+        last = max((x.low for x in regions if x.is_own and len(x.located.run) > 1), default=0)
+        regions = [x for x in regions if x.low >= last or not x.is_own or len(x.located.run) > 1]
+        loops = [i for i, region in enumerate(regions) if region.is_own]
+        if not ended and not (loops and self._is_trusted(regions[loops[-1]].located.run)):
             return
         for i, (low, high, located, is_own) in enumerate(regions):
             run = located.run
@@ -107,15 +116,14 @@ class StepFollower:
             if end - run.anchor(step) <= 1 << SHIFT:
                 return []
             number, span = max(whole_step(_RUNS.flow, run, step).items(), key=lambda x: x[0])
-            regions = sorted(self._regions((number << SHIFT) + span.stop, end), key=lambda x: x[0])
+            regions = sorted(self._regions((number << SHIFT) + span.stop, end), key=lambda x: x.low)
             return [
                 Finished(run, range(step, step + 1), _spans(low, high))
                 for low, high, located, is_own in regions
                 if not is_own and (located.run.origin, located.step) == (run.origin, step)
             ]
 
-    def _regions(self, start: int, end: int) -> Iterator[tuple[int, int, Located, bool]]:
-        """Ranges of positions, each with its run, and whether they are that run's own steps."""
+    def _regions(self, start: int, end: int) -> Iterator[_Region]:
         todo = [(start, end)]
         while todo:
             low, high = todo.pop()
@@ -132,9 +140,9 @@ class StepFollower:
                 first = max(run.starts[0], low)
                 last = min(extent(_RUNS.flow, run, len(run) - 1)[1], high)
                 todo += [(low, first), (last, high)] * (first < last)
-                yield first, last, located, True
+                yield _Region(first, last, located, True)
             else:
-                yield low, high, located, False
+                yield _Region(low, high, located, False)
 
     def _is_trusted(self, run: LoggedRun) -> bool:
         if self._first_seen[0] != run.origin:
@@ -147,9 +155,7 @@ class StepFollower:
     def _plan_checkpoints(self, run: LoggedRun) -> None:
         """Guess the entry that the next wanted step begins with. A miss only costs a replay."""
         if len(run.starts) > 1:
-            last, entries = (
-                run.starts[-1] >> SHIFT,
-                (run.starts[-1] >> SHIFT) - (run.starts[-2] >> SHIFT),
-            )
+            last = run.starts[-1] >> SHIFT
+            entries = last - (run.starts[-2] >> SHIFT)
             self._period = entries * self._every
             self._next_checkpoint = last + entries * (self._every - (len(run) - 1) % self._every)

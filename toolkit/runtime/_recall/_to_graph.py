@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 from jax.tree_util import PyTreeDef
 
-from ..._compat import Value, config, jaxprs, tracing
+from ..._compat import Aval, Device, Value, config, jaxprs, tracing
 from ..._source import CallStack, is_copy_of
 from ..._values import is_deleted
 from ...graph import (
@@ -72,17 +72,17 @@ class Assembly:
     """The operations of some steps, as tensors of one recorder."""
 
     def __init__(self, scalars_as_inputs: bool = False) -> None:
-        self._tensors: dict[Any, Tensor] = {}  # By address.
+        self._tensors: dict[Hashable, Tensor] = {}  # By address.
         find = self._tensors.get  # Reaching it through `self` would make a cycle.
         self.recorder = Recorder(lambda x: find(address(x)) or find(id(x)))
         self.sources: dict[Tensor, tuple[Segment, int]] = {}  # The operand behind each input.
         self._origins: dict[Address, SourceInfo] = {}
         self._copies: Copies = {}
-        self._on_host: list[tuple[Any, Tensor]] = []
+        self._on_host: list[tuple[Value, Tensor]] = []
         self._scalars_as_inputs = scalars_as_inputs
         self._origin = functools.cache(self._origin_of)
 
-    def argument(self, name: str, x: Any, value: Any, recorded: Any) -> None:
+    def argument(self, name: str, x: Value, value: Value, recorded: Value) -> None:
         """Make `x`, whose value was `value`, an input of the graph ahead of any use.
 
         The graph holds `recorded`, which is that value or a copy of it.
@@ -96,10 +96,10 @@ class Assembly:
         if isinstance(x, np.ndarray):
             self._on_host.append((value, tensor))
 
-    def find(self, x: Any) -> Tensor | None:
+    def find(self, x: Value) -> Tensor | None:
         return self._tensors.get(address(x))
 
-    def at(self, where: Any) -> Tensor | None:
+    def at(self, where: Hashable) -> Tensor | None:
         """The tensor of the array that had this `address`."""
         return self._tensors.get(where)
 
@@ -180,7 +180,7 @@ class Assembly:
         return SourceInfo(CallStack.of(stack.frames[depth:]), *names, traced)
 
     def _operand(
-        self, segment: Segment, operand: int, aval: Any, parameter: str, origin: SourceInfo
+        self, segment: Segment, operand: int, aval: Aval, parameter: str, origin: SourceInfo
     ) -> Tensor:
         """An input is named after the variable that held it or, failing that, the `parameter`."""
         if is_scalar(operand):
@@ -192,7 +192,7 @@ class Assembly:
             name = parameter or "scalar"
             return self._input((segment, operand), name, aval, value, segment, operand)
         if operand >= 0:
-            key: Any = segment.address(operand)
+            key: Hashable = segment.address(operand)
             name = holder.name if (holder := segment.carried.get(operand)) else parameter
             return self._tensors.get(key) or self._input(
                 key, name, aval, Replayed(key), segment, operand
@@ -207,7 +207,7 @@ class Assembly:
         return self._tensors.get(key) or self._input(key, name, aval, value, segment, operand)
 
     def _input(
-        self, key: Any, name: str, aval: Any, value: Any, segment: Segment, operand: int
+        self, key: Hashable, name: str, aval: Aval, value: Value, segment: Segment, operand: int
     ) -> Tensor:
         tensor = self._tensors[key] = self.recorder.input(name or "input", aval, value)
         self.sources[tensor] = segment, operand
@@ -215,7 +215,7 @@ class Assembly:
         return tensor
 
 
-def input_key(segment: Segment, index: int) -> Any:
+def input_key(segment: Segment, index: int) -> Hashable:
     """What an input shares with every other use of its array."""
     value = segment.inputs[index]
     if link := segment.links[index]:
@@ -254,15 +254,15 @@ def end_trace(tensor: Tensor, until: Tensor, order: Mapping[Node, int]) -> None:
     set_fields(tensor, traced_until=min(ends, key=lambda t: order[t.node]))
 
 
-def note_sharding(tensor: Tensor, value: Any) -> None:
+def note_sharding(tensor: Tensor, value: Value) -> None:
     if isinstance(value, jax.Array) and len(value.sharding.device_set) > 1:
         set_fields(tensor, sharding=value.sharding)
 
 
-def _scalar(segment: Segment, operand: int, aval: Any) -> Any:
+def _scalar(segment: Segment, operand: int, aval: Aval) -> np.ndarray:
     return np.array(segment.scalars[index_of(operand)], aval.dtype)
 
 
-def _device_name(place: Any) -> str:
-    devices: Sequence[Any] = place if isinstance(place, tuple) else (place,)
+def _device_name(place: Device | tuple[Device, ...]) -> str:
+    devices = place if isinstance(place, tuple) else (place,)
     return f"{devices[0].platform}:{','.join(str(device.id) for device in devices)}"
