@@ -66,7 +66,7 @@ def health(value: Value) -> Health | None:
         bound = np.finfo(np.float64 if value.dtype.itemsize >= 8 else np.float32).maxexp - 28
         scale = 2.0 ** np.clip(np.frexp(max(-low, high))[1] - 1, -bound, bound).item()
         center = float(sum(_sums(x, scale, 0.0)[0] for x, _ in tallied) / finite)
-        rest, squares = sum(_sums(x, scale, center) for x, _ in tallied) / finite
+        rest, squares = np.sum([_sums(x, scale, center) for x, _ in tallied], axis=0) / finite
     std = np.sqrt(max(squares - rest**2, 0)) * scale
     statistics = low, high, np.clip(center * scale, low, high), std
     return Health(*counts.tolist(), *map(float, statistics))  # type: ignore[arg-type]

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 
 from ...._source import (
     Built,
@@ -56,6 +56,7 @@ class Results:
         self._values: dict[CallRecord | FunctionRun, Leaves | None] = {}
         self._exact: dict[tuple[CallRecord, Store], Leaves] = {}
         self._evaluating: set[Store] = set()
+        self._variables: dict[Hashable, Leaves | None] = {}  # For the store that is evaluated.
         self._contained: set[Tensor] = set()  # Returned in a container whose keys are not known.
         self._jax = JaxResults(tree, paths, self.of_run)
         self._presumed, self._origins = self._jax.presumed, origins
@@ -142,8 +143,13 @@ class Results:
             return self._changed(store, run, found)
         self._evaluating.add(store)
         found = self._changed(store, run, self._evaluate(store.value, run, calls))
-        self._evaluating.discard(store)
+        self._leave(store)
         return found
+
+    def _leave(self, store: Store) -> None:
+        self._evaluating.discard(store)
+        if not self._evaluating:
+            self._variables.clear()
 
     def _changed(self, store: Store, run: FunctionRun, leaves: Leaves | None) -> Leaves | None:
         """A variable's container, with what the function went on to put in it."""
@@ -219,6 +225,15 @@ class Results:
         return None
 
     def _variable(self, name: str, run: FunctionRun, calls: Sequence[CallRecord]) -> Leaves | None:
+        """A variable that is assigned again and again, as by `f = wrap(f)`, is met in many ways."""
+        if not self._evaluating:
+            return self._value_of(name, run, calls)
+        key = name, run, tuple(calls), frozenset(self._evaluating)
+        if key not in self._variables:
+            self._variables[key] = self._value_of(name, run, calls)
+        return self._variables[key]
+
+    def _value_of(self, name: str, run: FunctionRun, calls: Sequence[CallRecord]) -> Leaves | None:
         """What a variable's latest call gave it, unless it took another's value after that."""
         binding, stores = binding_of(name, run, calls), run.frame.expressions.stores.get(name, ())
         found = []
@@ -232,7 +247,7 @@ class Results:
                 self._evaluating.add(store)
                 value = self._evaluate(store.value, run, until(calls, store.offset))
                 found.append(self._changed(store, run, value))
-                self._evaluating.discard(store)
+                self._leave(store)
         if len(found) > 1 and not all(found):  # It was given something else, which is not known.
             found = [leaves for leaves in found if self._outlives(leaves, run)]
         return self._best(run, found)
