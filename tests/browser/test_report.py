@@ -37,6 +37,13 @@ def test_a_click_on_a_finding_opens_its_tensor(notebook):
     expect(panes.numbers).to_have_count(16)
 
 
+def test_a_graph_in_a_later_cell_leaves_the_report_its_style(notebook):
+    report = notebook.run("%check loss").locator(".tk-preface")
+    expect(report).to_have_css("padding-left", "10px")
+    expect(notebook.run("%graph loss").locator(".tk-canvas svg")).to_be_visible()
+    expect(report).to_have_css("padding-left", "10px")
+
+
 def test_a_tensorboard_that_was_opened_before_the_loop_shows_its_loss_first(notebook, tmp_path):
     loop = """
 for _ in range(20):

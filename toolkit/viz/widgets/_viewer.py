@@ -128,8 +128,12 @@ class Viewer:
         """The graph is all that it holds."""
 
 
+class ViewerWidget(Widget):
+    """A page holds one style sheet for each class, so the viewer's would replace the debugger's."""
+
+
 def viewer_widget(scene: Scene) -> Widget:
-    return Widget(Viewer(scene), (*SCRIPTS, WEB / "viewer.js"))
+    return ViewerWidget(Viewer(scene), (*SCRIPTS, WEB / "viewer.js"))
 
 
 def _to_svg(scene: Scene) -> str:
