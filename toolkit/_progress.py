@@ -20,6 +20,8 @@ import jax
 
 from ._compat import patches
 
+__tracebackhide__ = True
+
 T = TypeVar("T")
 
 Watcher = Callable[[str, int, int], None]
@@ -129,6 +131,9 @@ def uncancelled() -> Iterator[None]:
     token = _watch.set(dataclasses.replace(watch, watcher=watcher))
     try:
         yield
+    except KeyboardInterrupt:
+        watch.latest = USER_CODE, 0, 0
+        raise
     finally:
         _watch.reset(token)
 
@@ -221,6 +226,17 @@ class _LiveStatus(_Status):
                 self._line.write("")
 
 
+@contextlib.contextmanager
+def _short_traceback() -> Iterator[None]:
+    """IPython takes seconds to print our frames, and only the user's own are of interest."""
+    try:
+        yield
+    except KeyboardInterrupt:
+        if (watch := _watch.get()) and watch.latest[0] == USER_CODE:
+            raise
+        raise KeyboardInterrupt from None
+
+
 def _in_notebook() -> bool:
     ipython = sys.modules.get("IPython")
     return hasattr(ipython and ipython.get_ipython(), "kernel")
@@ -233,7 +249,7 @@ def shown() -> Iterator[None]:
         yield
     elif _in_notebook():
         status, previews = _LiveStatus(_Output()), _Output()
-        with status.kept_up(), watching(status.report, paced(previews.show)):
+        with status.kept_up(), watching(status.report, paced(previews.show)), _short_traceback():
             yield
         previews.write("")  # The last one stays if the work is interrupted.
     elif sys.stderr.isatty():

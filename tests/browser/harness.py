@@ -179,6 +179,21 @@ class Notebook:
             "    time.sleep(0.1), gc.collect()"
         )
 
+    def start(self, code):
+        """As `run` for a new cell, but without waiting for it to end."""
+        index = self.evaluate(
+            """const index = panel.model.cells.length;
+            panel.model.sharedModel.insertCell(index, { cell_type: "code", source: argument });
+            panel.content.activeCellIndex = index;
+            app.commands.execute("notebook:run-cell");
+            return index;""",
+            code,
+        )
+        return self.cell(index).locator(".jp-OutputArea")
+
+    def interrupt(self):
+        self.evaluate("await panel.sessionContext.session.kernel.interrupt()")
+
     def run_all(self):
         self.evaluate('await app.commands.execute("notebook:run-all-cells")')
         for cell in self.evaluate("return panel.model.toJSON().cells"):

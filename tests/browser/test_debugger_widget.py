@@ -181,6 +181,25 @@ slow
     expect(panes.numbers.nth(1)).to_have_text("2")
 
 
+def test_a_cell_shows_progress_until_it_is_interrupted(notebook):
+    code = """
+def until_interrupted(tensor, value):
+    while not threading.Event().wait(0.05):
+        _progress.report("Pondering", 1, 4)
+
+slow = toolkit.debug(program, *arguments)
+slow.add_tensor_filter("endless", until_interrupted)
+try:
+    slow.command("lt -f endless")
+except KeyboardInterrupt:
+    print("Stopped at", slow.value("second")[0, 1])
+"""
+    output = notebook.start(code)
+    expect(output).to_contain_text("Pondering: 1 of 4")
+    notebook.interrupt()
+    expect(output).to_have_text("Stopped at 2.0")
+
+
 def test_two_widgets_do_not_interfere_and_names_stay_text(notebook, panes):
     name = "<img src=x onerror=alert(1)>&amp;\\N\"'é"
     other = Panes(notebook.run(f"toolkit.debug(lambda a: toolkit.name(-a, {name!r}), 1.5)"))
