@@ -352,6 +352,31 @@ def test_a_tree_is_not_taken_for_the_one_leaf_that_grad_kept(kind):
     assert ops[1:] == ["cond", "exp"]
 
 
+@WRAPS
+def test_a_list_that_starts_empty(wrap):
+    def f(x):
+        states, some, layered = [], [], []
+        for i in range(3):
+            x = jnp.tanh(x)
+            states.append(x)
+            if i:
+                some.append(x * 2)
+        for layer in lambda x: x, lambda x: x * 3:
+            y = layer(x)
+            layered.append(y)
+        return jnp.stack(states).sum() + sum(some) + sum(layered)
+
+    debugger = toolkit.debug(wrap(f), X)
+    close(debugger.value("states/1"), jnp.tanh(jnp.tanh(X)))
+    assert len(debugger.value("states")) == 3
+    with toolkit.lazy():
+        result = f(X)
+    history = toolkit.debug(result).graph
+    for graph, name in (debugger.graph, "some"), (debugger.graph, "layered"), (history, "states"):
+        with pytest.raises(UnknownNameError):
+            graph.find(name)
+
+
 def test_a_container_that_is_indexed_is_not_taken_for_an_array():
     def f(x):
         binned = jnp.histogram(x)

@@ -245,6 +245,11 @@ class Survey:
                         for path, leaf in leaves.items() if _has_words(leaves) else ():
                             if leaf:
                                 paths.add(leaf, "/".join(map(str, (variable, *path))))
+            # The history of a lazy array may have only some of a loop's iterations.
+            if is_users and tree.root.returned:
+                scope = run.calls[0].scope.path if run.calls[0].scope else ""
+                for variable, leaves in results.filled_lists(run):
+                    trees.append(TreeClaim(variable, scope, leaves, names_nodes=False))
 
     def _tree_claim(self, variable: str, scope: str, store: Store, leaves: Leaves) -> TreeClaim:
         origins = (self._origins.get(tensor.node) for tensor in leaves.values() if tensor)

@@ -46,15 +46,19 @@ def is_taken_apart(store: Store, run: FunctionRun) -> bool:
     )
 
 
+def may_be_pruned(origin: Origin) -> bool:
+    """Whether JAX differentiated an operation as part of a jaxpr, and not as the code ran."""
+    stack = origin.stack
+    return "jvp" in origin.transforms and not (stack.has_tangent or stack.lacks_tangent)
+
+
 def may_be_pruned_tree(
     tensor: Tensor, store: Store, call: CallRecord, origins: Mapping[Node, Origin]
 ) -> bool:
     """Whether the code beneath a call may return a container, and nothing shows that it did not."""
     origin = origins.get(tensor.node)
     is_call = isinstance(store.value, Result) and store.value.callee
-    if not (is_call and origin and call.run and "jvp" in origin.transforms):
-        return False
-    if origin.stack.has_tangent or origin.stack.lacks_tangent:  # JAX saw the code as it ran.
+    if not (is_call and origin and call.run and may_be_pruned(origin)):
         return False
     has_several = not tensor.node.inner and len(tensor.node.outputs) > 1
     may_be_tree = has_several or _builds(store.value) or _returns_tree(tensor, call.depth, origins)

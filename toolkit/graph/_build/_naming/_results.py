@@ -30,7 +30,7 @@ from ..._ir import Loop, Node, Tensor
 from ..._lookup import Leaves
 from .._origins import Origin
 from ._calls import CallRecord, CallTree, FunctionRun, ScopeRun
-from ._containers import is_taken_apart, may_be_pruned_tree
+from ._containers import is_taken_apart, may_be_pruned, may_be_pruned_tree
 from ._jax_results import JaxResults
 from ._leaves import collected, in_order, joined, keys_of, only, tensors_of, under, unpacked
 from ._statements import (
@@ -99,6 +99,20 @@ class Results:
                 leaves := self._stored(store, run, calls)
             ):
                 yield store, leaves
+
+    def filled_lists(self, run: FunctionRun) -> Iterator[tuple[str, Leaves]]:
+        """The variables that start as `[]` and stay in the function, with all that was appended."""
+        code = run.frame.expressions
+        events = self._events[run.calls[0].start : run.calls[-1].end] if code.changes else ()
+        if any(may_be_pruned(event.origin) for event in events):  # An element may be gone.
+            return
+        for variable, changes in code.changes.items():
+            stores = code.stores.get(variable, ())
+            is_empty = len(stores) == 1 and isinstance(stores[0].value, Collected)
+            if is_empty and not stores[0].sources and all(_is_counted(x, run) for x in changes):
+                leaves = self._changed(stores[0], run, None)
+                if leaves and leaves != self.of_run(run):
+                    yield variable, leaves
 
     def _sole(self, results: Sequence[Tensor], start: int, end: int) -> Leaves | None:
         """All that some events gave, if that is one array. What is unread may be another leaf."""
@@ -324,6 +338,13 @@ def _sources(
             yield calls[-1], store, leaves
             if isinstance(store.value, Result):
                 yield calls[-1], None, leaves
+
+
+def _is_counted(change: Change, run: FunctionRun) -> bool:
+    """Whether it appends, and no iteration can have gone unseen, as one of an idle layer does."""
+    loops = run.frame.listing.loops_around(change.offset)
+    direct = [offset_of(call) for call in run.calls if not call.runs]
+    return not change.key and all(any(x.first <= at <= x.last for at in direct) for x in loops)
 
 
 def _is_given(value: Expression, code: Expressions) -> bool:
