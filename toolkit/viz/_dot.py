@@ -141,7 +141,7 @@ def _cluster(cluster: Cluster) -> Digraph:
 def _edge(edge: Edge, is_bare: bool) -> dict[str, str]:
     look = {"id": f"{edge.source.id}-{edge.target.id}"}
     if edge.carried:
-        return look | {"style": "dashed", "constraint": "false", "label": " next"}
+        return look | {"style": "dashed", "constraint": "false", "xlabel": "next"}
     lines = [] if is_bare else [_labels.types(edge.tensors)]
     if moved := _labels.transfer(edge):
         lines.append(moved)

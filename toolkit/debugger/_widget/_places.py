@@ -10,7 +10,7 @@ import numpy as np
 
 from ..._values import NON_FINITE, count_bad, has_inf_or_nan, take
 from ...analysis import Index, element_read
-from ...graph import Loop, Node, Tensor, counts_backwards, flows, operands_of
+from ...graph import PARAMETER, Loop, Node, Tensor, counts_backwards, flows, operands_of
 from ...replay import Replay, choose, loops_around, passing, renumber, repeats, runs, value_at
 
 _MOST_STACKED = 1 << 24  # Elements over all iterations.
@@ -31,9 +31,9 @@ def followed(replay: Replay, start: Cursor, tensor: Tensor) -> Cursor | None:
     same = start._replace(tensor=tensor, element=None)
     if tensor.shape == source.shape:
         same = same._replace(element=start.element)
-    for node in filter(None, (source.node.parent, source.node)):
-        if (tensor, source) in flows(node):
-            return _across_loop(node, start, same, replay) if isinstance(node.inner, Loop) else same
+    node = source.node.parent if source.node.op == PARAMETER else source.node
+    if node and (tensor, source) in flows(node):
+        return _across_loop(node, start, same, replay) if isinstance(node.inner, Loop) else same
     if tensor in operands_of(source):
         if start.element is None:
             return same

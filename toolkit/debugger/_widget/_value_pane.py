@@ -222,12 +222,17 @@ def _cells(window: np.ndarray, is_alone: bool) -> list[list[str]]:
     return [list(map(spelled, row)) for row in window]
 
 
+def _range_text(numbers: Sequence[float]) -> list[str]:
+    """A range's two ends and then numbers in it, with one digit more than tells the ends apart."""
+    digits = digits_to_tell_apart(numbers[:2], 3) + 1
+    return [f"{x:.{digits}g}" for x in numbers]
+
+
 def _statistics(found: Health) -> dict[str, str]:
     if found.min is None or found.max is None or found.mean is None:
         return {}
-    digits = digits_to_tell_apart([found.min, found.max], 3) + 1
-    numbers = {"min": found.min, "max": found.max, "mean": found.mean}
-    return {word: f"{x:.{digits}g}" for word, x in numbers.items()} | {"std": f"{found.std:.4g}"}
+    low, high, mean = _range_text([found.min, found.max, found.mean])
+    return {"min": low, "max": high, "mean": mean, "std": f"{found.std:.4g}"}
 
 
 def _first_bad(array: np.ndarray) -> list[int]:
@@ -258,7 +263,7 @@ def heat_map(plane: np.ndarray, found: Health) -> Reply:
     pixels = np.array(rows, np.uint8)
     encoded = base64.b64encode(pixels.tobytes()).decode()
     sides = [-1 if least < 0 else 0, 1 if most > 0 or least == 0 else 0]
-    ends = distinct([middle + side * reach for side in sides], 3)
+    ends = _range_text([middle + side * reach for side in sides])
     return {"pixels": encoded, "size": pixels.shape, "steps": steps, "sides": sides, "ends": ends}
 
 

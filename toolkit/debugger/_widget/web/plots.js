@@ -1,7 +1,7 @@
 // Three views of a value: numbers, a heat map and a histogram.
 import { el } from "../../../viz/web/shell.js";
 
-const CELL = { width: 88, height: 20, margin: 44, letter: 6.8 };
+const CELL = { width: 82, height: 20, margin: 44, letter: 6.8 };
 const MOST_SCROLL = 4e6; // Pixels. Browsers cannot scroll much further.
 const SPECIAL = { 253: "#a05fd6", 254: "#e6b400", 255: "#f0304a" }; // -inf, inf, NaN
 
@@ -52,8 +52,11 @@ export class Numbers {
 
   /** Makes the columns wide enough for these numbers, so that no digit is cut off. */
   widen(cells) {
+    const { scrollLeft, scrollWidth, clientWidth } = this.element;
     this.width = Math.max(this.width, ...cells.flat().map((text) => Math.ceil((text.length + 1) * CELL.letter)));
     this.extent.style.width = `${Math.min(MOST_SCROLL, this.size[1] * this.width + CELL.margin)}px`;
+    const growth = (this.element.scrollWidth - clientWidth) / (scrollWidth - clientWidth);
+    if (scrollLeft && growth > 1) this.element.scrollLeft = scrollLeft * growth; // The same columns stay.
   }
 
   /** For each axis: how far it scrolls in pixels and in cells, and how many cells fit. */

@@ -133,7 +133,7 @@ export class ValuePane {
     this.value = value;
     this.counts.replaceChildren(...(value.health ? healthLegend(value.health) : []));
     if (value.departure) this.counts.append(el("b", {}, `Not as the run recorded it: ${value.departure}.`));
-    const statistics = Object.entries(value.statistics ?? {}).map((pair) => pair.join(" "));
+    const statistics = Object.entries(value.statistics ?? {}).map((pair) => pair.join("\u00a0"));
     this.note.textContent = this.note.title = [`[${value.shape.join(", ")}]`, ...statistics].join(" · ");
     this.paint(keepPlace);
     return value;
