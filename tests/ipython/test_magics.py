@@ -49,7 +49,7 @@ def test_a_cells_source_is_shown_as_it_was_typed(shell):
         "%lazy on",
         "if False:",
         "    !echo 'a b'",
-        "    files = !ls",
+        "    here = %pwd",
         "x = jnp.sin(jnp.ones(3))",
     ]
     for head in [], ["%%lazy --history 1GB"]:
