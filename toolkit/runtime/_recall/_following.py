@@ -30,7 +30,7 @@ class Finished(NamedTuple):
     is_loop: bool = True  # If not, it is a call or two that only might have been a step.
 
 
-class _Region(NamedTuple):
+class _LogRange(NamedTuple):
     """A range of positions in the step log, and the run that it belongs to."""
 
     low: int
@@ -123,7 +123,7 @@ class StepFollower:
                 if not is_own and (located.run.origin, located.step) == (run.origin, step)
             ]
 
-    def _regions(self, start: int, end: int) -> Iterator[_Region]:
+    def _regions(self, start: int, end: int) -> Iterator[_LogRange]:
         todo = [(start, end)]
         while todo:
             low, high = todo.pop()
@@ -140,9 +140,9 @@ class StepFollower:
                 first = max(run.starts[0], low)
                 last = min(extent(_RUNS.flow, run, len(run) - 1)[1], high)
                 todo += [(low, first), (last, high)] * (first < last)
-                yield _Region(first, last, located, True)
+                yield _LogRange(first, last, located, True)
             else:
-                yield _Region(low, high, located, False)
+                yield _LogRange(low, high, located, False)
 
     def _is_trusted(self, run: LoggedRun) -> bool:
         if self._first_seen[0] != run.origin:

@@ -26,13 +26,13 @@ _BOUNDS = {int, type(None)}
 _state = tracing.state
 
 
-class _Index(NamedTuple):
+class _ParsedIndex(NamedTuple):
     key: tuple[Any, ...]  # Its items, with `int` and `np.ndarray` in the place of the operands.
     arrays: list[Value]
     numbers: list[int]  # Counted from 0.
 
 
-def _parsed(items: Sequence[Any], shape: Sequence[int]) -> _Index | None:
+def _parsed(items: Sequence[Any], shape: Sequence[int]) -> _ParsedIndex | None:
     """None leaves the index to JAX.
 
     A slice must be measured from the ends, such as `1:-1`. Any other may be a window that moves.
@@ -59,7 +59,7 @@ def _parsed(items: Sequence[Any], shape: Sequence[int]) -> _Index | None:
             return None
         axis += item is not None
         key.append(item)
-    return _Index(tuple(key), arrays, numbers)
+    return _ParsedIndex(tuple(key), arrays, numbers)
 
 
 def _is_array(x: Value, kinds: str) -> bool:
