@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import weakref
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 
 from ...._source import (
@@ -58,7 +59,8 @@ class Results:
         self._evaluating: set[Store] = set()
         self._variables: dict[Hashable, Leaves | None] = {}  # For the store that is evaluated.
         self._contained: set[Tensor] = set()  # Returned in a container whose keys are not known.
-        self._jax = JaxResults(tree, paths, self.of_run)
+        this = weakref.proxy(self)  # A cycle would keep the graph's arrays alive.
+        self._jax = JaxResults(tree, paths, lambda run: this.of_run(run))
         self._presumed, self._origins = self._jax.presumed, origins
 
     def of_scope(self, scope: ScopeRun) -> Leaves | None:
