@@ -29,6 +29,14 @@ def program(a, rows):
 
 arguments = jnp.arange(12.0).reshape(3, 4), jnp.ones((5, 4))
 """
+SLOW = """
+def endless(tensor, value):
+    while not threading.Event().wait(0.05):
+        _progress.report("Pondering", 1, 4)
+
+slow = toolkit.debug(program, *arguments)
+slow.add_tensor_filter("endless", endless)
+"""
 
 
 @pytest.fixture
@@ -163,16 +171,7 @@ def test_it_works_from_the_keyboard(notebook, panes):
 
 
 def test_long_work_shows_progress_and_can_be_cancelled(notebook):
-    code = """
-def endless(tensor, value):
-    while not threading.Event().wait(0.05):
-        _progress.report("Pondering", 1, 4)
-
-slow = toolkit.debug(program, *arguments)
-slow.add_tensor_filter("endless", endless)
-slow
-"""
-    panes = Panes(notebook.run(code))
+    panes = Panes(notebook.run(f"{SLOW}slow"))
     panes.type("lt -f endless")
     expect(panes.root.get_by_role("status")).to_contain_text("Pondering")
     panes.press("Cancel")
@@ -183,18 +182,12 @@ slow
 
 def test_a_cell_shows_progress_until_it_is_interrupted(notebook):
     code = """
-def until_interrupted(tensor, value):
-    while not threading.Event().wait(0.05):
-        _progress.report("Pondering", 1, 4)
-
-slow = toolkit.debug(program, *arguments)
-slow.add_tensor_filter("endless", until_interrupted)
 try:
     slow.command("lt -f endless")
 except KeyboardInterrupt:
     print("Stopped at", slow.value("second")[0, 1])
 """
-    output = notebook.start(code)
+    output = notebook.start(SLOW + code)
     expect(output).to_contain_text("Pondering: 1 of 4")
     notebook.interrupt()
     expect(output).to_have_text("Stopped at 2.0")

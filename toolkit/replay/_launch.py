@@ -84,24 +84,22 @@ class ShardContext:
         known = [None if isinstance(x, Missing) else x for x in args]
         with self._jitted(key, fn, node) as program:
             results = program(known, *map(np.int32, numbers))
-        is_loop = node and isinstance(node.inner, Loop | Shards)
-        return awaited(f"Running {node.name}", results) if node and is_loop else results
+        if node and isinstance(node.inner, Loop | Shards):  # It may run for long.
+            return awaited(f"Running {node.name}", results)
+        return results
 
     def run(self, pure: PureNode, args: Sequence[Value]) -> Sequence[Value]:
         """A node's outputs, from one compiled program. One that cannot be had is None."""
         if self.advances(pure, args):
-            return self.advance(
-                pure, self.typed(pure, args), 0, pure.loop.length or MOST_ITERATIONS
-            )[1]
-        run = functools.partial(_outputs, pure)
-        return self.launch(pure.structure_key, run, args, node=pure.node)
+            stop = pure.loop.length or MOST_ITERATIONS
+            return self.advance(pure, self.typed(pure, args), 0, stop)[1]
+        return self.launch(*_code_of(pure, False), args, node=pure.node)
 
     def advance(
         self, pure: PureNode, args: Sequence[Value], start: int, stop: int
     ) -> tuple[Value, list[Value]]:
         """Run part of a loop. It gives the iteration that was reached, and the state there."""
-        key, run = ("advance", pure.structure_key), functools.partial(_advanced, pure)
-        return self.launch(key, run, args, start, stop, node=pure.node)
+        return self.launch(*_code_of(pure, True), args, start, stop, node=pure.node)
 
     def typed(self, pure: PureNode, args: Sequence[Value]) -> list[Value]:
         """A node's inputs, weakly typed where the graph has them so, or it would compile again."""
@@ -118,10 +116,9 @@ class ShardContext:
     def compile(self, pure: PureNode, for_advance: bool) -> None:
         """Compile the program that `run` or `advance` will use."""
         specs = jaxprs.specs_of([tensor.aval for tensor in pure.inputs])
-        key = ("advance", pure.structure_key) if for_advance else pure.structure_key
-        run = functools.partial(_advanced if for_advance else _outputs, pure)
-        with self._jitted(key, run, pure.node) as program:
-            program.lower(specs, *[np.int32(0)] * (2 * for_advance)).compile()
+        numbers = [np.int32(0)] * 2 if for_advance else []
+        with self._jitted(*_code_of(pure, for_advance), pure.node) as program:
+            program.lower(specs, *numbers).compile()
 
     @contextlib.contextmanager
     def _jitted(
@@ -153,6 +150,13 @@ def is_opaque(pure: PureNode) -> bool:
 def jit_as_written(fn: Function) -> jax.stages.Wrapped:
     """`jax.jit`, with each result rounded to its dtype as when operations run one by one."""
     return jax.jit(fn, compiler_options={"xla_allow_excess_precision": False})
+
+
+def _code_of(pure: PureNode, for_advance: bool) -> tuple[Hashable, Function]:
+    """The key and the function of a node's program."""
+    if for_advance:
+        return ("advance", pure.structure_key), functools.partial(_advanced, pure)
+    return pure.structure_key, functools.partial(_outputs, pure)
 
 
 def _outputs(pure: PureNode, args: Sequence[Value]) -> Sequence[Value]:
