@@ -190,7 +190,7 @@ class _BatchSearch:
             if x.ndim > 1 and len(features) <= x.shape[-1] / 2:
                 what = f"{plural(len(features), 'feature')} {listing(features, 8)} of {what}"
                 past, verb = past[..., features], "reach" if len(features) > 1 else verb
-            at = np.unravel_index(far.argmax(), x.shape)
+            at = tuple(map(int, np.unravel_index(far.argmax(), x.shape)))
             fault = (
                 f"{_are(rows)} far out of range: {what} {verb} {float(x[at]):.4g} there, where "
                 f"the batches before went from {range_text(past)}."

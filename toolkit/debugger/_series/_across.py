@@ -110,8 +110,7 @@ class Across:
     def _numbers_of(self, steps: object) -> Iterator[int]:
         if isinstance(steps, jax.Array | np.ndarray):
             steps = np.ravel(steps)
-        is_many = isinstance(steps, Iterable) and not isinstance(steps, str)
-        for step in steps if is_many else [steps]:
+        for step in steps if isinstance(steps, Iterable) and type(steps) is not str else [steps]:
             if not 0 <= (number := self.timeline.number(step)) < len(self.timeline):
                 self.timeline.require(number)
             yield number

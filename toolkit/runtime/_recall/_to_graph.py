@@ -192,7 +192,7 @@ class Assembly:
             name = parameter or "scalar"
             return self._input((segment, operand), name, aval, value, segment, operand)
         if operand >= 0:
-            key: Hashable = segment.address(operand)
+            key: Any = segment.address(operand)
             name = holder.name if (holder := segment.carried.get(operand)) else parameter
             return self._tensors.get(key) or self._input(
                 key, name, aval, Replayed(key), segment, operand
