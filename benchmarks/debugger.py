@@ -63,7 +63,7 @@ def scale() -> None:
     first = seconds(lambda: jitted(state, batch))
     later = min(seconds(lambda: jitted(state, batch)) for _ in range(3))
     debugger = toolkit.debug(jitted, state, batch)
-    tensors = debugger.command("lt").data
+    tensors = debugger.command("lt -a").data
     total = sum(tensor.nbytes for tensor in tensors)
     print(f"{len(tensors):,} tensors of {total / 1e6:,.0f} MB")
     print(f"jax.jit: {first:.2f} s for the first call, and {later:.3f} s for later ones")

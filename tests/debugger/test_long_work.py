@@ -195,10 +195,10 @@ def programs(monkeypatch):
     """The kinds of the distinct programs that are launched for loops."""
     found, launch = {}, _launch.ShardContext.launch
 
-    def noting(context, key, *args, node=None):
+    def noting(context, key, *args, node=None, **options):
         if node and isinstance(node.inner, Loop):
             found[key] = key[0] if isinstance(key, tuple) else "whole"
-        return launch(context, key, *args, node=node)
+        return launch(context, key, *args, node=node, **options)
 
     monkeypatch.setattr(_launch.ShardContext, "launch", noting)
     return found.values()

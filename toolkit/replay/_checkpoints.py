@@ -7,7 +7,7 @@ import functools
 import time
 from collections.abc import Callable, Hashable, Iterator, Sequence
 
-from .._compat import Function, PyTree, Value
+from .._compat import Value
 from .._progress import report
 from ..errors import UnavailableError
 from ..graph import (
@@ -67,7 +67,11 @@ class Checkpoints:
         scanned = {i: args[i] for i in positions if i >= first and not isinstance(args[i], Missing)}
         if scanned:
             key, rows = ("rows", loop.length, loop.reverse), functools.partial(rows_at, loop)
-            scanned = dict(zip(scanned, self._launch(key, rows, [*scanned.values()], iteration)))
+            with failing_as(self.node):
+                found = self._context.launch(
+                    key, rows, [*scanned.values()], iteration, node=self.node, is_short=True
+                )
+            scanned = dict(zip(scanned, found))
         return [scanned.get(i, args[i]) for i in positions]
 
     def collect(self, tensors: Sequence[Tensor], count: int) -> list[Value]:
@@ -83,7 +87,8 @@ class Checkpoints:
             return maker and maker.position, tensor.slot, body.parameters.get(tensor)
 
         key = "collect", pure.structure_key, count, *map(place, tensors)
-        return self._launch(key, collect, self._args)
+        with failing_as(self.node):
+            return self._context.launch(key, collect, self._args, node=self.node)
 
     def _state(self, iteration: int) -> list[Value]:
         latest, state = self._latest
@@ -109,20 +114,18 @@ class Checkpoints:
         while True:
             began, end = time.monotonic(), min(done + self._stride, stop)
             args = pure.with_state(self._args, state)
+            is_short = end - done < self._stride
             with failing_as(self.node):
-                reached, state = self._context.advance(pure, args, done, end)
-            fitting = (end - done) * _STRIDE_SECONDS / max(time.monotonic() - began, 1e-6)
-            self._stride = max(1, min(int(fitting), 16 * self._stride))
+                reached, state = self._context.advance(pure, args, done, end, is_short)
+            if not is_short:
+                growth = min(_STRIDE_SECONDS / max(time.monotonic() - began, 1e-6), 16)
+                self._stride = max(1, int(self._stride * growth))
             done = int(pick(reached)) if pick else end
             if done == MOST_ITERATIONS:
                 raise UnavailableError(f"{self.node.name} has too many iterations to count.")
             if done < end or done == stop:
                 return done, state
             report(f"Running {self.node.name}", done, pure.loop.length or 0)
-
-    def _launch(self, key: Hashable, fn: Function, args: list[Value], *numbers: int) -> PyTree:
-        with failing_as(self.node):
-            return self._context.launch(key, fn, args, *numbers, node=self.node)
 
 
 @contextlib.contextmanager

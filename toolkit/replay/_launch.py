@@ -75,16 +75,18 @@ class ShardContext:
         args: Sequence[Value],
         *numbers: int,
         node: Node | None = None,
+        is_short: bool = False,
     ) -> PyTree:
         """`fn(args, *numbers)`, compiled. It is given None for an argument that is missing.
 
-        Functions with equal keys must compute the same, since they share one program.
+        Functions with equal keys must compute the same, since they share one program. Unless it
+        `is_short`, a program for a loop is awaited here, where the wait can be cancelled.
         """
         self.memory.computed += 1
         known = [None if isinstance(x, Missing) else x for x in args]
         with self._jitted(key, fn, node) as program:
             results = program(known, *map(np.int32, numbers))
-        if node and isinstance(node.inner, Loop | Shards):  # It may run for long.
+        if node and isinstance(node.inner, Loop | Shards) and not is_short:
             return awaited(f"Running {node.name}", results)
         return results
 
@@ -96,10 +98,11 @@ class ShardContext:
         return self.launch(*_code_of(pure, False), args, node=pure.node)
 
     def advance(
-        self, pure: PureNode, args: Sequence[Value], start: int, stop: int
+        self, pure: PureNode, args: Sequence[Value], start: int, stop: int, is_short: bool = False
     ) -> tuple[Value, list[Value]]:
         """Run part of a loop. It gives the iteration that was reached, and the state there."""
-        return self.launch(*_code_of(pure, True), args, start, stop, node=pure.node)
+        code = _code_of(pure, True)
+        return self.launch(*code, args, start, stop, node=pure.node, is_short=is_short)
 
     def typed(self, pure: PureNode, args: Sequence[Value]) -> list[Value]:
         """A node's inputs, weakly typed where the graph has them so, or it would compile again."""
