@@ -133,10 +133,10 @@ class Replay:
         """Compile, side by side, the programs that reach the iterations of some nested loops."""
         around = loops[-1].enclosing() if loops[1:] else []
         if around and not any(isinstance(node.inner, Shards) for node in around):
-            bodies, found = (self.pure,), []
+            bodies, found = [self.pure], []
             for node in *around, loops[-1]:
                 found.append(next(body.of_node[node] for body in bodies if node in body.of_node))
-                bodies = found[-1].bodies
+                bodies = list(found[-1].bodies)
             with self.replaying():
                 self._compiler.for_iterations([pure for pure in found if pure.node in loops])
 
