@@ -1,5 +1,8 @@
 """Names come from variables, scopes and argument paths."""
 
+import functools
+import math
+import operator
 import os
 import subprocess
 import sys
@@ -132,6 +135,81 @@ def test_each_turn_of_a_python_loop_is_named(build):
     assert graph.tensor("s").shape == graph.tensor("s_1").shape == (2, 2, 2)
     with pytest.raises(UnknownNameError):
         graph.node("s_2")
+
+
+def square(w):
+    return jnp.sum(w**2)
+
+
+def squares(ws):
+    for w in ws:
+        yield square(w)
+
+
+def extended(ws):
+    terms = []
+    terms.extend(map(square, ws))
+    return sum(terms)
+
+
+FOLDS = {
+    "extend": extended,
+    "alias": lambda ws, fold=functools.reduce: fold(lambda total, w: total + square(w), ws, 0.0),
+    "generator": lambda ws: sum(jnp.sum(w**2) for w in ws),
+    "generator function": lambda ws: sum(squares(ws)),
+    "one term": lambda ws: sum((square(w) for w in ws[:1]), ws[1][0]),
+    "one call": lambda ws: sum(map(square, ws[:1]), ws[1][0]),
+    "comprehension": lambda ws: sum([square(w) for w in ws]),
+    "map": lambda ws: sum(map(square, ws)),
+    "product": lambda ws: math.prod([square(w) for w in ws]),
+    "reduce": lambda ws: functools.reduce(lambda total, w: total + square(w), ws, 0.0),
+    "operator": lambda ws: functools.reduce(operator.add, squares(ws)),
+    "tree": lambda ws: jax.tree.reduce(lambda total, w: total + square(w), ws, 0.0),
+    "tree of sums": lambda ws: jax.tree.reduce(jnp.add, jax.tree.map(square, ws)),
+}
+
+
+@pytest.mark.filterwarnings("ignore::toolkit.RecompileWarning")  # Each case has its own `step`.
+@pytest.mark.parametrize("mode", ["jit", "lazy", "debug"])
+@pytest.mark.parametrize("fold", FOLDS.values(), ids=FOLDS)
+def test_a_fold_does_not_call_the_function_around_it_again(fold, mode):
+    def objective(ws):
+        mse = jnp.mean(ws[0] * ws[1])
+        penalty = fold(ws)
+        return mse + 0.01 * penalty
+
+    def step(ws):
+        loss, grads = jax.value_and_grad(objective)(ws)
+        return jax.tree.map(lambda w, g: w - 0.1 * g, ws, grads), loss
+
+    def train(step):
+        for _ in range(1):
+            _, last = step(ws)
+        return last
+
+    ws = [X[0], X[1], X[0] + 4]
+    if mode == "debug":
+        debugger = toolkit.debug(lambda: train(step))
+    else:
+        with toolkit.lazy():
+            last = train(jax.jit(step) if mode == "jit" else step)
+        debugger = toolkit.debug(last)
+    assert debugger.value("loss") == pytest.approx(float(objective(ws)))
+    assert debugger.value("penalty") == pytest.approx(float(fold(ws)))
+    for name in ("loss_1", "penalty_1"):
+        with pytest.raises(UnknownNameError):
+            debugger.graph.tensor(name)
+
+
+def test_each_turn_of_a_loop_around_a_fold_is_named(build):
+    def f(x):
+        for _ in range(2):
+            total = sum(x * k for k in (2, 3, 4))
+            x = jnp.sin(total)
+        return x
+
+    graph = build(f, X)
+    assert [graph.inputs_of(name) for name in ("x_1", "x_2")] == [["total:0"], ["total_1:0"]]
 
 
 def test_names_need_no_source(build):

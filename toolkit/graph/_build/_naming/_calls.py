@@ -9,13 +9,16 @@ from __future__ import annotations
 import bisect
 import dataclasses
 import functools
+import inspect
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from ...._source import CallStack, CodeFrame
+from ...._source import CallStack, CodeFrame, Expression, Literal, Lookup, Name, Result
 from ..._ir import Node, Tensor
 from ..._lookup import Leaves
 from .._origins import NameScope, Origin
+
+_MAKES_FUNCTION = {"MAKE_FUNCTION", "SET_FUNCTION_ATTRIBUTE"}
 
 
 class Event(NamedTuple):
@@ -89,6 +92,7 @@ class Transition(NamedTuple):
     calls: int  # How many of the outer frames are still in the same call.
     functions: int  # How many are still in the same run of their function.
     doubtful: bool
+    shared: int  # How many frames the stacks have in common.
 
 
 Transitions = dict[tuple[CallStack, CallStack], Transition]
@@ -183,7 +187,9 @@ class CallTree:
         pair = before.stack, after.stack
         if (transition := self._transitions.get(pair)) is None:
             transition = self._transitions[pair] = _transition(*pair)
-        calls, functions, doubtful = transition
+        calls, functions, doubtful, shared = transition
+        if calls < shared and calls < _traced_depth(before, after):
+            return shared, shared  # A loop outside a traced function cannot turn while that runs.
         if doubtful and len(self._calls) > 1:
             first = self.events[self._calls[-1].start].origin
             if first.stack is not after.stack:
@@ -227,10 +233,44 @@ class CallTree:
         return found
 
 
+def _traced_depth(before: Origin, after: Origin) -> int:
+    """Where the innermost body, or call of a jitted function, that holds two operations begins."""
+    pairs = zip(before.scopes, after.scopes)
+    jitted = (a.depth for a, b in pairs if a.call and a.call is b.call and not a.is_module)
+    return max([after.base, *jitted])
+
+
 def _next_iteration(frames: Sequence[CodeFrame], depth: int) -> tuple[int, int]:
     """What goes on running when the function at `depth` is called again."""
-    loop = next((i for i in reversed(range(depth)) if frames[i].loops), None)
-    return (depth, depth) if loop is None else (loop, loop + 1)
+    for at in reversed(range(depth)):
+        if _loops_within_call(frames[at], frames[at + 1 : at + 2]):
+            return at + 1, at + 1
+        if frames[at].loops:
+            return at, at + 1
+    return depth, depth
+
+
+def _loops_within_call(frame: CodeFrame, beneath: Sequence[CodeFrame]) -> bool:
+    """Whether one run of an instruction, such as a call of `sum`, calls Python again and again."""
+    match call := frame.expressions.calls.get(frame.offset) if frame.is_users else None:
+        case Result(callee=Lookup(of=Name("math"), key=Literal("prod"))):
+            return True
+        case Result() if any(inner.code.co_name == call.function for inner in beneath):
+            return False  # It is written in Python, so any loop of its own has a frame.
+        case Result() if any(_is_called_back(x, frame, beneath) for x in call.arguments.values()):
+            return True
+    return frame.hides_loop and frame.listing.at(frame.offset).op != "FOR_ITER"
+
+
+def _is_called_back(argument: Expression, frame: CodeFrame, beneath: Sequence[CodeFrame]) -> bool:
+    """Whether it is a `map`, or a lambda that runs with no frame between it and the call."""
+    match argument:
+        case Result(callee=Name("map")):
+            return True
+        case Result(offset, None) if frame.listing.at(offset).op in _MAKES_FUNCTION:
+            lambdas = (inner.code for inner in beneath if inner.code.co_name == "<lambda>")
+            return any(code in frame.code.co_consts for code in lambdas)
+    return False
 
 
 def _transition(before: CallStack, after: CallStack) -> Transition:
@@ -245,7 +285,9 @@ def _transition(before: CallStack, after: CallStack) -> Transition:
     else:
         a, b = old[depth], new[depth]
         if a.code is b.code and (b.offset > a.offset or any(loop in a.loops for loop in b.loops)):
-            return Transition(depth, depth + 1, False)
+            return Transition(depth, depth + 1, False, depth)
+        if a.code is not b.code and (a.code.co_flags | b.code.co_flags) & inspect.CO_GENERATOR:
+            return Transition(depth, depth, False, depth)  # It takes turns with what consumes it.
         doubtful = depth > max(before.tail, after.tail)
     calls, functions = _next_iteration(new, depth)
-    return Transition(calls, functions, doubtful and functions > calls)
+    return Transition(calls, functions, doubtful and calls < depth, depth)
