@@ -198,7 +198,7 @@ class _Marker:
             for at in span:
                 position, instruction = segment.base + at, segment.instructions[at]
                 fed = (x for x in float_inputs(segment, instruction) if type(x) is Kept)
-                given = [(x, _birth(x), True) for x in fed]
+                given: list[tuple[object, Birth, bool]] = [(x, _birth(x), True) for x in fed]
                 given += [(x, _ANY_TIME, False) for x in computed_numbers(segment, instruction, at)]
                 op = instruction.op  # Tracing writes values into its jaxpr.
                 given += [(op, _ANY_TIME, False)] * (op.users_jit or op.contents.users_code)

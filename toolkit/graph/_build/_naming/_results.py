@@ -109,7 +109,7 @@ class Results:
         if any(may_be_pruned(event.origin) for event in events):  # An element may be gone.
             return
         for variable, changes in code.changes.items():
-            stores = code.stores.get(variable, ())
+            stores = code.stores.get(variable, [])
             is_empty = len(stores) == 1 and isinstance(stores[0].value, Collected)
             if is_empty and not stores[0].sources and all(_is_counted(x, run) for x in changes):
                 leaves = self._changed(stores[0], run, None)
