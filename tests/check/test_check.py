@@ -122,6 +122,14 @@ def test_no_effect_is_repeated():
     assert "never run a second time" in report.skipped["read-out-of-bounds"]
 
 
+def test_it_does_not_claim_that_results_depend_on_a_read_when_it_could_not_try():
+    def step(table, tokens):
+        return io_callback(lambda rows: rows, jax.typeof(table[:2]), table[tokens])
+
+    assert "could not be tested" in str(toolkit.check(step, Y, ints(1, 9)))
+    assert "The results depend" in str(toolkit.check(lambda x, at: x[at], Y, ints(1, 9)))
+
+
 def test_it_reports_progress_and_keeps_to_the_budget():
     fn, *args = programs.bias_turns_every_unit_off()
     debugger, seen = toolkit.debug(fn, *args), set()

@@ -17,14 +17,14 @@ from ._probes import ValueTest, Watching, holds
 
 def reaches_results(
     flow: Flow, replay: Replay, tensor: Tensor, operands: Sequence[Tensor], is_bad: ValueTest
-) -> bool:
+) -> bool | None:
     """Whether the results change when the bad elements of `tensor` are given other values.
 
     `is_bad` takes `operands`, which are computed no later than `tensor`, and marks the elements.
-    If that cannot be tried, they are taken to.
+    It gives None if that cannot be tried.
     """
     if not is_numeric(tensor.dtype):
-        return True
+        return None
 
     body = replay.pure.pruned(_watched(flow, tensor))
 
@@ -40,7 +40,7 @@ def reaches_results(
     compiled = jit_as_written(program)
     plain, spoiled = awaited("Checking", (compiled(args, False), compiled(args, True)))
     if not plain or any(x is None for x in plain):
-        return True
+        return None
     pairs = (pair for pair in zip(plain, spoiled) if is_numeric(pair[0].dtype))
     return any(holds(lambda _, a, b: (a != b) & ((a == a) | (b == b)), pair) for pair in pairs)
 

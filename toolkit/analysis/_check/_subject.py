@@ -25,12 +25,19 @@ class Called(NamedTuple):
     arguments: Sequence[Value]  # As they were given. They are the first inputs of the graph.
 
 
+_CONSEQUENCES = {
+    True: "The results depend on that.",
+    False: "",
+    None: "Whether the results depend on that could not be tested.",
+}
+
+
 @dataclasses.dataclass(eq=False)
 class Subject:
     recording: Recording
     replay: Replay
     called: Called | None = None
-    _reaches: dict[Hashable, bool] = dataclasses.field(default_factory=dict)
+    _reaches: dict[Hashable, bool | None] = dataclasses.field(default_factory=dict)
 
     @functools.cached_property
     def flow(self) -> Flow:
@@ -69,9 +76,12 @@ class Subject:
         memory = Memory(self.replay.memory.room // 4)
         return Subject(other, Replay(other.graph.body, other.graph.arguments or (), memory))
 
-    def matters(self, tensor: Tensor, operands: Sequence[Tensor], is_bad: ValueTest) -> bool:
-        """`reaches_results`, which compiles the step, and so is asked once for each call stack."""
+    def matters(self, tensor: Tensor, operands: Sequence[Tensor], is_bad: ValueTest) -> str:
+        """A sentence on what bad elements do to the results, or nothing if they are masked.
+
+        `reaches_results` compiles the step, and so is asked once for each call stack.
+        """
         key = tensor.node.stack, tensor.node.op, tensor.shape, *(t.type for t in operands)
         if key not in self._reaches:
             self._reaches[key] = reaches_results(self.flow, self.replay, tensor, operands, is_bad)
-        return self._reaches[key]
+        return _CONSEQUENCES[self._reaches[key]]

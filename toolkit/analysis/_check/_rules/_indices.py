@@ -35,7 +35,9 @@ def read_out_of_bounds(subject: Subject) -> Results:
     yield probes
     for read, probe in zip(reads, probes):
         node = read.node
-        if probe.sightings and subject.matters(node.outputs[0], read.indices, read.elements):
+        if probe.sightings and (
+            consequence := subject.matters(node.outputs[0], read.indices, read.elements)
+        ):
             at, filled = probe.sightings[0], node.params.get("mode") == Mode.FILL_OR_DROP
             outcome = (
                 f"gave {node.params['fill_value']}" if filled else "read the nearest valid place"
@@ -44,7 +46,7 @@ def read_out_of_bounds(subject: Subject) -> Results:
                 visible(node).outputs[0],
                 node,
                 "A read is out of bounds",
-                f"{read.describe(flow, at)} JAX {outcome} instead, and the results depend on that.",
+                f"{read.describe(flow, at)} JAX {outcome} instead. {consequence}",
                 "Make the array large enough, or correct the indices. If they are padding, mask "
                 'what they read, or use `x.at[i].get(mode="fill", fill_value=0)`.',
                 certain=True,

@@ -57,7 +57,7 @@ def _negative_labels(subject: Subject) -> Results:
     for (node, labels), probe in probes.items():
         picked = node.outputs[0]
         is_wrapped = functools.partial(lambda shape, _, x: (x < 0).reshape(shape), picked.shape)
-        if probe.sightings and subject.matters(picked, [labels], is_wrapped):
+        if probe.sightings and (consequence := subject.matters(picked, [labels], is_wrapped)):
             (values,) = probe.sightings[0].values(labels)
             yield Breach(
                 visible(node).outputs[0],
@@ -65,7 +65,7 @@ def _negative_labels(subject: Subject) -> Results:
                 "A negative label is not ignored",
                 f"{(values < 0).sum():,} of {values.size:,} labels are negative, such as "
                 f"{values.min()}. A negative index counts from the end, so each picks a real "
-                "class, and the results depend on that.",
+                f"class. {consequence}",
                 "Mask those losses: `jnp.where(labels >= 0, losses, 0)`.",
                 choice=probe.sightings[0].choice,
             )
