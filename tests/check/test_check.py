@@ -124,9 +124,9 @@ def test_no_effect_is_repeated():
 
 def test_it_does_not_claim_that_results_depend_on_a_read_when_it_could_not_try():
     def step(table, tokens):
-        return io_callback(lambda rows: rows, jax.typeof(table[:2]), table[tokens])
+        return table[tokens] * io_callback(lambda: np.float32(2), jax.typeof(table[0]))
 
-    assert "could not be tested" in str(toolkit.check(step, Y, ints(1, 9)))
+    assert "could not be tested" in str(toolkit.check(jax.jit(step), Y, ints(1, 9)))
     assert "The results depend" in str(toolkit.check(lambda x, at: x[at], Y, ints(1, 9)))
 
 
@@ -260,6 +260,7 @@ def test_noise_on_an_update_needs_a_new_key_too():
 
 
 def test_a_lazy_run_is_checked_against_pythons_values(monkeypatch):
+    toolkit.runtime.reset()  # So that the small step is fused into a program of lazy mode's.
     step, loss = train(None)
     monkeypatch.setitem(SETTINGS, "noise", 0.25)
     (finding,) = toolkit.check(loss, step=2)

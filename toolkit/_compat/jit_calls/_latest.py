@@ -39,12 +39,12 @@ _numbers = itertools.count()
 
 
 def noting(infer: Function) -> Function:
-    """JAX's `_infer_params`, with each call of a function that is not JAX's own put in `LATEST`."""
+    """JAX's `_infer_params`, with each call put in `LATEST`, unless it is JAX's own or ours."""
 
     def infer_params(fun: Function, info: object, args: PyTree, kwargs: PyTree) -> PyTree:
         start = next(_numbers)
         found = infer(fun, info, args, kwargs)
-        if (getattr(fun, "__module__", None) or "").startswith("jax."):
+        if (getattr(fun, "__module__", None) or "").startswith(("jax.", "toolkit.")):
             return found
         jaxpr, end = found[0].params["jaxpr"], next(_numbers)
         with contextlib.suppress(TypeError):  # Not every callable can be weakly referred to.

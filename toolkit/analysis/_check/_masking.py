@@ -42,7 +42,12 @@ def reaches_results(
     if not plain or any(x is None for x in plain):
         return None
     pairs = (pair for pair in zip(plain, spoiled) if is_numeric(pair[0].dtype))
-    return any(holds(lambda _, a, b: (a != b) & ((a == a) | (b == b)), pair) for pair in pairs)
+    if any(holds(lambda _, a, b: (a != b) & ((a == a) | (b == b)), pair) for pair in pairs):
+        return True
+    after = flow.downstream([tensor])  # What a callback gave is stored, and so cannot change.
+    stored = (pure.node for pure in body.nodes if pure.stored is not None)
+    touched = (flow.source(t) for node in stored for t in (*node.inputs, *node.outputs))
+    return None if any(t in after for t in touched) else False
 
 
 def _watched(flow: Flow, tensor: Tensor) -> list[Tensor]:

@@ -112,7 +112,7 @@ class _PlacedProgram:
         fused = functools.partial(
             _fused, group, self.operands, packs, fenced, sealed, spread, self.outputs
         )
-        fused.__name__ = "lazy"  # type: ignore[attr-defined]
+        vars(fused).update(__name__="lazy", __module__=__name__)
         self._executable = Executable(fused, target.totals, self._placed, unoptimized)
 
     def __call__(self, args: list[Value], scalars: Sequence[Value]) -> list[Value]:
