@@ -95,6 +95,7 @@ class Holder(NamedTuple):
     variable: Variable
     path: KeyPath
     boxes: int = 0  # How many of the last keys only open Flax's box around a parameter.
+    is_numpy: bool = False  # Whether it held NumPy's data when it was found.
 
     @property
     def name(self) -> str:
@@ -286,7 +287,7 @@ def _leaves(variable: Variable, value: object) -> list[tuple[Holder, object]]:
     if not _is_users_name(variable.name):
         return []
     return [
-        (Holder(variable, path, boxes), leaf)
+        (Holder(variable, path, boxes, isinstance(leaf, np.ndarray)), leaf)
         for path, boxes, leaf in held_leaves(value)
         if issubclass(type(leaf), jax.Array | jax.Ref | np.ndarray)
     ]

@@ -19,20 +19,19 @@ from typing import NamedTuple
 
 import jax
 
-from ..._compat import Value
 from ..._source import Activity, CallStack
 from ..._values import is_inexact
 from ...graph import CONSTANT, Graph, Node, Tensor, is_float, set_fields
 from .._array import link_to
-from .._instructions import Instruction, index_of, is_scalar
+from .._instructions import index_of, is_scalar
 from .._log import Birth, Kept, NumpyKind, birth_of, thread_of
 from .._runs import DataFlow
-from .._segment import SHIFT, SLOT, Segment
+from .._segment import SHIFT, SLOT
 from ._from_log import Spans, segments_of
+from ._host_values import ANY_TIME, birth_of_fed, computed_numbers, float_inputs, numpy_gaps
 from ._to_graph import Assembly, end_trace, input_key
 
 _ENTRIES_SEARCHED = 256  # Before a graph's first, for the values that were there already.
-_ANY_TIME = Birth(math.inf)
 
 
 class _Arrival(NamedTuple):
@@ -47,23 +46,6 @@ def mark_reads(flow: DataFlow, spans: Spans, floor: int, assembly: Assembly, gra
     """Set `read_after` and `traced_until` in the graph of a step that starts at `floor`."""
     if spans:
         _Marker(flow, spans, assembly, graph).mark(floor)
-
-
-def computed_numbers(segment: Segment, instruction: Instruction, at: int) -> Iterator[Value]:
-    """The floats that the instruction `at` takes, apart from those written in the code."""
-    for operand, aval in zip(instruction.operands, instruction.op.ins):
-        if is_scalar(operand) and is_inexact(getattr(aval, "dtype", None)):
-            number = segment.scalars[index_of(operand)]
-            literals = (x for f in segment.trail[2 * at].stack.frames for x in f.code.co_consts)
-            if not any(x is number for x in literals):
-                yield number
-
-
-def float_inputs(segment: Segment, instruction: Instruction) -> Iterator[Value]:
-    """The floating-point arrays that an instruction takes from outside its segment."""
-    for operand, aval in zip(instruction.operands, instruction.op.ins):
-        if operand < 0 and not is_scalar(operand) and is_inexact(getattr(aval, "dtype", None)):
-            yield segment.inputs[index_of(operand)]
 
 
 class _Marker:
@@ -82,6 +64,8 @@ class _Marker:
             if until := self._before(position):
                 for tensor in self._behind([address], start, seen, floats_only=False):
                     set_fields(tensor, read_after=until)
+        for tensor, position in numpy_gaps(log, self._spans, self._assembly, self._made[0], start):
+            self._end_at(position, [tensor])
         if not (reads or any(birth.sources or birth.thread for birth in self._births())):
             return
         seen, arrivals = set(), list(self._arrivals())
@@ -89,17 +73,21 @@ class _Marker:
             # An input that was there at the first operation is held fixed, whatever it came from.
             later = (x for x in arrivals if x.birth.position >= position)
             if arrival := next((x for x in later if position > start or not x.is_input), None):
-                self._end_at(arrival, self._behind([address], floor, seen, floats_only=True))
+                self._end_at(
+                    arrival.position, self._behind([address], floor, seen, floats_only=True)
+                )
         seen, marked = set(), 0
         for arrival in arrivals:
             if arrival.birth.position >= floor:  # What earlier steps made is held fixed.
-                self._end_at(arrival, self._behind(arrival.birth.sources, floor, seen, True))
+                self._end_at(
+                    arrival.position, self._behind(arrival.birth.sources, floor, seen, True)
+                )
             thread = arrival.birth.thread
             if thread and thread != thread_of(self._flow.site(arrival.position).traceback):
                 until = self._before(arrival.position)
                 count = self._order[until.node] + 1 if until else 0
                 earlier = (t for node in self._graph.body.nodes[marked:count] for t in node.outputs)
-                self._end_at(arrival, itertools.filterfalse(self._is_from_thread, earlier))
+                self._end_at(arrival.position, itertools.filterfalse(self._is_from_thread, earlier))
                 marked = count
 
     def _unseen_reads(self) -> Iterator[tuple[int, int]]:
@@ -125,8 +113,8 @@ class _Marker:
                 if position := next(past, None):
                     yield from ((position, base + slot) for slot in slots)
 
-    def _end_at(self, arrival: _Arrival, tensors: Iterable[Tensor]) -> None:
-        if until := self._before(arrival.position):
+    def _end_at(self, position: int, tensors: Iterable[Tensor]) -> None:
+        if until := self._before(position):
             for tensor in tensors:
                 end_trace(tensor, until, self._order)
 
@@ -153,7 +141,7 @@ class _Marker:
     def _births(self) -> Iterator[Birth]:
         for number in self._spans:
             fed = self._flow.log.entry(number).fed or ()
-            yield from (_birth(x) for x in fed if type(x) is Kept)
+            yield from (birth_of_fed(x) for x in fed if type(x) is Kept)
         yield from (birth for _, birth in self._captured)
 
     @functools.cached_property
@@ -176,7 +164,7 @@ class _Marker:
         return (
             type(fed) is Kept
             and type(fed.kind) is not NumpyKind
-            and _birth(fed).position == math.inf
+            and birth_of_fed(fed).position == math.inf
         )
 
     def _arrivals(self) -> Iterator[_Arrival]:
@@ -198,10 +186,10 @@ class _Marker:
             for at in span:
                 position, instruction = segment.base + at, segment.instructions[at]
                 fed = (x for x in float_inputs(segment, instruction) if type(x) is Kept)
-                given: list[tuple[object, Birth, bool]] = [(x, _birth(x), True) for x in fed]
-                given += [(x, _ANY_TIME, False) for x in computed_numbers(segment, instruction, at)]
+                given: list[tuple[object, Birth, bool]] = [(x, birth_of_fed(x), True) for x in fed]
+                given += [(x, ANY_TIME, False) for x in computed_numbers(segment, instruction, at)]
                 op = instruction.op  # Tracing writes values into its jaxpr.
-                given += [(op, _ANY_TIME, False)] * (op.users_jit or op.contents.users_code)
+                given += [(op, ANY_TIME, False)] * (op.users_jit or op.contents.users_code)
                 given += [(op, birth, False) for birth in captured.get(position, ())]
                 for x, birth, is_input in given:
                     used = first_use.setdefault(id(x), position)
@@ -238,12 +226,6 @@ def _is_between(stack: CallStack, start: CallStack, depth: int, end: int) -> boo
         return False
     first, now = start.frames[depth], stack.frames[depth]
     return now.code is first.code and first.offset <= now.offset < end
-
-
-def _birth(kept: Kept) -> Birth:
-    if type(kept.kind) is NumpyKind:
-        return _ANY_TIME
-    return birth_of(kept.array) if kept.array is not None else getattr(kept, "birth", Birth())
 
 
 def _operands(flow: DataFlow, position: int) -> Sequence[object]:
