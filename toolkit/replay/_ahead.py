@@ -10,7 +10,7 @@ import threading
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 
 from .._cache import Cache
-from .._compat import config, jaxprs
+from .._compat import config, jaxprs, patches
 from .._progress import report, wait
 from ..graph import Call, Loop, PureNode, is_complete
 from ._launch import ShardContext, is_opaque
@@ -91,12 +91,8 @@ def compile_ahead(jobs: Mapping[Hashable, Callable[[], object]]) -> None:
         try:
             for done, job in enumerate([pool.submit(attempt, key) for key in new]):
                 report("Compiling operations", done, len(new))
-                wait("Compiling", functools.partial(_has_ended, job))
+                wait("Compiling", functools.partial(patches.has_ended, job))
         finally:
             pool.shutdown(wait=False, cancel_futures=True)
     for key in jobs:
         wait("Compiling", _begun.get(hash(key), _ENDED).wait)
-
-
-def _has_ended(job: concurrent.futures.Future[None], timeout: float) -> bool:
-    return bool(concurrent.futures.wait([job], timeout).done)

@@ -142,6 +142,7 @@ class LazyArray(_Array):
 
 
 LazyArray.__qualname__ = "LazyArray[jax.Array]"  # Some loggers look for "jax" in a type's name.
+ARRAY_CLASSES = frozenset({LazyArray, tracing.RealArray})  # Quicker to test than `jax.Array`.
 
 
 def lazy_array(aval: Aval, segment: Segment, slot: int, real: Value = None) -> LazyArray:

@@ -8,7 +8,7 @@ that row without effect.
 """
 
 from . import _eager, _shortcuts
-from ._compiling import Waiter, compiles_aside
+from ._compiling import Waiter, compiles_aside, has_ended
 from ._jit import TracedCall, flat_jit, jit_entrance, same_jit, until_caches_are_cleared
 from ._repairs import (
     backward_rule_lines,

@@ -39,7 +39,7 @@ def compiles_aside(waiter: Callable[[], Waiter | None], original: Function) -> F
             _given_up.discard(id(module))
         started = future if future and earlier == options else _start(job)
         try:
-            wait(lambda timeout: bool(concurrent.futures.wait([started], timeout).done))
+            wait(functools.partial(has_ended, started))
         except BaseException:
             with _lock:
                 _given_up.put(id(module), (module, options, started))
@@ -47,6 +47,10 @@ def compiles_aside(waiter: Callable[[], Waiter | None], original: Function) -> F
         return started.result()
 
     return backend_compile_and_load
+
+
+def has_ended(job: concurrent.futures.Future[Any], timeout: float) -> bool:
+    return bool(concurrent.futures.wait([job], timeout).done)
 
 
 def _comparable(*args: Any) -> list[object]:

@@ -13,14 +13,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..._compat import Function, Jaxpr, Value, array_type, tracing
-from .._array import LazyArray
+from .._array import ARRAY_CLASSES, LazyArray
 from .._op import Op
 from .._segment import Shown
 from . import _interning
 from ._lazy_trace import LazyTrace
 
-_ON_DEVICE = {LazyArray, tracing.RealArray}
-_VALUES = {*_ON_DEVICE, float}
+_VALUES = {*ARRAY_CLASSES, float}
 _INTEGERS = {int, np.int32, np.int64}
 _BOUNDS = {int, type(None)}
 _state = tracing.state
@@ -64,14 +63,14 @@ def _parsed(items: Sequence[Any], shape: Sequence[int]) -> _ParsedIndex | None:
 
 def _is_array(x: Value, kinds: str) -> bool:
     """Whether it is an array with such a dtype. JAX takes a NumPy scalar for a static number."""
-    is_array = type(x) in _ON_DEVICE or (type(x) is np.ndarray and x.ndim > 0)
+    is_array = type(x) in ARRAY_CLASSES or (type(x) is np.ndarray and x.ndim > 0)
     return is_array and getattr(x.dtype, "kind", "?") in kinds
 
 
 def _is_spread(x: Value) -> bool:
     if type(x) is LazyArray and x._real is None:
         return type(x._segment.places.get(x._slot)) is tuple
-    return type(x) in _ON_DEVICE and x.committed and type(x.sharding) is not tracing.OneDevice
+    return type(x) in ARRAY_CLASSES and x.committed and type(x.sharding) is not tracing.OneDevice
 
 
 def _apply(method: str, index: Any, x: Value, *values: Value) -> Value:

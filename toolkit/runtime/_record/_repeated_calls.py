@@ -21,7 +21,7 @@ import numpy as np
 from ..._compat import PyTree, Value, config, jaxprs, patches, tracing
 from ..._source import Holder, Seen, Variable, VariableReader
 from ..._values import is_inexact
-from .._array import LazyArray, force, force_all
+from .._array import ARRAY_CLASSES, LazyArray, force, force_all
 from .._instructions import index_of, is_scalar
 from .._log import FED, NumpyKind, Wiring
 from .._segment import SHIFT, SLOT
@@ -32,7 +32,6 @@ from ._session import Session
 _MOST_PLANS = 4  # For one place, such as a full batch and a short one, with logging and without.
 _SMALL = 16 << 20  # Bytes of arguments that it does no harm to read to the host once.
 _MOST_RENAMES = 8  # After these, an argument whose variable keeps changing goes by its parameter.
-_ARRAYS = LazyArray, tracing.RealArray
 
 _log, _lock, _totals, _sessions = RUNTIME.log, RUNTIME.lock, RUNTIME.totals, RUNTIME.sessions
 _flatten, _traceback = jax.tree_util.default_registry.flatten, tracing.traceback_here
@@ -55,7 +54,9 @@ def _sharding(x: Value) -> object:
 
 def _is_array(x: Value) -> bool:
     kind = type(x)
-    return kind in _ARRAYS or (isinstance(x, jax.Array) and not issubclass(kind, tracing.Tracer))
+    return kind in ARRAY_CLASSES or (
+        isinstance(x, jax.Array) and not issubclass(kind, tracing.Tracer)
+    )
 
 
 class _Linked:

@@ -12,7 +12,7 @@ import numpy as np
 
 from ..._compat import Aval, Jaxpr, Params, Primitive, Value, config, jaxprs, patches, tracing
 from ..._values import snapshot
-from .._array import LazyArray, force_all, lazy_array
+from .._array import ARRAY_CLASSES, force_all, lazy_array
 from .._call_sites import CallSite
 from .._copies import copies_of
 from .._instructions import Pattern
@@ -25,8 +25,6 @@ from . import _inputs, _interning
 from ._inputs import ON_HOST
 from ._repeated_calls import note_call
 from ._session import Session
-
-_PLAIN = {LazyArray, tracing.RealArray}
 
 
 class _UnfusedCall:
@@ -97,10 +95,12 @@ def dispatch_jit(trace: Any, jit_call: patches.TracedCall) -> list[Value] | None
     site = RUNTIME.sites.here()
     if call.fusable and session.would_fuse_call(site):
         return None
-    if not _PLAIN.issuperset(map(type, args)):
-        if not all(type(x) in _PLAIN or isinstance(x, ON_HOST) for x in args):
+    if not ARRAY_CLASSES.issuperset(map(type, args)):
+        if not all(type(x) in ARRAY_CLASSES or isinstance(x, ON_HOST) for x in args):
             return None
-        args = [x if type(x) in _PLAIN or _is_typed(x) else tracing.canonical(x) for x in args]
+        args = [
+            x if type(x) in ARRAY_CLASSES or _is_typed(x) else tracing.canonical(x) for x in args
+        ]
     if is_new := op is None:
         if tracing.is_high(call.primitive, args, params):
             return None
@@ -221,7 +221,7 @@ def before_delete(arrays: Sequence[Value], copy: bool = False) -> None:
 
     With `copy`, the sessions that record a call for the debugger get copies of them all.
     """
-    arrays = force_all([x for x in arrays if type(x) in _PLAIN or isinstance(x, jax.Array)])
+    arrays = force_all([x for x in arrays if type(x) in ARRAY_CLASSES or isinstance(x, jax.Array)])
     with RUNTIME.lock:
         sessions = list(RUNTIME.sessions)
         for session in sessions:
